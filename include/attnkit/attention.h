@@ -1,0 +1,90 @@
+// Exact softmax attention and its gradients.
+//
+// Arrays are [batch, seq, heads, dim] with any strides, or [tokens, heads, dim] with cu_seqlens.
+// `lse` has the shape of `out` less its last axis, in fp32 (fp64 where the arithmetic is fp64).
+// A row that sees no key gets output 0, lse -inf and zero gradients.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "attnkit/context.h"
+#include "attnkit/mask.h"
+#include "attnkit/tensor.h"
+
+namespace attnkit {
+
+struct AttentionInputs {
+  TensorView q, k, v;
+};
+
+/// A score is `scale * q.k`, then capped, then shifted by ALiBi, then by the bias.
+struct AttentionOptions {
+  /// Bottom-right aligned; intersects with `mask`.
+  bool causal = false;
+  Mask mask{};
+  /// Defaults to 1 / sqrt(dim).
+  std::optional<double> scale{};
+  /// `softcap * tanh(score / softcap)`.
+  std::optional<double> softcap{};
+  /// [heads] or [batch, heads]; subtracts `slope * |p - j|`.
+  OptionalTensor alibi_slopes{};
+  /// Broadcasts to [batch, heads, Sq, Sk]; may hold -inf.
+  OptionalTensor bias{};
+  /// [heads]; one more logit in each row's denominator, with no value.
+  OptionalTensor sinks{};
+  double dropout_p = 0.0;
+  std::uint64_t seed = 0;
+  /// One int64 that the kernel adds to `seed`, so that a replayed CUDA graph can draw afresh.
+  OptionalTensor seed_offset{};
+  /// [sequences + 1] token offsets; `cu_seqlens_k` defaults to `cu_seqlens_q`.
+  OptionalTensor cu_seqlens_q{}, cu_seqlens_k{};
+  /// Gradients have the same bits on every run.
+  bool deterministic = false;
+  /// CPU only: fp64 arithmetic and an fp64 `lse` on fp32 arrays.
+  bool fp64_arithmetic = false;
+  /// Memory that `plan_mask` filled for the same shapes, mask and cu_seqlens. When null, the call
+  /// makes its own plan.
+  const void* mask_plan = nullptr;
+};
+
+struct AttentionResults {
+  TensorView out;
+  /// Optional for `attention`, required by `attention_backward`.
+  OptionalTensor lse{};
+};
+
+struct ResultGradients {
+  TensorView d_out;
+  OptionalTensor d_lse{};
+};
+
+/// Each has the shape and dtype of its input, and is overwritten.
+struct InputGradients {
+  TensorView dq, dk, dv;
+  OptionalTensor d_bias{}, d_sinks{};
+};
+
+void attention(const AttentionInputs& inputs, const AttentionResults& results,
+               const AttentionOptions& options = {}, const Context& context = {});
+
+/// Recomputes the probabilities from the results that `attention` gave under the same options.
+void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
+                        const ResultGradients& upstream, const InputGradients& gradients,
+                        const AttentionOptions& options = {}, const Context& context = {});
+
+/// The size of the plan for these arguments; 0 when the mask needs none.
+std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options);
+
+/// Sorts tiles into skipped, partial and full once, for any number of forward and backward calls.
+/// `plan` is on the device of the queries and aligned to 64 bytes.
+void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, void* plan,
+               const Context& context = {});
+
+/// Says which kernel `attention` would take and, if it is not the fastest or there is none, why.
+std::string explain(const AttentionInputs& inputs, const AttentionOptions& options = {},
+                    const Context& context = {});
+
+}  // namespace attnkit

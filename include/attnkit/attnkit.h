@@ -1,0 +1,9 @@
+// Everything attnkit offers to C++ callers.
+#pragma once
+
+#include "attnkit/attention.h"
+#include "attnkit/context.h"
+#include "attnkit/error.h"
+#include "attnkit/mask.h"
+#include "attnkit/merge.h"
+#include "attnkit/tensor.h"

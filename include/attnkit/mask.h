@@ -1,0 +1,72 @@
+// Masks say which keys each query row sees. They are data: nothing compiles at run time.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "attnkit/tensor.h"
+
+namespace attnkit {
+
+/// Query `i` has position `p = i + Sk - Sq` when bottom-right aligned and `p = i` when top-left.
+enum class Alignment : std::uint8_t { kBottomRight, kTopLeft };
+
+/// An expression over row `i` and key `j`, both counted from the start of their own sequence.
+/// It refers to the caller's arrays, which must be on the device of the queries.
+class Mask {
+ public:
+  /// The most constructors one expression may combine.
+  static constexpr int kMaxLeaves = 16;
+
+  struct Node {
+    enum class Kind : std::uint8_t {
+      kWindow,
+      kRanges,
+      kPrefix,
+      kDocuments,
+      kBlocks,
+      kBoth,
+      kEither
+    };
+
+    Kind kind = Kind::kWindow;
+    std::optional<std::int64_t> left{}, right{};    ///< kWindow
+    Alignment alignment = Alignment::kBottomRight;  ///< kWindow
+    OptionalTensor start{};                         ///< kRanges; absent means 0
+    OptionalTensor values{};      ///< range ends, prefix lengths, document ids or visible blocks
+    std::int64_t block_size = 1;  ///< kBlocks
+  };
+
+  /// Hides nothing.
+  Mask() = default;
+
+  /// `j <= p`.
+  static Mask causal(Alignment alignment = Alignment::kBottomRight);
+  /// `p - left <= j <= p + right`; an absent bound is no bound.
+  static Mask window(std::optional<std::int64_t> left, std::optional<std::int64_t> right = 0,
+                     Alignment alignment = Alignment::kBottomRight);
+  /// `start[i] <= j < end[i]`, with arrays [Sq], [B, Sq] or [B, H, Sq]; [tokens] when packed.
+  static Mask ranges(const TensorView& start, const TensorView& end);
+  /// `j < end[i]`.
+  static Mask row_ends(const TensorView& end);
+  /// `ids[p] == ids[j]`, with ids [Sk] or [B, Sk] ([key tokens] when packed), each id one run.
+  static Mask documents(const TensorView& ids);
+  /// `j < lengths[b]` or `j <= p`.
+  static Mask prefix_lm(const TensorView& lengths);
+  /// `visible[b, h, i / block_size, j / block_size]`, broadcasting.
+  static Mask blocks(const TensorView& visible, std::int64_t block_size);
+  /// `visible[b, h, i, j]`, broadcasting.
+  static Mask dense(const TensorView& visible);
+
+  friend Mask operator&(const Mask& a, const Mask& b);
+  friend Mask operator|(const Mask& a, const Mask& b);
+
+  /// The expression in postfix order; empty when nothing is hidden.
+  [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
+
+ private:
+  std::vector<Node> nodes_;
+};
+
+}  // namespace attnkit

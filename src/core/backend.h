@@ -1,0 +1,45 @@
+// What each kind of device provides. Problems may be empty along any axis but the head dimension.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "attnkit/context.h"
+#include "core/problem.h"
+
+namespace attnkit {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
+                         const Context& context) const = 0;
+  virtual void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
+                                  const Context& context) const = 0;
+
+  [[nodiscard]] virtual std::size_t mask_plan_bytes(const AttentionProblem& problem) const = 0;
+  virtual void plan_mask(const AttentionProblem& problem, void* plan,
+                         const Context& context) const = 0;
+
+  virtual void merge(const MergeProblem& problem, const Partial& merged,
+                     const Context& context) const = 0;
+  virtual void merge_backward(const MergeProblem& problem, const Partial& d_merged,
+                              std::span<const Partial> d_parts, const Context& context) const = 0;
+
+  /// Starts with the kernel's name, such as "cpu avx2" or "sm90", or with "unsupported".
+  [[nodiscard]] virtual std::string explain(const AttentionProblem& problem,
+                                            const Context& context) const = 0;
+
+  /// Copies an index array to the host so that its values can be checked. Waits for the stream.
+  [[nodiscard]] virtual std::vector<std::int64_t> read_indices(const TensorView& indices,
+                                                               const Context& context) const = 0;
+};
+
+const Backend& cpu_backend();
+
+/// Defined only in builds with ATTNKIT_WITH_CUDA.
+const Backend& cuda_backend();
+
+}  // namespace attnkit

@@ -1,0 +1,39 @@
+#pragma once
+
+// Marks logic that the CPU and GPU backends share. It is always inlined, so that copies compiled
+// for different instruction sets never meet in the linker.
+#ifdef __CUDACC__
+#define ATTNKIT_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define ATTNKIT_HOST_DEVICE __attribute__((always_inline)) inline
+#endif
+
+namespace attnkit {
+
+template <class T>
+ATTNKIT_HOST_DEVICE constexpr T min_of(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+ATTNKIT_HOST_DEVICE constexpr T max_of(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+ATTNKIT_HOST_DEVICE constexpr T clamp_to(T value, T low, T high) {
+  return min_of(max_of(value, low), high);
+}
+
+/// For a non-negative `value`.
+template <class T, class U>
+ATTNKIT_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
+  return static_cast<T>((value + divisor - 1) / divisor);
+}
+
+template <class T, class U>
+ATTNKIT_HOST_DEVICE constexpr T round_up(T value, U multiple) {
+  return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+}  // namespace attnkit

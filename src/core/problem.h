@@ -1,0 +1,83 @@
+// Checked, normalised descriptions of a call. Backends trust everything here except the values
+// inside GPU index arrays.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "attnkit/mask.h"
+#include "attnkit/merge.h"
+#include "attnkit/tensor.h"
+#include "core/band.h"
+
+namespace attnkit {
+
+/// Sequences laid end to end. Tokens outside every sequence get zero results and gradients.
+struct Packing {
+  TensorView cu_seqlens_q, cu_seqlens_k;  ///< [sequences + 1], int32 or int64
+  /// The longest sequence that the bias and the dense or block masks cover.
+  int max_q_len = kMaxLength, max_k_len = kMaxLength;
+};
+
+struct Dropout {
+  double probability = 0.0;
+  std::uint64_t seed = 0;
+  const std::int64_t* seed_offset = nullptr;
+};
+
+/// Optional arrays have their full rank, with extent 1 and stride 0 on the axes they broadcast
+/// over, and may be of any floating-point (or, for indices, either integer) dtype.
+struct AttentionProblem {
+  TensorView q, k, v;  ///< [batch, seq, heads, dim]; packed arrays have batch 1
+  std::optional<Packing> packing;
+  double scale = 1.0;
+
+  /// A key is visible when both `band` and `mask` allow it.
+  Band band;
+  /// What does not fold into `band`, in postfix order. Arrays: kRanges [batch, heads, seq],
+  /// kPrefix [sequences], kDocuments [batch, seq], kBlocks [sequences, heads, rows, columns].
+  std::vector<Mask::Node> mask;
+  const void* mask_plan = nullptr;
+
+  double softcap = 0.0;         ///< 0 when off
+  OptionalTensor alibi_slopes;  ///< [sequences, heads]
+  OptionalTensor bias;          ///< [sequences, heads, rows, keys]
+  OptionalTensor sinks;         ///< [heads]
+  Dropout dropout;
+
+  bool deterministic = false;
+  bool fp64_arithmetic = false;  ///< also set for fp64 arrays
+
+  [[nodiscard]] int batch() const { return static_cast<int>(q.shape[0]); }
+  [[nodiscard]] int q_len() const { return static_cast<int>(q.shape[1]); }
+  [[nodiscard]] int k_len() const { return static_cast<int>(k.shape[1]); }
+  [[nodiscard]] int heads() const { return static_cast<int>(q.shape[2]); }
+  [[nodiscard]] int kv_heads() const { return static_cast<int>(k.shape[2]); }
+  [[nodiscard]] int qk_dim() const { return static_cast<int>(q.shape[3]); }
+  [[nodiscard]] int v_dim() const { return static_cast<int>(v.shape[3]); }
+  [[nodiscard]] int sequences() const {
+    return packing ? static_cast<int>(packing->cu_seqlens_q.shape[0]) - 1 : batch();
+  }
+  [[nodiscard]] bool modifies_scores() const {
+    return softcap != 0.0 || alibi_slopes || bias || dropout.probability != 0.0;
+  }
+};
+
+struct ForwardArrays {
+  TensorView out;      ///< [batch, seq, heads, v_dim]
+  OptionalTensor lse;  ///< [batch, seq, heads]
+};
+
+struct BackwardArrays {
+  TensorView out, lse, d_out;
+  OptionalTensor d_lse;
+  TensorView dq, dk, dv;
+  OptionalTensor d_bias, d_sinks;  ///< normalised as `bias` and `sinks` are
+};
+
+/// Every `out` is [a, b, c, dim] and every `lse` is [a, b, c]; there is at least one part.
+struct MergeProblem {
+  std::vector<Partial> parts;
+};
+
+}  // namespace attnkit
