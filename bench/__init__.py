@@ -1,0 +1,1 @@
+"""attnkit's benchmark. Run `python -m bench --help` from the repository root."""

@@ -1,0 +1,50 @@
+"""The hardware and software that a run measured."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+
+import torch
+
+import attnkit
+
+
+def describe_environment(device: torch.device) -> dict[str, str]:
+    environment = {
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "attnkit": attnkit.__version__,
+        "Python": platform.python_version(),
+        "PyTorch": str(torch.__version__),
+    }
+    if device.type == "cuda":
+        environment |= {
+            "host": _cpu_name(),
+            "CUDA": str(torch.version.cuda),
+            "cuDNN": str(torch.backends.cudnn.version()),
+            "Triton": _installed_version("triton"),
+            "FlashAttention-3": _installed_version("flash_attn_3"),
+        }
+    else:
+        environment |= {
+            "threads": str(torch.get_num_threads()),
+            "PyTorch's instruction set": torch.backends.cpu.get_cpu_capability(),
+        }
+    forced_paths = ("ATTNKIT_BACKEND", "ATTNKIT_CPU_ISA", "ATTNKIT_CHECK")
+    return environment | {name: os.environ[name] for name in forced_paths if name in os.environ}
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
+
+
+def _installed_version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "no installed distribution"

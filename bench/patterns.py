@@ -1,0 +1,103 @@
+"""The masks of the benchmark, each said twice: as a rule on indices, and in attnkit's terms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+import attnkit
+from bench import peers
+from bench.problem import Attend, Shape, Visible
+
+
+@dataclass(frozen=True)
+class Pattern:
+    name: str
+    shape: Shape
+    # The truth for the fp64 check and the operation count, and FlexAttention's mask_mod.
+    visible: Visible
+    ours: Callable[[], Attend]
+    fa3: Callable[[], Attend] | None = None
+
+
+def _masked(mask: object, causal: bool = False) -> Attend:
+    return partial(attnkit.attention, mask=mask, causal=causal)
+
+
+def image_block(shape: Shape, image: range, device: torch.device) -> Pattern:
+    """Causal text after a cached prefix, where the rows of one image all see the whole image."""
+    cached, first, stop = shape.k_len - shape.q_len, image.start, image.stop
+    ends = torch.arange(shape.q_len, dtype=torch.int32, device=device) + cached + 1
+    ends[first:stop] = cached + stop
+    return Pattern(
+        f"image-block q{shape.q_len} k{shape.k_len}",
+        shape,
+        lambda i, j: (j <= i + cached) | ((i >= first) & (i < stop) & (j < cached + stop)),
+        lambda: _masked(attnkit.masks.row_ends(ends)),
+    )
+
+
+def window(shape: Shape, keys: int) -> Pattern:
+    return Pattern(
+        f"window {keys}",
+        shape,
+        lambda i, j: (j <= i) & (j > i - keys),
+        lambda: _masked(attnkit.masks.window(keys - 1)),
+        lambda: peers.fa3(causal=True, window_size=(keys - 1, 0)),
+    )
+
+
+def documents(shape: Shape, starts: list[int], packed: bool, device: torch.device) -> Pattern:
+    offsets = [*starts, shape.k_len]
+    lengths = torch.tensor([end - start for start, end in pairwise(offsets)])
+    ids = torch.repeat_interleave(lengths).to(device, torch.int32)
+    cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
+
+    def ours() -> Attend:
+        if packed:
+            attend = partial(attnkit.attention, causal=True, cu_seqlens_q=cu_seqlens)
+            return peers.on_packed_tokens(attend)
+        return _masked(attnkit.masks.documents(ids), causal=True)
+
+    return Pattern(
+        f"{len(starts)} documents, as {'cu_seqlens' if packed else 'a mask'}",
+        shape,
+        lambda i, j: (j <= i) & (ids[i] == ids[j]),
+        ours,
+        lambda: peers.fa3_packed(offsets, device),
+    )
+
+
+def prefix_lm(shape: Shape, prefix: int, device: torch.device) -> Pattern:
+    lengths = torch.full((shape.batch,), prefix, dtype=torch.int32, device=device)
+    return Pattern(
+        f"prefix-LM {prefix}",
+        shape,
+        lambda i, j: (j <= i) | (j < prefix),
+        lambda: _masked(attnkit.masks.prefix_lm(lengths)),
+    )
+
+
+def window_and_first(shape: Shape, keys: int, first: int, device: torch.device) -> Pattern:
+    ends = torch.full((shape.q_len,), first, dtype=torch.int32, device=device)
+    return Pattern(
+        f"window {keys} + first {first}",
+        shape,
+        lambda i, j: (j <= i) & ((j > i - keys) | (j < first)),
+        lambda: _masked(attnkit.masks.window(keys - 1) | attnkit.masks.row_ends(ends), causal=True),
+    )
+
+
+def random_blocks(shape: Shape, size: int, share: float, device: torch.device) -> Pattern:
+    grid = (shape.q_len // size, shape.k_len // size)
+    draws = torch.rand(grid, generator=torch.Generator().manual_seed(0))
+    chosen: Tensor = (draws < draws.quantile(share)).to(device)
+    return Pattern(
+        f"{share:.0%} random blocks of {size}",
+        shape,
+        lambda i, j: chosen[i // size, j // size],
+        lambda: _masked(attnkit.masks.blocks(chosen, size)),
+    )

@@ -1,0 +1,92 @@
+"""A report as a picture: one panel for each table, a suite's passes side by side."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench.results import OURS, Report, Row, installed_names
+
+# From the Okabe-Ito palette, which colour-blind readers can tell apart.
+_COLOURS = {
+    OURS: "#0072b2",
+    "cudnn": "#009e73",
+    "flash": "#cc79a7",
+    "fa3": "#e69f00",
+    "flex": "#d55e00",
+    "sdpa": "#e69f00",
+}
+_BASELINE_COLOUR = "#999999"
+_GROUP_HEIGHT = 0.8
+
+
+def draw(report: Report, path: Path) -> None:
+    bands: dict[tuple[str, str], list[list[Row]]] = {}
+    for (suite, dtype, _), rows in report.sections().items():
+        bands.setdefault((suite, dtype), []).append(rows)
+    heights = [
+        1.2 + len(panels[0]) * (0.16 + 0.07 * len(installed_names(panels[0])))
+        for panels in bands.values()
+    ]
+    figure = Figure(figsize=(13, sum(heights) + 0.6), layout="constrained")
+    figure.suptitle(
+        f"attnkit on {report.environment['hardware']}, PyTorch {report.environment['PyTorch']}\n"
+        "Labels give attnkit's speed over the fastest other bar"
+    )
+    grid = figure.add_gridspec(len(bands), 2, height_ratios=heights)
+    for band, panels in enumerate(bands.values()):
+        for column, rows in enumerate(panels):
+            _draw_panel(figure.add_subplot(grid[band, column]), rows, label_cases=column == 0)
+    figure.savefig(path, dpi=110)
+
+
+def _draw_panel(axes: Axes, rows: list[Row], label_cases: bool) -> None:
+    names = installed_names(rows)
+    thickness = _GROUP_HEIGHT / len(names)
+    for index, name in enumerate(names):
+        offset = (index + 0.5) * thickness - _GROUP_HEIGHT / 2
+        axes.barh(
+            [y + offset for y in range(len(rows))],
+            [row.figure(name) or 0 for row in rows],
+            thickness,
+            color=_COLOURS.get(name, _BASELINE_COLOUR),
+            label=name,
+        )
+    recorded = [(row.recorded_rate, y) for y, row in enumerate(rows) if row.recorded_rate]
+    if recorded:
+        rates, ys = zip(*recorded, strict=True)
+        axes.plot(rates, ys, "k|", markersize=12, label="fastest peer, earlier run")
+    for y, row in enumerate(rows):
+        end = max(row.recorded_rate or 0, *(row.figure(name) or 0 for name in names))
+        axes.annotate(
+            _label(row), (end, y), (5, 0), textcoords="offset points", va="center", size=8
+        )
+
+    first = rows[0]
+    axes.set_title(f"{first.suite}, {first.dtype}, {first.stage}", loc="left", pad=20, size=11)
+    axes.set_xlabel("microseconds (less is better)" if first.unit == "us" else first.unit)
+    axes.set_yticks(range(len(rows)), [row.case if label_cases else "" for row in rows], size=9)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.08)
+    axes.set_axisbelow(True)
+    axes.grid(axis="x", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=5,
+        frameon=False,
+        fontsize=8,
+        borderpad=0,
+        borderaxespad=0.3,
+    )
+
+
+def _label(row: Row) -> str:
+    speedup = row.speedup()
+    absent = [
+        f"{name}: {measurement.status}"
+        for name, measurement in row.measurements.items()
+        if measurement.status not in ("ok", "not installed")
+    ]
+    return ", ".join(([f"{speedup:.2f}x"] if speedup else []) + absent)

@@ -1,0 +1,102 @@
+"""What a run measured, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+OURS = "attnkit"
+
+Status = Literal["ok", "mismatch", "failed", "unsupported", "not installed"]
+Unit = Literal["TFLOP/s", "GFLOP/s", "us"]
+
+_OPERATIONS_PER_MS = {"TFLOP/s": 1e9, "GFLOP/s": 1e6}
+
+
+@dataclass
+class Measurement:
+    """One implementation on one row. Only those whose status is "ok" are timed."""
+
+    status: Status = "ok"
+    detail: str = ""
+    errors: dict[str, float] = field(default_factory=dict)
+    rounds_ms: list[float] = field(default_factory=list)
+
+    @property
+    def ms(self) -> float | None:
+        return statistics.median(self.rounds_ms) if self.rounds_ms else None
+
+
+@dataclass
+class Row:
+    suite: str
+    case: str
+    dtype: str
+    stage: str  # "fwd" or "bwd", or the clock that timed a row without passes
+    unit: Unit
+    operations: float = 0.0
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    recorded_rate: float | None = None
+    recorded_peer: str | None = None
+
+    def figure(self, name: str) -> float | None:
+        """The result of `name` in this row's unit, if it was timed."""
+        ms = self.measurements[name].ms if name in self.measurements else None
+        if ms is None:
+            return None
+        return (
+            ms * 1e3 if self.unit == "us" else self.operations / ms / _OPERATIONS_PER_MS[self.unit]
+        )
+
+    def speedup(self) -> float | None:
+        """Our speed over that of the fastest other implementation in the same run."""
+        times = {name: m.ms for name, m in self.measurements.items() if m.ms is not None}
+        ours = times.pop(OURS, None)
+        return min(times.values()) / ours if ours and times else None
+
+    def speedup_over_recorded(self) -> float | None:
+        ours = self.figure(OURS)
+        return ours / self.recorded_rate if ours and self.recorded_rate else None
+
+
+@dataclass
+class Report:
+    environment: dict[str, str]
+    method: str
+    suite_notes: dict[str, str]
+    recorded_on: str | None = None
+    complete: bool = False
+    rows: list[Row] = field(default_factory=list)
+
+    def failures(self) -> list[Row]:
+        """The rows on which attnkit raised or was wrong."""
+        return [row for row in self.rows if row.measurements[OURS].status != "ok"]
+
+    def sections(self) -> dict[tuple[str, str, str], list[Row]]:
+        """Rows that are comparable with each other, by suite, dtype and stage."""
+        sections: dict[tuple[str, str, str], list[Row]] = {}
+        for row in self.rows:
+            sections.setdefault((row.suite, row.dtype, row.stage), []).append(row)
+        return sections
+
+    def save(self, path: Path) -> None:
+        # Renamed into place, so that a run killed by a time limit leaves a whole file.
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> Report:
+        fields = json.loads(path.read_text())
+        for row in fields["rows"]:
+            row["measurements"] = {n: Measurement(**m) for n, m in row["measurements"].items()}
+        return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+
+
+def installed_names(rows: list[Row]) -> list[str]:
+    """The implementations that `rows` tried, in order of appearance."""
+    tried = (n for row in rows for n, m in row.measurements.items() if m.status != "not installed")
+    return list(dict.fromkeys(tried))

@@ -1,0 +1,64 @@
+"""Times calls against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from bench.case import Settings
+
+# Bursts are short and far apart because a GPU under sustained load lowers its clocks.
+PAUSE_S = 0.1
+GPU_WARM_UP_MS = 5
+GPU_TIMED_MS = 25
+CPU_TIMED_MS = 150
+
+Call = Callable[[], object]
+
+
+def describe_method(settings: Settings) -> str:
+    one_round = (
+        f"triton.testing.do_bench ({GPU_WARM_UP_MS} ms warm-up, {GPU_TIMED_MS} ms timed, "
+        "L2 flushed, median call)"
+        if settings.on_gpu
+        else f"at least {CPU_TIMED_MS} ms of calls (wall clock, median call)"
+    )
+    return (
+        f"Each time is the median of {settings.rounds} interleaved round(s) of {one_round}, with a "
+        f"{PAUSE_S} s pause before each. Every implementation reads the same random normal "
+        "[batch, seq, heads, dim] tensors. Rates count visible pairs only. The backward is timed "
+        "alone, through autograd, and counts 2.5 times the forward."
+    )
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def interleaved_rounds(calls: Mapping[str, Call], settings: Settings) -> dict[str, list[float]]:
+    """Milliseconds for each call in each round. Taking turns spreads any drift over all of them."""
+    time_once = _gpu_ms if settings.on_gpu else _cpu_ms
+    rounds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(settings.rounds):
+        for name, call in calls.items():
+            synchronize(settings.device)
+            time.sleep(PAUSE_S)
+            rounds[name].append(time_once(call))
+    return rounds
+
+
+def _gpu_ms(call: Call) -> float:
+    from triton.testing import do_bench  # CPU builds of PyTorch come without Triton.
+
+    return float(do_bench(call, warmup=GPU_WARM_UP_MS, rep=GPU_TIMED_MS, return_mode="median"))
+
+
+def _cpu_ms(call: Call) -> float:
+    times: list[float] = []
+    while sum(times) < CPU_TIMED_MS:
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times)
