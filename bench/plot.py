@@ -31,7 +31,7 @@ def draw(report: Report, path: Path) -> None:
     figure = Figure(figsize=(13, sum(heights) + 0.6), layout="constrained")
     figure.suptitle(
         f"attnkit on {report.environment['hardware']}, PyTorch {report.environment['PyTorch']}\n"
-        "Labels give attnkit's speed over the fastest other bar"
+        "Right of each row: attnkit's speed over the fastest other bar, measured in the same run"
     )
     grid = figure.add_gridspec(len(bands), 2, height_ratios=heights)
     for band, panels in enumerate(bands.values()):
@@ -57,17 +57,14 @@ def _draw_panel(axes: Axes, rows: list[Row], label_cases: bool) -> None:
         rates, ys = zip(*recorded, strict=True)
         axes.plot(rates, ys, "k|", markersize=12, label="fastest peer, earlier run")
     for y, row in enumerate(rows):
-        end = max(row.recorded_rate or 0, *(row.figure(name) or 0 for name in names))
-        axes.annotate(
-            _label(row), (end, y), (5, 0), textcoords="offset points", va="center", size=8
-        )
+        _annotate(axes, row, y)
 
     first = rows[0]
     axes.set_title(f"{first.suite}, {first.dtype}, {first.stage}", loc="left", pad=20, size=11)
     axes.set_xlabel("microseconds (less is better)" if first.unit == "us" else first.unit)
     axes.set_yticks(range(len(rows)), [row.case if label_cases else "" for row in rows], size=9)
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlim(0, axes.get_xlim()[1] * 1.08)
+    axes.set_xlim(left=0)
     axes.set_axisbelow(True)
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
@@ -82,11 +79,14 @@ def _draw_panel(axes: Axes, rows: list[Row], label_cases: bool) -> None:
     )
 
 
-def _label(row: Row) -> str:
-    speedup = row.speedup()
+def _annotate(axes: Axes, row: Row, y: int) -> None:
+    if speedup := row.speedup():
+        axes.text(1.01, y, f"{speedup:.2f}x", transform=axes.get_yaxis_transform(), va="center")
     absent = [
         f"{name}: {measurement.status}"
         for name, measurement in row.measurements.items()
         if measurement.status not in ("ok", "not installed")
     ]
-    return ", ".join(([f"{speedup:.2f}x"] if speedup else []) + absent)
+    if absent:
+        box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        axes.text(0, y, "  " + ", ".join(absent), va="center", size=8, color="darkred", bbox=box)
