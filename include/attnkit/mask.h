@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "attnkit/tensor.h"
@@ -66,6 +67,8 @@ class Mask {
   [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
 
  private:
+  explicit Mask(std::vector<Node> nodes) : nodes_(std::move(nodes)) {}
+
   std::vector<Node> nodes_;
 };
 

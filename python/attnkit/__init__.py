@@ -1,0 +1,19 @@
+"""Exact attention with any mask, for PyTorch tensors and NumPy arrays, on GPUs and CPUs."""
+
+from attnkit import compat, masks
+from attnkit._attention import attention, attention_backward, explain
+from attnkit._merge import merge
+from attnkit._threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "attention",
+    "attention_backward",
+    "compat",
+    "explain",
+    "get_num_threads",
+    "masks",
+    "merge",
+    "set_num_threads",
+]

@@ -1,0 +1,88 @@
+"""What operations need from a framework: memory, a stream, random seeds and gradients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from attnkit._library import NativeFunction
+
+Array: TypeAlias = Any
+Shape: TypeAlias = Sequence[int]
+
+
+class Operation(Protocol):
+    """A computation and its derivative, written once for every framework. Inputs may be None."""
+
+    def forward(self, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
+
+    def backward(
+        self,
+        inputs: Sequence[Array],
+        results: Sequence[Array],
+        upstream: Sequence[Array],
+        wanted: Sequence[bool],
+    ) -> tuple[Array, ...]:
+        """One gradient, or None, for each input. An unused result has None in `upstream`."""
+
+
+class Framework(ABC):
+    """Arrays are made on the device of `like`."""
+
+    @abstractmethod
+    def adopt(self, name: str, value: object) -> Array:
+        """Refuses anything but this framework's arrays, and copies one that cannot be read."""
+
+    @abstractmethod
+    def place(self, name: str, value: object, like: Array) -> Array:
+        """As `adopt`, but also brings lists and host arrays to the device, without waiting."""
+
+    @abstractmethod
+    def call(self, function: NativeFunction, *arguments: object) -> Any:
+        """Calls a native function that takes arrays."""
+
+    @abstractmethod
+    def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+        """A contiguous array, by default with the dtype of `like`."""
+
+    @abstractmethod
+    def empty_like(self, like: Array) -> Array:
+        """Keeps the order of the axes in memory, provided that the last is the innermost."""
+
+    @abstractmethod
+    def zeros_like(self, like: Array) -> Array: ...
+
+    @abstractmethod
+    def empty_bytes(self, like: Array, count: int) -> Array:
+        """At least `count` bytes, aligned to 64."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """Waits for the device."""
+
+    @abstractmethod
+    def draw_seed(self, like: Array) -> Array:
+        """One int64 from the framework's own generator."""
+
+    @abstractmethod
+    def version(self, array: Array) -> Hashable | None:
+        """A value that differs once the array has changed; None if changes leave no trace."""
+
+    @abstractmethod
+    def queue(self, like: Array) -> Hashable | None:
+        """Names the device and stream, on which earlier results can be used again in order.
+
+        None while a CUDA graph is captured, when nothing has run yet and nothing may be shared.
+        """
+
+    @abstractmethod
+    def wants_determinism(self) -> bool: ...
+
+    @abstractmethod
+    def tracks(self, *arrays: Array) -> bool:
+        """Whether any of the arrays, which may be None, needs a gradient."""
+
+    @abstractmethod
+    def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        """Runs the operation and registers its derivative."""

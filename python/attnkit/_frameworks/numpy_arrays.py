@@ -1,0 +1,77 @@
+"""NumPy arrays, with bfloat16 from ml_dtypes."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnkit._frameworks.base import Array, Framework, Operation, Shape
+from attnkit._frameworks.host_arrays import host_array
+from attnkit._library import NativeFunction
+
+
+class NumPyFramework(Framework):
+    def adopt(self, name: str, value: object) -> Array:
+        if not isinstance(value, np.ndarray):
+            raise TypeError(
+                f"{name}: expected a NumPy array like the others, got {type(value).__name__}"
+            )
+        return self.place(name, value, value)
+
+    def place(self, name: str, value: object, like: Array) -> Array:
+        array = host_array(name, value)
+        return array if array.flags.aligned else array.copy()
+
+    def call(self, function: NativeFunction, *arguments: object) -> Any:
+        import tvm_ffi
+
+        exported: list[object] = []
+        for argument in arguments:
+            if isinstance(argument, np.ndarray):
+                if argument.dtype.kind not in "biu" and argument.dtype.char not in "efd":
+                    exported.append(tvm_ffi.dtype(argument.dtype.name))
+                    argument = argument.view(f"u{argument.itemsize}")
+                # Only the versioned protocol exports read-only arrays.
+                argument = tvm_ffi.from_dlpack(argument.__dlpack__(max_version=(1, 0)))
+            exported.append(argument)
+        use_torch_threads = False
+        return function(use_torch_threads, *exported)
+
+    def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+        return np.empty(shape, dtype or like.dtype)
+
+    def empty_like(self, like: Array) -> Array:
+        rows_are_packed = like.strides[-1:] == (like.itemsize,) and 0 not in like.strides
+        return np.empty_like(like, order="K" if rows_are_packed else "C", subok=False)
+
+    def zeros_like(self, like: Array) -> Array:
+        return np.zeros_like(like)
+
+    def empty_bytes(self, like: Array, count: int) -> Array:
+        memory = np.empty(count + 64, np.bool_)
+        return memory[-memory.ctypes.data % 64 :]
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def draw_seed(self, like: Array) -> Array:
+        return np.random.randint(2**63 - 1, size=1, dtype=np.int64)
+
+    def version(self, array: Array) -> Hashable:
+        return array.dtype, array.shape, array.tobytes()
+
+    def queue(self, like: Array) -> Hashable:
+        return "numpy"
+
+    def wants_determinism(self) -> bool:
+        return False
+
+    def tracks(self, *arrays: Array) -> bool:
+        return False
+
+    def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        return operation.forward(inputs)
+
+
+NUMPY = NumPyFramework()

@@ -1,0 +1,70 @@
+"""Masks say which keys each query row sees. They are data: nothing compiles at run time.
+
+Row `i` has position `p = i + Sk - Sq`. Combine masks with `&` and `|`. Arrays may be tensors, which
+a mask follows when they change in place, or lists and NumPy arrays, which it copies.
+"""
+
+from typing import Literal
+
+from attnkit._frameworks import Array
+from attnkit._library import native
+from attnkit.masks._mask import Mask
+from attnkit.masks._nodes import Kind, MaskArray
+
+__all__ = [
+    "Mask",
+    "blocks",
+    "causal",
+    "dense",
+    "documents",
+    "prefix_lm",
+    "ranges",
+    "row_ends",
+    "window",
+]
+
+Alignment = Literal["bottom_right", "top_left"]
+
+
+def ranges(start: Array, end: Array) -> Mask:
+    """`start[i] <= j < end[i]`, with arrays `[Sq]`, `[B, Sq]` or `[B, H, Sq]` of any values."""
+    return Mask([(Kind.RANGES, MaskArray("mask start", start), MaskArray("mask end", end))])
+
+
+def row_ends(end: Array) -> Mask:
+    """`j < end[i]`: for example, causal text around images whose tokens all see each other."""
+    return Mask([(Kind.RANGES, None, MaskArray("mask end", end))])
+
+
+def causal(align: Alignment = "bottom_right") -> Mask:
+    """`j <= p`, or `j <= i` when aligned "top_left"."""
+    return window(None, 0, align=align)
+
+
+def window(left: int | None, right: int | None = 0, *, align: Alignment = "bottom_right") -> Mask:
+    """`p - left <= j <= p + right`, where None is no bound; with `i` for `p` when "top_left"."""
+    if align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {align!r}")
+    mask = Mask([(Kind.WINDOW, left, right, align == "top_left")])
+    native("check_mask")(*mask.words)
+    return mask
+
+
+def documents(ids: Array) -> Mask:
+    """`ids[p] == ids[j]`, with ids `[Sk]` or `[B, Sk]` in which each document is one run."""
+    return Mask([(Kind.DOCUMENTS, MaskArray("mask ids", ids))])
+
+
+def prefix_lm(lengths: Array) -> Mask:
+    """`j < lengths[b]` or `j <= p`. One number serves the whole batch."""
+    return Mask([(Kind.PREFIX, MaskArray("mask lengths", lengths))])
+
+
+def blocks(visible: Array, block_size: int) -> Mask:
+    """`visible[b, h, i // block_size, j // block_size]`, broadcasting."""
+    return Mask([(Kind.BLOCKS, MaskArray("mask", visible), block_size)])
+
+
+def dense(visible: Array) -> Mask:
+    """`visible[b, h, i, j]`, broadcasting."""
+    return blocks(visible, 1)

@@ -1,0 +1,116 @@
+"""A mask expression."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnkit._frameworks import NUMPY, Array, Framework
+from attnkit.masks._dense import evaluate
+from attnkit.masks._nodes import Kind, MaskArray, Node
+from attnkit.masks._plans import PlanCache
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Mask:
+    """Made by the functions of `attnkit.masks`. Use one object for many calls to share its plan."""
+
+    # Makes NumPy leave `array & mask` to this class.
+    __array_ufunc__ = None
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        """`nodes` are in postfix order."""
+        self._nodes = tuple(nodes)
+        self.words = [word for node in nodes for word in node]
+        self._arrays = [word for word in self.words if isinstance(word, MaskArray)]
+        self.is_band = all(node[0] in (Kind.WINDOW, Kind.BOTH) for node in nodes)
+        self.plans = PlanCache(self._arrays)
+
+    def __and__(self, other: Mask | Array) -> Mask:
+        return self._join(other, Kind.BOTH)
+
+    def __or__(self, other: Mask | Array) -> Mask:
+        return self._join(other, Kind.EITHER)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # A plan is valid only at its own address.
+        return Mask, (self._nodes,)
+
+    def __repr__(self) -> str:
+        stack: list[str] = []
+        for kind, *arguments in self._nodes:
+            if kind in (Kind.BOTH, Kind.EITHER):
+                second, first = stack.pop(), stack.pop()
+                stack.append(f"({first} {'&' if kind == Kind.BOTH else '|'} {second})")
+            else:
+                stack.append(_describe_leaf(kind, arguments))
+        return stack[0]
+
+    def to_dense(self, q_len: int, k_len: int) -> Array:
+        """The booleans, as `[q_len, k_len]`, or `[B, H, q_len, k_len]` if its arrays have a batch
+        or head axis. A mask that holds tensors gives a tensor on their device; others give NumPy.
+        """
+        visible = self._booleans(q_len, k_len)
+        for array in self._arrays:
+            if array.framework is not NUMPY:
+                return array.framework.place("mask", visible, array.value)
+        return visible
+
+    def plot(
+        self,
+        q_len: int,
+        k_len: int,
+        *,
+        batch: int = 0,
+        head: int = 0,
+        tile: tuple[int, int] = (128, 128),
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draws one head's mask over its skipped, partial and full tiles. Needs matplotlib."""
+        from attnkit.masks._plot import plot_tiles
+
+        visible = self._booleans(q_len, k_len)
+        if visible.ndim == 4:
+            visible = visible[batch if len(visible) > 1 else 0]
+            visible = visible[head if len(visible) > 1 else 0]
+        return plot_tiles(visible, tile, ax)
+
+    def words_on(self, framework: Framework, like: Array, queue: Hashable | None) -> list[object]:
+        """The expression for the native library, with its arrays on the device of `like`."""
+        return [
+            word.on(framework, like, queue) if isinstance(word, MaskArray) else word
+            for word in self.words
+        ]
+
+    def _join(self, other: Mask | Array, kind: int) -> Mask:
+        if not isinstance(other, Mask):
+            other = Mask([(Kind.BLOCKS, MaskArray("mask", other), 1)])
+        return Mask([*self._nodes, *other._nodes, (kind,)])
+
+    def _booleans(self, q_len: int, k_len: int) -> NDArray[np.bool_]:
+        def on_host(word: Any) -> Any:
+            return word.framework.to_numpy(word.value) if isinstance(word, MaskArray) else word
+
+        return evaluate([tuple(map(on_host, node)) for node in self._nodes], q_len, k_len)
+
+
+def _describe_leaf(kind: int, arguments: Sequence[Any]) -> str:
+    if kind == Kind.WINDOW:
+        left, right, top_left = arguments
+        return f"window({left}, {right}" + (", align='top_left')" if top_left else ")")
+    names = {Kind.PREFIX: "prefix_lm", Kind.DOCUMENTS: "documents", Kind.BLOCKS: "blocks"}
+    name = names.get(kind, "row_ends" if arguments[0] is None else "ranges")
+    shown = (
+        f"<{list(word.value.shape)}>" if isinstance(word, MaskArray) else str(word)
+        for word in arguments
+        if word is not None
+    )
+    return f"{name}({', '.join(shown)})"

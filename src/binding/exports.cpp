@@ -1,0 +1,196 @@
+// The functions that python/attnkit calls. Those that take arrays start with a flag that lends
+// them PyTorch's threads.
+#include <tvm/ffi/c_api.h>
+
+#include <limits>
+#include <new>
+#include <vector>
+
+#include "attnkit/attnkit.h"
+#include "binding/arguments.h"
+#include "binding/host.h"
+#include "core/checks.h"
+
+namespace attnkit::binding {
+namespace {
+
+TVMFFIAny to_any(std::int64_t value) {
+  TVMFFIAny result{};
+  result.type_index = kTVMFFIInt;
+  result.v_int64 = value;
+  return result;
+}
+
+TVMFFIAny to_any(const std::string& value) {
+  const TVMFFIByteArray bytes{value.data(), value.size()};
+  TVMFFIAny result{};
+  if (TVMFFIStringFromByteArray(&bytes, &result) != 0) throw AlreadyRaised{};
+  return result;
+}
+
+/// The arguments that every attention function starts with.
+struct AttentionCall {
+  explicit AttentionCall(Arguments& arguments)
+      : use_torch_threads(arguments.flag("use_torch_threads")),
+        inputs{arguments.tensor("q"), arguments.tensor("k"), arguments.tensor("v")},
+        host(inputs.q.device, use_torch_threads) {}
+
+  bool use_torch_threads;
+  AttentionInputs inputs;
+  HostResources host;
+};
+
+/// The arguments that every attention function ends with.
+AttentionOptions read_options(Arguments& arguments) {
+  AttentionOptions options;
+  options.bias = arguments.optional_tensor("bias");
+  options.sinks = arguments.optional_tensor("sinks");
+  options.alibi_slopes = arguments.optional_tensor("alibi_slopes");
+  options.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
+  options.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
+  options.seed_offset = arguments.optional_tensor("seed_offset");
+  options.causal = arguments.flag("causal");
+  options.scale = arguments.optional_number("scale");
+  options.softcap = arguments.optional_number("softcap");
+  options.dropout_p = arguments.number("dropout_p");
+  options.seed = static_cast<std::uint64_t>(arguments.integer("seed"));
+  options.deterministic = arguments.flag("deterministic");
+  options.fp64_arithmetic = arguments.flag("fp64_arithmetic");
+  if (const auto plan = arguments.optional_tensor("plan")) options.mask_plan = plan->data;
+  options.mask = arguments.mask();
+  return options;
+}
+
+std::vector<Partial> read_partials(Arguments& arguments, std::int64_t count) {
+  std::vector<Partial> parts(count);
+  for (Partial& part : parts) part.out = arguments.tensor("outs");
+  for (Partial& part : parts) part.lse = arguments.tensor("lses");
+  return parts;
+}
+
+TVMFFIAny call_attention(Arguments& arguments) {
+  AttentionCall call(arguments);
+  const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
+  attention(call.inputs, results, read_options(arguments), call.host.context());
+  return {};
+}
+
+TVMFFIAny call_attention_backward(Arguments& arguments) {
+  AttentionCall call(arguments);
+  const AttentionResults results{arguments.tensor("out"), arguments.tensor("lse")};
+  const ResultGradients upstream{arguments.tensor("d_out"), arguments.optional_tensor("d_lse")};
+  const InputGradients gradients{arguments.tensor("dq"), arguments.tensor("dk"),
+                                 arguments.tensor("dv"), arguments.optional_tensor("d_bias"),
+                                 arguments.optional_tensor("d_sinks")};
+  attention_backward(call.inputs, results, upstream, gradients, read_options(arguments),
+                     call.host.context());
+  return {};
+}
+
+TVMFFIAny call_mask_plan_bytes(Arguments& arguments) {
+  AttentionCall call(arguments);
+  return to_any(static_cast<std::int64_t>(mask_plan_bytes(call.inputs, read_options(arguments))));
+}
+
+TVMFFIAny call_plan_mask(Arguments& arguments) {
+  AttentionCall call(arguments);
+  void* plan = arguments.tensor("plan").data;
+  plan_mask(call.inputs, read_options(arguments), plan, call.host.context());
+  return {};
+}
+
+TVMFFIAny call_explain(Arguments& arguments) {
+  AttentionCall call(arguments);
+  return to_any(explain(call.inputs, read_options(arguments), call.host.context()));
+}
+
+TVMFFIAny call_merge(Arguments& arguments) {
+  const bool use_torch_threads = arguments.flag("use_torch_threads");
+  const std::vector<Partial> parts = read_partials(arguments, arguments.integer("count"));
+  const Partial merged{arguments.tensor("out"), arguments.tensor("lse")};
+  HostResources host(merged.out.device, use_torch_threads);
+  merge(parts, merged, host.context());
+  return {};
+}
+
+TVMFFIAny call_merge_backward(Arguments& arguments) {
+  const bool use_torch_threads = arguments.flag("use_torch_threads");
+  const std::int64_t count = arguments.integer("count");
+  const std::vector<Partial> parts = read_partials(arguments, count);
+  const Partial d_merged{arguments.tensor("d_out"), arguments.tensor("d_lse")};
+  HostResources host(d_merged.out.device, use_torch_threads);
+  merge_backward(parts, d_merged, read_partials(arguments, count), host.context());
+  return {};
+}
+
+TVMFFIAny call_check_mask(Arguments& arguments) {
+  arguments.mask();
+  return {};
+}
+
+/// Explaining a call runs all of its checks.
+TVMFFIAny call_check_mask_fits(Arguments& arguments) {
+  AttentionCall call(arguments);
+  explain(call.inputs, {.mask = arguments.mask()}, call.host.context());
+  return {};
+}
+
+TVMFFIAny call_current_stream(Arguments& arguments) {
+  return to_any(reinterpret_cast<std::intptr_t>(current_stream(arguments.tensor("array").device)));
+}
+
+TVMFFIAny call_set_num_threads(Arguments& arguments) {
+  const std::int64_t count = arguments.integer("count");
+  if (count < 0 || count > std::numeric_limits<int>::max()) {
+    refuse("count", "a positive number of threads, or 0 for the default", text(count));
+  }
+  set_num_threads(static_cast<int>(count));
+  return {};
+}
+
+TVMFFIAny call_num_threads(Arguments& /*arguments*/) { return to_any(num_threads()); }
+
+/// Returns tvm-ffi's status, with any exception turned into the Python one of the same meaning.
+int guarded(TVMFFIAny (*function)(Arguments&), Arguments arguments, TVMFFIAny* result) {
+  try {
+    *result = function(arguments);
+    return 0;
+  } catch (const AlreadyRaised&) {
+    return -1;
+  } catch (const ValueError& error) {
+    TVMFFIErrorSetRaisedFromCStr("ValueError", error.what());
+  } catch (const TypeError& error) {
+    TVMFFIErrorSetRaisedFromCStr("TypeError", error.what());
+  } catch (const Unsupported& error) {
+    TVMFFIErrorSetRaisedFromCStr("NotImplementedError", error.what());
+  } catch (const std::bad_alloc&) {
+    TVMFFIErrorSetRaisedFromCStr("MemoryError", "attnkit ran out of host memory");
+  } catch (const std::exception& error) {
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+  }
+  return -1;
+}
+
+}  // namespace
+
+// tvm-ffi finds a module's functions by this prefix.
+#define ATTNKIT_EXPORT(name)                                                                    \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*module*/, const TVMFFIAny* values, \
+                                                     std::int32_t count, TVMFFIAny* result) {   \
+    return guarded(call_##name, Arguments({values, values + count}), result);                   \
+  }
+
+ATTNKIT_EXPORT(attention)
+ATTNKIT_EXPORT(attention_backward)
+ATTNKIT_EXPORT(mask_plan_bytes)
+ATTNKIT_EXPORT(plan_mask)
+ATTNKIT_EXPORT(explain)
+ATTNKIT_EXPORT(merge)
+ATTNKIT_EXPORT(merge_backward)
+ATTNKIT_EXPORT(check_mask)
+ATTNKIT_EXPORT(check_mask_fits)
+ATTNKIT_EXPORT(current_stream)
+ATTNKIT_EXPORT(set_num_threads)
+ATTNKIT_EXPORT(num_threads)
+
+}  // namespace attnkit::binding

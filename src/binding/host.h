@@ -1,0 +1,35 @@
+// What a call borrows from the framework that owns its arrays.
+#pragma once
+
+#include <vector>
+
+#include "attnkit/context.h"
+#include "attnkit/tensor.h"
+
+namespace attnkit::binding {
+
+/// Says that tvm-ffi already holds the error to raise.
+struct AlreadyRaised {};
+
+/// The framework's current stream on a GPU.
+void* current_stream(Device device);
+
+/// Scratch memory goes back to the framework's allocator, in stream order, with this object.
+class HostResources {
+ public:
+  HostResources(Device device, bool use_torch_threads);
+  HostResources(const HostResources&) = delete;
+  HostResources& operator=(const HostResources&) = delete;
+  ~HostResources();
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+ private:
+  void* allocate(std::size_t bytes);
+
+  Device device_;
+  Context context_;
+  std::vector<void*> scratch_tensors_;
+};
+
+}  // namespace attnkit::binding

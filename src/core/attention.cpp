@@ -1,0 +1,139 @@
+#include "attnkit/attention.h"
+
+#include "core/describe.h"
+#include "core/dispatch.h"
+#include "core/index_checks.h"
+
+namespace attnkit {
+namespace {
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+/// Checks arrays that hold one value, or one vector, for each query row.
+class RowArrays {
+ public:
+  RowArrays(const AttentionInputs& inputs, const AttentionProblem& problem)
+      : q_("q", inputs.q),
+        out_shape_(inputs.q.shape),
+        lse_dtype_(problem.fp64_arithmetic ? DType::kFloat64 : DType::kFloat32) {
+    out_shape_[inputs.q.rank - 1] = problem.v_dim();
+  }
+
+  [[nodiscard]] TensorView like_out(std::string_view name, const TensorView& view,
+                                    Access access) const {
+    const Argument array(name, view);
+    array.expect_dtype_of(q_);
+    check(array, q_.view().rank, access);
+    return with_rank(view, 4);
+  }
+
+  [[nodiscard]] OptionalTensor like_lse(std::string_view name, const OptionalTensor& view,
+                                        Access access) const {
+    if (!view) return std::nullopt;
+    const Argument array(name, *view);
+    array.expect_dtype(lse_dtype_);
+    check(array, q_.view().rank - 1, access);
+    return with_rank(*view, 3);
+  }
+
+ private:
+  void check(const Argument& array, int rank, Access access) const {
+    array.expect_device_of(q_);
+    array.expect_shape(Extents(out_shape_).first(rank));
+    if (access == Access::kWrite) array.expect_writable();
+  }
+
+  Argument q_;
+  std::array<std::int64_t, TensorView::kMaxRank> out_shape_;
+  DType lse_dtype_;
+};
+
+TensorView gradient_of(const Argument& input, const Argument& gradient) {
+  gradient.expect_like(input);
+  gradient.expect_writable();
+  return with_rank(gradient.view(), 4);
+}
+
+/// Gives the gradient of an optional array the axes that `described`, that array, has.
+OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
+                                    const OptionalTensor& described, const Argument& gradient) {
+  if (!input) refuse(name, text("an array to go with ", gradient.name()), "none");
+  gradient.expect_like({name, *input});
+  gradient.expect_writable();
+  TensorView view = with_rank(gradient.view(), described->rank);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 1) view.strides[axis] = 0;
+  }
+  return view;
+}
+
+const Backend& checked_backend(const AttentionProblem& problem, const Context& context) {
+  const Backend& backend = backend_for(problem.q.device);
+  check_index_values(problem, backend, context);
+  return backend;
+}
+
+}  // namespace
+
+void attention(const AttentionInputs& inputs, const AttentionResults& results,
+               const AttentionOptions& options, const Context& context) {
+  const AttentionProblem problem = describe(inputs, options);
+  const RowArrays rows(inputs, problem);
+  const ForwardArrays arrays{rows.like_out("out", results.out, Access::kWrite),
+                             rows.like_lse("lse", results.lse, Access::kWrite)};
+  checked_backend(problem, context).attention(problem, arrays, context);
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
+                        const ResultGradients& upstream, const InputGradients& gradients,
+                        const AttentionOptions& options, const Context& context) {
+  const AttentionProblem problem = describe(inputs, options);
+  if (!results.lse) refuse("lse", "the array that attention wrote", "none");
+  const RowArrays rows(inputs, problem);
+  BackwardArrays arrays;
+  arrays.out = rows.like_out("out", results.out, Access::kRead);
+  arrays.lse = *rows.like_lse("lse", results.lse, Access::kRead);
+  arrays.d_out = rows.like_out("d_out", upstream.d_out, Access::kRead);
+  arrays.d_lse = rows.like_lse("d_lse", upstream.d_lse, Access::kRead);
+  arrays.dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq});
+  arrays.dk = gradient_of({"k", inputs.k}, {"dk", gradients.dk});
+  arrays.dv = gradient_of({"v", inputs.v}, {"dv", gradients.dv});
+  if (gradients.d_bias) {
+    arrays.d_bias =
+        optional_gradient_of("bias", options.bias, problem.bias, {"d_bias", *gradients.d_bias});
+  }
+  if (gradients.d_sinks) {
+    arrays.d_sinks = optional_gradient_of("sinks", options.sinks, problem.sinks,
+                                          {"d_sinks", *gradients.d_sinks});
+  }
+  checked_backend(problem, context).attention_backward(problem, arrays, context);
+}
+
+std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options) {
+  const AttentionProblem problem = describe(inputs, options);
+  return backend_for(problem.q.device).mask_plan_bytes(problem);
+}
+
+void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, void* plan,
+               const Context& context) {
+  AttentionProblem problem = describe(inputs, options);
+  problem.mask_plan = nullptr;
+  const Backend& backend = checked_backend(problem, context);
+  if (backend.mask_plan_bytes(problem) == 0) return;
+  if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
+    refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
+  }
+  backend.plan_mask(problem, plan, context);
+}
+
+std::string explain(const AttentionInputs& inputs, const AttentionOptions& options,
+                    const Context& context) {
+  const AttentionProblem problem = describe(inputs, options);
+  try {
+    return checked_backend(problem, context).explain(problem, context);
+  } catch (const Unsupported& reason) {
+    return text("unsupported: ", reason.what());
+  }
+}
+
+}  // namespace attnkit

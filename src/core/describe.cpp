@@ -1,0 +1,163 @@
+#include "core/describe.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace attnkit {
+namespace {
+
+// Counted from the last axis, so that they hold with and without a batch axis.
+constexpr int kDimAxis = 1, kHeadAxis = 2, kSeqAxis = 3, kBatchAxis = 4;
+
+std::int64_t extent(const Argument& array, int axis) {
+  return array.view().shape[array.view().rank - axis];
+}
+
+void expect_layout(const Argument& array, bool packed) {
+  if (array.view().rank != (packed ? 3 : 4)) {
+    array.refuse_shape(packed ? "3 axes [tokens, heads, dim] with cu_seqlens_q"
+                              : "4 axes [batch, seq, heads, dim]");
+  }
+  for (const std::int64_t length : shape_of(array.view())) {
+    if (length > kMaxLength) array.refuse_shape(text("no extent above ", kMaxLength));
+  }
+  if (extent(array, kHeadAxis) == 0) array.refuse_shape("at least one head");
+  if (extent(array, kDimAxis) == 0) array.refuse_shape("a head dimension of at least 1");
+}
+
+void expect_same(std::string_view what, int axis, const Argument& array, const Argument& other) {
+  if (extent(array, axis) != extent(other, axis)) {
+    refuse(array.name(), text(what, " ", extent(other, axis), " like ", other.name()),
+           text(extent(array, axis), " in shape ", shape_of(array.view())));
+  }
+}
+
+void check_inputs(const Argument& q, const Argument& k, const Argument& v, bool packed) {
+  q.expect_floats();
+  for (const Argument* array : {&q, &k, &v}) {
+    array->expect_device_of(q);
+    array->expect_dtype_of(q);
+    expect_layout(*array, packed);
+    if (!packed) expect_same("batch size", kBatchAxis, *array, q);
+  }
+  expect_same("head dimension", kDimAxis, k, q);
+  expect_same("length", kSeqAxis, v, k);
+  expect_same("head count", kHeadAxis, v, k);
+  if (extent(q, kHeadAxis) % extent(k, kHeadAxis) != 0) {
+    refuse("q", text("a multiple of the ", extent(k, kHeadAxis), " heads of k"),
+           text(extent(q, kHeadAxis), " heads"));
+  }
+}
+
+Packing describe_packing(const AttentionOptions& options, const Argument& q) {
+  const Argument of_q("cu_seqlens_q", *options.cu_seqlens_q);
+  const Argument of_k("cu_seqlens_k", options.cu_seqlens_k.value_or(of_q.view()));
+  for (const Argument* offsets : {&of_q, &of_k}) {
+    offsets->expect_indices();
+    offsets->expect_device_of(q);
+    const TensorView& view = offsets->view();
+    if (view.rank != 1 || view.shape[0] < 1 || view.shape[0] > kMaxLength) {
+      offsets->refuse_shape("shape [sequences + 1]");
+    }
+  }
+  expect_same("length", 1, of_k, of_q);
+  return {of_q.view(), of_k.view()};
+}
+
+Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view) {
+  const Argument array(name, view);
+  array.expect_floats();
+  array.expect_device_of(q);
+  return array;
+}
+
+void describe_scores(const AttentionOptions& options, const Argument& q,
+                     AttentionProblem& problem) {
+  problem.scale = options.scale.value_or(1.0 / std::sqrt(problem.qk_dim()));
+  if (!std::isfinite(problem.scale)) refuse("scale", "a finite number", text(problem.scale));
+  if (options.softcap) {
+    problem.softcap = *options.softcap;
+    if (!std::isfinite(problem.softcap) || problem.softcap <= 0.0) {
+      refuse("softcap", "a positive, finite number", text(problem.softcap));
+    }
+  }
+  if (options.alibi_slopes) {
+    problem.alibi_slopes =
+        floats_beside(q, "alibi_slopes", *options.alibi_slopes)
+            .broadcast_to({problem.sequences(), problem.heads()}, "[batch, heads]");
+  }
+  if (options.bias) {
+    problem.bias = describe_score_grid(floats_beside(q, "bias", *options.bias), 1, problem);
+  }
+  if (options.sinks) {
+    const Argument sinks = floats_beside(q, "sinks", *options.sinks);
+    if (sinks.view().rank != 1 || sinks.view().shape[0] != problem.heads()) {
+      sinks.refuse_shape(text("shape [heads] = [", problem.heads(), "]"));
+    }
+    problem.sinks = sinks.broadcast_to({problem.heads()}, "[heads]");
+  }
+}
+
+Dropout describe_dropout(const AttentionOptions& options, const Argument& q) {
+  const bool in_range = options.dropout_p >= 0.0 && options.dropout_p < 1.0;
+  if (!in_range) refuse("dropout_p", "a probability in [0, 1)", text(options.dropout_p));
+  Dropout dropout{options.dropout_p, options.seed};
+  if (options.seed_offset) {
+    const Argument offset("seed_offset", *options.seed_offset);
+    offset.expect_dtype(DType::kInt64);
+    offset.expect_device_of(q);
+    if (offset.view().elements() != 1) offset.refuse_shape("one element");
+    dropout.seed_offset = static_cast<const std::int64_t*>(offset.view().data);
+  }
+  return dropout;
+}
+
+}  // namespace
+
+TensorView describe_score_grid(const Argument& grid, std::int64_t block_size,
+                               AttentionProblem& problem) {
+  std::int64_t rows = ceil_div(std::int64_t{problem.q_len()}, block_size);
+  std::int64_t columns = ceil_div(std::int64_t{problem.k_len()}, block_size);
+  if (problem.packing) {
+    const auto limit = [&](int& length, std::int64_t blocks) {
+      if (blocks == 1) return;
+      const std::int64_t covered = std::min<std::int64_t>(blocks, kMaxLength) * block_size;
+      length = static_cast<int>(std::min<std::int64_t>(length, covered));
+    };
+    const TensorView padded = with_rank(grid.view(), 4);
+    rows = padded.shape[2];
+    columns = padded.shape[3];
+    limit(problem.packing->max_q_len, rows);
+    limit(problem.packing->max_k_len, columns);
+  }
+  return grid.broadcast_to({problem.sequences(), problem.heads(), rows, columns},
+                           block_size == 1 ? "[batch, heads, queries, keys]"
+                                           : "[batch, heads, query blocks, key blocks]");
+}
+
+AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options) {
+  const Argument q("q", inputs.q), k("k", inputs.k), v("v", inputs.v);
+  const bool packed = options.cu_seqlens_q.has_value();
+  if (options.cu_seqlens_k && !packed) {
+    refuse("cu_seqlens_q", "offsets to go with cu_seqlens_k", "none");
+  }
+  check_inputs(q, k, v, packed);
+
+  AttentionProblem problem;
+  problem.q = with_rank(inputs.q, 4);
+  problem.k = with_rank(inputs.k, 4);
+  problem.v = with_rank(inputs.v, 4);
+  if (packed) problem.packing = describe_packing(options, q);
+  describe_mask(options.mask, options.causal, problem);
+  describe_scores(options, q, problem);
+  problem.dropout = describe_dropout(options, q);
+  problem.mask_plan = options.mask_plan;
+  problem.deterministic = options.deterministic;
+  problem.fp64_arithmetic = options.fp64_arithmetic || inputs.q.dtype == DType::kFloat64;
+  if (options.fp64_arithmetic && size_of(inputs.q.dtype) < 4) {
+    refuse<TypeError>("q", "dtype float32 or float64 with fp64_arithmetic", text(inputs.q.dtype));
+  }
+  return problem;
+}
+
+}  // namespace attnkit

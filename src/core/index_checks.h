@@ -1,0 +1,13 @@
+// Checks of the values inside index arrays.
+#pragma once
+
+#include "core/backend.h"
+
+namespace attnkit {
+
+/// Always checks CPU arrays. Reading GPU arrays waits for the stream, so they are checked only
+/// under ATTNKIT_CHECK=1. The arrays of a mask that has a plan were checked when it was made.
+void check_index_values(const AttentionProblem& problem, const Backend& backend,
+                        const Context& context);
+
+}  // namespace attnkit

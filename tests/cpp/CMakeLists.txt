@@ -1,0 +1,15 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "attnkit: the C++ tests need GoogleTest (Debian: libgtest-dev)")
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(attnkit_tests ${test_sources})
+target_include_directories(attnkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(attnkit_tests PRIVATE attnkit GTest::gtest_main)
+include(GoogleTest)
+gtest_discover_tests(attnkit_tests DISCOVERY_MODE PRE_TEST)
+
+if(ATTNKIT_WITH_CUDA AND EXISTS ${PROJECT_SOURCE_DIR}/tests/cuda/CMakeLists.txt)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda ${PROJECT_BINARY_DIR}/tests/cuda)
+endif()
