@@ -15,7 +15,7 @@ from bench.suites import SUITES
 from bench.table import markdown, summary
 
 PEERS = ("cudnn", "flash", "fa3", "flex", "sdpa")
-DEFAULT_SUITES = {"cuda": ["dense"], "cpu": ["dense"]}
+DEFAULT_SUITES = {"cuda": ["dense"], "cpu": ["dense", "masks"]}
 DEFAULT_DTYPES = {"cuda": ["bf16"], "cpu": ["fp32", "bf16"]}
 DEFAULT_OUT = Path(__file__).with_name("results")
 

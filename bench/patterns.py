@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
 
 import attnkit
+from attnkit import masks
 from bench import peers
 from bench.problem import Attend, Shape, Visible
 
@@ -19,12 +20,14 @@ class Pattern:
     shape: Shape
     # The truth for the fp64 check and the operation count, and FlexAttention's mask_mod.
     visible: Visible
-    ours: Callable[[], Attend]
+    # Keyword arguments of `attnkit.attention`, with a mask that has no plan yet.
+    options: Callable[[], dict[str, Any]]
     fa3: Callable[[], Attend] | None = None
 
-
-def _masked(mask: object, causal: bool = False) -> Attend:
-    return partial(attnkit.attention, mask=mask, causal=causal)
+    def ours(self) -> Attend:
+        options = self.options()
+        attend = partial(attnkit.attention, **options)
+        return peers.on_packed_tokens(attend) if "cu_seqlens_q" in options else attend
 
 
 def image_block(shape: Shape, image: range, device: torch.device) -> Pattern:
@@ -36,7 +39,7 @@ def image_block(shape: Shape, image: range, device: torch.device) -> Pattern:
         f"image-block q{shape.q_len} k{shape.k_len}",
         shape,
         lambda i, j: (j <= i + cached) | ((i >= first) & (i < stop) & (j < cached + stop)),
-        lambda: _masked(attnkit.masks.row_ends(ends)),
+        lambda: {"mask": masks.row_ends(ends)},
     )
 
 
@@ -45,7 +48,7 @@ def window(shape: Shape, keys: int) -> Pattern:
         f"window {keys}",
         shape,
         lambda i, j: (j <= i) & (j > i - keys),
-        lambda: _masked(attnkit.masks.window(keys - 1)),
+        lambda: {"mask": masks.window(keys - 1)},
         lambda: peers.fa3(causal=True, window_size=(keys - 1, 0)),
     )
 
@@ -56,17 +59,16 @@ def documents(shape: Shape, starts: list[int], packed: bool, device: torch.devic
     ids = torch.repeat_interleave(lengths).to(device, torch.int32)
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
 
-    def ours() -> Attend:
+    def options() -> dict[str, Any]:
         if packed:
-            attend = partial(attnkit.attention, causal=True, cu_seqlens_q=cu_seqlens)
-            return peers.on_packed_tokens(attend)
-        return _masked(attnkit.masks.documents(ids), causal=True)
+            return {"cu_seqlens_q": cu_seqlens, "causal": True}
+        return {"mask": masks.documents(ids), "causal": True}
 
     return Pattern(
         f"{len(starts)} documents, as {'cu_seqlens' if packed else 'a mask'}",
         shape,
         lambda i, j: (j <= i) & (ids[i] == ids[j]),
-        ours,
+        options,
         lambda: peers.fa3_packed(offsets, device),
     )
 
@@ -77,7 +79,7 @@ def prefix_lm(shape: Shape, prefix: int, device: torch.device) -> Pattern:
         f"prefix-LM {prefix}",
         shape,
         lambda i, j: (j <= i) | (j < prefix),
-        lambda: _masked(attnkit.masks.prefix_lm(lengths)),
+        lambda: {"mask": masks.prefix_lm(lengths)},
     )
 
 
@@ -87,17 +89,17 @@ def window_and_first(shape: Shape, keys: int, first: int, device: torch.device) 
         f"window {keys} + first {first}",
         shape,
         lambda i, j: (j <= i) & ((j > i - keys) | (j < first)),
-        lambda: _masked(attnkit.masks.window(keys - 1) | attnkit.masks.row_ends(ends), causal=True),
+        lambda: {"mask": masks.window(keys - 1) | masks.row_ends(ends), "causal": True},
     )
 
 
 def random_blocks(shape: Shape, size: int, share: float, device: torch.device) -> Pattern:
     grid = (shape.q_len // size, shape.k_len // size)
     draws = torch.rand(grid, generator=torch.Generator().manual_seed(0))
-    chosen: Tensor = (draws < draws.quantile(share)).to(device)
+    chosen = (draws < draws.quantile(share)).to(device)
     return Pattern(
         f"{share:.0%} random blocks of {size}",
         shape,
         lambda i, j: chosen[i // size, j // size],
-        lambda: _masked(attnkit.masks.blocks(chosen, size)),
+        lambda: {"mask": masks.blocks(chosen, size)},
     )

@@ -23,7 +23,7 @@ def worst_block_error(actual: Tensor, expected: Tensor) -> float:
     def block_norms(x: Tensor) -> Tensor:
         squares = x.square().sum(-1).transpose(1, 2)
         padded = torch.nn.functional.pad(squares, (0, -squares.shape[-1] % _ROWS_PER_BLOCK))
-        return padded.unflatten(-1, (-1, _ROWS_PER_BLOCK)).sum(-1).sqrt()
+        return torch.unflatten(padded, -1, (-1, _ROWS_PER_BLOCK)).sum(-1).sqrt()
 
     expected = expected.float()
     sizes = block_norms(expected)
@@ -109,4 +109,4 @@ def _dropout_factors(problem: Problem, inputs: Inputs, batch: int, head: int) ->
     kept = torch.cat(columns, dim=1).double()
     if abs(float(kept.mean()) - (1 - rate)) > 5 * (rate / kept.numel()) ** 0.5 + 1 / 256:
         raise ValueError(f"dropout_p={rate} kept a share of {float(kept.mean()):.3f}")
-    return kept / (1 - rate)
+    return kept.div(1 - rate)

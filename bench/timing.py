@@ -1,5 +1,6 @@
 """Times calls against each other."""
 
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ PAUSE_S = 0.1
 GPU_WARM_UP_MS = 5
 GPU_TIMED_MS = 25
 CPU_TIMED_MS = 150
+HOST_CALLS = 50
 
 Call = Callable[[], object]
 
@@ -49,16 +51,37 @@ def interleaved_rounds(calls: Mapping[str, Call], settings: Settings) -> dict[st
     return rounds
 
 
-def _gpu_ms(call: Call) -> float:
-    from triton.testing import do_bench  # CPU builds of PyTorch come without Triton.
+def host_ms(call: Call, device: torch.device) -> float:
+    """How long `call` keeps the host busy, when no earlier GPU work holds it up."""
+    times = []
+    for _ in range(HOST_CALLS):
+        synchronize(device)
+        times.append(_wall_ms(call))
+    return statistics.median(times)
 
+
+def captured(call: Call) -> Call:
+    """Replays the GPU work of `call` from a CUDA graph, without its host time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def _gpu_ms(call: Call) -> float:
+    # CPU builds of PyTorch come without Triton.
+    do_bench = importlib.import_module("triton.testing").do_bench
     return float(do_bench(call, warmup=GPU_WARM_UP_MS, rep=GPU_TIMED_MS, return_mode="median"))
 
 
 def _cpu_ms(call: Call) -> float:
     times: list[float] = []
     while sum(times) < CPU_TIMED_MS:
-        start = time.perf_counter()
-        call()
-        times.append((time.perf_counter() - start) * 1e3)
+        times.append(_wall_ms(call))
     return statistics.median(times)
+
+
+def _wall_ms(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e3

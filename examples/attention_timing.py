@@ -29,7 +29,8 @@ class Layer:
 
 def _ours(layer: Layer) -> Tensor:
     q, k, v = layer.q.transpose(1, 2), layer.k.transpose(1, 2), layer.v.transpose(1, 2)
-    return attnkit.attention(q, k, v, causal=True, scale=layer.scale)
+    out: Tensor = attnkit.attention(q, k, v, causal=True, scale=layer.scale)
+    return out
 
 
 def _sdpa(layer: Layer) -> Tensor:

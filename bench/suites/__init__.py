@@ -1,5 +1,6 @@
 """The suites. To add one, define a `Suite` in this package and list it here."""
 
-from bench.suites import dense, deterministic, masks, modifiers
+from bench.suites import dense, deterministic, masks, modifiers, planning
 
-SUITES = {module.SUITE.name: module.SUITE for module in (dense, masks, deterministic, modifiers)}
+_MODULES = (dense, masks, deterministic, planning, modifiers)
+SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}

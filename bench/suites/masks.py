@@ -14,11 +14,12 @@ from bench.case import DTYPES, Settings, Suite
 from bench.patterns import Pattern
 from bench.problem import Attend, Inputs, Problem, Shape
 
+GPU_SHAPE = Shape(1, 16384, 16384, 32, 8, 128)
 DOCUMENT_STARTS = [0, 300, 4100, 4877, 5000, 9211, 11000, 11523, 15001]
 
 
 def gpu_patterns(device: torch.device) -> list[Pattern]:
-    shape = Shape(1, 16384, 16384, 32, 8, 128)
+    shape = GPU_SHAPE
     return [
         patterns.image_block(Shape(1, 4096, 8192, 32, 8, 128), range(700, 2500), device),
         patterns.window(shape, keys=1024),
