@@ -1,0 +1,106 @@
+#include "core/backend.h"
+
+#include <limits>
+
+#include "core/mask_lowering.h"
+#include "cpu/instruction_set.h"
+#include "cpu/operations.h"
+#include "cpu/visibility.h"
+
+namespace attnkit {
+namespace cpu {
+namespace {
+
+/// Fills the tokens of a packed array that lie before the first sequence or after the last.
+void fill_unused_tokens(const TensorView& array, const TensorView& cu_seqlens, double value,
+                        const Context& context) {
+  const TokenOffsets offsets{cu_seqlens.data, cu_seqlens.dtype, cu_seqlens.strides[0]};
+  const auto last = static_cast<int>(cu_seqlens.shape[0] - 1);
+  fill(slice(array, 1, 0, offsets[0]), value, context);
+  fill(slice(array, 1, offsets[last], array.shape[1]), value, context);
+}
+
+bool needs_fp64(const MergeProblem& problem) {
+  const Partial& part = problem.parts.front();
+  return part.out.dtype == DType::kFloat64 || part.lse.dtype == DType::kFloat64;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
+                 const Context& context) const override {
+    (problem.fp64_arithmetic ? forward<double> : forward<float>)(problem, arrays, context);
+    if (!problem.packing) return;
+    const TensorView& cu_seqlens = problem.packing->cu_seqlens_q;
+    fill_unused_tokens(arrays.out, cu_seqlens, 0, context);
+    if (arrays.lse) {
+      fill_unused_tokens(*arrays.lse, cu_seqlens, -std::numeric_limits<double>::infinity(),
+                         context);
+    }
+  }
+
+  void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
+                          const Context& context) const override {
+    (problem.fp64_arithmetic ? backward<double> : backward<float>)(problem, arrays, context);
+    if (!problem.packing) return;
+    fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context);
+    fill_unused_tokens(arrays.dk, problem.packing->cu_seqlens_k, 0, context);
+    fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context);
+  }
+
+  [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
+    return lower_mask(problem, nullptr).bytes;
+  }
+
+  void plan_mask(const AttentionProblem& problem, void* plan,
+                 const Context& context) const override {
+    fill_mask_tables(problem, plan, context);
+  }
+
+  void merge(const MergeProblem& problem, const Partial& merged,
+             const Context& context) const override {
+    const auto run = needs_fp64(problem) ? cpu::merge<double> : cpu::merge<float>;
+    run(problem.parts, {merged.out, merged.lse}, context);
+  }
+
+  void merge_backward(const MergeProblem& problem, const Partial& d_merged,
+                      std::span<const Partial> d_parts, const Context& context) const override {
+    const auto run = needs_fp64(problem) ? cpu::merge_backward<double> : cpu::merge_backward<float>;
+    run(problem.parts, d_merged, d_parts, context);
+  }
+
+  [[nodiscard]] std::string explain(const AttentionProblem& problem,
+                                    const Context& context) const override {
+    const std::string chosen(chosen_instruction_set().name);
+    const std::string fastest(fastest_instruction_set().name);
+    std::string text = "cpu " + chosen + ": " + (problem.fp64_arithmetic ? "fp64" : "fp32") +
+                       " arithmetic, threads: " + std::to_string(num_threads(context));
+    if (chosen != fastest) text += "; forced by ATTNKIT_CPU_ISA, " + fastest + " is faster";
+    return text;
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,
+                                                       const Context& /*context*/) const override {
+    std::vector<std::int64_t> values(indices.elements());
+    for (std::int64_t at = 0; at < std::ssize(values); ++at) {
+      Index index{};
+      std::int64_t rest = at;
+      for (int axis = indices.rank - 1; axis >= 0; --axis) {
+        index[axis] = rest % indices.shape[axis];
+        rest /= indices.shape[axis];
+      }
+      values[at] = read_index(indices.data, indices.dtype, offset_of(indices, index));
+    }
+    return values;
+  }
+};
+
+}  // namespace
+}  // namespace cpu
+
+const Backend& cpu_backend() {
+  static const cpu::CpuBackend kBackend;
+  return kBackend;
+}
+
+}  // namespace attnkit

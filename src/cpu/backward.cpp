@@ -1,0 +1,161 @@
+// Attention's backward pass. No two tasks add to the same memory at once, and partial sums are
+// joined in a fixed order, so the gradients have the same bits on every run.
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "cpu/backward_worker.h"
+#include "cpu/instruction_set.h"
+#include "cpu/operations.h"
+
+namespace attnkit::cpu {
+namespace {
+
+/// Five products for each tile, where the forward pass has two.
+constexpr double kCostOverForward = 2.5;
+
+/// Units that add to the same slice of a broadcast bias go in different waves.
+std::vector<std::vector<Unit>> waves_of(std::vector<Unit> units, const OptionalTensor& d_bias) {
+  if (!d_bias) return {std::move(units)};
+  std::map<std::pair<int, int>, std::size_t> next_wave;
+  std::vector<std::vector<Unit>> waves;
+  for (const Unit& unit : units) {
+    const std::size_t wave = next_wave[{d_bias->shape[0] == 1 ? 0 : unit.sequence.index,
+                                        d_bias->shape[1] == 1 ? 0 : unit.kv_head}]++;
+    if (wave == waves.size()) waves.emplace_back();
+    waves[wave].push_back(unit);
+  }
+  return waves;
+}
+
+/// Likewise, a unit is not cut along an axis over which its bias is shared.
+Divisible divisible_under(const AttentionProblem& problem, const OptionalTensor& d_bias) {
+  if (!d_bias) return {};
+  const bool shared_by_group = d_bias->shape[1] == 1 && problem.heads() > problem.kv_heads();
+  return {d_bias->shape[2] != 1 && !shared_by_group, d_bias->shape[3] != 1};
+}
+
+template <class T>
+class Wave {
+ public:
+  Wave(const BackwardCall<T>& call, std::span<const Unit> units, const Context& context)
+      : call_(call),
+        workers_(context, kCostOverForward * multiply_adds_of(units)),
+        tasks_(schedule_backward(units, divisible_under(call.problem, call.arrays.d_bias),
+                                 workers_.count())),
+        partials_(tasks_.size()) {
+    std::int64_t max_own_cells = 0;
+    for (std::size_t at = 0; at < tasks_.size(); ++at) {
+      const auto& [unit, rows, keys] = tasks_[at];
+      const std::int64_t panels = rows.size(unit->panels()), cells = keys.size(unit->cells());
+      if (rows.count == 1) max_own_cells = std::max(max_own_cells, cells);
+      if (rows.count == 1 && keys.count == 1) continue;
+      partials_[at] = std::make_unique<GradientSums<T>>(call.problem, keys.count > 1 ? panels : 0,
+                                                        rows.count > 1 ? cells : 0);
+    }
+    const std::size_t panel_bytes =
+        (3 * tiles_for(call.problem.qk_dim()) + 2 * tiles_for(call.problem.v_dim())) *
+        sizeof(Tile<T>);
+    team_ = workers_.make_team<BackwardWorker<T>>(
+        std::ssize(tasks_), call, panels_per_block(units, panel_bytes), max_own_cells);
+    any_partial_ = tasks_.size() > units.size();
+  }
+
+  void run() {
+    workers_.for_each(std::ssize(tasks_), [&](int worker, std::int64_t task) {
+      team_[worker].run(tasks_[task], partials_[task].get());
+    });
+    if (!any_partial_) return;
+    workers_.for_each(std::ssize(tasks_), [&](int /*worker*/, std::int64_t task) {
+      if (tasks_[task].keys.count > 1) join_dq(task);
+      if (tasks_[task].rows.count > 1) join_dk_dv(task);
+    });
+  }
+
+ private:
+  /// The tasks of a row strip take turns to sum one of its panels.
+  void join_dq(std::int64_t task) const {
+    const auto& [unit, rows, keys] = tasks_[task];
+    const Peers peers{task - keys.index, 1, keys.count};
+    for (std::int64_t at = keys.index; at < rows.size(unit->panels()); at += keys.count) {
+      call_.store_dq({*unit, rows.item(at)}, total(&GradientSums<T>::dq, at, peers));
+    }
+  }
+
+  /// The tasks of a key strip take turns to sum one of its cells.
+  void join_dk_dv(std::int64_t task) const {
+    const auto& [unit, rows, keys] = tasks_[task];
+    const Peers peers{task - std::int64_t{rows.index} * keys.count, keys.count, rows.count};
+    for (std::int64_t at = rows.index; at < keys.size(unit->cells()); at += rows.count) {
+      call_.store_dk_dv(*unit, static_cast<int>(keys.item(at)),
+                        total(&GradientSums<T>::dk, at, peers),
+                        total(&GradientSums<T>::dv, at, peers));
+    }
+  }
+
+  /// The tasks that hold parts of the same gradients.
+  struct Peers {
+    std::int64_t first, stride;
+    int count;
+  };
+
+  /// Adds one set of tiles from every peer into the first peer's.
+  const Tile<T>* total(TileSets<T> GradientSums<T>::*gradient, std::int64_t set,
+                       Peers peers) const {
+    const TileSets<T>& sums = *partials_[peers.first].*gradient;
+    for (int peer = 1; peer < peers.count; ++peer) {
+      const Tile<T>* terms = (*partials_[peers.first + peer * peers.stride].*gradient)[set];
+      for (Tile<T>* sum = sums[set]; sum != sums[set + 1]; ++sum, ++terms) {
+        call_.kernels.add(*sum, {{0, kTileSize}, kTileSize}, *terms);
+      }
+    }
+    return sums[set];
+  }
+
+  const BackwardCall<T>& call_;
+  Workers workers_;
+  std::vector<BackwardTask> tasks_;
+  std::vector<std::unique_ptr<GradientSums<T>>> partials_;  ///< null for a unit's only task
+  std::vector<BackwardWorker<T>> team_;
+  bool any_partial_ = false;
+};
+
+void sum_sink_terms(const TensorView& terms, const TensorView& d_sinks) {
+  std::vector<double> sums(d_sinks.shape[0]);
+  for (std::int64_t row = 0; row < row_count(terms); ++row) {
+    const Index index = row_index(terms, row);
+    sums[sums.size() == 1 ? 0 : index[2]] += read_at<double>(terms, index);
+  }
+  for (std::int64_t head = 0; head < std::ssize(sums); ++head)
+    write_at(d_sinks, {head}, sums[head]);
+}
+
+}  // namespace
+
+template <class T>
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
+              const Context& context) {
+  const TileKernels<T>& kernels = chosen_kernels<T>();
+  const PlannedMask mask(problem, context);
+  BackwardCall<T> call{problem, arrays, mask.program(), kernels, arrays.d_bias, {}};
+  std::optional<TemporaryArray> bias_sums, sink_terms;
+  if (arrays.d_bias && arrays.d_bias->dtype != kDTypeOf<T>) {
+    call.bias_sums = bias_sums.emplace(*arrays.d_bias, kDTypeOf<T>).view();
+  }
+  if (arrays.d_sinks) call.sink_terms = sink_terms.emplace(arrays.lse, kDTypeOf<T>).view();
+  if (call.bias_sums) fill(*call.bias_sums, 0, context);
+  if (call.sink_terms) fill(*call.sink_terms, 0, context);
+
+  for (const std::vector<Unit>& units : waves_of(units_of(problem), arrays.d_bias)) {
+    Wave<T>(call, units, context).run();
+  }
+
+  if (bias_sums) copy(bias_sums->view(), *arrays.d_bias, context);
+  if (sink_terms) sum_sink_terms(sink_terms->view(), *arrays.d_sinks);
+}
+
+template void backward<float>(const AttentionProblem&, const BackwardArrays&, const Context&);
+template void backward<double>(const AttentionProblem&, const BackwardArrays&, const Context&);
+
+}  // namespace attnkit::cpu

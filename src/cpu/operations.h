@@ -1,0 +1,26 @@
+// The CPU's operations. `T` is the type of the arithmetic, float or double.
+#pragma once
+
+#include <span>
+
+#include "attnkit/context.h"
+#include "core/problem.h"
+
+namespace attnkit::cpu {
+
+template <class T>
+void forward(const AttentionProblem& problem, const ForwardArrays& arrays, const Context& context);
+
+template <class T>
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
+              const Context& context);
+
+/// Each array may have a dtype of its own.
+template <class T>
+void merge(std::span<const Partial> parts, const ForwardArrays& merged, const Context& context);
+
+template <class T>
+void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
+                    std::span<const Partial> d_parts, const Context& context);
+
+}  // namespace attnkit::cpu

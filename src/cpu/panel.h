@@ -1,0 +1,59 @@
+// Finds a panel of query rows, or a cell of keys, in the caller's arrays.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/arrays.h"
+#include "cpu/schedule.h"
+
+namespace attnkit::cpu {
+
+struct Panel {
+  const Unit* unit = nullptr;
+  int rows = 0;
+  RowPlaces places{};
+
+  Panel() = default;
+
+  Panel(const Unit& of, std::int64_t index)
+      : unit(&of),
+        rows(static_cast<int>(std::min<std::int64_t>(kTileSize, of.rows() - index * kTileSize))) {
+    auto token = static_cast<int>(index * kTileSize / of.group);
+    auto member = static_cast<int>(index * kTileSize % of.group);
+    for (int row = 0; row < rows; ++row) {
+      places.token.at[row] = token;
+      places.head.at[row] = of.kv_head * of.group + member;
+      if (++member == of.group) member = 0, ++token;
+    }
+  }
+
+  [[nodiscard]] int token(int row) const { return places.token.at[row]; }
+  [[nodiscard]] int head(int row) const { return places.head.at[row]; }
+
+  /// In an array [batch, seq, heads, ...].
+  [[nodiscard]] Index index_of(int row) const {
+    return {unit->batch, unit->sequence.q_begin + token(row), head(row), 0};
+  }
+
+  [[nodiscard]] ArrayRows rows_in(const TensorView& array) const {
+    return rows_at(array, rows, array.shape[3], [&](int row) { return index_of(row); });
+  }
+
+  /// The first `keys` keys of a cell, in an array [sequences, heads, rows, keys].
+  [[nodiscard]] ArrayRows scores_in(const TensorView& array, int cell, int keys) const {
+    return rows_at(array, rows, keys, [&](int row) {
+      return Index{unit->sequence.index, head(row), token(row), std::int64_t{cell} * kTileSize};
+    });
+  }
+};
+
+/// In an array [batch, seq, kv heads, dim].
+inline ArrayRows cell_in(const TensorView& array, const Unit& unit, int cell) {
+  const int first = cell * kTileSize;
+  return rows_at(array, std::min(kTileSize, unit.sequence.k_len - first), array.shape[3],
+                 [&](int key) {
+                   return Index{unit.batch, unit.sequence.k_begin + first + key, unit.kv_head, 0};
+                 });
+}
+
+}  // namespace attnkit::cpu

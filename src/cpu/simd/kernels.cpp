@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, into the namespace that ATTNKIT_ISA names.
+#include "cpu/kernels.h"
+
+#include "cpu/simd/modifiers.h"
+#include "cpu/simd/products.h"
+#include "cpu/simd/softmax.h"
+#include "cpu/simd/transfer.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+template <class T>
+constexpr TileKernels<T> kTileKernels = {
+    .load_rows = load_rows<T>,
+    .load_columns = load_columns<T>,
+    .store_rows = store_rows<T>,
+    .store_columns = store_columns<T>,
+    .dot_keys = dot_keys<T>,
+    .dot_columns = dot_columns<T>,
+    .sum_over_keys = sum_over_keys<T>,
+    .sum_over_rows = sum_over_rows<T>,
+    .absorb = absorb<T>,
+    .softmax_backward = softmax_backward<T>,
+    .hide = hide<T>,
+    .softcap = softcap<T>,
+    .alibi = alibi<T>,
+    .draw_dropout = draw_dropout<T>,
+    .add = add<T>,
+    .multiply = multiply<T>,
+};
+
+constinit const KernelSet kKernels = {kTileKernels<float>, kTileKernels<double>};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

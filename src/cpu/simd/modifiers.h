@@ -1,0 +1,76 @@
+// Element-wise changes to a tile of scores or weights.
+#pragma once
+
+#include "core/dropout.h"
+#include "cpu/simd/exp.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+template <class T>
+void hide(Tile<T>& scores, const Extent& extent, const VisibleKeys& visible) {
+  for_each_vector<T>(extent, [&](unsigned key, int row) {
+    const auto words = load_as<T, std::uint32_t>(&visible.words[key / kKeysPerWord].at[row]);
+    const auto seen = __builtin_convertvector(words & 1U << key % kKeysPerWord, Bits<T>);
+    store(&scores.at[key][row], seen == 0 ? splat(-kInfinity<T>) : load(&scores.at[key][row]));
+  });
+}
+
+template <class T>
+void softcap(Tile<T>& scores, const Extent& extent, T cap, Tile<T>& slopes) {
+  const T inverse = 1 / cap;
+  for_each_vector<T>(extent, [&](int key, int row) {
+    const Vec<T> ratio = tanh<T>(load(&scores.at[key][row]) * inverse);
+    store(&scores.at[key][row], ratio * cap);
+    store(&slopes.at[key][row], 1 - ratio * ratio);
+  });
+}
+
+template <class T>
+void alibi(Tile<T>& scores, const Extent& extent, const PerRow<T>& slopes,
+           const PerRow<T>& diagonals) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    const Vec<T> offset = load(&diagonals.at[row]) - static_cast<T>(key);
+    const Vec<T> penalty = load(&slopes.at[row]) * max(offset, -offset);
+    store(&scores.at[key][row], load(&scores.at[key][row]) - penalty);
+  });
+}
+
+template <class T>
+void draw_dropout(const DropoutTile& dropout, const RowPlaces& places, const Extent& extent,
+                  Tile<T>& factors) {
+  constexpr int kApart = 8;  // the distance between a patch's two rows, and its two keys
+  const auto [seed, probability, sequence, first_key] = dropout;
+  const std::uint32_t threshold = dropout_threshold(probability);
+  const auto kept = static_cast<T>(1 / (1 - probability));
+  const int rows = round_up(extent.rows, kLanes<T>), end = extent.keys.end;
+  for (int key = extent.keys.begin / (2 * kApart) * (2 * kApart); key < end; ++key) {
+    if ((key & kApart) != 0) continue;
+    // The compiler vectorises this loop, Philox included.
+    for (int row = 0; row < rows; ++row) {
+      const int token = places.token.at[row];
+      const DropoutPatch patch =
+          dropout_patch(seed, sequence, places.head.at[row], token & ~kApart, first_key + key);
+      const bool second_row = (token & kApart) != 0;
+      const std::uint32_t near = second_row ? patch.draws[1][0] : patch.draws[0][0];
+      const std::uint32_t far = second_row ? patch.draws[1][1] : patch.draws[0][1];
+      factors.at[key][row] = near < threshold ? 0 : kept;
+      factors.at[key + kApart][row] = far < threshold ? 0 : kept;
+    }
+  }
+}
+
+template <class T>
+void add(Tile<T>& tile, const Extent& extent, const Tile<T>& terms) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    store(&tile.at[key][row], load(&tile.at[key][row]) + load(&terms.at[key][row]));
+  });
+}
+
+template <class T>
+void multiply(Tile<T>& tile, const Extent& extent, const Tile<T>& factors) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    store(&tile.at[key][row], load(&tile.at[key][row]) * load(&factors.at[key][row]));
+  });
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,56 @@
+// The online softmax and its gradient.
+#pragma once
+
+#include "cpu/simd/exp.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+/// Passes over NaN, which reaches the result through the exponential instead.
+template <class T>
+ATTNKIT_INLINE Vec<T> max_over_keys(const Tile<T>& scores, Range keys, int row, Vec<T> floor) {
+  const auto score = [&](int key) { return load(&scores.at[key][row]); };
+  // Four chains hide the latency of each comparison.
+  Vec<T> chains[4] = {floor, floor, floor, floor};
+  int key = keys.begin;
+  for (; key + 4 <= keys.end; key += 4) {
+    for (int at = 0; at < 4; ++at) chains[at] = max(score(key + at), chains[at]);
+  }
+  for (; key < keys.end; ++key) chains[0] = max(score(key), chains[0]);
+  return max(max(chains[0], chains[1]), max(chains[2], chains[3]));
+}
+
+// Scores stay in natural units and lose their maximum before anything else touches them, so the
+// largest weight is exactly 1 however large the scores are.
+template <class T>
+void absorb(Tile<T>& scores, const Extent& extent, RunningSoftmax<T>& softmax) {
+  const auto [keys, rows] = extent;
+  for (int row = 0; row < rows; row += kLanes<T>) {
+    const Vec<T> old_max = load(&softmax.max.at[row]);
+    const Vec<T> new_max = max_over_keys(scores, keys, row, old_max);
+    const Vec<T> shift = new_max == -kInfinity<T> ? Vec<T>{} : new_max;
+    Vec<T> sum{};
+#pragma GCC unroll 2
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const Vec<T> weight = exp<T>(load(&scores.at[key][row]) - shift);
+      store(&scores.at[key][row], weight);
+      sum += weight;
+    }
+    const Vec<T> rescale = exp<T>(old_max - shift);
+    store(&softmax.max.at[row], new_max);
+    store(&softmax.sum.at[row], load(&softmax.sum.at[row]) * rescale + sum);
+    store(&softmax.rescale.at[row], rescale);
+  }
+}
+
+template <class T>
+void softmax_backward(Tile<T>& scores, Tile<T>& gradients, const Extent& extent,
+                      const PerRow<T>& lse, const PerRow<T>& delta) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    const Vec<T> probability = exp<T>(load(&scores.at[key][row]) - load(&lse.at[row]));
+    const Vec<T> centred = load(&gradients.at[key][row]) - load(&delta.at[row]);
+    store(&scores.at[key][row], probability);
+    store(&gradients.at[key][row], probability * centred);
+  });
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

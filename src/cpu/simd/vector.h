@@ -1,0 +1,108 @@
+// Vectors as wide as the instruction set that this file is being compiled for.
+//
+// Code under simd/ may call only itself, intrinsics and always-inlined functions. Any other inline
+// function, std:: ones included, would be emitted with these instructions, and the linker could
+// hand that copy to a processor that lacks them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "core/elements.h"
+#include "cpu/tile.h"
+
+#define ATTNKIT_INLINE __attribute__((always_inline)) inline
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+inline constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / static_cast<int>(sizeof(T));
+
+template <class Element, int kCount>
+struct VectorOf {
+  using Type [[gnu::vector_size(kCount * sizeof(Element))]] = Element;
+};
+
+/// As many `Element`s as a register holds `T`s.
+template <class T, class Element = T>
+using Vec = typename VectorOf<Element, kLanes<T>>::Type;
+
+/// Unsigned integers as wide as `T`.
+template <class T>
+using Bits = Vec<T, std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+
+template <class T>
+inline constexpr T kInfinity = static_cast<T>(__builtin_inf());
+
+template <class T, class Element>
+ATTNKIT_INLINE Vec<T, Element> load_as(const void* from) {
+  Vec<T, Element> vector;
+  __builtin_memcpy(&vector, from, sizeof(vector));
+  return vector;
+}
+
+template <class T>
+ATTNKIT_INLINE Vec<T> load(const T* from) {
+  return load_as<T, T>(from);
+}
+
+template <class V>
+ATTNKIT_INLINE void store(void* to, V vector) {
+  __builtin_memcpy(to, &vector, sizeof(vector));
+}
+
+template <class T>
+ATTNKIT_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+/// `b` when either is NaN.
+template <class V>
+ATTNKIT_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+/// Calls `visit(key, row)` for the first row of each vector in `extent`.
+template <class T, class Visit>
+ATTNKIT_INLINE void for_each_vector(Extent extent, Visit visit) {
+  for (int row = 0; row < extent.rows; row += kLanes<T>) {
+    for (int key = extent.keys.begin; key < extent.keys.end; ++key) visit(key, row);
+  }
+}
+
+/// Alternates the lanes of `a` and `b`, from lane `kFirst` on.
+template <int kFirst, class V, int... kLane>
+ATTNKIT_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane))...);
+}
+
+/// A square of vectors, transposed by log2(n) perfect shuffles.
+template <class V, int kCount>
+ATTNKIT_INLINE void transpose(V (&square)[kCount]) {
+  constexpr int kHalf = kCount / 2;
+  constexpr std::make_integer_sequence<int, kCount> kEachLane{};
+#pragma GCC unroll 4
+  for (int span = 1; span < kCount; span *= 2) {
+    V shuffled[kCount];
+#pragma GCC unroll 16
+    for (int at = 0; at < kCount; at += 2) {
+      shuffled[at] = interleave<0>(square[at / 2], square[at / 2 + kHalf], kEachLane);
+      shuffled[at + 1] = interleave<kHalf>(square[at / 2], square[at / 2 + kHalf], kEachLane);
+    }
+#pragma GCC unroll 16
+    for (int at = 0; at < kCount; ++at) square[at] = shuffled[at];
+  }
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

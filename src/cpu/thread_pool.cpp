@@ -1,0 +1,87 @@
+#include "cpu/thread_pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace attnkit::cpu {
+namespace {
+
+int usable_cores() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+class OwnPool final : public ThreadPool {
+ public:
+  [[nodiscard]] int size() const override { return cores_; }
+
+  /// The caller takes tasks too, so its job ends even while every helper serves other callers.
+  void run(int count, const std::function<void(int)>& task) override {
+    if (count == 0) return;
+    Job job{task, count};
+    std::unique_lock lock(mutex_);
+    for (; helpers_ < count - 1; ++helpers_) std::thread([this] { serve(); }).detach();
+    open_jobs_.push_back(&job);
+    for (int helper = 1; helper < count; ++helper) job_opened_.notify_one();
+    while (job.started < count) run_next_task(job, lock);
+    job_finished_.wait(lock, [&] { return job.finished == count; });
+  }
+
+ private:
+  struct Job {
+    const std::function<void(int)>& task;
+    int count;
+    int started = 0, finished = 0;
+  };
+
+  [[noreturn]] void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      job_opened_.wait(lock, [&] { return !open_jobs_.empty(); });
+      run_next_task(*open_jobs_.front(), lock);
+    }
+  }
+
+  void run_next_task(Job& job, std::unique_lock<std::mutex>& lock) {
+    const int index = job.started++;
+    if (job.started == job.count) std::erase(open_jobs_, &job);
+    lock.unlock();
+    job.task(index);
+    lock.lock();
+    if (++job.finished == job.count) job_finished_.notify_all();
+  }
+
+  const int cores_ = usable_cores();
+  std::mutex mutex_;
+  std::condition_variable job_opened_, job_finished_;
+  std::vector<Job*> open_jobs_;  ///< those with a task that nobody has started
+  int helpers_ = 0;
+};
+
+// A pool is never destroyed: its threads may outlive main. A forked child has none of those threads
+// and may have inherited a locked mutex, so it abandons the pool.
+std::atomic<OwnPool*> current_pool{nullptr};
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+
+}  // namespace
+
+ThreadPool& own_thread_pool() {
+  OwnPool* pool = current_pool;
+  if (pool != nullptr) return *pool;
+  auto fresh = std::make_unique<OwnPool>();
+  return current_pool.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,12 @@
+// The threads that attnkit uses when its caller lends none.
+#pragma once
+
+#include "attnkit/context.h"
+
+namespace attnkit::cpu {
+
+/// Serves any number of callers at once, grows to the largest count it is asked to run, and starts
+/// afresh in a forked child. Its size is the number of cores that this process may use.
+ThreadPool& own_thread_pool();
+
+}  // namespace attnkit::cpu

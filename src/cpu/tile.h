@@ -1,0 +1,73 @@
+// The plain data that the drivers and the vector kernels exchange.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attnkit/tensor.h"
+#include "core/band.h"
+#include "core/mask_program.h"
+
+namespace attnkit::cpu {
+
+inline constexpr int kTileSize = 64;
+static_assert(kTileSize == kKeysPerCell);
+
+/// Every operand is cut into these, so the kernels' strides are compile-time constants.
+///
+/// Up to 64 rows of an array take one tile for every 64 elements of their length, either as "rows",
+/// `tiles[d / 64].at[row][d % 64]`, or as "columns", `tiles[d / 64].at[d % 64][row]`. Scores are
+/// `at[key][row]`: each vector lane is a query, so the softmax never reduces across lanes.
+template <class T>
+struct alignas(64) Tile {
+  T at[kTileSize][kTileSize];
+};
+
+ATTNKIT_HOST_DEVICE int tiles_for(int length) { return ceil_div(length, kTileSize); }
+
+/// One value for each query row of a tile.
+template <class T>
+struct alignas(64) PerRow {
+  T at[kTileSize];
+};
+
+/// The part of a score tile in use. Kernels also compute the rest of the last row's vector.
+struct Extent {
+  Range keys;
+  int rows = 0;
+};
+
+/// Up to 64 rows of one of the caller's arrays. A null row reads as zeros and is not written.
+struct ArrayRows {
+  DType dtype;
+  int count;
+  int length;
+  std::int64_t step;  ///< in elements
+  std::byte* starts[kTileSize];
+};
+
+/// Bit `key % 32` of `words[key / 32].at[row]` says whether the row sees the key.
+struct VisibleKeys {
+  PerRow<std::uint32_t> words[kTileSize / kKeysPerWord];
+};
+
+template <class T>
+struct RunningSoftmax {
+  PerRow<T> max, sum;
+  /// By how much the latest tile shrank the weights before it.
+  PerRow<T> rescale;
+};
+
+/// Where each query row of a tile is within its sequence.
+struct RowPlaces {
+  PerRow<int> token, head;
+};
+
+struct DropoutTile {
+  std::uint64_t seed;
+  double probability;
+  int sequence;
+  int first_key;
+};
+
+}  // namespace attnkit::cpu
