@@ -69,7 +69,7 @@ def _fill_compile_cache(names: Sequence[str], settings: Settings) -> None:
     distinct_masks = {name.partition(",")[0]: name for name in names}.values()
     jobs = list(product(distinct_masks, settings.dtypes, settings.passes))
     # Each worker holds a CUDA context and one problem's tensors.
-    free_bytes, _ = torch.cuda.mem_get_info(settings.device)
+    free_bytes, _ = torch.cuda.mem_get_info()
     workers = max(1, min(len(jobs), os.cpu_count() or 1, free_bytes // (4 << 30)))
     print(f"Compiling FlexAttention {len(jobs)} time(s) in {workers} process(es)", flush=True)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:

@@ -1,0 +1,215 @@
+"""The benchmark counts the right work, catches wrong results and reports what it measured."""
+
+import json
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import attnkit
+from bench import cli, patterns, peers, timing
+from bench.attention_case import AttentionCase, Contest
+from bench.case import Settings, Suite
+from bench.problem import Problem, Shape, causal
+from bench.recorded import RecordedRates
+from bench.results import OURS, Measurement, Report, Row
+from bench.runner import run
+from bench.suites import SUITES, dense, deterministic, masks, modifiers, planning
+from bench.table import markdown
+
+CPU = torch.device("cpu")
+SETTINGS = Settings(CPU, dtypes=["fp32"], passes=["fwd", "bwd"], peers=cli.PEERS, rounds=2)
+SMALL = Shape(2, 96, 96, 4, 2, 16)
+ONE_SEQUENCE = Shape(1, 512, 512, 2, 1, 16)
+SMALL_PATTERNS = [
+    patterns.image_block(Shape(1, 256, 512, 2, 1, 16), range(40, 170), CPU),
+    patterns.window(ONE_SEQUENCE, keys=3),
+    patterns.documents(ONE_SEQUENCE, [0, 30, 300], packed=False, device=CPU),
+    patterns.documents(ONE_SEQUENCE, [0, 30, 300], packed=True, device=CPU),
+    patterns.prefix_lm(ONE_SEQUENCE, prefix=150, device=CPU),
+    patterns.window_and_first(ONE_SEQUENCE, keys=100, first=4, device=CPU),
+    patterns.random_blocks(ONE_SEQUENCE, size=64, share=0.6, device=CPU),
+]
+
+
+@pytest.fixture(autouse=True)
+def _short_rounds(monkeypatch):
+    monkeypatch.setattr(timing, "PAUSE_S", 0)
+    monkeypatch.setattr(timing, "CPU_TIMED_MS", 1e-6)
+
+
+def small_case(ours=attnkit.attention, **contest):
+    return AttentionCase("small", lambda *_: Contest(Problem(SMALL), lambda: ours, **contest))
+
+
+def measure(case):
+    return {row.stage: row.measurements for row in case.measure("test", SETTINGS)}
+
+
+def test_one_command_writes_table_json_and_plot_and_can_redraw_them(tmp_path):
+    arguments = ["--device", "cpu", "--filter", "s256", "--dtype", "fp32", "--rounds", "1"]
+    assert cli.main([*arguments, "--out", str(tmp_path)]) == 0
+
+    report = Report.load(tmp_path / "results.json")
+    assert report.complete
+    assert report.environment["PyTorch"] == torch.__version__
+    assert [row.stage for row in report.rows] == ["fwd", "bwd"]
+    assert report.rows[1].operations == 2.5 * report.rows[0].operations == 10 * 8 * 8 * 256**2 * 64
+    assert set(report.rows[0].measurements[OURS].errors) == {"out against fp64", "out against sdpa"}
+
+    again = tmp_path / "again"
+    assert cli.main(["--redraw", str(tmp_path / "results.json"), "--out", str(again)]) == 0
+    assert (again / "results.md").read_text() == (tmp_path / "results.md").read_text()
+    assert (again / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--filter", "no such row"], "no cpu case matches"),
+        (["--filter", "("], "not a regex"),
+        (["--rounds", "0"], "at least 1"),
+        (["--suites", "deterministic", "--passes", "fwd"], "none of the chosen passes"),
+        (["--redraw", "absent.json"], "cannot read"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--device", "cpu", "--out", str(tmp_path), *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_a_wrong_result_is_not_timed_and_fails_the_run(tmp_path, monkeypatch):
+    case = small_case(partial(attnkit.attention, scale=0.26))
+    monkeypatch.setitem(SUITES, "dense", Suite("dense", "", lambda _: [case]))
+    arguments = ["--device", "cpu", "--suites", "dense", "--peers", "none", "--dtype", "fp32"]
+    assert cli.main([*arguments, "--out", str(tmp_path)]) == 1
+    ours = [row.measurements[OURS] for row in Report.load(tmp_path / "results.json").rows]
+    assert [(m.status, m.ms) for m in ours] == [("mismatch", None)] * 2
+
+
+@pytest.mark.parametrize("factor", [0.0, torch.nan])
+def test_one_wrong_row_of_any_head_is_caught(factor):
+    def spoiled(q, k, v):
+        factors = torch.ones_like(q)
+        factors[0, 70, 1] = factor
+        return attnkit.attention(q, k, v) * factors
+
+    rows = measure(small_case(spoiled, peers={"sdpa": peers.sdpa}))
+    assert [row[OURS].status for row in rows.values()] == ["mismatch", "mismatch"]
+
+
+def test_a_wrong_gradient_is_caught_under_a_right_output():
+    rows = measure(small_case(lambda q, k, v: attnkit.attention(q, 2 * k - k.detach(), v)))
+    assert rows["fwd"][OURS].status == "ok"
+    assert re.fullmatch("dk against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
+
+
+def test_peers_that_cannot_run_are_shown_and_do_not_stop_the_run():
+    def raising(error):
+        raise error
+
+    others = {
+        "cudnn": partial(raising, NotImplementedError("too wide")),
+        "flash": partial(raising, RuntimeError("out of memory")),
+        "fa3": partial(raising, ModuleNotFoundError("absent")),
+        "flex": partial(peers.sdpa, causal=True),
+        "sdpa": peers.sdpa,
+    }
+    row = measure(small_case(peers=others))["bwd"]
+    assert {name: (m.status, len(m.rounds_ms)) for name, m in row.items()} == {
+        OURS: ("ok", 2),
+        "cudnn": ("unsupported", 0),
+        "flash": ("failed", 0),
+        "fa3": ("not installed", 0),
+        "flex": ("mismatch", 0),
+        "sdpa": ("ok", 2),
+    }
+
+
+def test_an_interrupted_run_keeps_its_finished_rows(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    suite = Suite("test", "", lambda _: [small_case(), small_case(interrupt)])
+    with pytest.raises(KeyboardInterrupt):
+        run([suite], re.compile(""), SETTINGS, tmp_path)
+    assert len(json.loads((tmp_path / "results.json").read_text())["rows"]) == 2
+    assert "did not finish" in (tmp_path / "results.md").read_text()
+
+
+def test_ratios_are_against_the_fastest_peer_of_each_row():
+    def row(case, **rounds_ms):
+        measurements = {name: Measurement(rounds_ms=ms) for name, ms in rounds_ms.items()}
+        return Row("dense", case, "bf16", "fwd", "TFLOP/s", 8e11, measurements)
+
+    rows = [
+        row("first", attnkit=[1, 2, 9], cudnn=[1], flash=[4]),
+        row("second", attnkit=[0.5], cudnn=[16], flash=[4]),
+    ]
+    table = markdown(Report({"hardware": "any"}, "", {"dense": ""}, rows=rows)).replace(" ", "")
+    assert "|first|400|800|200|0.50x|" in table
+    assert "|second|1600|50|200|8.00x|" in table
+    assert "|**geometricmean**|800|200|200|2.00x|" in table
+
+
+def test_only_visible_pairs_count():
+    assert Problem(SMALL, causal).forward_operations(CPU) == 4 * 2 * 4 * 16 * (96 * 97 // 2)
+
+
+def test_recorded_rates_cover_the_gpu_rows_in_bf16_only():
+    def recorded(suite, case, dtype="bf16"):
+        row = Row(suite, case, dtype, "bwd", "TFLOP/s")
+        RecordedRates().annotate(row)
+        return row.recorded_peer
+
+    names = {dense.case_name(*point) for point in dense.GPU_GRID}
+    assert len(names) == 19
+    assert all(recorded("dense", name) for name in names)
+    assert not any(recorded("dense", name, "fp16") for name in names)
+    fastest = [recorded("masks", pattern.name) for pattern in masks.gpu_patterns(CPU)]
+    assert fastest == ["flex", "fa3", "fa3", "fa3", None, None, None]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *map(masks.mask_case, SMALL_PATTERNS),
+        *(modifiers.modifier_case(name, SMALL) for name in modifiers.MODIFIERS),
+        deterministic.deterministic_case(SMALL, is_causal=True),
+    ],
+    ids=lambda case: case.name,
+)
+def test_every_kind_of_case_passes_its_own_check(case):
+    faults = {m.detail for row in measure(case).values() for m in row.values()}
+    assert faults == {""}
+
+
+@pytest.mark.parametrize("pattern", SMALL_PATTERNS, ids=lambda pattern: pattern.name)
+def test_flex_gets_the_blocks_that_pytorch_would_give_it(pattern):
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    from bench.flex import block_mask
+
+    shape = pattern.shape
+    expected = create_block_mask(
+        lambda b, h, i, j: pattern.visible(i, j), None, None, shape.q_len, shape.k_len, CPU
+    )
+    actual = block_mask(pattern.visible, shape, CPU)
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        assert getattr(actual, name).equal(getattr(expected, name)), name
+
+
+def test_planning_plans_afresh_on_every_timed_call(monkeypatch):
+    plans = []
+    make_plan = planning.AttentionCall._make_plan
+    monkeypatch.setattr(timing, "HOST_CALLS", 3)
+    monkeypatch.setattr(
+        planning.AttentionCall,
+        "_make_plan",
+        lambda call: plans.append(make_plan(call)) or plans[-1],
+    )
+    host = measure(planning.PlanningCase(SMALL_PATTERNS[0]))["host"][OURS]
+    assert (host.status, len(host.rounds_ms)) == ("ok", SETTINGS.rounds)
+    assert len(plans) == 1 + 3 * SETTINGS.rounds
