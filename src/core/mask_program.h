@@ -15,7 +15,11 @@ inline constexpr int kKeysPerCell = 64;
 
 /// The lowest `count` bits, for any count.
 ATTNKIT_HOST_DEVICE std::uint32_t low_bits(int count) {
+#ifdef __CUDA_ARCH__
+  return __funnelshift_lc(~0U, 0, max_of(count, 0));
+#else
   return count >= 32 ? ~0U : (1U << max_of(count, 0)) - 1;
+#endif
 }
 
 /// Bit n says whether `range` holds `first + n`.
