@@ -23,14 +23,6 @@ Expression last_operand(Expression nodes) {
   return nodes.last(size);
 }
 
-/// An expanded axis repeats one slice, so a plan need hold only that one.
-TensorView without_repeats(TensorView view) {
-  for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.strides[axis] == 0 && view.shape[axis] > 1) view.shape[axis] = 1;
-  }
-  return view;
-}
-
 class MaskDescriber {
  public:
   explicit MaskDescriber(AttentionProblem& problem) : problem_(problem), q_("q", problem.q) {}
@@ -82,7 +74,7 @@ class MaskDescriber {
       const Argument visible("mask", *node.values);
       visible.expect_dtype(DType::kBool);
       visible.expect_device_of(q_);
-      node.values = without_repeats(describe_score_grid(visible, node.block_size, problem_));
+      node.values = describe_score_grid(visible, node.block_size, problem_);
     }
     return node;
   }

@@ -1,5 +1,5 @@
 """Drop-in replacements for other libraries' attention functions."""
 
-from attnkit.compat import tiled
+from attnkit.compat import fastdeploy, tiled
 
-__all__ = ["tiled"]
+__all__ = ["fastdeploy", "tiled"]

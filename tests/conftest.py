@@ -1,0 +1,55 @@
+import os
+import random
+import secrets
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("checking", "targets")
+
+import poison  # noqa: E402
+
+# Fresh inputs on every run; a failure prints the setting that repeats it.
+RUN_SEED = int(os.environ.get("ATTNKIT_TEST_SEED") or secrets.randbits(31))
+
+settings.register_profile(
+    "attnkit",
+    deadline=None,
+    database=None,
+    print_blob=True,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("attnkit")
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        if torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed(request):
+    print(f"repeat with ATTNKIT_TEST_SEED={RUN_SEED}")
+    seed = zlib.crc32(request.node.nodeid.encode(), RUN_SEED)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """The backend, dtype and head dimension that `targets.on` chose, with poisoned outputs."""
+    request.param.select(monkeypatch)
+    poison.poison_outputs(monkeypatch)
+    return request.param
