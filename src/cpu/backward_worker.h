@@ -25,9 +25,8 @@ struct BackwardCall {
   OptionalTensor sink_terms;  ///< each row's part of d_sinks, shaped as lse
 
   void store_dq(const Panel& panel, const Tile<T>* columns) const {
-    PerRow<T> scale;
-    std::ranges::fill(scale.at, static_cast<T>(problem.scale));
-    kernels.store_columns(columns, scale, panel.rows_in(arrays.dq));
+    kernels.store_columns(columns, for_every_row(static_cast<T>(problem.scale)),
+                          panel.rows_in(arrays.dq));
   }
 
   void store_dk_dv(const Unit& unit, int cell, const Tile<T>* dk, const Tile<T>* dv) const {
@@ -113,7 +112,7 @@ class BackwardWorker {
     if (call_.bias_sums) add_to_bias(*call_.bias_sums, tile, d_scores);
     if (tile.cap_slopes) kernels_.multiply(d_scores, extent, *tile.cap_slopes);
     kernels_.sum_over_rows(d_scores, q_rows_[tile.panel], qk_dim_, extent, dk);
-    kernels_.sum_over_keys(d_scores, tile.keys, qk_dim_, extent, nullptr, dq);
+    kernels_.sum_over_keys(d_scores, tile.keys, qk_dim_, extent, ones_, dq);
   }
 
   void add_to_bias(const TensorView& sums, const ScoreTile<T>& tile, const Tile<T>& d_scores) {
@@ -135,7 +134,7 @@ class BackwardWorker {
     ArrayRows q = panel.rows_in(problem.q), d_out = panel.rows_in(arrays.d_out);
 
     // A row that saw nothing gets probabilities of 0, and whatever else it holds is left unread.
-    std::ranges::fill(lse.at, kInfinity);
+    lse = for_every_row(kInfinity);
     for (int row = 0; row < panel.rows; ++row) {
       const T row_lse = read_at<T>(arrays.lse, panel.index_of(row));
       if (row_lse == -kInfinity) {
@@ -163,6 +162,7 @@ class BackwardWorker {
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
   ScoreWalk<T> walk_;
+  PerRow<T> ones_ = for_every_row(T{1});
   const BackwardCall<T>& call_;
   const TileKernels<T>& kernels_;
   int qk_dim_, v_dim_, max_panels_;

@@ -34,7 +34,7 @@ class ForwardWorker {
       kernels_.absorb(tile.scores, tile.extent, softmax);
       if (tile.dropout) kernels_.multiply(tile.scores, tile.extent, *tile.dropout);
       kernels_.sum_over_keys(tile.scores, tile.values, problem_.v_dim(), tile.extent,
-                             &softmax.rescale, out_[tile.panel]);
+                             softmax.rescale, out_[tile.panel]);
     });
 
     for (int at = 0; at < block.panels; ++at) finish(at, results);
@@ -44,8 +44,8 @@ class ForwardWorker {
   /// A sink is a key with no value, which the first strip has already absorbed.
   void start_softmax(int at, Strip keys) {
     RunningSoftmax<T>& softmax = softmax_[at];
-    std::ranges::fill(softmax.max.at, -std::numeric_limits<T>::infinity());
-    std::ranges::fill(softmax.sum.at, T{0});
+    softmax.max = for_every_row(-std::numeric_limits<T>::infinity());
+    softmax.sum = {};
     if (!problem_.sinks || keys.index != 0) return;
     const Panel& panel = walk_.panel(at);
     for (int row = 0; row < panel.rows; ++row) {

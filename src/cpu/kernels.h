@@ -21,10 +21,9 @@ struct TileKernels {
                    Tile<T>& scores);
   /// dots[row] = a[row] . b[row] for two sets of columns, rounded exactly as `dot_keys` rounds.
   void (*dot_columns)(const Tile<T>* a, const Tile<T>* b, int dim, int rows, PerRow<T>& dots);
-  /// columns[row] = rescale[row] * columns[row] + sum of weights[key][row] * values[key].
-  /// `rescale` may be null.
+  /// columns[row] = rescale[row] * columns[row] + sum of weights[key][row] * values[key]
   void (*sum_over_keys)(const Tile<T>& weights, const Tile<T>* values, int dim,
-                        const Extent& extent, const PerRow<T>* rescale, Tile<T>* columns);
+                        const Extent& extent, const PerRow<T>& rescale, Tile<T>* columns);
   /// sums[key] += sum of weights[key][row] * rows[row]
   void (*sum_over_rows)(const Tile<T>& weights, const Tile<T>* rows, int dim, const Extent& extent,
                         Tile<T>* sums);

@@ -31,6 +31,13 @@ struct alignas(64) PerRow {
   T at[kTileSize];
 };
 
+template <class T>
+ATTNKIT_HOST_DEVICE PerRow<T> for_every_row(T value) {
+  PerRow<T> values;
+  for (T& at : values.at) at = value;
+  return values;
+}
+
 /// The part of a score tile in use. Kernels also compute the rest of the last row's vector.
 struct Extent {
   Range keys;

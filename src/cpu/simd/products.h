@@ -10,24 +10,24 @@ inline constexpr int kBlockVectors = kRegisters / 8;
 inline constexpr int kBlockHeight = 6;
 
 enum class Update : std::uint8_t { kAssign, kAdd, kRescaleAndAdd };
+enum class Read : std::uint8_t { kAsStored, kTransposed };
 
 /// C[i][j] is updated with the sum over k of A(i, k) * B[k][j]. A is only ever broadcast, so
 /// reading it transposed costs nothing.
-template <class T, bool kTransposeA>
+template <class T, Update kUpdate, Read kReadA = Read::kAsStored>
 struct Product {
   const Tile<T>& a;
   const Tile<T>& b;
   Tile<T>& c;
   Range height, depth;
   int width;
-  Update update;
   const PerRow<T>* rescale = nullptr;
 
-  void run() const {
-    if (width > 0) columns_from<kBlockVectors>(0);
-  }
+  void run() const { columns_from<kBlockVectors>(0); }
 
  private:
+  static constexpr bool kTransposeA = kReadA == Read::kTransposed;
+
   /// Covers the columns with the widest blocks that fit, then with narrower ones.
   template <int kVectors>
   ATTNKIT_INLINE void columns_from(int j) const {
@@ -59,21 +59,13 @@ struct Product {
       });
     }
     T* c_at = &c.at[i][j];
-    const auto finish = [&](auto updated) {
-      for_each_sum(sums, [&](Vec<T>& sum, int row, int column) {
-        T* to = c_at + row * kTileSize + column;
-        store(to, updated(sum, load(to), column));
-      });
-    };
-    if (update == Update::kAssign) {
-      finish([](Vec<T> sum, Vec<T> /*old*/, int /*column*/) { return sum; });
-    } else if (update == Update::kAdd) {
-      finish([](Vec<T> sum, Vec<T> old, int /*column*/) { return old + sum; });
-    } else {
-      const T* factors = &rescale->at[j];
-      finish(
-          [=](Vec<T> sum, Vec<T> old, int column) { return old * load(factors + column) + sum; });
-    }
+    const T* factors = kUpdate == Update::kRescaleAndAdd ? &rescale->at[j] : nullptr;
+    for_each_sum(sums, [&](Vec<T>& sum, int row, int column) {
+      T* to = c_at + row * kTileSize + column;
+      if constexpr (kUpdate == Update::kAdd) sum += load(to);
+      if constexpr (kUpdate == Update::kRescaleAndAdd) sum += load(to) * load(factors + column);
+      store(to, sum);
+    });
   }
 
   template <int kHeight, int kVectors, class Visit>
@@ -88,22 +80,18 @@ struct Product {
   }
 };
 
-/// How many of `dim` elements are in tile `part`.
-ATTNKIT_INLINE int part_length(int dim, int part) {
-  return min_of(dim - part * kTileSize, kTileSize);
+/// The places that `dim` elements take up in their tile number `part`.
+ATTNKIT_INLINE Range part_of(int dim, int part) {
+  return {0, min_of(dim - part * kTileSize, kTileSize)};
 }
 
 template <class T>
 void dot_keys(const Tile<T>* keys, const Tile<T>* columns, int dim, const Extent& extent,
               Tile<T>& scores) {
-  for (int part = 0; part < tiles_for(dim); ++part) {
-    Product<T, false>{.a = keys[part],
-                      .b = columns[part],
-                      .c = scores,
-                      .height = extent.keys,
-                      .depth = {0, part_length(dim, part)},
-                      .width = extent.rows,
-                      .update = part == 0 ? Update::kAssign : Update::kAdd}
+  const auto [height, width] = extent;
+  Product<T, Update::kAssign>{keys[0], columns[0], scores, height, part_of(dim, 0), width}.run();
+  for (int part = 1; part < tiles_for(dim); ++part) {
+    Product<T, Update::kAdd>{keys[part], columns[part], scores, height, part_of(dim, part), width}
         .run();
   }
 }
@@ -114,7 +102,7 @@ void dot_columns(const Tile<T>* a, const Tile<T>* b, int dim, int rows, PerRow<T
     Vec<T> total{};
     for (int part = 0; part < tiles_for(dim); ++part) {
       Vec<T> sum{};
-      for (int d = 0; d < part_length(dim, part); ++d) {
+      for (int d = 0; d < part_of(dim, part).end; ++d) {
         sum += load(&a[part].at[d][row]) * load(&b[part].at[d][row]);
       }
       total += sum;
@@ -125,16 +113,11 @@ void dot_columns(const Tile<T>* a, const Tile<T>* b, int dim, int rows, PerRow<T
 
 template <class T>
 void sum_over_keys(const Tile<T>& weights, const Tile<T>* values, int dim, const Extent& extent,
-                   const PerRow<T>* rescale, Tile<T>* columns) {
+                   const PerRow<T>& rescale, Tile<T>* columns) {
+  const auto [depth, width] = extent;
   for (int part = 0; part < tiles_for(dim); ++part) {
-    Product<T, true>{.a = values[part],
-                     .b = weights,
-                     .c = columns[part],
-                     .height = {0, part_length(dim, part)},
-                     .depth = extent.keys,
-                     .width = extent.rows,
-                     .update = rescale != nullptr ? Update::kRescaleAndAdd : Update::kAdd,
-                     .rescale = rescale}
+    Product<T, Update::kRescaleAndAdd, Read::kTransposed>{
+        values[part], weights, columns[part], part_of(dim, part), depth, width, &rescale}
         .run();
   }
 }
@@ -142,14 +125,9 @@ void sum_over_keys(const Tile<T>& weights, const Tile<T>* values, int dim, const
 template <class T>
 void sum_over_rows(const Tile<T>& weights, const Tile<T>* rows, int dim, const Extent& extent,
                    Tile<T>* sums) {
+  const Range height = extent.keys, depth{0, extent.rows};
   for (int part = 0; part < tiles_for(dim); ++part) {
-    Product<T, false>{.a = weights,
-                      .b = rows[part],
-                      .c = sums[part],
-                      .height = extent.keys,
-                      .depth = {0, extent.rows},
-                      .width = part_length(dim, part),
-                      .update = Update::kAdd}
+    Product<T, Update::kAdd>{weights, rows[part], sums[part], height, depth, part_of(dim, part).end}
         .run();
   }
 }

@@ -5,6 +5,9 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+/// A head's rows often lie a page apart, where the hardware's prefetchers do not follow them.
+inline constexpr int kRowsAhead = 8;
+
 /// Reads and writes a vector's worth of one row, from element `first` on.
 template <class T, class Format>
 class RowAccess {
@@ -26,6 +29,15 @@ class RowAccess {
     if (start == nullptr) return;
     if (first + kLanes < T >> contiguous_) return scatter(rows_, start, first, value);
     store(start + first, Format::narrow(value));
+  }
+
+  ATTNKIT_INLINE void prefetch(int row) const {
+    constexpr int kElementsPerLine = 64 / sizeof(Element), kForReading = 0, kIntoL2 = 2;
+    const Element* start = start_of(row);
+    if (start == nullptr) return;
+    for (int at = 0; at < contiguous_; at += kElementsPerLine) {
+      __builtin_prefetch(start + at, kForReading, kIntoL2);
+    }
   }
 
  private:
@@ -60,7 +72,9 @@ ATTNKIT_INLINE void for_each_piece(const ArrayRows& rows, int row_step, Visit vi
   with_format<T>(rows.dtype, [&rows, row_step, visit](auto format) {
     const RowAccess<T, decltype(format)> access(rows, format);
     const int count = rows.count, length = rows.length;
+    int fetched = 0;
     for (int row = 0; row < count; row += row_step) {
+      while (fetched < row + row_step + kRowsAhead) access.prefetch(fetched++);
       for (int d = 0; d < length; d += kLanes<T>) visit(access, row, static_cast<unsigned>(d));
     }
   });
