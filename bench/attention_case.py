@@ -1,6 +1,7 @@
 """Checks, then times, several implementations of one attention problem."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from bench.results import OURS, Measurement, Row, Status
 from bench.timing import Call, interleaved_rounds, synchronize
 
 BACKWARD_PER_FORWARD = 2.5
+
+_SDPA_REFUSAL = re.compile("No available kernel|No viable backend")
 
 Results = dict[str, Tensor]
 
@@ -60,7 +63,7 @@ def failure(error: Exception, device: torch.device) -> Measurement:
     status: Status = "failed"
     if isinstance(error, ModuleNotFoundError):
         status = "not installed"
-    elif isinstance(error, NotImplementedError) or "No available kernel" in str(error):
+    elif isinstance(error, NotImplementedError) or _SDPA_REFUSAL.search(str(error)):
         status = "unsupported"
     first_line = str(error).strip().partition("\n")[0]
     return Measurement(status, f"{type(error).__name__}: {first_line[:300]}")

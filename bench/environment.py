@@ -31,6 +31,7 @@ def describe_environment(device: torch.device) -> dict[str, str]:
     else:
         environment |= {
             "threads": str(torch.get_num_threads()),
+            "load average at the start": f"{os.getloadavg()[0]:.1f}",
             "PyTorch's instruction set": torch.backends.cpu.get_cpu_capability(),
         }
     forced_paths = ("ATTNKIT_BACKEND", "ATTNKIT_CPU_ISA", "ATTNKIT_CHECK")

@@ -97,6 +97,6 @@ class Report:
 
 
 def installed_names(rows: list[Row]) -> list[str]:
-    """The implementations that `rows` tried, in order of appearance."""
+    """attnkit, then the other implementations that `rows` tried, in order of appearance."""
     tried = (n for row in rows for n, m in row.measurements.items() if m.status != "not installed")
-    return list(dict.fromkeys(tried))
+    return list(dict.fromkeys([OURS, *tried]))
