@@ -1,4 +1,8 @@
 import os
+
+# Spinning threads starve one another when test processes share the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import random
 import secrets
 import zlib
@@ -8,19 +12,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("checking", "targets")
-
-import poison  # noqa: E402
+import poison
 
 # Fresh inputs on every run; a failure prints the setting that repeats it.
 RUN_SEED = int(os.environ.get("ATTNKIT_TEST_SEED") or secrets.randbits(31))
 
 settings.register_profile(
-    "attnkit",
-    deadline=None,
-    database=None,
-    print_blob=True,
-    suppress_health_check=list(HealthCheck),
+    "attnkit", deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("attnkit")
 
@@ -39,12 +37,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seed(request):
+def seed(request):
     print(f"repeat with ATTNKIT_TEST_SEED={RUN_SEED}")
-    seed = zlib.crc32(request.node.nodeid.encode(), RUN_SEED)
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    value = zlib.crc32(request.node.nodeid.encode(), RUN_SEED)
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
+    return value
 
 
 @pytest.fixture

@@ -67,6 +67,16 @@ def flash_attention_mask(
     if len(real_queries) < sequences:
         raise ValueError(f"seq_len_encoder: expected {sequences} counts, got {len(real_queries)}")
 
+    real_ends = q_offsets[:-1] + real_queries[:sequences]
+    if (
+        str(q.device) == "cpu"
+        and ((real_ends < q_offsets[:-1]) | (real_ends > q_offsets[1:])).any()
+    ):
+        raise ValueError(
+            f"seq_len_encoder: expected counts that fit the sequences of cu_seq_q, "
+            f"{q_offsets.tolist()}, got {real_queries.tolist()}"
+        )
+
     # The queries after each sequence's real ones become a sequence of their own, with no keys.
     out = attention(
         q,
@@ -74,7 +84,7 @@ def flash_attention_mask(
         v,
         causal=mask is None,
         mask=None if mask is None else masks.row_ends(_indices(framework, "mask", mask, q)),
-        cu_seqlens_q=_interleave(framework, q_offsets, q_offsets[:-1] + real_queries[:sequences]),
+        cu_seqlens_q=_interleave(framework, q_offsets, real_ends),
         cu_seqlens_k=_interleave(framework, k_offsets, k_offsets[1:]),
     )
     return out.reshape(len(q), head_num * head_dim)

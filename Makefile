@@ -1,0 +1,63 @@
+# `make setup` once; the other targets rebuild what has changed.
+VENV ?= .venv
+BUILD ?= build
+CUDA ?= AUTO
+JOBS ?= $(shell nproc)
+# Extra arguments for the demo, the benchmark or pytest.
+ARGS ?=
+
+PYTHON := $(abspath $(VENV))/bin/python
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
+	-DATTNKIT_CUDA=$(CUDA) -DPython_EXECUTABLE=$(PYTHON)
+NATIVE_SOURCES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
+	-o -name '*.cuh')
+# The C++ files of this configuration, which leaves out src/cuda where there is no nvcc.
+HOST_SOURCES = grep -oP '"file": "$(CURDIR)/\K(src|tests)/.*\.cpp' \
+	$(BUILD)/compile_commands.json | sort -u
+
+.PHONY: setup build demo bench test lint format clean
+
+$(PYTHON):
+	@echo "There is no $(PYTHON): run 'make setup' first." >&2; exit 1
+
+# pip installs the Python side alone, so that the kernels compile once, in $(BUILD).
+setup:
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --editable '.[dev]' --config-settings=wheel.cmake=false
+	$(MAKE) build
+
+build: | $(PYTHON)
+	$(CONFIGURE)
+	cmake --build $(BUILD) --parallel $(JOBS) --target attnkit_native
+	install -C $(BUILD)/_native.so python/attnkit/_native.so
+
+demo: build
+	$(PYTHON) examples/demo.py $(ARGS)
+
+bench: build
+	$(PYTHON) -m bench $(ARGS)
+
+test: build
+	$(CONFIGURE) -DATTNKIT_TESTS=ON
+	cmake --build $(BUILD) --parallel $(JOBS)
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=6 $(ARGS)
+
+lint: | $(PYTHON)
+	$(CONFIGURE) -DATTNKIT_TESTS=ON
+	@clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(HOST_SOURCES) | xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m mypy python bench examples
+
+format: | $(PYTHON)
+	@clang-format -i $(NATIVE_SOURCES)
+	$(PYTHON) -m ruff check --fix-only .
+	$(PYTHON) -m ruff format .
+
+clean:
+	rm -rf $(BUILD) python/attnkit/_native.so

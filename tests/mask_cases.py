@@ -1,0 +1,152 @@
+"""Random masks of each kind, each beside its definition for the reference."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from attnkit import masks
+from targets import Target
+
+
+@dataclass
+class MaskCase:
+    mask: masks.Mask
+    sees: Callable
+
+    def __and__(self, other):
+        return MaskCase(self.mask & other.mask, lambda at: self.sees(at) & other.sees(at))
+
+    def __or__(self, other):
+        return MaskCase(self.mask | other.mask, lambda at: self.sees(at) | other.sees(at))
+
+    @property
+    def options(self):
+        return {"mask": self.mask, "sees": self.sees}
+
+
+def window(left, right=0, align="bottom_right"):
+    before, after = (torch.inf if bound is None else bound for bound in (left, right))
+
+    def sees(at):
+        distance = at.j - (at.i if align == "top_left" else at.p)
+        return (-distance <= before) & (distance <= after)
+
+    return MaskCase(masks.window(left, right, align=align), sees)
+
+
+def causal(align="bottom_right"):
+    return MaskCase(masks.causal(align), window(None, 0, align).sees)
+
+
+def ranges(start, end):
+    return MaskCase(
+        masks.ranges(start, end), lambda at: (at.per_row(start) <= at.j) & (at.j < at.per_row(end))
+    )
+
+
+def row_ends(end):
+    return MaskCase(masks.row_ends(end), lambda at: at.j < at.per_row(end))
+
+
+def documents(ids):
+    def sees(at):
+        own_token = at.k_token - at.j + at.p
+        by_batch = torch.atleast_2d(ids)
+        b = at.b.clamp(max=len(by_batch) - 1)
+        own_id = by_batch[b, own_token.clamp(0, ids.shape[-1] - 1)]
+        return (own_id == by_batch[b, at.k_token]) & (at.p >= 0)
+
+    return MaskCase(masks.documents(ids), sees)
+
+
+def prefix_lm(lengths):
+    return MaskCase(masks.prefix_lm(lengths), lambda at: (at.j < lengths[at.b]) | (at.j <= at.p))
+
+
+def blocks(visible, size):
+    return MaskCase(masks.blocks(visible, size), lambda at: at.read(visible, size))
+
+
+def dense(visible):
+    return MaskCase(masks.dense(visible), lambda at: at.read(visible))
+
+
+@dataclass
+class Draw:
+    """Draws masks for one call. When packed, the lengths are those of the longest sequence."""
+
+    target: Target
+    q_len: int
+    k_len: int
+    batch: int = 2
+    heads: int = 2
+    packed_tokens: tuple | None = None
+
+    def _rows(self, rank):
+        if self.packed_tokens:
+            return self.packed_tokens[:1]
+        return *(self.batch, self.heads)[: rank - 1], self.q_len
+
+    def window(self, align="bottom_right"):
+        return window(random.randrange(self.k_len), random.randrange(self.q_len // 4 + 1), align)
+
+    def ranges(self, rank=1):
+        """In no order; some are empty or reversed, and some pass either end of the keys."""
+        start = self.target.randint(-20, self.k_len, *self._rows(rank))
+        return ranges(start, start + self.target.randint(-10, self.k_len, *self._rows(rank)))
+
+    def tiled_ranges(self):
+        """Long runs of rows share a range, which leaves whole tiles skipped and others full."""
+        (rows,) = self._rows(1)
+        bounds = self.target.randint(0, self.k_len + 1, 2, rows // 200 + 1, dtype=torch.int64)
+        return ranges(*bounds.sort(0).values.repeat_interleave(200, 1)[:, :rows])
+
+    def row_ends(self, rank=1):
+        return row_ends(self.target.randint(0, self.k_len + 5, *self._rows(rank)))
+
+    def first_keys(self, count):
+        return row_ends(self.target.indices(count).expand(self._rows(1)))
+
+    def documents(self, rank=1):
+        shape = self.packed_tokens[1:] if self.packed_tokens else (self.batch, self.k_len)[-rank:]
+        order = self.target.booleans(3 / self.k_len, *shape).cumsum(-1)
+        return documents(order * 7919 % 10007 - 5000)
+
+    def prefix_lm(self):
+        return prefix_lm(self.target.randint(0, self.k_len + 1, self.batch))
+
+    def blocks(self, size=128, rank=4):
+        shape = self.batch, self.heads, -(-self.q_len // size), -(-self.k_len // size)
+        return blocks(self.target.booleans(0.5, *shape[-rank:]), size)
+
+    def dense(self, rank=4):
+        shape = self.batch, self.heads, self.q_len, self.k_len
+        return dense(self.target.booleans(0.5, *shape[-rank:]))
+
+
+KINDS = {
+    "causal_top_left": lambda draw: causal("top_left"),
+    "window": Draw.window,
+    "window_top_left": lambda draw: draw.window("top_left"),
+    "ranges": Draw.ranges,
+    "ranges_by_head": lambda draw: draw.ranges(3),
+    "tiled_ranges": Draw.tiled_ranges,
+    "row_ends_by_batch": lambda draw: draw.row_ends(2),
+    "documents": Draw.documents,
+    "documents_by_batch": lambda draw: draw.documents(2),
+    "prefix_lm": Draw.prefix_lm,
+    "blocks": Draw.blocks,
+    "odd_blocks": lambda draw: draw.blocks(37, rank=2),
+    "dense": Draw.dense,
+    "key_padding": lambda draw: dense(draw.target.booleans(0.8, draw.batch, 1, 1, draw.k_len)),
+}
+
+COMBINATIONS = {
+    "causal_documents": lambda draw: causal() & draw.documents(2),
+    "window_or_first_tokens": lambda draw: causal() & (window(40) | draw.first_keys(4)),
+    "blocks_or_window": lambda draw: draw.blocks(64, rank=3) | window(5, 5),
+    "two_windows": lambda draw: window(None, -150) | window(3),
+    "nested": lambda draw: (draw.ranges(2) | draw.prefix_lm()) & (draw.dense(2) | draw.window()),
+}

@@ -1,0 +1,63 @@
+"""attnkit.compat.fastdeploy."""
+
+import numpy as np
+import pytest
+import torch
+
+from attnkit.compat.fastdeploy import flash_attention_mask
+from checking import Expected
+from reference import reference_attention
+from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, Target, on
+
+
+def check(out, q, k, v, **options):
+    assert out.shape == (len(q), q[0].numel())
+    Expected(q[None], k[None], v[None], q[None], **options).check({"out": out.view(1, *q.shape)})
+
+
+@on([Target("cpu", "bf16", 128), *ONE_GPU])
+def test_text_around_an_image_after_a_cached_prefix(target):
+    q, k, v = (x / 2 for x in target.packed_qkv(1024, 2048, heads=8, kv_heads=1))
+    ends = torch.arange(1025, 2049, dtype=torch.int32, device=target.device)
+    ends[300:700] = 1024 + 700
+    padded_v = torch.cat([v, torch.full_like(v[:128], torch.nan)])
+    lengths = target.offsets([1024]), target.offsets([2048]), target.indices([1024])
+    out = flash_attention_mask(q, k, padded_v, *lengths, ends, 8, 1, 128, 2048, 1024, 1024)
+    some = slice(250, 750, 3)
+    check(out[some], q[some], k, v, sees=lambda at: at.j < ends[some, None])
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_only_the_real_queries_of_each_sequence_count(target, with_mask):
+    q, k, v = target.packed_qkv(270, 400, heads=4, kv_heads=2)
+    lengths = [0, 100, 120, 270], [0, 150, 200, 400], [[70], [0], [150]]
+    ends = target.randint(1, 150, 270) if with_mask else None
+    out = flash_attention_mask(q.flatten(1), k, v, *lengths, ends, 4, 2, target.dim, 400, 150, 50)
+    assert not out[70:120].any()
+    for rows, keys in [(slice(0, 70), slice(0, 150)), (slice(120, 270), slice(200, 400))]:
+        sees = (lambda at, rows=rows: at.j < ends[rows, None]) if with_mask else None
+        check(out[rows], q[rows], k[keys], v[keys], causal=not with_mask, sees=sees)
+
+
+@on(ONE_CPU)
+def test_numpy_arrays(target):
+    q, k, v = target.packed_qkv(9, 12)
+    arrays = (x.numpy() for x in (q, k, v))
+    out = flash_attention_mask(*arrays, [0, 9], [0, 12], [9], None, 2, 2, target.dim, 12, 9, 3)
+    expected, _ = reference_attention(q[None], k[None], v[None], causal=True)
+    np.testing.assert_allclose(out, expected[0].flatten(1), atol=1e-5)
+
+
+@on(ONE_CPU)
+def test_wrong_arguments(target):
+    def call(counts, heads):
+        arrays = target.packed_qkv(9)
+        flash_attention_mask(*arrays, [0, 4, 9], [0, 4, 9], counts, None, heads, 2, 64, 9, 5, 0)
+
+    with pytest.raises(ValueError, match=r"q_input: expected shape \[tokens, 4, 64\]"):
+        call([4, 5], 4)
+    with pytest.raises(ValueError, match="seq_len_encoder: expected 2 counts, got 1"):
+        call([4], 2)
+    with pytest.raises(ValueError, match="seq_len_encoder"):
+        call([5, 5], 2)

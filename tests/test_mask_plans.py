@@ -1,0 +1,166 @@
+"""A mask's plan is shared between calls exactly when it is still right for them."""
+
+import numpy as np
+import pytest
+import torch
+
+import attnkit
+import mask_cases
+from attnkit import masks
+from attnkit._attention_call import AttentionCall
+from attnkit._frameworks import torch_tensors
+from checking import Expected, check_attention, random_d_out
+from graphs import busy_stream, capture, differentiated
+from mask_cases import Draw
+from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GPU, on
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+
+    def counted(*arguments):
+        calls.append(name)
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+@pytest.fixture
+def plans_made(monkeypatch):
+    return count_calls(monkeypatch, AttentionCall, "_make_plan")
+
+
+@on(EACH_DEVICE)
+def test_layers_and_their_backward_passes_share_one_plan(target, plans_made):
+    case = Draw(target, 200, 200).ranges()
+    for _ in range(3):
+        check_attention(*target.qkv(200), **case.options)
+    assert len(plans_made) == 1
+
+
+@on(EACH_DEVICE)
+def test_one_mask_serves_different_calls(target):
+    case = Draw(target, 200, 300).tiled_ranges()
+    for shape in ({}, {"k_len": 170}, {"heads": 3}, {"batch": 1}):
+        arrays = target.qkv(200, **{"k_len": 300} | shape)
+        check_attention(*arrays, **case.options)
+    for options in ({"causal": True}, {"softcap": 5.0}, {"deterministic": True}, {}):
+        check_attention(*target.qkv(200, 300), **case.options, **options)
+    check_attention(*(x[..., :64] for x in target.qkv(200, 300)), **case.options)
+
+
+@on(ONE_CPU)
+def test_few_plans_are_kept(target):
+    mask = masks.row_ends([1, 2, 3])
+    for k_len in range(1, 40):
+        attnkit.attention(*target.qkv(3, k_len), mask=mask)
+    assert len(mask.plans) == 8
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("place", ["beside_q", "cpu"])
+def test_a_tensor_changed_in_place_is_planned_again(target, place):
+    end = target.randint(0, 200, 200).to("cpu" if place == "cpu" else target.device)
+    mask = masks.row_ends(end)
+    for _ in range(2):
+        sees = mask_cases.row_ends(end.to(target.device)).sees
+        check_attention(*target.qkv(200), mask=mask, sees=sees)
+        end[50:].random_(0, 200)
+
+
+@on(EACH_DEVICE)
+def test_a_tensor_changed_in_inference_mode_is_planned_again(target):
+    q, k, v = target.qkv(70)
+    with torch.inference_mode():
+        end = target.randint(1, 70, 70)
+        mask = masks.row_ends(end)
+        assert attnkit.attention(q, k, v, mask=mask).any()
+        end.zero_()
+        assert not attnkit.attention(q, k, v, mask=mask).any()
+
+
+@on(EACH_DEVICE)
+def test_the_backward_uses_the_mask_that_the_forward_did(target):
+    q, k, v = (x.requires_grad_() for x in target.qkv(200))
+    d_out, end = random_d_out(q, v), target.randint(0, 200, 200)
+    case = mask_cases.row_ends(end)
+    expected = Expected(q, k, v, d_out, sees=case.sees)
+    out = attnkit.attention(q, k, v, mask=case.mask)
+    end.fill_(200)
+    attnkit.attention(q, k, v, mask=case.mask)
+    out.backward(d_out)
+    expected.check({"d_q": q.grad, "d_k": k.grad, "d_v": v.grad})
+
+
+@on(ONE_CPU)
+def test_numpy_arrays_are_copied_when_the_mask_is_made(target):
+    end = np.full(70, 5)
+    mask = masks.row_ends(end)
+    end[:] = 70
+    check_attention(*target.qkv(70), mask=mask, sees=lambda at: at.j < 5)
+
+
+@on(EACH_DEVICE)
+def test_packed_plans_follow_the_offsets(target, plans_made):
+    case = Draw(target, 200, 200, packed_tokens=(300, 300)).ranges()
+    offsets = target.offsets([100, 200])
+
+    def check(cu_seqlens):
+        check_attention(*target.packed_qkv(300), cu_seqlens_q=cu_seqlens, **case.options)
+        return len(plans_made)
+
+    assert [check(offsets), check(offsets)] == [1, 1]
+    offsets[1] = 170
+    assert [check(offsets), check(target.offsets([30, 270]))] == [2, 3]
+    assert [check([0, 9, 300]), check([0, 9, 300]), check([0, 290, 300])] == [4, 4, 5]
+
+
+@on(ONE_GPU)
+def test_host_arrays_are_uploaded_once_and_without_waiting(target, monkeypatch):
+    uploads = count_calls(monkeypatch, torch_tensors, "_upload")
+    q, k, v = target.qkv(200)
+    mask = masks.row_ends(list(range(200)))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        attnkit.attention(q, k, v, mask=mask)
+        attnkit.attention(q, k, v, mask=mask & masks.window(9), causal=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(uploads) == 1
+
+
+@on(ONE_GPU)
+def test_a_plan_queued_on_one_stream_is_not_used_on_another(target):
+    q, k, v = target.qkv(200)
+    case, d_out = Draw(target, 200, 200).ranges(), random_d_out(q, v)
+    with busy_stream():
+        late = differentiated(q, k, v, d_out, mask=case.mask)
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            early = differentiated(q, k, v, d_out, mask=case.mask)
+    expected = Expected(q, k, v, d_out, sees=case.sees)
+    expected.check(early)
+    expected.check(late)
+
+
+@on(GPU)
+def test_a_graph_follows_the_masks_tensors(target):
+    q, k, v = target.qkv(400)
+    d_out, end = random_d_out(q, v), target.randint(0, 50, 400)
+    case = mask_cases.row_ends(end)
+    graph, results = capture(lambda: differentiated(q, k, v, d_out, mask=case.mask))
+    for longest in (400, 130):
+        end.random_(0, longest)
+        graph.replay()
+        Expected(q, k, v, d_out, sees=case.sees).check(results)
+    check_attention(q, k, v, **case.options)
+
+
+@on(ONE_GPU)
+def test_a_graph_outlives_a_mask_made_from_a_list(target):
+    q, k, v = target.qkv(200)
+    d_out, ends = random_d_out(q, v), list(range(200))
+    graph, results = capture(lambda: differentiated(q, k, v, d_out, mask=masks.row_ends(ends)))
+    attnkit.attention(q, k, v, mask=masks.row_ends([0] * 200))
+    graph.replay()
+    Expected(q, k, v, d_out, sees=lambda at: at.j < at.i).check(results)
