@@ -1,0 +1,34 @@
+option(ATTNKIT_TRAP_DEADLOCKS "Make a stuck barrier wait trap; always on in Debug builds" OFF)
+
+find_package(CUDAToolkit REQUIRED)
+include(sm90/generate.cmake)
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+attnkit_generate_wgmma(${generated}/wgmma_instructions.inc)
+attnkit_generate_kernels(${generated} kernel_sources)
+
+# What any code that uses the tile layer compiles with.
+add_library(attnkit_cuda_options INTERFACE)
+target_include_directories(attnkit_cuda_options INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${generated})
+target_compile_options(attnkit_cuda_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+target_compile_definitions(attnkit_cuda_options INTERFACE
+  $<$<OR:$<BOOL:${ATTNKIT_TRAP_DEADLOCKS}>,$<CONFIG:Debug>>:ATTNKIT_TRAP_DEADLOCKS>)
+target_link_libraries(attnkit_cuda_options INTERFACE CUDA::cudart_static)
+
+file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp common/*.cu)
+add_library(attnkit_cuda_common OBJECT backend.cpp ${common_sources})
+# The PTX lets the merge run on later GPUs.
+set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90-real")
+
+file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cpp)
+add_library(attnkit_cuda_sm90 OBJECT ${sm90_sources} ${kernel_sources})
+set_target_properties(attnkit_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(attnkit_cuda_sm90 PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+
+foreach(part attnkit_cuda_common attnkit_cuda_sm90)
+  target_link_libraries(${part} PRIVATE attnkit_cuda_options)
+  target_sources(attnkit PRIVATE $<TARGET_OBJECTS:${part}>)
+endforeach()
+target_link_libraries(attnkit PRIVATE CUDA::cudart_static)

@@ -1,0 +1,33 @@
+// An array as kernels address it: one run of elements for each (sequence, row, head).
+#pragma once
+
+#include <cstdint>
+
+#include "attnkit/tensor.h"
+#include "cuda/common/tiling.h"
+
+namespace attnkit::gpu {
+
+struct Rows {
+  void* data = nullptr;
+  std::int64_t batch_stride = 0, row_stride = 0, head_stride = 0;
+
+  /// `array` is [batch, seq, heads, ...]. A batch of one serves every packed sequence.
+  static Rows of(const TensorView& array) {
+    return {array.data, array.shape[0] == 1 ? 0 : array.strides[0], array.strides[1],
+            array.strides[2]};
+  }
+
+  static Rows of(const OptionalTensor& array) { return array ? of(*array) : Rows{}; }
+
+  /// Null for a row outside the sequence, and for an absent array.
+  template <class T>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE T* at(const Sequence& sequence, Axis axis, int row,
+                                          int head) const {
+    if (data == nullptr || !Range{0, length_of(sequence, axis)}.contains(row)) return nullptr;
+    return static_cast<T*>(data) + sequence.index * batch_stride +
+           (begin_of(sequence, axis) + row) * row_stride + head * head_stride;
+  }
+};
+
+}  // namespace attnkit::gpu

@@ -1,0 +1,93 @@
+#include "cuda/common/workload.h"
+
+#include "core/dropout.h"
+#include "cuda/common/arrays.h"
+#include "cuda/common/packing.h"
+
+namespace attnkit::gpu {
+namespace {
+
+ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue) {
+  OptionalTensor bias = problem.bias;
+  if (bias && converts_bias(problem)) {
+    const TensorView converted = queue.scratch_like(*bias, DType::kFloat32);
+    copy_or_sum(converted, *bias, queue);
+    bias = converted;
+  }
+  const Dropout& dropout = problem.dropout;
+  return {.scale = static_cast<float>(problem.scale),
+          .softcap = static_cast<float>(problem.softcap),
+          .alibi_slopes = ScoreArray::of(problem.alibi_slopes),
+          .bias = ScoreArray::of(bias),
+          .d_bias = {},
+          .dropout_threshold = dropout_threshold(dropout.probability),
+          .dropout_rescale = static_cast<float>(1.0 / (1.0 - dropout.probability)),
+          .seed = dropout.seed,
+          .seed_offset = dropout.seed_offset};
+}
+
+}  // namespace
+
+bool converts_bias(const AttentionProblem& problem) {
+  return problem.bias && problem.bias->dtype != DType::kFloat32 &&
+         problem.bias->dtype != problem.q.dtype;
+}
+
+Features features_of(const AttentionProblem& problem) {
+  // The other kernels take the maximum before scaling, and scale hidden scores of -inf.
+  constexpr double kSmallestScale = 1e-30;
+  if (problem.modifies_scores() || problem.scale < kSmallestScale) return Features::kModified;
+  return problem.mask.empty() ? Features::kPlain : Features::kMasked;
+}
+
+Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,
+                       Queue& queue) {
+  return {.sequences = sequences,
+          .schedule = {},
+          .group = problem.heads() / problem.kv_heads(),
+          .modifiers = modifiers_of(problem, queue),
+          .mask = mask_plan_for(problem, sequences, queue)};
+}
+
+void schedule_workload(Workload& workload, const AttentionProblem& problem, const Tiling& tiling,
+                       Queue& queue) {
+  const SequenceTable& sequences = workload.sequences;
+  const bool packed = problem.packing.has_value();
+  const bool keeps_queries = tiling.kept == Axis::kQueries;
+  const int length = length_of(sequences.extent, tiling.kept);
+  const int blocks = queue.info().multiprocessors;
+
+  Schedule schedule;
+  schedule.heads = problem.heads() / workload.heads_per_work;
+  schedule.lines = schedule.heads * problem.batch();
+  schedule.tile_rows = tiling.kept_rows;
+  schedule.tiles_per_line =
+      TileSlots::of(packed ? sequences.count : 1, packed, tiling.kept, length, tiling.kept_rows)
+          .count;
+  schedule.last_tile_first = keeps_queries;
+  if (tiling.may_overhang && !packed && !workload.mask.exists()) {
+    constexpr int kWarpgroupRows = 64;
+    schedule.overhang = round_up(length, tiling.kept_rows) - round_up(length, kWarpgroupRows);
+  }
+
+  // L2 is two halves that mirror much of each other's data, and other arrays need room too.
+  const std::int64_t cache_bytes = queue.info().l2_bytes / 2;
+  const std::int64_t head_bytes =
+      std::int64_t{length_of(sequences.extent, other(tiling.kept))} * tiling.bytes_per_passing_row;
+  const std::int64_t line_bytes =
+      keeps_queries ? head_bytes / workload.group : head_bytes * workload.heads_per_work;
+  schedule.lines_per_section =
+      lines_per_section(schedule.lines, schedule.tiles_per_line, line_bytes, cache_bytes, blocks);
+
+  const bool uneven = !problem.band.hides_nothing() || workload.mask.exists();
+  if (packed) {
+    order_packed_tiles(schedule, sequences, tiling.kept, queue);
+  } else if (tiling.zeroed_counter != nullptr) {
+    schedule.next_number = tiling.zeroed_counter;
+  } else if (uneven && std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
+    schedule.next_number = queue.zeroed_scratch<int>(1);
+  }
+  workload.schedule = schedule;
+}
+
+}  // namespace attnkit::gpu

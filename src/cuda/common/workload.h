@@ -1,0 +1,56 @@
+// What forward and backward kernels are both told about a call.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/common/mask_plan.h"
+#include "cuda/common/modifiers.h"
+#include "cuda/common/schedule.h"
+
+namespace attnkit::gpu {
+
+/// Each kernel is compiled three times, so that a call carries no code for what it does not use.
+enum class Features : std::uint8_t {
+  kPlain,     ///< a band
+  kMasked,    ///< a planned mask
+  kModified,  ///< either, with score modifiers or a scale that is not positive
+};
+
+struct Workload {
+  SequenceTable sequences;
+  Schedule schedule;
+  int group = 1;  ///< query heads for each KV head
+  /// How many query heads pass by one kept tile. The schedule's heads count such bundles.
+  int heads_per_work = 1;
+  ScoreModifiers modifiers;
+  MaskPlan mask;
+
+  template <Features kFeatures>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool planned() const {
+    return kFeatures == Features::kMasked || (kFeatures == Features::kModified && mask.exists());
+  }
+};
+
+/// How a kernel cuts up a workload.
+struct Tiling {
+  Axis kept = Axis::kQueries;
+  int kept_rows = 0;
+  int bytes_per_passing_row = 0;
+  bool may_overhang = false;
+  /// Makes blocks claim their work in order. When null, a counter is made only if it pays.
+  int* zeroed_counter = nullptr;
+};
+
+Features features_of(const AttentionProblem& problem);
+
+/// Whether the bias has a dtype that the kernels do not read, and is copied to fp32.
+bool converts_bias(const AttentionProblem& problem);
+
+/// Leaves the schedule to `schedule_workload`.
+Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,
+                       Queue& queue);
+
+void schedule_workload(Workload& workload, const AttentionProblem& problem, const Tiling& tiling,
+                       Queue& queue);
+
+}  // namespace attnkit::gpu

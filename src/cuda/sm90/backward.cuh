@@ -1,0 +1,305 @@
+// The backward pass. A block keeps a tile of one axis while the other axis passes by, and forms
+//   S = kept_qk · passing_qkᵀ   and   dP = kept_vo · passing_voᵀ.
+// Both have the kept axis as rows, so P and dS feed the kept tile's gradients from registers:
+//   dv += P · d_out   and   dk += dS · q   with keys kept;   dq += dS · k   with queries kept.
+// The fused pass keeps keys and also makes its share of dq, from dS in shared memory.
+#pragma once
+
+#include "cuda/common/softmax_gradient.cuh"
+#include "cuda/sm90/query_sums.cuh"
+#include "cuda/sm90/tuning.h"
+
+namespace attnkit::gpu::sm90 {
+
+struct Absent {
+  template <class... Ignored>
+  ATTNKIT_DEVICE explicit Absent(Ignored&...) {}
+};
+
+template <bool kPresent, class T>
+using Maybe = std::conditional_t<kPresent, T, Absent>;
+
+template <bool kFirst, class A, class B>
+ATTNKIT_DEVICE auto either(const A& first, const B& second) {
+  if constexpr (kFirst) {
+    return first;
+  } else {
+    return second;
+  }
+}
+
+template <class Element, int kDim, Features kFeatures, Pass kPass>
+struct Backward {
+  using Params = BackwardParams;
+
+  static constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+  static constexpr int kConsumers = 2;
+  static constexpr int kConsumerRegisters = 240;
+  static constexpr Axis kKept = kept_axis(kPass);
+  static constexpr int kKeptRows = kBackwardKeptRows;
+  static constexpr int kPassingRows = kTuning.passing_rows;
+  static constexpr bool kModified = kFeatures == Features::kModified;
+  static constexpr bool kFused = kPass == Pass::kAll;
+  static constexpr bool kMakesDv = kFused || kPass == Pass::kValues;
+  static constexpr bool kMakesDs = kPass != Pass::kValues;
+  static constexpr int kQkStages = kTuning.stages;
+  /// Without dv, d_out or v is done with as soon as dP is, and one stage is enough.
+  static constexpr int kVoStages = kMakesDv ? 2 : 1;
+  static constexpr int kSumStages = kTuning.query_sum_stages;
+
+  using KeptTile = SharedTile<Element, kKeptRows, kDim>;
+  using PassingTile = SharedTile<Element, kPassingRows, kDim>;
+  using Scores = Accumulator<kPassingRows>;
+  using Statistics = TileStatistics<kPassingRows>;
+
+  struct alignas(16) Step {
+    int first;
+    int partial;
+    int head;
+    QueryShare share;
+  };
+
+  class QueryShares;
+
+  struct Shared {
+    PassingTile passing_qk[kQkStages], passing_vo[kVoStages];
+    KeptTile kept_qk;
+    Maybe<kMakesDs, KeptTile> kept_vo;
+    Maybe<kFused, SharedTile<Element, kKeptRows, kPassingRows>> ds[2];
+    Maybe<kFused, QuerySumStages<kSumStages>> query_sums;
+    Statistics statistics[kQkStages];  // travel with passing_qk, as the steps do
+    Step steps[kQkStages];
+    Ring<1> kept;
+    Ring<kQkStages> qk;
+    Ring<kVoStages> vo;
+    WorkQueue works;
+
+    ATTNKIT_DEVICE void init() {
+      constexpr int kWarps = kConsumers * kWarpsPerGroup;
+      kept.init(1, kWarps);
+      qk.init(1, kWarps);
+      vo.init(1, kWarps);
+      works.init(kWarps);
+      if constexpr (kFused) query_sums.init();
+    }
+  };
+
+  ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    if (warp == 0) {
+      load(params, shared);
+    } else if constexpr (kFused) {
+      if (warp <= kSumStages) shared.query_sums.add_up(warp - 1, params.query_sums);
+    }
+  }
+
+  ATTNKIT_DEVICE static void load(const Params& params, Shared& shared) {
+    const Workload& workload = params.workload;
+    RingWriter kept(shared.kept);
+    RingWriter qk(shared.qk);
+    RingWriter vo(shared.vo);
+
+    const auto load_work = [&](const Work& work, const auto& walk) {
+      const int first_head = work.head * workload.heads_per_work;
+      const int kv_head = first_head / workload.group;
+      const auto rows_of = [&](const TensorMap& array, Axis axis, int head) {
+        return GlobalRows(array, work.sequence, axis, axis == Axis::kQueries ? head : kv_head);
+      };
+      if (is_leader()) {
+        rows_of(params.kept_qk, kKept, first_head).template prefetch<KeptTile>(work.first);
+        if (kMakesDs) {
+          rows_of(params.kept_vo, kKept, first_head).template prefetch<KeptTile>(work.first);
+        }
+      }
+
+      bool kept_loaded = false;
+      walk.for_each([&](int first, bool partial) {
+        const int turn = kFused && params.query_sums.turns != nullptr ? walk.turn(first) : 0;
+        // Heads are the inner loop, so that all key tiles reach a query tile at about the same
+        // time.
+#pragma unroll 1
+        for (int head = first_head; head < first_head + workload.heads_per_work; ++head) {
+          constexpr bool kQueriesPass = kKept == Axis::kKeys;
+          const int index = params.statistics.index_of(work.sequence, head, first);
+          qk.fill(sizeof(PassingTile) + (kQueriesPass ? sizeof(Statistics) : 0),
+                  [&](int stage, Barrier& done) {
+                    rows_of(params.passing_qk, other(kKept), head)
+                        .load(shared.passing_qk[stage], first, done);
+                    if constexpr (kQueriesPass) {
+                      load_block(shared.statistics[stage],
+                                 &params.statistics.tile<kPassingRows>(index), done);
+                    }
+                    shared.steps[stage] = {first, partial, head, {index, turn}};
+                  });
+          rows_of(params.passing_vo, other(kKept), head).load_next(vo, shared.passing_vo, first);
+
+          // The kept tiles have one place, which comes free only when the last work ends.
+          if (kept_loaded) continue;
+          kept_loaded = true;
+          kept.fill((kMakesDs ? 2 : 1) * sizeof(KeptTile), [&](int, Barrier& done) {
+            rows_of(params.kept_qk, kKept, head).load(shared.kept_qk, work.first, done);
+            if constexpr (kMakesDs) {
+              rows_of(params.kept_vo, kKept, head).load(shared.kept_vo, work.first, done);
+            }
+          });
+        }
+      });
+    };
+    shared.works.template deal<kKept, kKeptRows, kPassingRows, kFeatures>(workload, load_work);
+  }
+
+  ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
+    const Workload& workload = params.workload;
+    const float scale = workload.modifiers.scale;
+    const int group = warp / kWarpsPerGroup;
+    RingReader kept(shared.kept);
+    RingReader qk(shared.qk);
+    RingReader vo(shared.vo);
+    Maybe<kFused, QueryShares> shares(shared, warp);
+
+    shared.works.take([&](const Work& work, int steps) {
+      const int first_row = work.first + warp * kRowsPerWarp;
+      Accumulator<kDim> d_qk{}, d_vo{};
+      StatisticsByRow by_row{};
+      if constexpr (kKept == Axis::kQueries) by_row = read_statistics(params, work, first_row);
+      if (steps > 0) kept.acquire();
+
+      for (int left = steps; left > 0; --left) {
+        Scores weights, gradients{};
+        const int stage = qk.acquire();
+        const PassingTile& passing_qk = shared.passing_qk[stage];
+        const PassingTile& passing_vo = shared.passing_vo[vo.stage()];
+        multiply(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
+        if constexpr (kMakesDs) {
+          vo.acquire();
+          multiply(gradients, shared.kept_vo.template rows<64>(64 * group), passing_vo.rows());
+        }
+
+        const Step& step = shared.steps[stage];
+        const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
+        const auto statistics = either<kKept == Axis::kQueries>(
+            by_row, StatisticsByColumn<kPassingRows>{shared.statistics[stage]});
+        RegisterOperand<Element, kPassingRows> p, ds;
+        const auto start_dv = [&] {
+          if constexpr (!kMakesDs) vo.acquire();
+          p = narrow<Element>(weights);
+          multiply_add(d_vo, p, passing_vo.columns());
+        };
+
+        if constexpr (kModified) {
+          auto visible = Visibility<kPassingRows>::everything();
+          await<0>(weights, gradients);
+          if constexpr (!kMakesDv) vo.release();
+          if (step.partial) visible = visibility_of<kPassingRows, kFeatures>(workload, tile);
+          to_modified_weights_and_gradients<Element, kFused || kKept == Axis::kQueries>(
+              weights, gradients, tile, visible, workload.modifiers, statistics);
+        } else {
+          await<kMakesDs>(weights);
+          if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
+          to_weights(weights, scale, statistics);
+          if constexpr (kTuning.early_dv) start_dv();
+          if constexpr (kMakesDs) {
+            await<kTuning.early_dv>(gradients);
+            if constexpr (!kMakesDv) vo.release();
+            to_score_gradients(gradients, weights, statistics);
+          }
+        }
+
+        if constexpr (kMakesDs) ds = narrow<Element>(gradients);
+        if constexpr (kFused) shares.publish(ds);
+        if constexpr (kMakesDv && !kTuning.early_dv) start_dv();
+        if constexpr (kFused) {
+          Accumulator<64> dq;
+          shares.start(dq);
+          multiply_add(d_qk, ds, passing_qk.columns());
+          await<1>(dq, d_vo);
+          vo.release();
+          shares.hand_over(dq, step.share);
+          await<0>(d_qk);
+        } else if constexpr (kMakesDs) {
+          multiply_add(d_qk, ds, passing_qk.columns());
+          await<0>(d_qk);
+        } else {
+          await<0>(d_vo);
+          vo.release();
+        }
+        qk.release();
+      }
+
+      if (steps > 0) kept.release();
+      if constexpr (kMakesDv) {
+        store_result<Element>(d_vo, params.dv, work.sequence, kKept, first_row, work.head);
+      }
+      if constexpr (kMakesDs) {
+        d_qk *= PerRow{scale, scale};
+        store_result<Element>(d_qk, kKept == Axis::kKeys ? params.dk : params.dq, work.sequence,
+                              kKept, first_row, work.head);
+      }
+    });
+    if constexpr (kFused) shares.close();
+  }
+
+  /// A consumer's part in dq = dSᵀ · k, which sums over the keys of both consumers.
+  class QueryShares {
+   public:
+    ATTNKIT_DEVICE QueryShares(Shared& shared, int warp)
+        : shared_(shared), sums_(shared.query_sums.ring), warp_(warp) {}
+
+    /// Two buffers suffice: whoever has met the other at the next step is done with this one.
+    ATTNKIT_DEVICE void publish(const RegisterOperand<Element, kPassingRows>& ds) {
+      buffer_ ^= 1;
+      shared_.ds[buffer_].store(warp_ * kRowsPerWarp, ds);
+      fence_for_async_readers();
+    }
+
+    ATTNKIT_DEVICE void start(Accumulator<64>& dq) {
+      using Piece = QueryPiece<kPassingRows, kDim>;
+      const int group = warp_ / kWarpsPerGroup;
+      meet_at(0, kConsumers * kThreadsPerGroup);
+      multiply(dq, shared_.ds[buffer_].template columns<64>(Piece::first_row(group)),
+               shared_.kept_qk.template columns<64>(Piece::first_column(group)));
+    }
+
+    ATTNKIT_DEVICE void hand_over(const Accumulator<64>& dq, const QueryShare& share) {
+      shared_.query_sums.hand_over(sums_, dq, share);
+    }
+
+    ATTNKIT_DEVICE void close() { shared_.query_sums.close(sums_); }
+
+   private:
+    Shared& shared_;
+    RingWriter<kSumStages> sums_;
+    int warp_, buffer_ = 0;
+  };
+
+  ATTNKIT_DEVICE static StatisticsByRow read_statistics(const Params& params, const Work& work,
+                                                        int first_row) {
+    if (first_row >= work.sequence.q_len) return {{kInfinity, kInfinity}, {}};
+    const Statistics& tile = params.statistics.tile<kPassingRows>(
+        params.statistics.index_of(work.sequence, work.head, first_row));
+    const int row = first_row % kPassingRows + thread_row();
+    return {{tile.lse[row], tile.lse[row + 8]}, {tile.delta[row], tile.delta[row + 8]}};
+  }
+};
+
+template <DType kDType, int kDim, Features kFeatures>
+void launch_backward(Pass pass, const BackwardParams& params, Queue& queue) {
+  using Element = ElementOf<kDType>;
+  constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+  if constexpr (kTuning.fused) {
+    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kAll>>(params, queue);
+    const TileSlots& slots = params.statistics.slots;
+    const Workload& workload = params.workload;
+    const std::int64_t heads = workload.schedule.heads * workload.heads_per_work;
+    queue.launch(round_query_sums<Element, kTuning.passing_rows, kDim>,
+                 {heads * slots.count, QuerySumTile::kThreads}, params.query_sums, slots,
+                 workload.sequences, params.dq, workload.modifiers.scale);
+  } else if (pass == Pass::kQueries) {
+    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kQueries>>(params, queue);
+  } else if (pass == Pass::kKeys) {
+    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kKeys>>(params, queue);
+  } else {
+    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kValues>>(params, queue);
+  }
+}
+
+}  // namespace attnkit::gpu::sm90

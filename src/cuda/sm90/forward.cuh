@@ -1,0 +1,201 @@
+// The forward pass. A block keeps a tile of queries while the keys and values pass by.
+#pragma once
+
+#include "cuda/common/modifiers.cuh"
+#include "cuda/common/softmax.cuh"
+#include "cuda/sm90/kernels.h"
+#include "cuda/sm90/persistent.cuh"
+#include "cuda/sm90/tuning.h"
+
+namespace attnkit::gpu::sm90 {
+
+/// Lets the consumers issue their products one after another, round and round.
+template <int kConsumers, bool kEnabled>
+class Turns {
+ public:
+  ATTNKIT_DEVICE explicit Turns(int group) : group_(group) {
+    if (group == kConsumers - 1) pass();
+  }
+
+  ATTNKIT_DEVICE void wait() const {
+    if constexpr (kEnabled) meet_at(group_, 2 * kThreadsPerGroup);
+  }
+
+  ATTNKIT_DEVICE void pass() const {
+    if constexpr (kEnabled) signal_at((group_ + 1) % kConsumers, 2 * kThreadsPerGroup);
+  }
+
+ private:
+  int group_;
+};
+
+template <class Element, int kDim, Features kFeatures>
+struct Forward {
+  using Params = ForwardParams;
+
+  static constexpr ForwardTuning kTuning = forward_tuning(kDim, kFeatures);
+  static constexpr int kConsumers = kTuning.consumers;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kQueries = kTuning.queries();
+  static constexpr int kKeys = kTuning.keys;
+  static constexpr bool kModified = kFeatures == Features::kModified;
+
+  using QueryTile = SharedTile<Element, kQueries, kDim>;
+  using KeyTile = SharedTile<Element, kKeys, kDim>;
+
+  struct alignas(8) Step {
+    int first_key;
+    int partial;
+  };
+
+  struct Shared {
+    QueryTile q[kTuning.query_stages];
+    KeyTile k[kTuning.stages], v[kTuning.stages];
+    Step steps[kTuning.stages];  // travels with k
+    Ring<kTuning.query_stages> queries;
+    Ring<kTuning.stages> keys, values;
+    WorkQueue works;
+
+    ATTNKIT_DEVICE void init() {
+      constexpr int kWarps = kConsumers * kWarpsPerGroup;
+      queries.init(1, kWarps);
+      keys.init(1, kWarps);
+      values.init(1, kWarps);
+      works.init(kWarps);
+    }
+  };
+
+  ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    if (warp != 0) return;
+    RingWriter queries(shared.queries);
+    RingWriter keys(shared.keys), values(shared.values);
+
+    const auto load = [&](const Work& work, const auto& walk) {
+      const int kv_head = work.head / params.workload.group;
+      const GlobalRows q(params.q, work.sequence, Axis::kQueries, work.head);
+      const GlobalRows k(params.k, work.sequence, Axis::kKeys, kv_head);
+      const GlobalRows v(params.v, work.sequence, Axis::kKeys, kv_head);
+      if (kTuning.query_stages == 1 && is_leader()) q.prefetch<QueryTile>(work.first);
+
+      // Values trail their keys by one step, as the consumers use them.
+      int previous_key = -1;
+      walk.for_each([&](int first_key, bool partial) {
+        keys.fill(sizeof(KeyTile), [&](int stage, Barrier& done) {
+          k.load(shared.k[stage], first_key, done);
+          shared.steps[stage] = {first_key, partial};
+        });
+        if (previous_key < 0) {
+          q.load_next(queries, shared.q, work.first);
+        } else {
+          v.load_next(values, shared.v, previous_key);
+        }
+        previous_key = first_key;
+      });
+      v.load_next(values, shared.v, previous_key);
+    };
+    shared.works.template deal<Axis::kQueries, kQueries, kKeys, kFeatures>(params.workload, load);
+  }
+
+  ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
+    const int group = warp / kWarpsPerGroup;
+    const Turns<kConsumers, kTuning.take_turns> turns(group);
+    RingReader queries(shared.queries);
+    RingReader keys(shared.keys), values(shared.values);
+
+    shared.works.take([&](const Work& work, int steps) {
+      OnlineSoftmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
+      Accumulator<kDim> out{};
+      if (steps > 0) {
+        const auto q = shared.q[queries.acquire()].template rows<64>(group * kRowsPerGroup);
+        Accumulator<kKeys> scores;
+        const auto take_scores = [&](bool last) {
+          const Step step = shared.steps[keys.stage()];
+          keys.release();
+          if (last) queries.release();
+          return weigh(
+              scores, softmax, params.workload, step,
+              {work.sequence, work.head, work.first + warp * kRowsPerWarp, step.first_key});
+        };
+
+        multiply(scores, q, shared.k[keys.acquire()].rows());
+        await<0>(scores);
+        take_scores(steps == 1);
+        auto weights = narrow<Element>(scores);
+        PerRow rescale{1.0F, 1.0F};
+        const auto shrink = [&] {
+          if (!kTuning.skip_rescale ||
+              __any_sync(kAllLanes, rescale.of[0] != 1.0F || rescale.of[1] != 1.0F)) {
+            out *= rescale;
+          }
+        };
+
+        if (kTuning.hold_wait && steps > 1) keys.acquire();
+        // The previous step's P·V runs on the tensor cores while this step's softmax runs.
+        for (int left = steps - 1; left > 0; --left) {
+          if constexpr (!kTuning.hold_wait) keys.acquire();
+          turns.wait();
+          multiply(scores, q, shared.k[keys.stage()].rows());
+          if constexpr (kTuning.late_rescale) shrink();
+          multiply_add(out, weights, shared.v[values.acquire()].columns());
+          turns.pass();
+          await<1>(scores);
+          rescale = take_scores(left == 1);
+          // Waiting for the next keys here keeps ptxas from hoisting the await over the softmax.
+          if constexpr (kTuning.hold_wait) {
+            pin(scores);
+            if (left > 1) keys.acquire();
+          }
+          await<0>(out);
+          values.release();
+          if constexpr (!kTuning.late_rescale) shrink();
+          weights = narrow<Element>(scores);
+        }
+
+        if constexpr (kTuning.late_rescale) shrink();
+        multiply_add(out, weights, shared.v[values.acquire()].columns());
+        await<0>(out);
+        values.release();
+      }
+      finish(out, softmax, params, work, work.first + warp * kRowsPerWarp);
+    });
+  }
+
+  /// Turns products into weights, and returns the factor by which earlier weights shrink.
+  ATTNKIT_DEVICE static PerRow weigh(Accumulator<kKeys>& scores, OnlineSoftmax& softmax,
+                                     const Workload& workload, Step step,
+                                     const ScoreTile<Axis::kQueries>& tile) {
+    if constexpr (kModified) {
+      Accumulator<kKeys> unused_slopes;
+      modify<Element>(scores, unused_slopes, tile, workload.modifiers);
+    }
+    if (step.partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
+    const PerRow rescale = softmax.absorb(scores);
+    if constexpr (kModified) {
+      for_each_dropout_factor<kKeys>(tile, workload.modifiers, [&](int half, int column, float by) {
+        scores.at(half, column) *= by;
+      });
+    }
+    return rescale;
+  }
+
+  ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
+                                    const Params& params, const Work& work, int first_row) {
+    const bool has_sink = params.sinks.data != nullptr;
+    const auto result = softmax.finish(has_sink ? params.sinks[work.head] : -kInfinity);
+    out *= result.normaliser;
+    store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
+
+    // The first two lanes of a row's four take one of its two rows each.
+    const int half = lane_index() % kLanesPerRow;
+    const int row = first_row + thread_row() + 8 * half;
+    float* lse = params.lse.at<float>(work.sequence, Axis::kQueries, row, work.head);
+    if (half < 2 && lse != nullptr) __stwb(lse, half == 0 ? result.lse.of[0] : result.lse.of[1]);
+  }
+};
+
+template <DType kDType, int kDim, Features kFeatures>
+void launch_forward(const ForwardParams& params, Queue& queue) {
+  launch_persistent<Forward<ElementOf<kDType>, kDim, kFeatures>>(params, queue);
+}
+
+}  // namespace attnkit::gpu::sm90

@@ -1,0 +1,57 @@
+// The Hopper kernels as host code sees them. CMake generates their instantiations.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/common/queue.h"
+#include "cuda/common/rows.h"
+#include "cuda/common/statistics.h"
+#include "cuda/common/workload.h"
+#include "cuda/sm90/tensor_map.h"
+
+namespace attnkit::gpu::sm90 {
+
+struct ForwardParams {
+  TensorMap q, k, v;
+  Rows out, lse;
+  HeadValues sinks;
+  Workload workload;
+};
+
+/// Which gradients a pass of the backward makes.
+enum class Pass : std::uint8_t { kAll, kQueries, kKeys, kValues };
+
+ATTNKIT_HOST_DEVICE constexpr Axis kept_axis(Pass pass) {
+  return pass == Pass::kQueries ? Axis::kQueries : Axis::kKeys;
+}
+
+/// The fp32 sums that become dq, one tile for each index of the statistics table.
+struct QuerySums {
+  float* tiles = nullptr;
+  /// When set, counts the additions to each tile so that they happen in a fixed order.
+  int* turns = nullptr;
+};
+
+/// "qk" is the array that makes scores on an axis, and "vo" its partner: q with d_out, k with v.
+struct BackwardParams {
+  TensorMap kept_qk, kept_vo, passing_qk, passing_vo;
+  StatisticsTable statistics;
+  QuerySums query_sums;
+  Rows dq, dk, dv;
+  Workload workload;
+};
+
+template <DType kDType, int kDim, Features kFeatures>
+void launch_forward(const ForwardParams& params, Queue& queue);
+
+template <DType kDType, int kDim, Features kFeatures>
+void launch_backward(Pass pass, const BackwardParams& params, Queue& queue);
+
+struct Kernels {
+  void (*forward)(const ForwardParams&, Queue&);
+  void (*backward)(Pass, const BackwardParams&, Queue&);
+};
+
+Kernels kernels_for(const AttentionProblem& problem);
+
+}  // namespace attnkit::gpu::sm90

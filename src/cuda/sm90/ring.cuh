@@ -1,0 +1,159 @@
+// Rings of shared-memory stages that one role fills and another drains, guarded by mbarriers.
+// Whole warps call everything here, and each warp arrives once.
+#pragma once
+
+#include "cuda/sm90/shared_tile.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+/// True in one lane of the warp, always the same one.
+ATTNKIT_DEVICE bool is_leader() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+ATTNKIT_DEVICE void fence_for_async_readers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Debug builds turn a deadlock into an error.
+template <class Done>
+ATTNKIT_DEVICE void spin_until(Done done) {
+#ifdef ATTNKIT_TRAP_DEADLOCKS
+  constexpr long long kPatienceInCycles = 4'000'000'000;
+  for (const long long start = clock64(); !done();) {
+    // A trap instruction would make ptxas ignore setmaxnreg, and debug a different kernel.
+    if (clock64() - start > kPatienceInCycles) asm volatile("st.global.u32 [%0], 0;" ::"l"(0LL));
+  }
+#else
+  while (!done()) {
+  }
+#endif
+}
+
+class Barrier {
+ public:
+  ATTNKIT_DEVICE void init(int warps) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+  }
+
+  ATTNKIT_DEVICE void arrive() {
+    __syncwarp();
+    if (is_leader()) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  /// The leader's arrival, which also holds the phase open until `bytes` have been copied.
+  ATTNKIT_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  ATTNKIT_DEVICE void wait(std::uint32_t parity) const {
+    spin_until([&] { return has_passed(parity); });
+  }
+
+  ATTNKIT_DEVICE std::uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  ATTNKIT_DEVICE bool has_passed(std::uint32_t parity) const {
+    int passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.b32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return passed != 0;
+  }
+
+  std::uint64_t state_;
+};
+
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  ATTNKIT_DEVICE void init(int writer_warps, int reader_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(writer_warps);
+      empty[stage].init(reader_warps);
+    }
+  }
+};
+
+template <int kStages>
+class RingCursor {
+ public:
+  ATTNKIT_DEVICE explicit RingCursor(Ring<kStages>& ring) : ring_(ring) {}
+
+  ATTNKIT_DEVICE int stage() const { return position_ % kStages; }
+
+ protected:
+  ATTNKIT_DEVICE std::uint32_t lap() const { return position_ / kStages % 2; }
+
+  ATTNKIT_DEVICE void advance() {
+    ++position_;
+    constexpr bool kWrapsByItself = (kStages & (kStages - 1)) == 0;
+    if (!kWrapsByItself && position_ == 2 * kStages) position_ = 0;
+  }
+
+  Ring<kStages>& ring_;
+
+ private:
+  std::uint32_t position_ = 0;
+};
+
+template <int kStages>
+class RingReader : public RingCursor<kStages> {
+ public:
+  ATTNKIT_DEVICE explicit RingReader(Ring<kStages>& ring) : RingCursor<kStages>(ring) {}
+
+  /// Waits for the next stage to be full and returns its index.
+  ATTNKIT_DEVICE int acquire() {
+    this->ring_.full[this->stage()].wait(this->lap());
+    return this->stage();
+  }
+
+  ATTNKIT_DEVICE void release() {
+    this->ring_.empty[this->stage()].arrive();
+    this->advance();
+  }
+};
+
+template <int kStages>
+class RingWriter : public RingCursor<kStages> {
+ public:
+  ATTNKIT_DEVICE explicit RingWriter(Ring<kStages>& ring) : RingCursor<kStages>(ring) {}
+
+  /// Waits for the next stage to be empty and returns its index.
+  ATTNKIT_DEVICE int acquire() {
+    this->ring_.empty[this->stage()].wait(this->lap() ^ 1);
+    return this->stage();
+  }
+
+  ATTNKIT_DEVICE void publish() {
+    this->ring_.full[this->stage()].arrive();
+    this->advance();
+  }
+
+  /// Fills the next stage from one lane: `start(stage, barrier)` writes what it likes and starts
+  /// copies of `bytes` in all, which complete on `barrier`.
+  template <class Start>
+  ATTNKIT_DEVICE void fill(int bytes, Start start) {
+    const int stage = acquire();
+    __syncwarp();  // no lane may still be waiting when the stage comes round again
+    if (is_leader()) {
+      start(stage, this->ring_.full[stage]);
+      this->ring_.full[stage].arrive_expecting(bytes);
+    }
+    this->advance();
+  }
+};
+
+}  // namespace attnkit::gpu::sm90

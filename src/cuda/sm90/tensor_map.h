@@ -1,0 +1,23 @@
+// Describes a [batch, seq, heads, dim] array to the copy engine (TMA).
+#pragma once
+
+#include <cuda.h>
+
+#include "attnkit/tensor.h"
+
+namespace attnkit::gpu::sm90 {
+
+/// Rows past the end of a sequence read as zeros, packed or not.
+///
+/// The engine checks bounds only against fixed extents. A packed sequence is therefore addressed as
+/// the last rows of a window of `packed_tokens` rows, and the batch coordinate slides that window
+/// so that it ends where the sequence does.
+struct TensorMap {
+  CUtensorMap map;
+  int packed_tokens = 0;  ///< 0 when not packed
+};
+
+/// `array` has aligned rows. Each copy moves `tile_rows` rows of one 64-column panel.
+TensorMap make_tensor_map(const TensorView& array, bool packed, int tile_rows);
+
+}  // namespace attnkit::gpu::sm90

@@ -1,0 +1,101 @@
+// Asynchronous copies by the copy engine (TMA). One thread starts each.
+#pragma once
+
+#include "cuda/common/tiling.h"
+#include "cuda/sm90/ring.cuh"
+#include "cuda/sm90/tensor_map.h"
+
+namespace attnkit::gpu::sm90 {
+
+/// The rows of one head of one sequence.
+class GlobalRows {
+ public:
+  ATTNKIT_DEVICE GlobalRows(const TensorMap& array, const Sequence& sequence, Axis axis, int head)
+      : map_(&array.map), head_(head), batch_(sequence.index) {
+    if (array.packed_tokens != 0) {
+      row_zero_ = array.packed_tokens - length_of(sequence, axis);
+      batch_ = begin_of(sequence, axis) + length_of(sequence, axis);
+    }
+  }
+
+  template <class Tile>
+  ATTNKIT_DEVICE void load(Tile& tile, int first_row, Barrier& done) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+          :
+          : "r"(shared_address(tile.panels[panel])), "l"(map_), "r"(panel * kPanelColumns),
+            "r"(row_zero_ + first_row), "r"(head_), "r"(batch_), "r"(done.address())
+          : "memory");
+    }
+  }
+
+  /// Loads the next stage of a ring. The whole warp calls this one.
+  template <class Tile, int kStages>
+  ATTNKIT_DEVICE void load_next(RingWriter<kStages>& ring, Tile (&stages)[kStages],
+                                int first_row) const {
+    ring.fill(sizeof(Tile),
+              [&](int stage, Barrier& done) { load(stages[stage], first_row, done); });
+  }
+
+  /// Brings a tile into L2 while its place in shared memory is still in use.
+  template <class Tile>
+  ATTNKIT_DEVICE void prefetch(int first_row) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                   :
+                   : "l"(map_), "r"(panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_),
+                     "r"(batch_));
+    }
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int head_, batch_, row_zero_ = 0;
+};
+
+template <class Block>
+ATTNKIT_DEVICE void load_block(Block& to, const void* from, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(&to)), "l"(from), "n"(sizeof(Block)), "r"(done.address())
+      : "memory");
+}
+
+/// Writes a block of floats to global memory, or adds it to what is there.
+template <class Block>
+ATTNKIT_DEVICE void store_block(Block* to, const Block& from, bool add) {
+  if (add) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                 :
+                 : "l"(to), "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                 :
+                 : "l"(to), "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/// Waits until this thread's stores have read their shared memory.
+ATTNKIT_DEVICE void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// Waits until this thread's stores have reached global memory.
+ATTNKIT_DEVICE void await_stores_written() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+/// Orders this thread's ordinary accesses to global memory with the copy engine's.
+ATTNKIT_DEVICE void fence_global_copies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+}  // namespace attnkit::gpu::sm90
