@@ -7,6 +7,7 @@
 
 #include "cpu/backward_worker.h"
 #include "cpu/instruction_set.h"
+#include "cpu/modifier_gradients.h"
 #include "cpu/operations.h"
 
 namespace attnkit::cpu {
@@ -16,24 +17,25 @@ namespace {
 constexpr double kCostOverForward = 2.5;
 
 /// Units that add to the same slice of a broadcast bias go in different waves.
-std::vector<std::vector<Unit>> waves_of(std::vector<Unit> units, const OptionalTensor& d_bias) {
-  if (!d_bias) return {std::move(units)};
+std::vector<std::vector<Unit>> waves_of(const std::vector<Unit>& units,
+                                        const OptionalTensor& bias_sums) {
+  if (!bias_sums) return {units};
   std::map<std::pair<int, int>, std::size_t> next_wave;
   std::vector<std::vector<Unit>> waves;
   for (const Unit& unit : units) {
-    const std::size_t wave = next_wave[{d_bias->shape[0] == 1 ? 0 : unit.sequence.index,
-                                        d_bias->shape[1] == 1 ? 0 : unit.kv_head}]++;
+    const std::size_t wave = next_wave[{bias_sums->shape[0] == 1 ? 0 : unit.sequence.index,
+                                        bias_sums->shape[1] == 1 ? 0 : unit.kv_head}]++;
     if (wave == waves.size()) waves.emplace_back();
     waves[wave].push_back(unit);
   }
   return waves;
 }
 
-/// Likewise, a unit is not cut along an axis over which its bias is shared.
-Divisible divisible_under(const AttentionProblem& problem, const OptionalTensor& d_bias) {
-  if (!d_bias) return {};
-  const bool shared_by_group = d_bias->shape[1] == 1 && problem.heads() > problem.kv_heads();
-  return {d_bias->shape[2] != 1 && !shared_by_group, d_bias->shape[3] != 1};
+/// Likewise, rows that add to the same row of the bias stay in one strip.
+bool may_cut_rows(const AttentionProblem& problem, const OptionalTensor& bias_sums) {
+  if (!bias_sums) return true;
+  const bool shared_by_group = bias_sums->shape[1] == 1 && problem.heads() > problem.kv_heads();
+  return bias_sums->shape[2] != 1 && !shared_by_group;
 }
 
 template <class T>
@@ -42,8 +44,8 @@ class Wave {
   Wave(const BackwardCall<T>& call, std::span<const Unit> units, const Context& context)
       : call_(call),
         workers_(context, kCostOverForward * multiply_adds_of(units)),
-        tasks_(schedule_backward(units, divisible_under(call.problem, call.arrays.d_bias),
-                                 workers_.count())),
+        tasks_(
+            schedule_backward(units, may_cut_rows(call.problem, call.bias_sums), workers_.count())),
         partials_(tasks_.size()) {
     std::int64_t max_own_cells = 0;
     for (std::size_t at = 0; at < tasks_.size(); ++at) {
@@ -121,16 +123,6 @@ class Wave {
   bool any_partial_ = false;
 };
 
-void sum_sink_terms(const TensorView& terms, const TensorView& d_sinks) {
-  std::vector<double> sums(d_sinks.shape[0]);
-  for (std::int64_t row = 0; row < row_count(terms); ++row) {
-    const Index index = row_index(terms, row);
-    sums[sums.size() == 1 ? 0 : index[2]] += read_at<double>(terms, index);
-  }
-  for (std::int64_t head = 0; head < std::ssize(sums); ++head)
-    write_at(d_sinks, {head}, sums[head]);
-}
-
 }  // namespace
 
 template <class T>
@@ -138,21 +130,30 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
               const Context& context) {
   const TileKernels<T>& kernels = chosen_kernels<T>();
   const PlannedMask mask(problem, context);
-  BackwardCall<T> call{problem, arrays, mask.program(), kernels, arrays.d_bias, {}};
-  std::optional<TemporaryArray> bias_sums, sink_terms;
-  if (arrays.d_bias && arrays.d_bias->dtype != kDTypeOf<T>) {
-    call.bias_sums = bias_sums.emplace(*arrays.d_bias, kDTypeOf<T>).view();
-  }
-  if (arrays.d_sinks) call.sink_terms = sink_terms.emplace(arrays.lse, kDTypeOf<T>).view();
-  if (call.bias_sums) fill(*call.bias_sums, 0, context);
-  if (call.sink_terms) fill(*call.sink_terms, 0, context);
+  const std::vector<Unit> units = units_of(problem);
+  BackwardCall<T> call{problem, arrays, mask.program(), kernels, {}, {}};
 
-  for (const std::vector<Unit>& units : waves_of(units_of(problem), arrays.d_bias)) {
-    Wave<T>(call, units, context).run();
+  std::optional<TemporaryArray> sink_terms;
+  if (problem.sinks) {
+    call.sink_terms = sink_terms.emplace(arrays.lse, kDTypeOf<T>).view();
+    fill(sink_terms->view(), 0, context);
+  }
+  std::optional<Accumulator> d_bias;
+  if (arrays.d_bias) {
+    const bool varies_by_key = arrays.d_bias->shape[3] != 1;
+    d_bias.emplace(*arrays.d_bias, varies_by_key ? kDTypeOf<T> : DType::kFloat64, context);
+    if (varies_by_key) call.bias_sums = d_bias->sums();
   }
 
-  if (bias_sums) copy(bias_sums->view(), *arrays.d_bias, context);
-  if (sink_terms) sum_sink_terms(sink_terms->view(), *arrays.d_sinks);
+  for (const std::vector<Unit>& wave : waves_of(units, call.bias_sums)) {
+    Wave<T>(call, wave, context).run();
+  }
+
+  if (sink_terms && arrays.d_sinks) sum_sink_terms(sink_terms->view(), *arrays.d_sinks);
+  if (d_bias) {
+    if (!call.bias_sums) sum_row_shifts(units, arrays, call.sink_terms, d_bias->sums());
+    d_bias->finish(context);
+  }
 }
 
 template void backward<float>(const AttentionProblem&, const BackwardArrays&, const Context&);

@@ -39,11 +39,15 @@ struct Panel {
     return rows_at(array, rows, array.shape[3], [&](int row) { return index_of(row); });
   }
 
-  /// The first `keys` keys of a cell, in an array [sequences, heads, rows, keys].
+  /// In an array [sequences, heads, rows, keys].
+  [[nodiscard]] Index score_index_of(int row, int key) const {
+    return {unit->sequence.index, head(row), token(row), key};
+  }
+
+  /// The first `keys` keys of a cell, in such an array.
   [[nodiscard]] ArrayRows scores_in(const TensorView& array, int cell, int keys) const {
-    return rows_at(array, rows, keys, [&](int row) {
-      return Index{unit->sequence.index, head(row), token(row), std::int64_t{cell} * kTileSize};
-    });
+    return rows_at(array, rows, keys,
+                   [&](int row) { return score_index_of(row, cell * kTileSize); });
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
 
 #include "core/sequences.h"
 
@@ -32,9 +33,8 @@ struct Grid {
 };
 
 /// Each key strip keeps its own dq and each row strip its own dk and dv: the least of that wins.
-Grid grid_of(const Unit& unit, int pieces, Divisible divisible) {
-  const std::int64_t max_row_strips = divisible.rows ? unit.panels() : 1;
-  const int max_key_strips = divisible.keys ? unit.cells() : 1;
+Grid grid_of(const Unit& unit, int pieces, bool may_cut_rows) {
+  const std::int64_t max_row_strips = may_cut_rows ? unit.panels() : 1;
   const auto memory = [&](Grid grid) {
     return grid.key_strips * unit.panels() + std::int64_t{grid.row_strips} * 2 * unit.cells();
   };
@@ -42,7 +42,7 @@ Grid grid_of(const Unit& unit, int pieces, Divisible divisible) {
     std::optional<Grid> best;
     for (int row_strips = 1; row_strips <= pieces && row_strips <= max_row_strips; ++row_strips) {
       const Grid grid{row_strips, pieces / row_strips};
-      if (pieces % row_strips != 0 || grid.key_strips > max_key_strips) continue;
+      if (pieces % row_strips != 0 || grid.key_strips > unit.cells()) continue;
       if (!best || memory(grid) < memory(*best)) best = grid;
     }
     if (best) return *best;
@@ -106,7 +106,7 @@ ForwardSchedule schedule_forward(std::span<const Unit> units, int max_panels, in
   return schedule;
 }
 
-std::vector<BackwardTask> schedule_backward(std::span<const Unit> units, Divisible divisible,
+std::vector<BackwardTask> schedule_backward(std::span<const Unit> units, bool may_cut_rows,
                                             int workers) {
   std::vector<BackwardTask> tasks;
   if (units.empty()) return tasks;
@@ -114,7 +114,7 @@ std::vector<BackwardTask> schedule_backward(std::span<const Unit> units, Divisib
   const int most_pieces = pieces_to_fill(multiply_adds_of(units) / largest, workers);
   for (const Unit& unit : units) {
     const auto pieces = static_cast<int>(std::ceil(unit.multiply_adds / largest * most_pieces));
-    const auto [row_strips, key_strips] = grid_of(unit, pieces, divisible);
+    const auto [row_strips, key_strips] = grid_of(unit, pieces, may_cut_rows);
     for (int rows = 0; rows < row_strips; ++rows) {
       for (int keys = 0; keys < key_strips; ++keys) {
         tasks.push_back({&unit, {rows, row_strips}, {keys, key_strips}});

@@ -75,12 +75,8 @@ struct BackwardTask {
   Strip rows, keys;
 };
 
-struct Divisible {
-  bool rows = true, keys = true;
-};
-
 /// A unit's tasks are adjacent and ordered by row strip, then key strip.
-std::vector<BackwardTask> schedule_backward(std::span<const Unit> units, Divisible divisible,
+std::vector<BackwardTask> schedule_backward(std::span<const Unit> units, bool may_cut_rows,
                                             int workers);
 
 }  // namespace attnkit::cpu

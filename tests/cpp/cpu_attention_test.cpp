@@ -156,7 +156,8 @@ TEST(CpuAttention, BiasGradientSumsOverEachBroadcastAxis) {
       if ((axes >> axis & 1) != 0) shape[axis] = 1;
     }
     trial.add_bias(shape);
-    trial.check(4);
+    if (axes % 5 < 2) trial.add_sinks();
+    trial.check();
   }
 }
 

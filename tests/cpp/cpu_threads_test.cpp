@@ -33,7 +33,7 @@ TEST(CpuThreads, OneHeadMakesATaskForEveryWorker) {
     const std::vector<cpu::Unit> units{{.sequence = {0, 0, q_len, 0, k_len}, .multiply_adds = 1}};
     const cpu::ForwardSchedule forward = cpu::schedule_forward(units, 8, 16);
     EXPECT_GE(std::ssize(forward.blocks) * forward.key_strips, 14);
-    EXPECT_GE(std::ssize(cpu::schedule_backward(units, {}, 16)), 14);
+    EXPECT_GE(std::ssize(cpu::schedule_backward(units, /*may_cut_rows=*/true, 16)), 14);
   }
 }
 

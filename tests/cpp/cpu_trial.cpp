@@ -81,13 +81,12 @@ Outcome Trial::run(const Context& context) const {
   return outcome;
 }
 
-void Trial::check(double tolerance_factor) const {
+void Trial::check() const {
   const Outcome expected = reference();
   on_each_instruction_set([&] {
     for (const auto& [name, values] : run()) {
       const DType dtype = name == "lse" ? wide_dtype(sizes) : sizes.dtype;
-      EXPECT_LE(error_of(values, expected.at(name)), tolerance_factor * tolerance_of(dtype))
-          << name;
+      EXPECT_LE(error_of(values, expected.at(name)), tolerance_of(dtype)) << name;
     }
   });
 }

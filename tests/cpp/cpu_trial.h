@@ -39,7 +39,7 @@ struct Trial {
   [[nodiscard]] Outcome run(const Context& context = {}) const;
   [[nodiscard]] Outcome reference() const;
   /// Compares the two on every instruction set that this processor has.
-  void check(double tolerance_factor = 1) const;
+  void check() const;
 
   Sizes sizes;
   std::mt19937 random{1};
