@@ -44,7 +44,9 @@ class Expected:
 
     def __init__(self, q, k, v, d_out, d_lse=None, **options):
         options = {name: x for name, x in options.items() if name not in NOT_FOR_REFERENCE}
-        self.dtype, self.softcap = q.dtype, options.get("softcap") or 0
+        self.softcap = options.get("softcap") or 0
+        self.score_count = q.shape[:-1].numel() * k.shape[-3]
+        self.sum_eps = torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
         self.narrow = q.itemsize == 2
         # Wider dtypes round in their sums and exponentials as much as in their results.
         self.eps = torch.finfo(q.dtype).eps * {2: 1, 4: 8, 8: 256}[q.itemsize]
@@ -89,8 +91,12 @@ class Expected:
     def _ratios(self, name, got):
         exact = self.exact[name]
         drift = self.drift.get(name, exact.new_zeros(()).expand_as(exact))
-        terms = torch.stack([got - exact, self.plain[name] - exact, exact, drift]).flatten(1)
+        terms = torch.stack([got - exact, self.plain[name] - exact, exact, drift]).reshape(4, -1)
         eps = max(self.eps, torch.finfo(got.dtype).eps)
+        if name == "d_bias":
+            # A broadcast bias sums many scores' gradients, in the precision of lse.
+            summed = self.score_count / got.numel()
+            eps = max(eps, self.sum_eps * summed**0.5 / 2)
         # The error of a few values says little about their spread.
         luck = 1 + 8 / got.numel()
         subnormal = torch.finfo(got.dtype).smallest_normal * torch.finfo(got.dtype).eps

@@ -51,4 +51,7 @@ def target(request, monkeypatch):
     """The backend, dtype and head dimension that `targets.on` chose, with poisoned outputs."""
     request.param.select(monkeypatch)
     poison.poison_outputs(monkeypatch)
-    return request.param
+    yield request.param
+    # Several test processes may share one GPU.
+    if request.param.on_gpu and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

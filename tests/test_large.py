@@ -1,17 +1,10 @@
 """Sizes at which the whole score matrix would not fit, checked in parts."""
 
-import pytest
 import torch
 
 import attnkit
 from checking import Expected, random_d_out
 from targets import GPU, ONE_GPU, on
-
-
-@pytest.fixture(autouse=True)
-def _return_memory():
-    yield
-    torch.cuda.empty_cache()
 
 
 def forward_and_backward(q, k, v, d_out, **options):

@@ -102,6 +102,4 @@ def test_offsets_above_2_to_the_31(target, axis):
     d_out = random_d_out(arrays[0], arrays[2])
     out, lse = attnkit.attention(*spread, return_lse=True)
     d_q, d_k, d_v = attnkit.attention_backward(d_out, *spread, out, lse)
-    del buffer, spread
-    torch.cuda.empty_cache()
     Expected(*arrays, d_out).check({"out": out, "lse": lse, "d_q": d_q, "d_k": d_k, "d_v": d_v})

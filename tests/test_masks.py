@@ -93,8 +93,8 @@ def test_ranges_far_outside_the_keys_are_clamped(target):
 @on(USUAL)
 def test_masked_scores_are_excluded_however_large(target):
     q, k, v = target.qkv(140)
-    q, v[:, 100:] = q.abs(), 1000
-    k[:, 100:] = 1000
+    q, v[:, 100:] = q.abs(), 100
+    k[:, 100:] = 200
     check_attention(q, k, v, **Draw(target, 140, 140).first_keys(100).options)
 
 

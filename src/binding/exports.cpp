@@ -150,6 +150,16 @@ TVMFFIAny call_set_num_threads(Arguments& arguments) {
 
 TVMFFIAny call_num_threads(Arguments& /*arguments*/) { return to_any(num_threads()); }
 
+/// tvm-ffi's shortcut for this collects a native backtrace, which takes seconds beside PyTorch.
+void raise_in_python(std::string_view kind, std::string_view message) {
+  const TVMFFIByteArray kind_bytes{kind.data(), kind.size()}, no_backtrace{"", 0};
+  const TVMFFIByteArray message_bytes{message.data(), message.size()};
+  TVMFFIObjectHandle error = nullptr;
+  if (TVMFFIErrorCreate(&kind_bytes, &message_bytes, &no_backtrace, &error) != 0) return;
+  TVMFFIErrorSetRaised(error);
+  TVMFFIObjectDecRef(error);
+}
+
 /// Returns tvm-ffi's status, with any exception turned into the Python one of the same meaning.
 int guarded(TVMFFIAny (*function)(Arguments&), Arguments arguments, TVMFFIAny* result) {
   try {
@@ -158,15 +168,15 @@ int guarded(TVMFFIAny (*function)(Arguments&), Arguments arguments, TVMFFIAny* r
   } catch (const AlreadyRaised&) {
     return -1;
   } catch (const ValueError& error) {
-    TVMFFIErrorSetRaisedFromCStr("ValueError", error.what());
+    raise_in_python("ValueError", error.what());
   } catch (const TypeError& error) {
-    TVMFFIErrorSetRaisedFromCStr("TypeError", error.what());
+    raise_in_python("TypeError", error.what());
   } catch (const Unsupported& error) {
-    TVMFFIErrorSetRaisedFromCStr("NotImplementedError", error.what());
+    raise_in_python("NotImplementedError", error.what());
   } catch (const std::bad_alloc&) {
-    TVMFFIErrorSetRaisedFromCStr("MemoryError", "attnkit ran out of host memory");
+    raise_in_python("MemoryError", "attnkit ran out of host memory");
   } catch (const std::exception& error) {
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+    raise_in_python("RuntimeError", error.what());
   }
   return -1;
 }

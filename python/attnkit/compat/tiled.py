@@ -17,8 +17,8 @@ __all__ = ["flash_attention_bwd", "flash_attention_fwd"]
 _Array = NDArray[Any]
 
 
-def _seq_first(name: str, array: _Array) -> _Array:
-    array = NUMPY.adopt(name, array)
+def _seq_first(name: str, value: object) -> _Array:
+    array: _Array = NUMPY.adopt(name, value)
     if array.ndim != 4:
         raise ValueError(
             f"{name}: expected 4 axes [batch, heads, seq, dim], got shape {list(array.shape)}"
