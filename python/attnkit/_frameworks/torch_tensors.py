@@ -91,9 +91,11 @@ class TorchFramework(Framework):
         return function(_threads.openmp_is_safe, *arguments)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+        # PyTorch parses separate extents a microsecond faster than a tuple of them.
+        extents = shape or [()]
         if dtype is None:
-            return like.new_empty(shape)
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
+            return like.new_empty(*extents)
+        return like.new_empty(*extents, dtype=getattr(torch, dtype))
 
     def empty_like(self, like: Array) -> Array:
         strides = like.stride()
