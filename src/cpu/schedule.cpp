@@ -21,7 +21,7 @@ constexpr double kGoodUtilisation = 0.85;
 
 /// Into how many pieces to cut each of `tasks` equal tasks so that they fill the workers' rounds.
 int pieces_to_fill(double tasks, int workers) {
-  for (int pieces = 1; pieces < workers; ++pieces) {
+  for (int pieces = std::max(static_cast<int>(workers / tasks), 1); pieces < workers; ++pieces) {
     const double rounds = tasks * pieces / workers;
     if (rounds >= kGoodUtilisation * std::ceil(rounds)) return pieces;
   }

@@ -91,8 +91,8 @@ void dot_keys(const Tile<T>* keys, const Tile<T>* columns, int dim, const Extent
   const auto [height, width] = extent;
   Product<T, Update::kAssign>{keys[0], columns[0], scores, height, part_of(dim, 0), width}.run();
   for (int part = 1; part < tiles_for(dim); ++part) {
-    Product<T, Update::kAdd>{keys[part], columns[part], scores, height, part_of(dim, part), width}
-        .run();
+    const Range depth = part_of(dim, part);
+    Product<T, Update::kAdd>{keys[part], columns[part], scores, height, depth, width}.run();
   }
 }
 
@@ -115,10 +115,10 @@ template <class T>
 void sum_over_keys(const Tile<T>& weights, const Tile<T>* values, int dim, const Extent& extent,
                    const PerRow<T>& rescale, Tile<T>* columns) {
   const auto [depth, width] = extent;
+  using Weighting = Product<T, Update::kRescaleAndAdd, Read::kTransposed>;
   for (int part = 0; part < tiles_for(dim); ++part) {
-    Product<T, Update::kRescaleAndAdd, Read::kTransposed>{
-        values[part], weights, columns[part], part_of(dim, part), depth, width, &rescale}
-        .run();
+    const Range height = part_of(dim, part);
+    Weighting{values[part], weights, columns[part], height, depth, width, &rescale}.run();
   }
 }
 
@@ -127,8 +127,8 @@ void sum_over_rows(const Tile<T>& weights, const Tile<T>* rows, int dim, const E
                    Tile<T>* sums) {
   const Range height = extent.keys, depth{0, extent.rows};
   for (int part = 0; part < tiles_for(dim); ++part) {
-    Product<T, Update::kAdd>{weights, rows[part], sums[part], height, depth, part_of(dim, part).end}
-        .run();
+    const int width = part_of(dim, part).end;
+    Product<T, Update::kAdd>{weights, rows[part], sums[part], height, depth, width}.run();
   }
 }
 
