@@ -48,8 +48,8 @@ class Expected:
         self.score_count = q.shape[:-1].numel() * k.shape[-3]
         self.sum_eps = torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
         self.narrow = q.itemsize == 2
-        # Wider dtypes round in their sums and exponentials as much as in their results.
-        self.eps = torch.finfo(q.dtype).eps * {2: 1, 4: 8, 8: 256}[q.itemsize]
+        # In wider dtypes, rounding in the sums and in lse outweighs that of the results.
+        self.eps = torch.finfo(q.dtype).eps * {2: 1, 4: 32, 8: 1024}[q.itemsize]
 
         leaves = _leaves(q, k, v, options, torch.float64)
         out, lse = reference_attention(**(options | leaves))
@@ -85,7 +85,7 @@ class Expected:
             # A GPU's tanh is good to 2^-11.
             allowed = 3e-4 + 2e-5 * size + 2**-10 * self.softcap
         else:
-            allowed = 4 * self.eps * (1 + size.max() + self.softcap)
+            allowed = self.eps * (1 + size.max() + self.softcap)
         return {"lse": (error / allowed).max()}
 
     def _ratios(self, name, got):
@@ -103,7 +103,7 @@ class Expected:
 
         def ratio(sizes, rounding):
             error, plain, value, shifted = sizes
-            allowed = 2 * plain + rounding * (eps * value + 2 * shifted)
+            allowed = torch.maximum(2 * plain, rounding * (eps * value + 2 * shifted))
             return error / (luck * allowed + subnormal)
 
         return {
