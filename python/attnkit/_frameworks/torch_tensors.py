@@ -92,7 +92,7 @@ class TorchFramework(Framework):
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         # PyTorch parses separate extents a microsecond faster than a tuple of them.
-        extents = shape or [()]
+        extents: Sequence[object] = shape or [()]
         if dtype is None:
             return like.new_empty(*extents)
         return like.new_empty(*extents, dtype=getattr(torch, dtype))
