@@ -8,11 +8,21 @@
 
 namespace attnkit {
 
-enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kBool };
+enum class DType : std::uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kInt64,
+  kBool,
+  kFloat8E4M3,  ///< only for KV caches
+};
 
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kFloat8E4M3:
       return 1;
     case DType::kFloat16:
     case DType::kBFloat16:
