@@ -6,6 +6,7 @@
 #include <string>
 
 #include "attnkit/context.h"
+#include "core/cache_problem.h"
 #include "core/problem.h"
 
 namespace attnkit {
@@ -18,6 +19,8 @@ class Backend {
                          const Context& context) const = 0;
   virtual void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
                                   const Context& context) const = 0;
+  virtual void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
+                                    const Context& context) const = 0;
 
   [[nodiscard]] virtual std::size_t mask_plan_bytes(const AttentionProblem& problem) const = 0;
   virtual void plan_mask(const AttentionProblem& problem, void* plan,
@@ -30,6 +33,8 @@ class Backend {
 
   /// Starts with the kernel's name, such as "cpu avx2" or "sm90", or with "unsupported".
   [[nodiscard]] virtual std::string explain(const AttentionProblem& problem,
+                                            const Context& context) const = 0;
+  [[nodiscard]] virtual std::string explain(const CacheProblem& problem,
                                             const Context& context) const = 0;
 
   /// Copies an index array to the host so that its values can be checked. Waits for the stream.

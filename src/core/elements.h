@@ -62,10 +62,36 @@ ATTNKIT_HOST_DEVICE std::uint16_t to_float16(float value) {
 #endif
 }
 
+/// fp8 e4m3 has no infinities, and its only NaNs are 0x7F and 0xFF.
+ATTNKIT_HOST_DEVICE float from_float8(std::uint8_t bits) {
+  const std::uint32_t magnitude = bits & 0x7FU;
+  std::uint32_t widened = (magnitude << 20) + ((127U - 7) << 23);
+  if (magnitude < 8) widened = bits_as<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+  if (magnitude == 0x7F) widened = 0x7FC00000;
+  return bits_as<float>(widened | (bits & 0x80U) << 24);
+}
+
+/// Rounds to nearest, ties to even. Anything beyond 448, infinity included, becomes 448.
+ATTNKIT_HOST_DEVICE std::uint8_t to_float8(float value) {
+  constexpr std::uint32_t kSmallestNormal = (127U - 6) << 23;
+  const std::uint32_t bits = bits_as<std::uint32_t>(value) & 0x7FFFFFFF;
+  std::uint32_t rounded = 0x7F;
+  if (bits < kSmallestNormal) {
+    // Floats near 2^14 are spaced as fp8's subnormals are, so the addition rounds for us.
+    rounded =
+        bits_as<std::uint32_t>(bits_as<float>(bits) + 0x1p14F) - bits_as<std::uint32_t>(0x1p14F);
+  } else if (bits <= 0x7F800000) {
+    rounded = min_of((bits - ((127U - 7) << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20, 0x7EU);
+  }
+  return static_cast<std::uint8_t>(rounded | (bits_as<std::uint32_t>(value) >> 24 & 0x80));
+}
+
 /// `dtype` is a floating-point type and `Real` is float or double. Offsets count elements.
 template <class Real>
 ATTNKIT_HOST_DEVICE Real read_real(const void* data, DType dtype, std::int64_t offset) {
   switch (dtype) {
+    case DType::kFloat8E4M3:
+      return from_float8(static_cast<const std::uint8_t*>(data)[offset]);
     case DType::kFloat16:
       return from_float16(static_cast<const std::uint16_t*>(data)[offset]);
     case DType::kBFloat16:
@@ -80,6 +106,9 @@ ATTNKIT_HOST_DEVICE Real read_real(const void* data, DType dtype, std::int64_t o
 template <class Real>
 ATTNKIT_HOST_DEVICE void write_real(void* data, DType dtype, std::int64_t offset, Real value) {
   switch (dtype) {
+    case DType::kFloat8E4M3:
+      static_cast<std::uint8_t*>(data)[offset] = to_float8(static_cast<float>(value));
+      break;
     case DType::kFloat16:
       static_cast<std::uint16_t*>(data)[offset] = to_float16(static_cast<float>(value));
       break;

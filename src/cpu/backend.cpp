@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "attnkit/error.h"
 #include "core/mask_lowering.h"
 #include "cpu/instruction_set.h"
 #include "cpu/operations.h"
@@ -46,6 +47,16 @@ class CpuBackend final : public Backend {
     fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context);
     fill_unused_tokens(arrays.dk, problem.packing->cu_seqlens_k, 0, context);
     fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context);
+  }
+
+  void attention_with_cache(const CacheProblem& /*problem*/, const ForwardArrays& /*arrays*/,
+                            const Context& /*context*/) const override {
+    throw Unsupported("the CPU has no kernel for a KV cache");
+  }
+
+  [[nodiscard]] std::string explain(const CacheProblem& /*problem*/,
+                                    const Context& /*context*/) const override {
+    return "unsupported: the CPU has no kernel for a KV cache";
   }
 
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {

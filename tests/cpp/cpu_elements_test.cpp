@@ -31,5 +31,27 @@ void check_format(int mantissa_bits, float (*widen)(std::uint16_t),
 TEST(Elements, Float16) { check_format(10, from_float16, to_float16); }
 TEST(Elements, BFloat16) { check_format(7, from_bfloat16, to_bfloat16); }
 
+TEST(Elements, Float8) {
+  const auto value_of = [](int bits) {
+    return std::ldexp(static_cast<float>(bits % 8 + (bits >= 8 ? 8 : 0)),
+                      std::max(bits / 8, 1) - 10);
+  };
+  for (int bits = 0; bits < 0x7E; ++bits) {
+    const float midpoint = (value_of(bits) + value_of(bits + 1)) / 2;
+    ASSERT_EQ(from_float8(bits), value_of(bits));
+    ASSERT_EQ(from_float8(bits | 0x80), -value_of(bits));
+    ASSERT_EQ(to_float8(-value_of(bits)), bits | 0x80);
+    ASSERT_EQ(to_float8(std::nextafter(midpoint, 0.0F)), bits);
+    ASSERT_EQ(to_float8(midpoint), bits + bits % 2);
+    ASSERT_EQ(to_float8(std::nextafter(midpoint, INFINITY)), bits + 1);
+  }
+  for (const float large : {448.0F, 465.0F, 1e30F, INFINITY}) {
+    EXPECT_EQ(from_float8(to_float8(large)), 448);
+    EXPECT_EQ(from_float8(to_float8(-large)), -448);
+  }
+  EXPECT_EQ(to_float8(bits_as<float>(0x7F800001)), 0x7F);
+  EXPECT_TRUE(std::isnan(from_float8(0x7F)) && std::isnan(from_float8(0xFF)));
+}
+
 }  // namespace
 }  // namespace attnkit
