@@ -15,7 +15,7 @@ from bench.suites import SUITES
 from bench.table import markdown, summary
 
 PEERS = ("cudnn", "flash", "fa3", "flex", "sdpa")
-DEFAULT_SUITES = {"cuda": ["dense"], "cpu": ["dense", "masks"]}
+DEFAULT_SUITES = {"cuda": ["dense"], "cpu": ["dense", "masks", "decode"]}
 DEFAULT_DTYPES = {"cuda": ["bf16"], "cpu": ["fp32", "bf16"]}
 DEFAULT_OUT = Path(__file__).with_name("results")
 
@@ -35,7 +35,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--device", choices=["auto", "cuda", "cpu"], default="auto", help="default: a GPU if any")
-    add("--suites", nargs="+", choices=[*SUITES, "all"], help="default: dense; on a CPU, masks too")
+    add(
+        "--suites",
+        nargs="+",
+        choices=[*SUITES, "all"],
+        help="default: dense; on a CPU, masks and decode too",
+    )
     add("--filter", type=_regex, default="", metavar="REGEX", help="e.g. 's4096 .* d128 causal'")
     add("--peers", nargs="+", choices=[*PEERS, "none"], default=PEERS, help="default: all")
     add("--passes", nargs="+", choices=["fwd", "bwd"], default=["fwd", "bwd"], help="default: both")

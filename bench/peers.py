@@ -40,18 +40,18 @@ def masked_sdpa(visible: Visible, shape: Shape, dtype: torch.dtype) -> Attend:
     return sdpa(bias=torch.zeros(hidden.shape, dtype=dtype).masked_fill(hidden, -torch.inf))
 
 
-def _flash_attention_3() -> ModuleType:
+def flash_attention_3() -> ModuleType:
     return importlib.import_module("flash_attn_interface")
 
 
 def fa3(causal: bool, window_size: tuple[int, int] = (-1, -1)) -> Attend:
-    function = _flash_attention_3().flash_attn_func
+    function = flash_attention_3().flash_attn_func
     return lambda q, k, v: function(q, k, v, causal=causal, window_size=window_size)
 
 
 def fa3_packed(offsets: list[int], device: torch.device) -> Attend:
     """Causal attention within each of the sequences that a batch of one holds."""
-    function = _flash_attention_3().flash_attn_varlen_func
+    function = flash_attention_3().flash_attn_varlen_func
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
     longest = max(end - start for start, end in pairwise(offsets))
     return on_packed_tokens(

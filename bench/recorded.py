@@ -19,6 +19,10 @@ class RecordedRates:
         # What follows a comma says how attnkit is called, which is nothing to a peer.
         problem = row.case.partition(",")[0]
         rates = self._data["rates"].get(f"{row.suite} {problem} {row.stage}")
-        if rates and (row.dtype, row.unit) == (self._data["dtype"], self._data["unit"]):
+        if (
+            rates
+            and row.dtype == self._data["dtype"]
+            and row.unit == self._data["units"][row.suite]
+        ):
             row.recorded_peer = max(rates, key=rates.get)
             row.recorded_rate = rates[row.recorded_peer]

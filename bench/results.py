@@ -11,9 +11,9 @@ from typing import Literal
 OURS = "attnkit"
 
 Status = Literal["ok", "mismatch", "failed", "unsupported", "not installed"]
-Unit = Literal["TFLOP/s", "GFLOP/s", "us"]
+Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us"]
 
-_OPERATIONS_PER_MS = {"TFLOP/s": 1e9, "GFLOP/s": 1e6}
+_OPERATIONS_PER_MS = {"TFLOP/s": 1e9, "GFLOP/s": 1e6, "GB/s": 1e6}
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Measurement:
     detail: str = ""
     errors: dict[str, float] = field(default_factory=dict)
     rounds_ms: list[float] = field(default_factory=list)
+    form: str = ""  # how it was called, if several ways were tried
+    operations: float | None = None  # if its work is not the row's
 
     @property
     def ms(self) -> float | None:
@@ -37,7 +39,7 @@ class Row:
     dtype: str
     stage: str  # "fwd" or "bwd", or the clock that timed a row without passes
     unit: Unit
-    operations: float = 0.0
+    operations: float = 0.0  # bytes, for a rate in GB/s
     measurements: dict[str, Measurement] = field(default_factory=dict)
     recorded_rate: float | None = None
     recorded_peer: str | None = None
@@ -47,9 +49,10 @@ class Row:
         ms = self.measurements[name].ms if name in self.measurements else None
         if ms is None:
             return None
-        return (
-            ms * 1e3 if self.unit == "us" else self.operations / ms / _OPERATIONS_PER_MS[self.unit]
-        )
+        if self.unit == "us":
+            return ms * 1e3
+        operations = self.measurements[name].operations or self.operations
+        return operations / ms / _OPERATIONS_PER_MS[self.unit]
 
     def speedup(self) -> float | None:
         """Our speed over that of the fastest other implementation in the same run."""

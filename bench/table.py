@@ -122,7 +122,14 @@ def _remarks(rows: list[Row]) -> str:
         for name, measurement in row.measurements.items()
         if measurement.status != "ok"
     )
-    return "\n".join(
+    faults = [
         f"- {name}, {status} on {count} row(s): {detail}"
         for (name, status, detail), count in counts.items()
-    )
+    ]
+    forms = [
+        f"- {name} on {row.case}: {measurement.form}"
+        for row in rows
+        for name, measurement in row.measurements.items()
+        if measurement.form
+    ]
+    return "\n".join(faults + forms)

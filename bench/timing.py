@@ -4,6 +4,8 @@ import importlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 
@@ -17,6 +19,7 @@ CPU_TIMED_MS = 150
 HOST_CALLS = 50
 
 Call = Callable[[], object]
+Result = TypeVar("Result")
 
 
 def describe_method(settings: Settings) -> str:
@@ -28,9 +31,9 @@ def describe_method(settings: Settings) -> str:
     )
     return (
         f"Each time is the median of {settings.rounds} interleaved round(s) of {one_round}, with a "
-        f"{PAUSE_S} s pause before each. Every implementation reads the same random normal "
-        "[batch, seq, heads, dim] tensors. Rates count visible pairs only. The backward is timed "
-        "alone, through autograd, and counts 2.5 times the forward."
+        f"{PAUSE_S} s pause before each. Unless a suite says otherwise, every implementation "
+        "reads the same random normal [batch, seq, heads, dim] tensors. FLOP/s count visible pairs "
+        "only. The backward is timed alone, through autograd, and counts 2.5 times the forward."
     )
 
 
@@ -51,6 +54,12 @@ def interleaved_rounds(calls: Mapping[str, Call], settings: Settings) -> dict[st
     return rounds
 
 
+def fastest(calls: Mapping[str, Call], settings: Settings) -> str:
+    """The winner of one round without pauses: enough to choose by, and not reported."""
+    time_once = _gpu_ms if settings.on_gpu else _cpu_ms
+    return min(calls, key=lambda name: time_once(calls[name]))
+
+
 def host_ms(call: Call, device: torch.device) -> float:
     """How long `call` keeps the host busy, when no earlier GPU work holds it up."""
     times = []
@@ -60,12 +69,39 @@ def host_ms(call: Call, device: torch.device) -> float:
     return statistics.median(times)
 
 
-def captured(call: Call) -> Call:
+@dataclass(frozen=True)
+class _Replay(Generic[Result]):
+    graph: torch.cuda.CUDAGraph
+    result: Result
+    source: Call  # owns the arrays that the graph reads
+
+    def __call__(self) -> Result:
+        self.graph.replay()
+        return self.result
+
+
+def captured(call: Callable[[], Result]) -> Callable[[], Result]:
     """Replays the GPU work of `call` from a CUDA graph, without its host time."""
+    try:
+        return _capture(call)
+    except Exception:
+        # A broken capture leaves PyTorch's random generator unusable until another one ends.
+        _capture(lambda: torch.zeros(1, device="cuda"))
+        raise
+
+
+def _capture(call: Callable[[], Result]) -> _Replay[Result]:
+    # torch.cuda.graph would stay on its own stream after a broken capture.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            result = call()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return _Replay(graph, result, call)
 
 
 def _gpu_ms(call: Call) -> float:

@@ -2,26 +2,30 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 import attnkit
-from bench import cli, patterns, peers, timing
+from bench import cli, decode_peers, patterns, peers, timing
 from bench.attention_case import AttentionCase, Contest
+from bench.cache_case import BASELINE, DecodeCase, VariantsCase
+from bench.cache_step import Step, StepInputs
 from bench.case import Settings, Suite
 from bench.problem import Problem, Shape, causal
 from bench.recorded import RecordedRates
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
-from bench.suites import SUITES, dense, deterministic, masks, modifiers, planning
+from bench.suites import SUITES, cache, decode, dense, deterministic, masks, modifiers, planning
 from bench.table import markdown
 
 CPU = torch.device("cpu")
 SETTINGS = Settings(CPU, dtypes=["fp32"], passes=["fwd", "bwd"], peers=cli.PEERS, rounds=2)
 SMALL = Shape(2, 96, 96, 4, 2, 16)
 ONE_SEQUENCE = Shape(1, 512, 512, 2, 1, 16)
+SMALL_STEP = Step.decoding(3, 75, heads=6, kv_heads=2, dim=64)
 SMALL_PATTERNS = [
     patterns.image_block(Shape(1, 256, 512, 2, 1, 16), range(40, 170), CPU),
     patterns.window(ONE_SEQUENCE, keys=3),
@@ -213,3 +217,78 @@ def test_planning_plans_afresh_on_every_timed_call(monkeypatch):
     host = measure(planning.PlanningCase(SMALL_PATTERNS[0]))["host"][OURS]
     assert (host.status, len(host.rounds_ms)) == ("ok", SETTINGS.rounds)
     assert len(plans) == 1 + 3 * SETTINGS.rounds
+
+
+def test_byte_counts_reproduce_the_recorded_decode_rates():
+    recorded_ms = [0.02307, 0.1882, 0.1012, 0.6884]
+    for step, ms in zip(decode.GPU_GRID, recorded_ms, strict=True):
+        timed = {OURS: Measurement(rounds_ms=[ms])}
+        row = Row(
+            "decode", str(step), "bf16", "fwd", "GB/s", step.cache_bytes(torch.bfloat16), timed
+        )
+        RecordedRates().annotate(row)
+        assert row.speedup_over_recorded() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_peer_is_timed_in_its_fastest_right_form(monkeypatch):
+    def forms(inputs):
+        slow, quick = decode_peers.sdpa(inputs).values()
+        costs.update({slow: 2.0, quick: 1.0})
+        return {"wrong": lambda: 2 * quick(), "raises": lambda: 1 / 0, "slow": slow, "quick": quick}
+
+    costs = {}
+    monkeypatch.setattr(timing, "_cpu_ms", lambda call: costs.get(call, 0.5))
+    others = {"sdpa": forms, "flash": lambda _: {"raises": lambda: 1 / 0}, "fa3": lambda _: 1 / 0}
+    row = measure(DecodeCase(SMALL_STEP, others))["fwd"]
+    assert [m.status for m in row.values()] == ["ok", "ok", "failed", "failed"]
+    assert (row["sdpa"].form, row["sdpa"].ms) == ("quick (2 of 4 forms ran)", 1.0)
+
+
+@pytest.mark.parametrize("factor", [0.9, torch.nan])
+def test_one_wrong_head_of_a_decode_step_is_caught(factor, monkeypatch):
+    def spoiled(inputs, attend=StepInputs.attend):
+        out = attend(inputs)
+        out[1, 0, 4] *= factor
+        return out
+
+    monkeypatch.setattr(StepInputs, "attend", spoiled)
+    ours = measure(DecodeCase(SMALL_STEP, {}))["fwd"][OURS]
+    assert (ours.status, ours.ms) == ("mismatch", None)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_cache_variant_passes_its_own_check(device):
+    step = SMALL_STEP
+    variants = cache.paged(step) | cache.fp8(step) | cache.features(step) | cache.mixed(step, 20)
+    cases = [VariantsCase(step, variants), cache.uneven_case(step, shortest=3, longest=300)]
+    settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
+    rows = [row for case in cases for row in case.measure("cache", settings)]
+    assert len(rows) == len(variants) + 1
+    assert {(m.status, m.detail) for row in rows for m in row.measurements.values()} == {("ok", "")}
+
+
+def test_an_fp8_cache_counts_half_the_bytes_and_is_compared_by_time(monkeypatch):
+    monkeypatch.setattr(timing, "_cpu_ms", lambda call: 1.0)
+    case = VariantsCase(SMALL_STEP, cache.fp8(SMALL_STEP))
+    (row,) = case.measure("cache", replace(SETTINGS, dtypes=["fp32", "bf16"]))
+    assert row.figure(BASELINE) == 2 * row.figure(OURS)
+    assert row.speedup() == 1
+
+
+def test_the_uneven_batch_has_the_total_of_its_baseline():
+    case = cache.SUITE.cases(replace(SETTINGS, device=torch.device("cuda")))[-1]
+    (uneven,) = case.variants.values()
+    assert (min(uneven.lengths), max(uneven.lengths)) == (100, 100_000)
+    assert len(set(case.baseline.lengths)) == 1
+    assert sum(uneven.lengths) == sum(case.baseline.lengths)
+
+
+@pytest.mark.gpu
+def test_the_gpu_is_usable_after_a_broken_capture():
+    x = torch.ones(4, device="cuda")
+    with pytest.raises(RuntimeError):
+        timing.captured(lambda: x.sum().item())
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    doubled = timing.captured(lambda: 2 * x)
+    x.normal_()
+    assert doubled().equal(2 * x)
