@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attnkit/attention.h"
+#include "attnkit/cache.h"
 #include "attnkit/context.h"
 #include "attnkit/error.h"
 #include "attnkit/mask.h"

@@ -28,14 +28,15 @@ class Mask {
       kDocuments,
       kBlocks,
       kBoth,
-      kEither
+      kEither,
+      kTree
     };
 
     Kind kind = Kind::kWindow;
     std::optional<std::int64_t> left{}, right{};    ///< kWindow
     Alignment alignment = Alignment::kBottomRight;  ///< kWindow
     OptionalTensor start{};                         ///< kRanges; absent means 0
-    OptionalTensor values{};      ///< range ends, prefix lengths, document ids or visible blocks
+    OptionalTensor values{};      ///< range ends, prefix lengths, document ids or booleans
     std::int64_t block_size = 1;  ///< kBlocks
   };
 
@@ -59,6 +60,9 @@ class Mask {
   static Mask blocks(const TensorView& visible, std::int64_t block_size);
   /// `visible[b, h, i, j]`, broadcasting.
   static Mask dense(const TensorView& visible);
+  /// Every key before the last Sq and, of those, number `n` if `visible[b, h, i, n]`, which
+  /// broadcasts to [B, H, T, T] for any T >= Sq. It suits a tree of draft tokens.
+  static Mask tree(const TensorView& visible);
 
   friend Mask operator&(const Mask& a, const Mask& b);
   friend Mask operator|(const Mask& a, const Mask& b);

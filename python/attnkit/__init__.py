@@ -2,6 +2,7 @@
 
 from attnkit import compat, masks
 from attnkit._attention import attention, attention_backward, explain
+from attnkit._cache import attention_with_cache, explain_with_cache
 from attnkit._merge import merge
 from attnkit._threads import get_num_threads, set_num_threads
 
@@ -10,8 +11,10 @@ __version__ = "0.1.0"
 __all__ = [
     "attention",
     "attention_backward",
+    "attention_with_cache",
     "compat",
     "explain",
+    "explain_with_cache",
     "get_num_threads",
     "masks",
     "merge",

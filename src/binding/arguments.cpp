@@ -35,6 +35,7 @@ std::string name_of(DLDataType dtype) {
   const int bits = dtype.bits;
   if (dtype.code == kDLInt) return text("int", bits);
   if (dtype.code == kDLUInt) return text("uint", bits);
+  if (bits == 8) return "another 8-bit float";
   return text(dtype.code == kDLComplex ? "complex" : "float", bits);
 }
 
@@ -46,10 +47,11 @@ DType dtype_of(std::string_view name, DLDataType dtype) {
   if (is(kDLFloat, 64)) return DType::kFloat64;
   if (is(kDLInt, 32)) return DType::kInt32;
   if (is(kDLInt, 64)) return DType::kInt64;
+  if (is(kDLFloat8_e4m3fn, 8)) return DType::kFloat8E4M3;
   if (is(kDLBool, 8)) return DType::kBool;
   refuse<TypeError>(name,
                     "dtype float16, bfloat16, float32 or float64 for values, int32 or int64 for "
-                    "indices, or bool for a mask",
+                    "indices, bool for a mask, or float8_e4m3fn for a KV cache",
                     name_of(dtype));
 }
 
@@ -133,6 +135,13 @@ OptionalTensor Arguments::optional_tensor(std::string_view name) {
   return tensor(name);
 }
 
+CacheScale Arguments::cache_scale(std::string_view name) {
+  if (skip_none()) return {};
+  const int kind = values_.empty() ? kTVMFFINone : values_.front().type_index;
+  if (kind == kTVMFFITensor || kind == kTVMFFIDataType) return {.per_head = tensor(name)};
+  return {.factor = number(name)};
+}
+
 Mask Arguments::mask_leaf(Kind kind) {
   switch (kind) {
     case Kind::kWindow: {
@@ -154,6 +163,8 @@ Mask Arguments::mask_leaf(Kind kind) {
       const TensorView visible = tensor("mask");
       return Mask::blocks(visible, integer("mask block_size"));
     }
+    case Kind::kTree:
+      return Mask::tree(tensor("mask tree"));
     default:
       refuse("mask", "a well-formed expression", text("node kind ", static_cast<int>(kind)));
   }

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "attnkit/cache.h"
 #include "attnkit/mask.h"
 #include "attnkit/tensor.h"
 
@@ -21,12 +22,14 @@ class Arguments {
   bool flag(std::string_view name);
   std::int64_t integer(std::string_view name);
   double number(std::string_view name);
-  /// A dtype before the array replaces its own: that is how NumPy's bfloat16 crosses DLPack.
+  /// A dtype before the array replaces its own: that is how ml_dtypes' types cross DLPack.
   TensorView tensor(std::string_view name);
 
   std::optional<std::int64_t> optional_integer(std::string_view name);
   std::optional<double> optional_number(std::string_view name);
   OptionalTensor optional_tensor(std::string_view name);
+  /// None, a number or an array.
+  CacheScale cache_scale(std::string_view name);
 
   /// All that remains: a postfix expression of node kinds, each followed by its own arguments.
   Mask mask();

@@ -3,50 +3,10 @@
 #include "core/describe.h"
 #include "core/dispatch.h"
 #include "core/index_checks.h"
+#include "core/row_arrays.h"
 
 namespace attnkit {
 namespace {
-
-enum class Access : std::uint8_t { kRead, kWrite };
-
-/// Checks arrays that hold one value, or one vector, for each query row.
-class RowArrays {
- public:
-  RowArrays(const AttentionInputs& inputs, const AttentionProblem& problem)
-      : q_("q", inputs.q),
-        out_shape_(inputs.q.shape),
-        lse_dtype_(problem.fp64_arithmetic ? DType::kFloat64 : DType::kFloat32) {
-    out_shape_[inputs.q.rank - 1] = problem.v_dim();
-  }
-
-  [[nodiscard]] TensorView like_out(std::string_view name, const TensorView& view,
-                                    Access access) const {
-    const Argument array(name, view);
-    array.expect_dtype_of(q_);
-    check(array, q_.view().rank, access);
-    return with_rank(view, 4);
-  }
-
-  [[nodiscard]] OptionalTensor like_lse(std::string_view name, const OptionalTensor& view,
-                                        Access access) const {
-    if (!view) return std::nullopt;
-    const Argument array(name, *view);
-    array.expect_dtype(lse_dtype_);
-    check(array, q_.view().rank - 1, access);
-    return with_rank(*view, 3);
-  }
-
- private:
-  void check(const Argument& array, int rank, Access access) const {
-    array.expect_device_of(q_);
-    array.expect_shape(Extents(out_shape_).first(rank));
-    if (access == Access::kWrite) array.expect_writable();
-  }
-
-  Argument q_;
-  std::array<std::int64_t, TensorView::kMaxRank> out_shape_;
-  DType lse_dtype_;
-};
 
 TensorView gradient_of(const Argument& input, const Argument& gradient) {
   gradient.expect_like(input);
@@ -78,9 +38,7 @@ const Backend& checked_backend(const AttentionProblem& problem, const Context& c
 void attention(const AttentionInputs& inputs, const AttentionResults& results,
                const AttentionOptions& options, const Context& context) {
   const AttentionProblem problem = describe(inputs, options);
-  const RowArrays rows(inputs, problem);
-  const ForwardArrays arrays{rows.like_out("out", results.out, Access::kWrite),
-                             rows.like_lse("lse", results.lse, Access::kWrite)};
+  const ForwardArrays arrays = RowArrays(inputs.q, problem).results(results);
   checked_backend(problem, context).attention(problem, arrays, context);
 }
 
@@ -89,7 +47,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
                         const AttentionOptions& options, const Context& context) {
   const AttentionProblem problem = describe(inputs, options);
   if (!results.lse) refuse("lse", "the array that attention wrote", "none");
-  const RowArrays rows(inputs, problem);
+  const RowArrays rows(inputs.q, problem);
   BackwardArrays arrays;
   arrays.out = rows.like_out("out", results.out, Access::kRead);
   arrays.lse = *rows.like_lse("lse", results.lse, Access::kRead);

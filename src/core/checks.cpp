@@ -21,6 +21,8 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
       return stream << "int64";
     case DType::kBool:
       return stream << "bool";
+    case DType::kFloat8E4M3:
+      return stream << "float8_e4m3fn";
   }
   return stream << "an unknown dtype";
 }

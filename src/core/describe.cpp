@@ -3,34 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/layout.h"
+
 namespace attnkit {
 namespace {
-
-// Counted from the last axis, so that they hold with and without a batch axis.
-constexpr int kDimAxis = 1, kHeadAxis = 2, kSeqAxis = 3, kBatchAxis = 4;
-
-std::int64_t extent(const Argument& array, int axis) {
-  return array.view().shape[array.view().rank - axis];
-}
-
-void expect_layout(const Argument& array, bool packed) {
-  if (array.view().rank != (packed ? 3 : 4)) {
-    array.refuse_shape(packed ? "3 axes [tokens, heads, dim] with cu_seqlens_q"
-                              : "4 axes [batch, seq, heads, dim]");
-  }
-  for (const std::int64_t length : shape_of(array.view())) {
-    if (length > kMaxLength) array.refuse_shape(text("no extent above ", kMaxLength));
-  }
-  if (extent(array, kHeadAxis) == 0) array.refuse_shape("at least one head");
-  if (extent(array, kDimAxis) == 0) array.refuse_shape("a head dimension of at least 1");
-}
-
-void expect_same(std::string_view what, int axis, const Argument& array, const Argument& other) {
-  if (extent(array, axis) != extent(other, axis)) {
-    refuse(array.name(), text(what, " ", extent(other, axis), " like ", other.name()),
-           text(extent(array, axis), " in shape ", shape_of(array.view())));
-  }
-}
 
 void check_inputs(const Argument& q, const Argument& k, const Argument& v, bool packed) {
   q.expect_floats();
@@ -40,13 +16,7 @@ void check_inputs(const Argument& q, const Argument& k, const Argument& v, bool 
     expect_layout(*array, packed);
     if (!packed) expect_same("batch size", kBatchAxis, *array, q);
   }
-  expect_same("head dimension", kDimAxis, k, q);
-  expect_same("length", kSeqAxis, v, k);
-  expect_same("head count", kHeadAxis, v, k);
-  if (extent(q, kHeadAxis) % extent(k, kHeadAxis) != 0) {
-    refuse("q", text("a multiple of the ", extent(k, kHeadAxis), " heads of k"),
-           text(extent(q, kHeadAxis), " heads"));
-  }
+  expect_heads_and_keys_agree(q, k, v);
 }
 
 Packing describe_packing(const AttentionOptions& options, const Argument& q) {
@@ -62,13 +32,6 @@ Packing describe_packing(const AttentionOptions& options, const Argument& q) {
   }
   expect_same("length", 1, of_k, of_q);
   return {of_q.view(), of_k.view()};
-}
-
-Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view) {
-  const Argument array(name, view);
-  array.expect_floats();
-  array.expect_device_of(q);
-  return array;
 }
 
 void describe_scores(const AttentionOptions& options, const Argument& q,
@@ -87,7 +50,8 @@ void describe_scores(const AttentionOptions& options, const Argument& q,
             .broadcast_to({problem.sequences(), problem.heads()}, "[batch, heads]");
   }
   if (options.bias) {
-    problem.bias = describe_score_grid(floats_beside(q, "bias", *options.bias), 1, problem);
+    problem.bias =
+        describe_score_grid(floats_beside(q, "bias", *options.bias), 1, Keys::kGiven, problem);
   }
   if (options.sinks) {
     const Argument sinks = floats_beside(q, "sinks", *options.sinks);
@@ -114,19 +78,33 @@ Dropout describe_dropout(const AttentionOptions& options, const Argument& q) {
 
 }  // namespace
 
-TensorView describe_score_grid(const Argument& grid, std::int64_t block_size,
+Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view) {
+  const Argument array(name, view);
+  array.expect_floats();
+  array.expect_device_of(q);
+  return array;
+}
+
+Argument indices_beside(const Argument& q, std::string_view name, const TensorView& view) {
+  const Argument array(name, view);
+  array.expect_indices();
+  array.expect_device_of(q);
+  return array;
+}
+
+TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Keys keys,
                                AttentionProblem& problem) {
   std::int64_t rows = ceil_div(std::int64_t{problem.q_len()}, block_size);
   std::int64_t columns = ceil_div(std::int64_t{problem.k_len()}, block_size);
+  const TensorView padded = with_rank(grid.view(), 4);
+  if (problem.packing || keys == Keys::kCached) columns = padded.shape[3];
   if (problem.packing) {
     const auto limit = [&](int& length, std::int64_t blocks) {
       if (blocks == 1) return;
       const std::int64_t covered = std::min<std::int64_t>(blocks, kMaxLength) * block_size;
       length = static_cast<int>(std::min<std::int64_t>(length, covered));
     };
-    const TensorView padded = with_rank(grid.view(), 4);
     rows = padded.shape[2];
-    columns = padded.shape[3];
     limit(problem.packing->max_q_len, rows);
     limit(problem.packing->max_k_len, columns);
   }
@@ -142,13 +120,18 @@ AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions&
     refuse("cu_seqlens_q", "offsets to go with cu_seqlens_k", "none");
   }
   check_inputs(q, k, v, packed);
+  return describe_options(inputs, options, Keys::kGiven);
+}
 
+AttentionProblem describe_options(const AttentionInputs& inputs, const AttentionOptions& options,
+                                  Keys keys) {
+  const Argument q("q", inputs.q);
   AttentionProblem problem;
   problem.q = with_rank(inputs.q, 4);
   problem.k = with_rank(inputs.k, 4);
   problem.v = with_rank(inputs.v, 4);
-  if (packed) problem.packing = describe_packing(options, q);
-  describe_mask(options.mask, options.causal, problem);
+  if (options.cu_seqlens_q) problem.packing = describe_packing(options, q);
+  describe_mask(options.mask, options.causal, keys, problem);
   describe_scores(options, q, problem);
   problem.dropout = describe_dropout(options, q);
   problem.mask_plan = options.mask_plan;

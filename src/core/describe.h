@@ -2,19 +2,32 @@
 #pragma once
 
 #include "attnkit/attention.h"
+#include "core/cache_problem.h"
 #include "core/checks.h"
 #include "core/problem.h"
 
 namespace attnkit {
 
+/// Cached keys have a length for each sequence, of which the shape of `k` is only the limit.
+enum class Keys : std::uint8_t { kGiven, kCached };
+
 AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options);
+CacheProblem describe(const CacheInputs& inputs, const KvCache& cache, const CacheOptions& options);
+
+/// The part of `describe` that follows the checks of q, k and v.
+AttentionProblem describe_options(const AttentionInputs& inputs, const AttentionOptions& options,
+                                  Keys keys);
 
 /// Sets `problem.band` and `problem.mask`. The problem already has its arrays and packing.
-void describe_mask(const Mask& mask, bool causal, AttentionProblem& problem);
+void describe_mask(const Mask& mask, bool causal, Keys keys, AttentionProblem& problem);
 
 /// An array with one value for each block of scores, as [sequences, heads, rows, columns].
-/// When sequences are packed, its extents limit their lengths.
-TensorView describe_score_grid(const Argument& grid, std::int64_t block_size,
+/// Where sequences differ in length, its extents limit their lengths.
+TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Keys keys,
                                AttentionProblem& problem);
+
+/// These check an array's kind of dtype, and that it is on the device of `q`.
+Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view);
+Argument indices_beside(const Argument& q, std::string_view name, const TensorView& view);
 
 }  // namespace attnkit

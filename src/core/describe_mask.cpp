@@ -25,7 +25,8 @@ Expression last_operand(Expression nodes) {
 
 class MaskDescriber {
  public:
-  explicit MaskDescriber(AttentionProblem& problem) : problem_(problem), q_("q", problem.q) {}
+  MaskDescriber(Keys keys, AttentionProblem& problem)
+      : keys_(keys), problem_(problem), q_("q", problem.q) {}
 
   void intersect(Expression expression) {
     const Node& root = expression.back();
@@ -44,10 +45,11 @@ class MaskDescriber {
   }
 
  private:
-  /// Packed sequences each have their own distance between the two alignments.
+  /// Packed and cached sequences each have their own distance between the two alignments.
   [[nodiscard]] bool folds_into_band(const Node& node) const {
+    const bool lengths_vary = problem_.packing || keys_ == Keys::kCached;
     return node.kind == Kind::kWindow &&
-           (node.alignment == Alignment::kBottomRight || !problem_.packing);
+           (node.alignment == Alignment::kBottomRight || !lengths_vary);
   }
 
   void narrow_band(const Node& window) {
@@ -71,17 +73,21 @@ class MaskDescriber {
       node.values =
           indices("mask lengths", *node.values).broadcast_to({problem_.sequences()}, "[batch]");
     } else if (node.kind == Kind::kBlocks) {
-      const Argument visible("mask", *node.values);
-      visible.expect_dtype(DType::kBool);
-      visible.expect_device_of(q_);
-      node.values = describe_score_grid(visible, node.block_size, problem_);
+      node.values =
+          describe_score_grid(booleans("mask", *node.values), node.block_size, keys_, problem_);
+    } else if (node.kind == Kind::kTree) {
+      node.values = per_query_pair(booleans("mask tree", *node.values));
     }
     return node;
   }
 
   [[nodiscard]] Argument indices(std::string_view name, const TensorView& view) const {
+    return indices_beside(q_, name, view);
+  }
+
+  [[nodiscard]] Argument booleans(std::string_view name, const TensorView& view) const {
     const Argument array(name, view);
-    array.expect_indices();
+    array.expect_dtype(DType::kBool);
     array.expect_device_of(q_);
     return array;
   }
@@ -108,24 +114,44 @@ class MaskDescriber {
   }
 
   [[nodiscard]] TensorView per_key(const Argument& array) const {
+    if (keys_ == Keys::kCached && problem_.packing) {
+      refuse(array.name(), "no documents mask on a cache with cu_seqlens_q (use masks.ranges)",
+             "both");
+    }
     const int batch = problem_.batch(), keys = problem_.k_len();
     if (!covers(array.view(), 2, keys)) {
-      array.refuse_shape(problem_.packing ? text("shape [key tokens] = [", keys, "]")
-                                          : text("one value for each key, in shape [", keys,
-                                                 "] or [", batch, ", ", keys, "]"));
+      array.refuse_shape(problem_.packing
+                             ? text("shape [key tokens] = [", keys, "]")
+                             : text("one value for each ", keys_ == Keys::kCached ? "slot" : "key",
+                                    ", in shape [", keys, "] or [", batch, ", ", keys, "]"));
     }
     return array.broadcast_to({batch, keys}, "[batch, keys]");
   }
 
+  /// When sequences are packed, its size limits their queries.
+  TensorView per_query_pair(const Argument& array) {
+    const TensorView padded = with_rank(array.view(), 4);
+    const std::int64_t size = padded.shape[padded.shape[2] == 1 ? 3 : 2];
+    if (size != 1 && problem_.packing) {
+      int& limit = problem_.packing->max_q_len;
+      limit = static_cast<int>(std::min<std::int64_t>(limit, size));
+    } else if (size != 1 && size < problem_.q_len()) {
+      array.refuse_shape(text("a row and a column for each of the ", problem_.q_len(), " queries"));
+    }
+    return array.broadcast_to({problem_.sequences(), problem_.heads(), size, size},
+                              "[batch, heads, queries, queries]");
+  }
+
+  Keys keys_;
   AttentionProblem& problem_;
   Argument q_;
 };
 
 }  // namespace
 
-void describe_mask(const Mask& mask, bool causal, AttentionProblem& problem) {
+void describe_mask(const Mask& mask, bool causal, Keys keys, AttentionProblem& problem) {
   if (causal) problem.band.high = 0;
-  if (!mask.nodes().empty()) MaskDescriber(problem).intersect(mask.nodes());
+  if (!mask.nodes().empty()) MaskDescriber(keys, problem).intersect(mask.nodes());
 }
 
 }  // namespace attnkit

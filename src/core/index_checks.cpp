@@ -10,7 +10,8 @@ namespace {
 
 using Indices = std::vector<std::int64_t>;
 
-bool asked_to_check() {
+bool should_check(Device device) {
+  if (device.kind == Device::Kind::kCpu) return true;
   const char* setting = std::getenv("ATTNKIT_CHECK");
   return setting != nullptr && std::string_view(setting) == "1";
 }
@@ -55,12 +56,44 @@ Indices row_bounds(const TensorView& ids) {
   return bounds;
 }
 
+void check_length(const CacheProblem& problem, int sequence, std::int64_t length, int added) {
+  if (length >= 0 && length <= problem.max_k_len - added) return;
+  const std::string got = text(length, " in sequence ", sequence);
+  if (length < 0) refuse("cache_lens", "lengths of at least 0", got);
+  const int capacity = problem.attention.k_len();
+  const std::string total = added > 0 ? text(got, " with ", added, " to append") : got;
+  if (length > capacity - added) {
+    refuse("cache_lens", text("lengths within the cache's capacity of ", capacity), total);
+  }
+  refuse("cache_lens",
+         text("lengths within the ", problem.max_k_len,
+              " keys that mask covers (masks.tree covers only the last keys of each sequence)"),
+         total);
+}
+
+/// `ids` is the sequence's row of the block table.
+void check_pages(const CacheProblem& problem, int sequence, const std::int64_t* ids, Range keys) {
+  if (keys.size() == 0) return;
+  const std::int64_t pages = problem.cache.k.shape[0], page_size = problem.cache.k.shape[1];
+  for (std::int64_t at = keys.begin / page_size; at * page_size < keys.end; ++at) {
+    if (ids[at] < 0 || ids[at] >= pages) {
+      refuse("block_table", text("page ids from 0 to ", pages - 1),
+             text(ids[at], " at index ", at, " of sequence ", sequence));
+    }
+  }
+}
+
+Range keys_in_band(Band band, const Sequence& sequence) {
+  if (sequence.q_len == 0 || band.low > band.high) return {};
+  return {band.keys_of(sequence, 0).begin, band.keys_of(sequence, sequence.q_len - 1).end};
+}
+
 }  // namespace
 
 void check_index_values(const AttentionProblem& problem, const Backend& backend,
                         const Context& context) {
   if (!problem.packing && problem.mask.empty()) return;
-  if (problem.q.device.kind != Device::Kind::kCpu && !asked_to_check()) return;
+  if (!should_check(problem.q.device)) return;
 
   Indices key_offsets;
   if (const auto& packing = problem.packing) {
@@ -76,6 +109,38 @@ void check_index_values(const AttentionProblem& problem, const Backend& backend,
     if (node.kind != Mask::Node::Kind::kDocuments) continue;
     check_one_run_each(backend.read_indices(*node.values, context),
                        problem.packing ? key_offsets : row_bounds(*node.values));
+  }
+}
+
+void check_index_values(const CacheProblem& problem, const Backend& backend,
+                        const Context& context) {
+  const AttentionProblem& attention = problem.attention;
+  if (!should_check(attention.q.device)) return;
+
+  Indices offsets;
+  if (const auto& packing = attention.packing) {
+    offsets = backend.read_indices(packing->cu_seqlens_q, context);
+    check_offsets("cu_seqlens_q", offsets, attention.q_len(), packing->max_q_len);
+  } else {
+    check_index_values(attention, backend, context);
+  }
+  const Indices lengths = backend.read_indices(problem.cache.lengths, context);
+  const OptionalTensor& table = problem.cache.block_table;
+  const bool checks_pages = table && attention.q.device.kind != Device::Kind::kCpu;
+  const Indices ids = checks_pages ? backend.read_indices(*table, context) : Indices();
+  const int appended = CacheIndex::of(problem).appended;
+
+  for (int index = 0; index < attention.sequences(); ++index) {
+    const int q_len = attention.packing ? static_cast<int>(offsets[index + 1] - offsets[index])
+                                        : attention.q_len();
+    const int added = appended < 0 ? q_len : appended;
+    check_length(problem, index, lengths[index], added);
+    if (!checks_pages) continue;
+    const Sequence sequence{.q_len = q_len, .k_len = static_cast<int>(lengths[index]) + added};
+    const std::int64_t* row = ids.data() + index * table->shape[1];
+    check_pages(problem, index, row, {sequence.k_len - added, sequence.k_len});
+    if (attention.mask.empty())
+      check_pages(problem, index, row, keys_in_band(attention.band, sequence));
   }
 }
 

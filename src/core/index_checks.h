@@ -10,4 +10,8 @@ namespace attnkit {
 void check_index_values(const AttentionProblem& problem, const Backend& backend,
                         const Context& context);
 
+/// On the CPU this leaves page ids to the backend, which knows exactly which pages are seen.
+void check_index_values(const CacheProblem& problem, const Backend& backend,
+                        const Context& context);
+
 }  // namespace attnkit

@@ -65,6 +65,10 @@ Mask Mask::blocks(const TensorView& visible, std::int64_t block_size) {
 
 Mask Mask::dense(const TensorView& visible) { return blocks(visible, 1); }
 
+Mask Mask::tree(const TensorView& visible) {
+  return Mask({Node{.kind = Kind::kTree, .values = visible}});
+}
+
 Mask operator&(const Mask& a, const Mask& b) {
   if (a.nodes_.empty()) return b;
   if (b.nodes_.empty()) return a;

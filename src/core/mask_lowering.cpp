@@ -76,12 +76,14 @@ TableJob job_of(const Mask::Node& node, const Sequences& sequences, int heads) {
     job.kind = MaskLeaf::Kind::kDocuments;
     job.rows = sequences.k_tokens;
     job.sequences = sequences;
-  } else if (node.kind == Kind::kBlocks) {
+  } else if (node.kind == Kind::kBlocks || node.kind == Kind::kTree) {
     job.kind = MaskLeaf::Kind::kBits;
     job.block_size = clamp_index(node.block_size, kMaxLength);
     const int q_len = std::min(sequences.q_tokens, sequences.max_q_len);
     job.rows = extent(&MaskArray::row_stride, ceil_div(q_len, job.block_size));
-    job.keys = std::min(sequences.k_tokens, sequences.max_k_len);
+    job.keys = node.kind == Kind::kTree
+                   ? q_len
+                   : std::min({sequences.k_tokens, sequences.max_k_len, keys_covered(node)});
     job.row_entries = ceil_div(job.keys, kKeysPerWord);
   }
   job.entries = std::int64_t{extent(&MaskArray::sequence_stride, sequences.count)} * job.heads *
@@ -111,6 +113,12 @@ std::size_t bytes_of(const TableJob& job) {
 
 }  // namespace
 
+int keys_covered(const Mask::Node& blocks) {
+  const std::int64_t columns = blocks.values ? blocks.values->shape[3] : 1;
+  if (columns == 1) return kMaxLength;
+  return clamp_index(clamp_index(columns, kMaxLength) * blocks.block_size, kMaxLength);
+}
+
 LoweredMask lower_mask(const AttentionProblem& problem, void* tables) {
   const Sequences sequences = sequences_of(problem);
   LoweredMask lowered;
@@ -134,6 +142,7 @@ LoweredMask lower_mask(const AttentionProblem& problem, void* tables) {
     if (tables != nullptr) job.table = static_cast<std::byte*>(tables) + lowered.bytes;
     lowered.bytes += bytes_of(job);
     *leaf = table_leaf(job);
+    if (node->kind == Kind::kTree) leaf->kind = MaskLeaf::Kind::kTree;
     lowered.varies_by_sequence |= leaf->sequence_stride != 0;
     lowered.varies_by_head |= leaf->head_stride != 0;
     ++leaf;

@@ -115,6 +115,9 @@ struct LoweredMask {
   bool varies_by_sequence = false, varies_by_head = false;
 };
 
+/// How many keys the columns of a described kBlocks node reach.
+int keys_covered(const Mask::Node& blocks);
+
 /// Places the tables from `tables` on, which may be null to learn their size. Touches no array,
 /// so it serves any device.
 LoweredMask lower_mask(const AttentionProblem& problem, void* tables);

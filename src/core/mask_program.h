@@ -49,7 +49,8 @@ struct MaskLeaf {
     kRanges,     ///< a Range for each query token, within [0, kMaxLength]
     kPrefix,     ///< a Range for each sequence; a row also sees the keys up to its own position
     kDocuments,  ///< for each key token, the Range of tokens in its document
-    kBits        ///< `row_words` words for every `rows_per_entry` rows of a sequence
+    kBits,       ///< `row_words` words for every `rows_per_entry` rows of a sequence
+    kTree        ///< as kBits, from the first query's position on; all earlier keys are visible
   };
 
   Kind kind = Kind::kBand;
@@ -60,7 +61,9 @@ struct MaskLeaf {
   std::int64_t sequence_stride = 0, head_stride = 0;
   const void* table = nullptr;
 
-  /// For every kind but kBits.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool has_bit_rows() const { return kind >= Kind::kBits; }
+
+  /// For the kinds without bit rows.
   [[nodiscard]] ATTNKIT_HOST_DEVICE Range keys_of(const Sequence& sequence, int head,
                                                   int row) const {
     if (kind == Kind::kBand) return band.keys_of(sequence, row);
@@ -76,13 +79,20 @@ struct MaskLeaf {
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t bits(const Sequence& sequence, int head, int row,
                                                        int word) const {
-    if (kind != Kind::kBits) return bits_of(keys_of(sequence, head, row), word * kKeysPerWord);
-    return word < row_words ? bit_row(sequence, head, row)[word] : 0;
+    if (!has_bit_rows()) return bits_of(keys_of(sequence, head, row), word * kKeysPerWord);
+    const std::uint32_t* words = bit_row(sequence, head, row);
+    const auto word_at = [&](int at) { return at < 0 ? ~0U : at < row_words ? words[at] : 0U; };
+    const int first = word * kKeysPerWord - (kind == Kind::kTree ? sequence.position(0) : 0);
+    // These round down, also when `first` is negative.
+    const int at = first >> 5, shift = first & 31;
+    const std::uint32_t low = word_at(at);
+    return shift == 0 ? low : low >> shift | word_at(at + 1) << (kKeysPerWord - shift);
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Coverage coverage(const Sequence& sequence, int head, int row,
                                                       int first_cell) const {
-    if (kind != Kind::kBits) return coverage_of(keys_of(sequence, head, row), first_cell);
+    if (!has_bit_rows()) return coverage_of(keys_of(sequence, head, row), first_cell);
+    if (kind == Kind::kTree) return {~0U, coverage_of({0, sequence.position(0)}, first_cell).all};
     static_assert(kKeysPerCell == 2 * kKeysPerWord);
     const std::uint32_t* words = bit_row(sequence, head, row);
     Coverage cells;

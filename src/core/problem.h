@@ -35,7 +35,8 @@ struct AttentionProblem {
   /// A key is visible when both `band` and `mask` allow it.
   Band band;
   /// What does not fold into `band`, in postfix order. Arrays: kRanges [batch, heads, seq],
-  /// kPrefix [sequences], kDocuments [batch, seq], kBlocks [sequences, heads, rows, columns].
+  /// kPrefix [sequences], kDocuments [batch, seq], kBlocks and kTree
+  /// [sequences, heads, rows, columns].
   std::vector<Mask::Node> mask;
   const void* mask_plan = nullptr;
 

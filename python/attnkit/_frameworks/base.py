@@ -35,6 +35,14 @@ class Framework(ABC):
         """Refuses anything but this framework's arrays, and copies one that cannot be read."""
 
     @abstractmethod
+    def adopt_writable(self, name: str, value: object) -> Array:
+        """As `adopt`, but refuses an array that cannot be written in place."""
+
+    @abstractmethod
+    def mark_written(self, *arrays: Array) -> None:
+        """Tells the framework that a native function has changed these in place."""
+
+    @abstractmethod
     def place(self, name: str, value: object, like: Array) -> Array:
         """As `adopt`, but also brings lists and host arrays to the device, without waiting."""
 
@@ -81,7 +89,7 @@ class Framework(ABC):
 
     @abstractmethod
     def tracks(self, *arrays: Array) -> bool:
-        """Whether any of the arrays, which may be None, needs a gradient."""
+        """Whether any of the arrays, which may be None or numbers, needs a gradient."""
 
     @abstractmethod
     def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+ML_DTYPES = ("bfloat16", "float8_e4m3fn")
+
 
 def host_array(name: str, value: object) -> NDArray[Any]:
     """A NumPy array, list or number as an array of numbers in native byte order."""
@@ -20,7 +22,7 @@ def host_array(name: str, value: object) -> NDArray[Any]:
     else:
         raise TypeError(f"{name}: expected a list or an array like q, got {type(value).__name__}")
     dtype = array.dtype
-    if dtype.char not in "?bBhHiIlLqQefd" and dtype.name != "bfloat16":
+    if dtype.char not in "?bBhHiIlLqQefd" and dtype.name not in ML_DTYPES:
         raise TypeError(f"{name}: expected a float, integer or bool dtype, got {dtype}")
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 

@@ -1,4 +1,4 @@
-"""NumPy arrays, with bfloat16 from ml_dtypes."""
+"""NumPy arrays, with bfloat16 and fp8 from ml_dtypes."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -18,6 +18,20 @@ class NumPyFramework(Framework):
                 f"{name}: expected a NumPy array like the others, got {type(value).__name__}"
             )
         return self.place(name, value, value)
+
+    def adopt_writable(self, name: str, value: object) -> Array:
+        array = self.adopt(name, value)
+        if array is not value:
+            raise ValueError(
+                f"{name}: expected an array that can be written in place, "
+                "got one that is unaligned or not in native byte order"
+            )
+        if not array.flags.writeable:
+            raise ValueError(f"{name}: expected a writable array, got a read-only one")
+        return array
+
+    def mark_written(self, *arrays: Array) -> None:
+        pass
 
     def place(self, name: str, value: object, like: Array) -> Array:
         array = host_array(name, value)

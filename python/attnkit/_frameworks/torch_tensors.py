@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from attnkit import _threads
 from attnkit._frameworks.base import Array, Framework, Operation, Shape
-from attnkit._frameworks.host_arrays import copy_without_repeats, host_array
+from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
 from attnkit._library import NativeFunction, native
 
 if torch.__version__ < "2.10":
@@ -62,8 +62,8 @@ def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     distinct = copy_without_repeats(array)
-    if distinct.dtype.name == "bfloat16":
-        tensor = torch.from_numpy(distinct.view(np.int16)).view(torch.bfloat16)
+    if (name := distinct.dtype.name) in ML_DTYPES:
+        tensor = torch.from_numpy(distinct.view(f"i{distinct.itemsize}")).view(getattr(torch, name))
     else:
         tensor = torch.from_numpy(distinct)
     return (_upload(tensor, device) if device.type == "cuda" else tensor).expand(array.shape)
@@ -79,6 +79,16 @@ class TorchFramework(Framework):
             raise ValueError(f"{name}: expected the CPU or a CUDA device, got {value.device}")
         # DLPack drops the flag that marks a lazily negated view.
         return value.resolve_neg() if value.is_neg() else value
+
+    def adopt_writable(self, name: str, value: object) -> Array:
+        if self.adopt(name, value) is not value:
+            raise ValueError(
+                f"{name}: expected a tensor that can be written in place, got a negated view"
+            )
+        return value
+
+    def mark_written(self, *arrays: Array) -> None:
+        torch.autograd.graph.increment_version(arrays)
 
     def place(self, name: str, value: object, like: Array) -> Array:
         if not isinstance(value, torch.Tensor):
@@ -131,7 +141,7 @@ class TorchFramework(Framework):
     def tracks(self, *arrays: Array) -> bool:
         if torch.is_grad_enabled():
             for array in arrays:
-                if array is not None and array.requires_grad:
+                if array is not None and getattr(array, "requires_grad", False):
                     return True
         return False
 

@@ -20,6 +20,7 @@ __all__ = [
     "prefix_lm",
     "ranges",
     "row_ends",
+    "tree",
     "window",
 ]
 
@@ -68,3 +69,12 @@ def blocks(visible: Array, block_size: int) -> Mask:
 def dense(visible: Array) -> Mask:
     """`visible[b, h, i, j]`, broadcasting."""
     return blocks(visible, 1)
+
+
+def tree(visible: Array) -> Mask:
+    """Every key before the last `Sq` and, of those, number `n` if `visible[b, h, i, n]`.
+
+    `visible` broadcasts to `[B, H, T, T]` for any `T >= Sq`. It suits a tree of draft tokens at the
+    end of sequences of different lengths.
+    """
+    return Mask([(Kind.TREE, MaskArray("mask tree", visible))])

@@ -42,7 +42,7 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
 
 
 def _batch_and_heads(kind: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if kind == Kind.BLOCKS:
+    if kind in (Kind.BLOCKS, Kind.TREE):
         return (1, 1, *shape[:-2])[-2:]
     return (*(shape if kind == Kind.PREFIX else shape[:-1]), 1, 1)[:2]
 
@@ -79,4 +79,8 @@ def _leaf(kind: int, arguments: Sequence[Any], q_len: int, k_len: int) -> Boolea
         grid, size = np.atleast_2d(arguments[0]), arguments[1]
         rows, columns = grid.shape[-2:]
         visible = grid[..., np.minimum(row // size, rows - 1), np.minimum(key // size, columns - 1)]
+    elif kind == Kind.TREE and q_len > 0:
+        grid, draft = np.atleast_2d(arguments[0]), key - (k_len - q_len)
+        rows, columns = grid.shape[-2:]
+        visible = (draft < 0) | grid[..., np.minimum(row, rows - 1), draft.clip(0, columns - 1)]
     return visible

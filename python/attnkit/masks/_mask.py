@@ -106,7 +106,12 @@ def _describe_leaf(kind: int, arguments: Sequence[Any]) -> str:
     if kind == Kind.WINDOW:
         left, right, top_left = arguments
         return f"window({left}, {right}" + (", align='top_left')" if top_left else ")")
-    names = {Kind.PREFIX: "prefix_lm", Kind.DOCUMENTS: "documents", Kind.BLOCKS: "blocks"}
+    names = {
+        Kind.PREFIX: "prefix_lm",
+        Kind.DOCUMENTS: "documents",
+        Kind.BLOCKS: "blocks",
+        Kind.TREE: "tree",
+    }
     name = names.get(kind, "row_ends" if arguments[0] is None else "ranges")
     shown = (
         f"<{list(word.value.shape)}>" if isinstance(word, MaskArray) else str(word)

@@ -21,6 +21,7 @@ class Kind:
     BLOCKS: Final = 4
     BOTH: Final = 5
     EITHER: Final = 6
+    TREE: Final = 7
 
 
 class MaskArray:

@@ -1,0 +1,56 @@
+// Checks arrays that hold one value, or one vector, for each query row.
+#pragma once
+
+#include "attnkit/attention.h"
+#include "core/checks.h"
+#include "core/problem.h"
+
+namespace attnkit {
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+/// `q` is the caller's array, which has no batch axis when packed.
+class RowArrays {
+ public:
+  RowArrays(const TensorView& q, const AttentionProblem& problem)
+      : q_("q", q),
+        out_shape_(q.shape),
+        lse_dtype_(problem.fp64_arithmetic ? DType::kFloat64 : DType::kFloat32) {
+    out_shape_[q.rank - 1] = problem.v_dim();
+  }
+
+  [[nodiscard]] TensorView like_out(std::string_view name, const TensorView& view,
+                                    Access access) const {
+    const Argument array(name, view);
+    array.expect_dtype_of(q_);
+    check(array, q_.view().rank, access);
+    return with_rank(view, 4);
+  }
+
+  [[nodiscard]] OptionalTensor like_lse(std::string_view name, const OptionalTensor& view,
+                                        Access access) const {
+    if (!view) return std::nullopt;
+    const Argument array(name, *view);
+    array.expect_dtype(lse_dtype_);
+    check(array, q_.view().rank - 1, access);
+    return with_rank(*view, 3);
+  }
+
+  [[nodiscard]] ForwardArrays results(const AttentionResults& results) const {
+    return {like_out("out", results.out, Access::kWrite),
+            like_lse("lse", results.lse, Access::kWrite)};
+  }
+
+ private:
+  void check(const Argument& array, int rank, Access access) const {
+    array.expect_device_of(q_);
+    array.expect_shape(Extents(out_shape_).first(rank));
+    if (access == Access::kWrite) array.expect_writable();
+  }
+
+  Argument q_;
+  std::array<std::int64_t, TensorView::kMaxRank> out_shape_;
+  DType lse_dtype_;
+};
+
+}  // namespace attnkit
