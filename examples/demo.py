@@ -1,27 +1,15 @@
-"""Runs a pretrained language model with attnkit as its attention, beside the stock model.
+"""Runs a pretrained language model with attnkit as its attention, beside the stock model."""
 
-The text, alice.txt, is the opening of Alice's Adventures in Wonderland by Lewis Carroll (1865),
-which is in the public domain.
-"""
-
-import argparse
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers_adapter
 from attention_timing import record_layers, time_attention
+from pretrained import TEXT, load_chosen, model_parser, use_attention
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-import attnkit
-
-DEFAULT_MODEL = "openai-community/gpt2"
-TEXT = Path(__file__).with_name("alice.txt")
 
 
 @dataclass(frozen=True)
@@ -50,25 +38,6 @@ class Outcome:
     ours: Difference
     eager: Difference
     attention_ms: dict[str, dict[str, float]]
-
-
-def choose_device() -> torch.device:
-    if torch.cuda.is_available():
-        probe = torch.ones(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
-        try:
-            attnkit.attention(probe, probe, probe)
-        except NotImplementedError as error:
-            print(f"Not using the GPU: {error}")
-        else:
-            return probe.device
-    return torch.device("cpu")
-
-
-def use_attention(model: Any, implementation: str) -> None:
-    model.set_attn_implementation(implementation)
-    # transformers only warns about this, and the demo would compare the stock model with itself.
-    if model.config._attn_implementation != implementation:
-        raise NotImplementedError(f"{type(model).__name__} cannot switch to {implementation}")
 
 
 def training_step(model: Any, implementation: str, tokens: Tensor) -> TrainingStep:
@@ -104,12 +73,6 @@ def continue_text(model: Any, implementation: str, tokens: Tensor, new_tokens: i
         pad_token_id=model.config.eos_token_id,
     )
     return generated[0, tokens.shape[1] :]
-
-
-def load(name: str, device: torch.device) -> tuple[Any, Any]:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    return model.to(device).eval(), AutoTokenizer.from_pretrained(name)
 
 
 def run(model: Any, tokenizer: Any, prompt_tokens: int, new_tokens: int) -> Outcome:
@@ -160,27 +123,17 @@ def show(outcome: Outcome) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder")
-    parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
+    parser = model_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=975, help="the most prompt tokens to use")
     parser.add_argument("--new-tokens", type=int, default=32, help="how many to generate")
     args = parser.parse_args(argv)
     if args.tokens < 2 or args.new_tokens < 1:
         parser.error("--tokens must be at least 2 and --new-tokens at least 1")
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: PyTorch sees no GPU")
 
-    device = choose_device() if args.device == "auto" else torch.device(args.device)
-    try:
-        model, tokenizer = load(args.model, device)
-    except OSError as error:
-        sys.exit(f"Cannot load {args.model}: {error}")
+    model, tokenizer = load_chosen(args, gpu_dtype=torch.bfloat16)
     positions = getattr(model.config, "max_position_embeddings", math.inf)
     if args.tokens + args.new_tokens > positions:
         parser.error(f"--tokens and --new-tokens add up to more than the model's {positions}")
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    print(f"{args.model} in {model.dtype} on {hardware}")
     show(run(model, tokenizer, args.tokens, args.new_tokens))
 
 

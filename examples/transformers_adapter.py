@@ -12,6 +12,23 @@ NAME = "attnkit_example"
 _BYSTANDERS = {"cache_position", "output_hidden_states", "position_ids", "use_cache"}
 
 
+def refuse_unhandled(
+    attention_mask: Tensor | None, dropout: float, extras: dict[str, object]
+) -> None:
+    """Raises if a layer asks for more than plain causal attention."""
+    unhandled = [
+        name
+        for name, extra in extras.items()
+        if name not in _BYSTANDERS and extra is not None and extra is not False
+    ]
+    if attention_mask is not None:
+        unhandled.append("an attention mask (padding, a window or packed sequences)")
+    if dropout:
+        unhandled.append("dropout")
+    if unhandled:
+        raise NotImplementedError(f"this example does not handle {', '.join(unhandled)}")
+
+
 def attention(
     module: nn.Module,
     query: Tensor,
@@ -24,19 +41,9 @@ def attention(
     **extras: object,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, seq, dim] and returns [batch, seq, heads, dim], copying nothing."""
-    unhandled = [
-        name
-        for name, extra in extras.items()
-        if name not in _BYSTANDERS and extra is not None and extra is not False
-    ]
-    if attention_mask is not None:
-        unhandled.append("an attention mask (padding, a window or packed sequences)")
-    if dropout:
-        unhandled.append("dropout")
+    refuse_unhandled(attention_mask, dropout, extras)
     if query.shape[2] not in (1, key.shape[2]):
-        unhandled.append("a cache longer than the prompt")
-    if unhandled:
-        raise NotImplementedError(f"this example does not handle {', '.join(unhandled)}")
+        raise NotImplementedError("this example does not handle a cache longer than the prompt")
 
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

@@ -20,10 +20,11 @@ def demo():
 
 @pytest.fixture(scope="module")
 def gpt2(demo):
+    pretrained = importlib.import_module("pretrained")
     try:
-        return demo.load(demo.DEFAULT_MODEL, torch.device("cpu"))
+        return pretrained.load(pretrained.DEFAULT_MODEL, torch.device("cpu"), torch.float32)
     except OSError as error:
-        pytest.skip(f"{demo.DEFAULT_MODEL} cannot be downloaded: {error}")
+        pytest.skip(f"{pretrained.DEFAULT_MODEL} cannot be downloaded: {error}")
 
 
 @pytest.fixture
