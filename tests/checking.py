@@ -34,37 +34,22 @@ def run_attention(q, k, v, d_out, d_lse=None, **options):
     return {"out": out.detach(), "lse": lse.detach()} | gradients
 
 
-class Expected:
+class Bounds:
     """The true results of a call, and how far from them a sound kernel may be.
 
     A 16-bit result may have twice the error of plain arithmetic in that dtype. Where that is nearly
     exact, what remains is the rounding of the result itself and, for gradients, of the stored
-    output that they are computed from.
+    output that they are computed from. A subclass gives the `exact` and `plain` results by name.
     """
 
-    def __init__(self, q, k, v, d_out, d_lse=None, **options):
-        options = {name: x for name, x in options.items() if name not in NOT_FOR_REFERENCE}
-        self.softcap = options.get("softcap") or 0
+    def __init__(self, q, k, softcap):
+        self.softcap = softcap or 0
         self.score_count = q.shape[:-1].numel() * k.shape[-3]
         self.sum_eps = torch.finfo(torch.promote_types(q.dtype, torch.float32)).eps
         self.narrow = q.itemsize == 2
         # In wider dtypes, rounding in the sums and in lse outweighs that of the results.
         self.eps = torch.finfo(q.dtype).eps * {2: 1, 4: 32, 8: 1024}[q.itemsize]
-
-        leaves = _leaves(q, k, v, options, torch.float64)
-        out, lse = reference_attention(**(options | leaves))
-        self.exact = {"out": out.detach(), "lse": lse.detach()}
-        self.exact |= _gradients((out, lse), (d_out, d_lse), leaves)
-
-        # Rounding the output shifts each row's d_out . out, which acts as a gradient of lse.
-        shift = (out.detach() * (0 if d_out is None else d_out)).norm(dim=-1) * self.eps / 2
-        self.drift = _gradients((lse,), (shift * torch.randn_like(shift).sign(),), leaves)
-
-        self.plain = self.exact
-        if q.dtype != torch.float64:
-            leaves = _leaves(q, k, v, options, torch.float32)
-            out, lse = reference_attention(**(options | leaves), rounding=q.dtype)
-            self.plain = {"out": out.detach()} | _gradients((out, lse), (d_out, d_lse), leaves)
+        self.drift = {}
 
     def check(self, results):
         """`results` may hold any of out, lse and the gradients."""
@@ -110,6 +95,41 @@ class Expected:
             f"{name} rms": ratio(terms.square().mean(1).sqrt(), 0.5),
             f"{name} max": ratio(terms.abs().amax(1), 1),
         }
+
+
+class Expected(Bounds):
+    """For out, lse and the gradients."""
+
+    def __init__(self, q, k, v, d_out, d_lse=None, **options):
+        super().__init__(q, k, options.get("softcap"))
+        options = {name: x for name, x in options.items() if name not in NOT_FOR_REFERENCE}
+
+        leaves = _leaves(q, k, v, options, torch.float64)
+        out, lse = reference_attention(**(options | leaves))
+        self.exact = {"out": out.detach(), "lse": lse.detach()}
+        self.exact |= _gradients((out, lse), (d_out, d_lse), leaves)
+
+        # Rounding the output shifts each row's d_out . out, which acts as a gradient of lse.
+        shift = (out.detach() * (0 if d_out is None else d_out)).norm(dim=-1) * self.eps / 2
+        self.drift = _gradients((lse,), (shift * torch.randn_like(shift).sign(),), leaves)
+
+        self.plain = self.exact
+        if q.dtype != torch.float64:
+            leaves = _leaves(q, k, v, options, torch.float32)
+            out, lse = reference_attention(**(options | leaves), rounding=q.dtype)
+            self.plain = {"out": out.detach()} | _gradients((out, lse), (d_out, d_lse), leaves)
+
+
+class ExpectedForward(Bounds):
+    """For out and lse alone. `k` and `v` may be wider than `q`."""
+
+    def __init__(self, q, k, v, **options):
+        super().__init__(q, k, options.get("softcap"))
+        out, lse = reference_attention(q.double(), k.double(), v.double(), **options)
+        self.exact = self.plain = {"out": out, "lse": lse}
+        if q.dtype != torch.float64:
+            arrays = q.float(), k.float(), v.float()
+            self.plain = {"out": reference_attention(*arrays, **options, rounding=q.dtype)[0]}
 
 
 def random_d_out(q, v):

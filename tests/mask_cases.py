@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -73,6 +73,14 @@ def dense(visible):
     return MaskCase(masks.dense(visible), lambda at: at.read(visible))
 
 
+def tree(visible):
+    def sees(at):
+        draft = at.j - (at.p - at.i)
+        return (draft < 0) | replace(at, j=draft, packed=True).read(visible)
+
+    return MaskCase(masks.tree(visible), sees)
+
+
 @dataclass
 class Draw:
     """Draws masks for one call. When packed, the lengths are those of the longest sequence."""
@@ -125,6 +133,10 @@ class Draw:
         shape = self.batch, self.heads, self.q_len, self.k_len
         return dense(self.target.booleans(0.5, *shape[-rank:]))
 
+    def tree(self, rank=4, spare=0):
+        shape = self.batch, self.heads, self.q_len + spare, self.q_len + spare
+        return tree(self.target.booleans(0.5, *shape[-rank:]))
+
 
 KINDS = {
     "causal_top_left": lambda draw: causal("top_left"),
@@ -140,6 +152,7 @@ KINDS = {
     "blocks": Draw.blocks,
     "odd_blocks": lambda draw: draw.blocks(37, rank=2),
     "dense": Draw.dense,
+    "tree": Draw.tree,
     "key_padding": lambda draw: dense(draw.target.booleans(0.8, draw.batch, 1, 1, draw.k_len)),
 }
 
