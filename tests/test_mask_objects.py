@@ -66,6 +66,14 @@ def test_to_dense(target, name, lengths):
     assert (booleans == case.sees(Grid.of(*target.qkv(*lengths)[:2]))).all()
 
 
+def test_a_tree_covers_the_last_keys_with_its_first_rows_and_columns():
+    mask = masks.tree(np.eye(3, dtype=bool))
+    np.testing.assert_array_equal(mask.to_dense(2, 4), [[1, 1, 1, 0], [1, 1, 0, 1]])
+    assert repr(mask) == "tree(<[3, 3]>)"
+    with pytest.raises(ValueError, match=r"mask tree: expected .* each of the 4 queries"):
+        mask.to_dense(4, 4)
+
+
 def test_to_dense_follows_the_kind_and_the_axes_of_its_arrays():
     np.testing.assert_array_equal(masks.causal().to_dense(2, 3), [[1, 1, 0], [1, 1, 1]])
     assert masks.row_ends(np.ones((5, 2), int)).to_dense(2, 3).shape == (5, 1, 2, 3)

@@ -57,6 +57,17 @@ TEST_F(MaskFolding, TopLeftFoldsUnlessPacked) {
   EXPECT_EQ(described(mask, true).mask.size(), 1);
 }
 
+TEST_F(MaskFolding, TopLeftStaysWithACache) {
+  const AttentionProblem plain = described({});
+  TensorView lengths = indices();
+  lengths.shape[0] = 1;
+  const CacheProblem problem =
+      describe({plain.q}, {plain.k, plain.v, lengths},
+               {.causal = false, .mask = Mask::causal(Alignment::kTopLeft)});
+  EXPECT_TRUE(problem.attention.band.hides_nothing());
+  EXPECT_EQ(problem.attention.mask.size(), 1);
+}
+
 TEST_F(MaskFolding, HugeBoundsHideNothing) {
   constexpr auto kHuge = std::numeric_limits<std::int64_t>::max();
   EXPECT_TRUE(described(Mask::window(kHuge, kHuge)).band.hides_nothing());
