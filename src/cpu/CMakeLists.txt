@@ -2,8 +2,10 @@ target_sources(attnkit PRIVATE
   arrays.cpp
   backend.cpp
   backward.cpp
+  cache.cpp
   forward.cpp
   instruction_set.cpp
+  key_source.cpp
   merge.cpp
   modifier_gradients.cpp
   schedule.cpp

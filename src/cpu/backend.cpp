@@ -2,9 +2,9 @@
 
 #include <limits>
 
-#include "attnkit/error.h"
 #include "core/mask_lowering.h"
 #include "cpu/instruction_set.h"
+#include "cpu/key_source.h"
 #include "cpu/operations.h"
 #include "cpu/visibility.h"
 
@@ -21,6 +21,39 @@ void fill_unused_tokens(const TensorView& array, const TensorView& cu_seqlens, d
   fill(slice(array, 1, offsets[last], array.shape[1]), value, context);
 }
 
+void fill_unused_results(const AttentionProblem& problem, const ForwardArrays& arrays,
+                         const Context& context) {
+  if (!problem.packing) return;
+  const TensorView& cu_seqlens = problem.packing->cu_seqlens_q;
+  fill_unused_tokens(arrays.out, cu_seqlens, 0, context);
+  if (arrays.lse) {
+    fill_unused_tokens(*arrays.lse, cu_seqlens, -std::numeric_limits<double>::infinity(), context);
+  }
+}
+
+std::string products_of(const AttentionProblem& problem, const KeySource& source) {
+  int in_place = 0, tiled = 0;
+  for (const Unit& unit : units_of(problem, source.sequences, problem.kv_heads())) {
+    if (unit.kv_head == 0 && unit.rows() > 0) ++(unit.in_place ? in_place : tiled);
+  }
+  if (in_place == 0) return "tiles";
+  const std::string decode = "decode, reading keys in place";
+  if (tiled == 0) return decode;
+  return decode + ", for " + std::to_string(in_place) + " of " + std::to_string(in_place + tiled) +
+         " sequences and tiles for the rest";
+}
+
+std::string describe(const AttentionProblem& problem, const KeySource& source,
+                     const Context& context) {
+  const std::string chosen(chosen_instruction_set().name);
+  const std::string fastest(fastest_instruction_set().name);
+  std::string text = "cpu " + chosen + ": " + products_of(problem, source) + "; " +
+                     (problem.fp64_arithmetic ? "fp64" : "fp32") +
+                     " arithmetic, threads: " + std::to_string(num_threads(context));
+  if (chosen != fastest) text += "; forced by ATTNKIT_CPU_ISA, " + fastest + " is faster";
+  return text;
+}
+
 bool needs_fp64(const MergeProblem& problem) {
   const Partial& part = problem.parts.front();
   return part.out.dtype == DType::kFloat64 || part.lse.dtype == DType::kFloat64;
@@ -31,13 +64,7 @@ class CpuBackend final : public Backend {
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
     (problem.fp64_arithmetic ? forward<double> : forward<float>)(problem, arrays, context);
-    if (!problem.packing) return;
-    const TensorView& cu_seqlens = problem.packing->cu_seqlens_q;
-    fill_unused_tokens(arrays.out, cu_seqlens, 0, context);
-    if (arrays.lse) {
-      fill_unused_tokens(*arrays.lse, cu_seqlens, -std::numeric_limits<double>::infinity(),
-                         context);
-    }
+    fill_unused_results(problem, arrays, context);
   }
 
   void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
@@ -49,14 +76,11 @@ class CpuBackend final : public Backend {
     fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context);
   }
 
-  void attention_with_cache(const CacheProblem& /*problem*/, const ForwardArrays& /*arrays*/,
-                            const Context& /*context*/) const override {
-    throw Unsupported("the CPU has no kernel for a KV cache");
-  }
-
-  [[nodiscard]] std::string explain(const CacheProblem& /*problem*/,
-                                    const Context& /*context*/) const override {
-    return "unsupported: the CPU has no kernel for a KV cache";
+  void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
+                            const Context& context) const override {
+    const bool fp64 = problem.attention.fp64_arithmetic;
+    (fp64 ? append_and_attend<double> : append_and_attend<float>)(problem, arrays, context);
+    fill_unused_results(problem.attention, arrays, context);
   }
 
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
@@ -82,12 +106,12 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const AttentionProblem& problem,
                                     const Context& context) const override {
-    const std::string chosen(chosen_instruction_set().name);
-    const std::string fastest(fastest_instruction_set().name);
-    std::string text = "cpu " + chosen + ": " + (problem.fp64_arithmetic ? "fp64" : "fp32") +
-                       " arithmetic, threads: " + std::to_string(num_threads(context));
-    if (chosen != fastest) text += "; forced by ATTNKIT_CPU_ISA, " + fastest + " is faster";
-    return text;
+    return describe(problem, KeySource(problem), context);
+  }
+
+  [[nodiscard]] std::string explain(const CacheProblem& problem,
+                                    const Context& context) const override {
+    return describe(problem.attention, KeySource(problem), context);
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

@@ -129,9 +129,10 @@ template <class T>
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
               const Context& context) {
   const TileKernels<T>& kernels = chosen_kernels<T>();
+  const KeySource source(problem);
   const PlannedMask mask(problem, context);
-  const std::vector<Unit> units = units_of(problem);
-  BackwardCall<T> call{problem, arrays, mask.program(), kernels, {}, {}};
+  const std::vector<Unit> units = units_of(problem, source.sequences, 1);
+  BackwardCall<T> call{problem, arrays, source, mask.program(), kernels, {}, {}};
 
   std::optional<TemporaryArray> sink_terms;
   if (problem.sinks) {

@@ -19,6 +19,7 @@ template <class T>
 struct BackwardCall {
   const AttentionProblem& problem;
   const BackwardArrays& arrays;
+  const KeySource& source;
   const MaskProgram& mask;
   const TileKernels<T>& kernels;
   OptionalTensor bias_sums;   ///< of type T and shaped as d_bias; tasks add to it
@@ -48,7 +49,7 @@ template <class T>
 class BackwardWorker {
  public:
   BackwardWorker(const BackwardCall<T>& call, int max_panels, std::int64_t max_cells)
-      : walk_(call.problem, call.mask, call.kernels, max_panels),
+      : walk_(call.problem, call.source, call.mask, call.kernels, max_panels),
         call_(call),
         kernels_(call.kernels),
         qk_dim_(call.problem.qk_dim()),
@@ -77,7 +78,7 @@ class BackwardWorker {
     for (std::int64_t first = 0; first < panels; first += max_panels_) {
       const auto count = static_cast<int>(std::min<std::int64_t>(max_panels_, panels - first));
       const std::int64_t first_dq = whole_dq ? 0 : first;
-      walk_.start({&unit, task.rows, first, count});
+      walk_.start({&unit, task.rows, first, count}, KeyTiles::kNeeded);
       dq.clear(first_dq, count);
       for (int at = 0; at < count; ++at) load_panel(at, task.keys);
       walk_.for_each_tile(task.keys, [&](const ScoreTile<T>& tile) {

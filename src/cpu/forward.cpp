@@ -1,133 +1,140 @@
-// Attention's forward pass: an online softmax over each block's visible tiles.
-#include <cmath>
-#include <deque>
-#include <limits>
+// Attention's forward pass, over plain arrays or a cache.
+#include <algorithm>
 #include <vector>
 
+#include "cpu/cache.h"
+#include "cpu/forward_worker.h"
 #include "cpu/instruction_set.h"
+#include "cpu/merge_worker.h"
 #include "cpu/operations.h"
-#include "cpu/score_walk.h"
-#include "cpu/workers.h"
 
 namespace attnkit::cpu {
 namespace {
 
-template <class T>
-class ForwardWorker {
- public:
-  ForwardWorker(const AttentionProblem& problem, const MaskProgram& mask,
-                const TileKernels<T>& kernels, int max_panels)
-      : walk_(problem, mask, kernels, max_panels),
-        problem_(problem),
-        kernels_(kernels),
-        softmax_(max_panels),
-        out_(max_panels, problem.v_dim()) {}
-
-  void run(const RowBlock& block, Strip keys, const ForwardArrays& results) {
-    const FlushSubnormals flush;
-    walk_.start(block);
-    out_.clear(0, block.panels);
-    for (int at = 0; at < block.panels; ++at) start_softmax(at, keys);
-
-    walk_.for_each_tile(keys, [&](const ScoreTile<T>& tile) {
-      RunningSoftmax<T>& softmax = softmax_[tile.panel];
-      kernels_.absorb(tile.scores, tile.extent, softmax);
-      if (tile.dropout) kernels_.multiply(tile.scores, tile.extent, *tile.dropout);
-      kernels_.sum_over_keys(tile.scores, tile.values, problem_.v_dim(), tile.extent,
-                             softmax.rescale, out_[tile.panel]);
-    });
-
-    for (int at = 0; at < block.panels; ++at) finish(at, results);
-  }
-
- private:
-  /// A sink is a key with no value, which the first strip has already absorbed.
-  void start_softmax(int at, Strip keys) {
-    RunningSoftmax<T>& softmax = softmax_[at];
-    softmax.max = for_every_row(-std::numeric_limits<T>::infinity());
-    softmax.sum = {};
-    if (!problem_.sinks || keys.index != 0) return;
-    const Panel& panel = walk_.panel(at);
-    for (int row = 0; row < panel.rows; ++row) {
-      softmax.max.at[row] = read_at<T>(*problem_.sinks, {panel.head(row)});
-      softmax.sum.at[row] = 1;
-    }
-  }
-
-  void finish(int at, const ForwardArrays& results) {
-    const Panel& panel = walk_.panel(at);
-    const RunningSoftmax<T>& softmax = softmax_[at];
-    PerRow<T> inverse{};
-    for (int row = 0; row < panel.rows; ++row) {
-      const T sum = softmax.sum.at[row];
-      inverse.at[row] = sum == 0 ? 0 : 1 / sum;
-      if (!results.lse) continue;
-      write_at(*results.lse, panel.index_of(row), double{softmax.max.at[row]} + std::log(sum));
-    }
-    kernels_.store_columns(out_[at], inverse, panel.rows_in(results.out));
-  }
-
-  ScoreWalk<T> walk_;
-  const AttentionProblem& problem_;
-  const TileKernels<T>& kernels_;
-  std::vector<RunningSoftmax<T>> softmax_;
-  TileSets<T> out_;  ///< unnormalised, as columns
-};
-
-/// One result for each strip of keys, to be merged. Their lse is in fp64, so that the merge still
-/// weighs them rightly when the scores are huge.
+/// A sequence's result for each strip of its keys, to be merged. Their lse is in fp64, so that the
+/// merge still weighs them rightly when the scores are huge.
 class StripResults {
  public:
-  StripResults(int strips, const TensorView& out, DType dtype, const Context& context) {
-    TensorView rows = out;
-    rows.rank = 3;
-    for (int strip = 0; strip < strips; ++strip) {
-      parts_.push_back({arrays_.emplace_back(out, dtype).view(),
-                        arrays_.emplace_back(rows, DType::kFloat64).view()});
-      fill(parts_.back().lse, -std::numeric_limits<double>::infinity(), context);
+  StripResults(int strips, const TensorView& out, DType dtype)
+      : outs_(stacked(out, strips, 4), dtype), lses_(stacked(out, strips, 3), DType::kFloat64) {
+    for (int at = 0; at < strips; ++at) {
+      parts_.push_back({slice(outs_.view(), 0, at, at + 1), slice(lses_.view(), 0, at, at + 1)});
     }
   }
 
   [[nodiscard]] std::span<const Partial> parts() const { return parts_; }
 
  private:
-  std::deque<TemporaryArray> arrays_;
+  static TensorView stacked(TensorView array, int count, int rank) {
+    array.shape[0] = count;
+    array.rank = rank;
+    return array;
+  }
+
+  TemporaryArray outs_, lses_;
   std::vector<Partial> parts_;
+};
+
+/// Only the constructor allocates, and it reads no key or value.
+template <class T>
+class ForwardPass {
+ public:
+  ForwardPass(const AttentionProblem& problem, const KeySource& source, const PlannedMask& mask,
+              Splitting splitting, const ForwardArrays& arrays, const Context& context)
+      : arrays_(arrays),
+        sequences_(source.sequences),
+        packed_(problem.packing.has_value()),
+        // Heads that see different keys stay apart, so that each reads only its own.
+        units_(units_of(problem, sequences_, mask.varies_by_head() ? 1 : problem.kv_heads())),
+        workers_(context, multiply_adds_of(units_)),
+        strip_results_(sequences_.size()) {
+    const TileKernels<T>& kernels = chosen_kernels<T>();
+    const std::size_t panel_bytes =
+        (tiles_for(problem.qk_dim()) + tiles_for(problem.v_dim())) * sizeof(Tile<T>);
+    schedule_ = schedule_forward(units_, problem.sequences(), panels_per_block(units_, panel_bytes),
+                                 workers_.count(), splitting);
+    team_ = workers_.make_team<ForwardWorker<T>>(std::ssize(schedule_.tasks), problem, source,
+                                                 mask.program(), kernels, schedule_.max_panels);
+    int most_strips = 1;
+    for (const Sequence& sequence : sequences_) {
+      const int strips = schedule_.key_strips[sequence.index];
+      if (strips == 1) continue;
+      most_strips = std::max(most_strips, strips);
+      const TensorView out = results_of(sequence).out;
+      strip_results_[sequence.index] = std::make_unique<StripResults>(strips, out, kDTypeOf<T>);
+      for (std::int64_t row = 0; row < row_count(out); row += kTileSize) {
+        merges_.push_back({sequence.index, row});
+      }
+    }
+    mergers_ = workers_.make_team<MergeWorker<T>>(std::ssize(merges_), most_strips, kernels);
+  }
+
+  void run() {
+    workers_.for_each(std::ssize(schedule_.tasks), [&](int worker, std::int64_t task) {
+      const auto& [block, keys] = schedule_.tasks[task];
+      const Sequence& sequence = block.unit->sequence;
+      if (keys.count == 1) return team_[worker].run(block, keys, results_of(sequence));
+      const Partial& part = strip_results_[sequence.index]->parts()[keys.index];
+      team_[worker].run(block, keys, {part.out, part.lse});
+    });
+    workers_.for_each(std::ssize(merges_), [&](int worker, std::int64_t task) {
+      const auto [sequence, first_row] = merges_[task];
+      mergers_[worker].merge(strip_results_[sequence]->parts(), first_row,
+                             results_of(sequences_[sequence]));
+    });
+  }
+
+ private:
+  struct MergeTask {
+    int sequence;
+    std::int64_t first_row;
+  };
+
+  [[nodiscard]] ForwardArrays results_of(const Sequence& sequence) const {
+    const auto part_of = [&](const TensorView& array) {
+      return packed_ ? slice(array, 1, sequence.q_begin, sequence.q_begin + sequence.q_len)
+                     : slice(array, 0, sequence.index, sequence.index + 1);
+    };
+    return {part_of(arrays_.out), arrays_.lse ? part_of(*arrays_.lse) : OptionalTensor{}};
+  }
+
+  const ForwardArrays& arrays_;
+  std::span<const Sequence> sequences_;
+  bool packed_;
+  std::vector<Unit> units_;
+  Workers workers_;
+  ForwardSchedule schedule_;
+  std::vector<ForwardWorker<T>> team_;
+  std::vector<std::unique_ptr<StripResults>> strip_results_;  ///< null for a sequence left whole
+  std::vector<MergeTask> merges_;
+  std::vector<MergeWorker<T>> mergers_;
 };
 
 }  // namespace
 
 template <class T>
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, const Context& context) {
-  const TileKernels<T>& kernels = chosen_kernels<T>();
+  const KeySource source(problem);
   const PlannedMask mask(problem, context);
-  const std::vector<Unit> units = units_of(problem);
-  const Workers workers(context, multiply_adds_of(units));
-  const std::size_t panel_bytes =
-      (tiles_for(problem.qk_dim()) + tiles_for(problem.v_dim())) * sizeof(Tile<T>);
-  const ForwardSchedule schedule =
-      schedule_forward(units, panels_per_block(units, panel_bytes), workers.count());
-  const int strips = schedule.key_strips;
-  const std::int64_t tasks = std::ssize(schedule.blocks) * strips;
+  ForwardPass<T>(problem, source, mask, Splitting::kByTotalWork, arrays, context).run();
+}
 
-  auto team = workers.make_team<ForwardWorker<T>>(tasks, problem, mask.program(), kernels,
-                                                  schedule.max_panels);
-  if (strips == 1) {
-    workers.for_each(tasks, [&](int worker, std::int64_t task) {
-      team[worker].run(schedule.blocks[task], {}, arrays);
-    });
-    return;
-  }
-  const StripResults results(strips, arrays.out, kDTypeOf<T>, context);
-  workers.for_each(tasks, [&](int worker, std::int64_t task) {
-    const Strip keys{static_cast<int>(task % strips), strips};
-    const Partial& part = results.parts()[keys.index];
-    team[worker].run(schedule.blocks[task / strips], keys, {part.out, part.lse});
-  });
-  merge<T>(results.parts(), arrays, context);
+template <class T>
+void append_and_attend(const CacheProblem& problem, const ForwardArrays& arrays,
+                       const Context& context) {
+  const KeySource source(problem);
+  const PlannedMask mask(problem.attention, context);
+  check_pages(problem, source, mask);
+  const Splitting splitting =
+      problem.batch_invariant ? Splitting::kByOwnLength : Splitting::kByTotalWork;
+  ForwardPass<T> pass(problem.attention, source, mask, splitting, arrays, context);
+  append(problem, source, context);
+  pass.run();
 }
 
 template void forward<float>(const AttentionProblem&, const ForwardArrays&, const Context&);
 template void forward<double>(const AttentionProblem&, const ForwardArrays&, const Context&);
+template void append_and_attend<float>(const CacheProblem&, const ForwardArrays&, const Context&);
+template void append_and_attend<double>(const CacheProblem&, const ForwardArrays&, const Context&);
 
 }  // namespace attnkit::cpu

@@ -28,6 +28,14 @@ struct TileKernels {
   void (*sum_over_rows)(const Tile<T>& weights, const Tile<T>* rows, int dim, const Extent& extent,
                         Tile<T>* sums);
 
+  // simd/in_place.h. Queries and results are rows, grouped by KV head.
+  /// scores[key][row] = keys[key] . rows[row], for the listed keys only
+  void (*dot_keys_in_place)(const CellInPlace& keys, const Tile<T>* rows, Tile<T>& scores);
+  /// rows[row] += sum of weights[key][row] * values[key]
+  void (*sum_over_keys_in_place)(const Tile<T>& weights, const CellInPlace& values, Tile<T>* rows);
+  /// A factor of 0 gives 0 whatever the row holds.
+  void (*scale_rows)(Tile<T>* rows, int count, int dim, const PerRow<T>& factors);
+
   // simd/softmax.h.
   /// Turns scores into weights relative to the new running maximum.
   void (*absorb)(Tile<T>& scores, const Extent& extent, RunningSoftmax<T>& softmax);

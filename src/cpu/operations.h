@@ -4,12 +4,17 @@
 #include <span>
 
 #include "attnkit/context.h"
-#include "core/problem.h"
+#include "core/cache_problem.h"
 
 namespace attnkit::cpu {
 
 template <class T>
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, const Context& context);
+
+/// Writes nothing if it throws.
+template <class T>
+void append_and_attend(const CacheProblem& problem, const ForwardArrays& arrays,
+                       const Context& context);
 
 template <class T>
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays,

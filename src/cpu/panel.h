@@ -20,15 +20,17 @@ struct Panel {
         rows(static_cast<int>(std::min<std::int64_t>(kTileSize, of.rows() - index * kTileSize))) {
     auto token = static_cast<int>(index * kTileSize / of.group);
     auto member = static_cast<int>(index * kTileSize % of.group);
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0, kv_head = of.kv_head; row < rows; ++row) {
       places.token.at[row] = token;
-      places.head.at[row] = of.kv_head * of.group + member;
+      places.head.at[row] = kv_head * of.group + member;
       if (++member == of.group) member = 0, ++token;
+      if (token == of.sequence.q_len) token = 0, ++kv_head;
     }
   }
 
   [[nodiscard]] int token(int row) const { return places.token.at[row]; }
   [[nodiscard]] int head(int row) const { return places.head.at[row]; }
+  [[nodiscard]] int kv_head(int row) const { return head(row) / unit->group; }
 
   /// In an array [batch, seq, heads, ...].
   [[nodiscard]] Index index_of(int row) const {

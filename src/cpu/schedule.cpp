@@ -5,8 +5,6 @@
 #include <functional>
 #include <optional>
 
-#include "core/sequences.h"
-
 namespace attnkit::cpu {
 namespace {
 
@@ -17,6 +15,8 @@ constexpr std::size_t kBlockBytes = 512 << 10;
 constexpr int kMinBlockPanels = 4, kMaxBlockPanels = 16;
 /// With this many blocks each, workers finish close together even under a causal mask.
 constexpr int kBlocksPerWorker = 4;
+/// A strip should have enough keys to outweigh loading its queries and merging its result.
+constexpr int kMinStripCells = 4;
 constexpr double kGoodUtilisation = 0.85;
 
 /// Into how many pieces to cut each of `tasks` equal tasks so that they fill the workers' rounds.
@@ -50,24 +50,73 @@ Grid grid_of(const Unit& unit, int pieces, bool may_cut_rows) {
   return {};
 }
 
+double panel_work(const Unit& unit) {
+  return unit.rows() > 0 ? unit.multiply_adds / static_cast<double>(unit.panels()) : 0;
+}
+
+/// Cuts the longest panels into enough pieces to fill the workers, and the others in proportion.
+void split_by_total_work(std::span<const Unit> units, int workers, std::span<int> key_strips) {
+  double longest = 0;
+  for (const Unit& unit : units) longest = std::max(longest, panel_work(unit));
+  const double total = multiply_adds_of(units);
+  if (total >= longest * workers * kBlocksPerWorker) return;
+  const int most_pieces = pieces_to_fill(total / longest, workers);
+  for (const Unit& unit : units) {
+    const auto pieces = static_cast<int>(std::ceil(panel_work(unit) / longest * most_pieces));
+    const int affordable = tiles_for(unit.keys_in_band) / (unit.in_place ? 1 : kMinStripCells);
+    int& strips = key_strips[unit.sequence.index];
+    strips = std::max(strips, std::min(pieces, affordable));
+  }
+}
+
+/// Gives a long sequence enough tasks for any likely number of workers, without knowing it.
+void split_by_own_length(std::span<const Unit> units, std::span<int> key_strips) {
+  constexpr int kKeysPerStrip = 512, kTasksPerSequence = 64;
+  std::vector<std::int64_t> panels(key_strips.size());
+  for (const Unit& unit : units) panels[unit.sequence.index] += unit.panels();
+  for (const Unit& unit : units) {
+    if (unit.rows() == 0) continue;
+    const auto wanted = static_cast<int>(kTasksPerSequence / panels[unit.sequence.index]);
+    key_strips[unit.sequence.index] =
+        std::max(std::min(unit.keys_in_band / kKeysPerStrip, wanted), 1);
+  }
+}
+
 }  // namespace
 
-std::vector<Unit> units_of(const AttentionProblem& problem) {
-  const Sequences sequences = sequences_of(problem);
+bool reads_in_place(std::int64_t rows_per_head, int keys) {
+  // Up to kFewRows, tiles would leave lanes idle. Beyond that their faster products win, unless
+  // the keys are so many that fetching them takes most of the time.
+  constexpr int kFewRows = 8, kFewRowsForManyKeys = 32, kManyKeys = 512;
+  return rows_per_head <= (keys >= kManyKeys ? kFewRowsForManyKeys : kFewRows);
+}
+
+std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequence> sequences,
+                           int max_kv_heads) {
   const int band_width = std::max(problem.band.high - problem.band.low, 0) + kTileSize;
+  const int kv_heads = problem.kv_heads();
   std::vector<Unit> units;
-  units.reserve(static_cast<std::size_t>(sequences.count) * problem.kv_heads());
-  for (int index = 0; index < sequences.count; ++index) {
-    for (int kv_head = 0; kv_head < problem.kv_heads(); ++kv_head) {
-      Unit unit{sequences[index], sequences.batch_of(index), kv_head,
-                problem.heads() / problem.kv_heads()};
-      unit.multiply_adds = static_cast<double>(unit.rows() + kLoadCostInRows) *
-                           (std::min(unit.sequence.k_len, band_width) + kLoadCostInRows) *
+  if (kv_heads == 0) return units;
+  for (const Sequence& sequence : sequences) {
+    Unit unit{.sequence = sequence,
+              .batch = problem.packing ? 0 : sequence.index,
+              .group = problem.heads() / kv_heads,
+              .keys_in_band = std::min(sequence.k_len, band_width)};
+    unit.in_place = reads_in_place(unit.rows_per_head(), sequence.k_len);
+    const auto fitting = kTileSize / std::max<std::int64_t>(unit.rows_per_head(), 1);
+    const int most_heads = unit.in_place ? std::min(static_cast<int>(fitting), max_kv_heads) : 1;
+    for (int left = ceil_div(kv_heads, most_heads); left > 0; --left) {
+      unit.kv_heads = ceil_div(kv_heads - unit.kv_head, left);
+      unit.multiply_adds = static_cast<double>(unit.rows() + kLoadCostInRows * unit.kv_heads) *
+                           (unit.keys_in_band + kLoadCostInRows) *
                            (problem.qk_dim() + problem.v_dim());
       units.push_back(unit);
+      unit.kv_head += unit.kv_heads;
     }
   }
-  if (sequences.packed()) std::ranges::stable_sort(units, std::greater{}, &Unit::multiply_adds);
+  if (!std::ranges::is_sorted(units, std::greater{}, &Unit::multiply_adds)) {
+    std::ranges::stable_sort(units, std::greater{}, &Unit::multiply_adds);
+  }
   return units;
 }
 
@@ -85,23 +134,27 @@ int panels_per_block(std::span<const Unit> units, std::size_t panel_bytes) {
       std::min<std::int64_t>(most, std::clamp(fitting, kMinBlockPanels, kMaxBlockPanels)));
 }
 
-ForwardSchedule schedule_forward(std::span<const Unit> units, int max_panels, int workers) {
+ForwardSchedule schedule_forward(std::span<const Unit> units, int sequences, int max_panels,
+                                 int workers, Splitting splitting) {
   std::int64_t panels = 0;
   for (const Unit& unit : units) panels += unit.panels();
   ForwardSchedule schedule;
   const std::int64_t even_share = workers > 1 ? panels / workers / kBlocksPerWorker : panels;
   schedule.max_panels = static_cast<int>(std::clamp<std::int64_t>(even_share, 1, max_panels));
+  schedule.key_strips.assign(sequences, 1);
+  if (splitting == Splitting::kByOwnLength) {
+    split_by_own_length(units, schedule.key_strips);
+  } else {
+    split_by_total_work(units, workers, schedule.key_strips);
+  }
   for (const Unit& unit : units) {
+    const int strips = schedule.key_strips[unit.sequence.index];
     for (std::int64_t end = unit.panels(); end > 0; end -= schedule.max_panels) {
       const std::int64_t first = std::max<std::int64_t>(end - schedule.max_panels, 0);
-      schedule.blocks.push_back({&unit, {}, first, static_cast<int>(end - first)});
+      const RowBlock block{&unit, {}, first, static_cast<int>(end - first)};
+      for (int strip = 0; strip < strips; ++strip)
+        schedule.tasks.push_back({block, {strip, strips}});
     }
-  }
-  if (panels > 0 && panels < std::int64_t{workers} * kBlocksPerWorker) {
-    // A strip should have enough keys to outweigh loading its queries and merging its result.
-    constexpr int kMinStripCells = 4;
-    schedule.key_strips = std::min(pieces_to_fill(static_cast<double>(panels), workers),
-                                   std::max(units.front().cells() / kMinStripCells, 1));
   }
   return schedule;
 }

@@ -2,6 +2,7 @@
 //
 // A unit is one KV head of one sequence. Its rows are the queries of every head in the group, token
 // by token, so the group shares each read of K and V. Rows come in panels and keys in cells of 64.
+// Where each KV head has few rows, a unit may hold several heads, one after another in one panel.
 #pragma once
 
 #include <cstdint>
@@ -15,18 +16,27 @@ namespace attnkit::cpu {
 
 struct Unit {
   Sequence sequence;
-  int batch = 0;  ///< the sequence's place on the arrays' batch axis
-  int kv_head = 0;
+  int batch = 0;    ///< the sequence's place on the arrays' batch axis
+  int kv_head = 0;  ///< the first
+  int kv_heads = 1;
   int group = 1;
+  bool in_place = false;     ///< whether keys and values are read without being copied to tiles
+  int keys_in_band = 0;      ///< about how many a panel meets
   double multiply_adds = 0;  ///< an estimate, for the forward pass
 
-  [[nodiscard]] std::int64_t rows() const { return std::int64_t{sequence.q_len} * group; }
+  [[nodiscard]] std::int64_t rows_per_head() const { return std::int64_t{sequence.q_len} * group; }
+  [[nodiscard]] std::int64_t rows() const { return rows_per_head() * kv_heads; }
   [[nodiscard]] std::int64_t panels() const { return ceil_div(rows(), kTileSize); }
   [[nodiscard]] int cells() const { return tiles_for(sequence.k_len); }
 };
 
+/// Whether a sequence has too few rows for each KV head to repay copying its keys into tiles.
+/// The two ways round differently, so this looks at nothing else in the batch.
+bool reads_in_place(std::int64_t rows_per_head, int keys);
+
 /// Largest first.
-std::vector<Unit> units_of(const AttentionProblem& problem);
+std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequence> sequences,
+                           int max_kv_heads);
 
 double multiply_adds_of(std::span<const Unit> units);
 
@@ -59,15 +69,24 @@ struct RowBlock {
 /// How many panels a block may have when each keeps `panel_bytes` in use.
 int panels_per_block(std::span<const Unit> units, std::size_t panel_bytes);
 
-struct ForwardSchedule {
-  /// Within a unit the last comes first, since under a causal mask it is the longest.
-  std::vector<RowBlock> blocks;
-  int max_panels = 1;
-  /// Above 1 when there are too few rows to go round: each block then runs once for each strip.
-  int key_strips = 1;
+struct ForwardTask {
+  RowBlock block;
+  Strip keys;
 };
 
-ForwardSchedule schedule_forward(std::span<const Unit> units, int max_panels, int workers);
+struct ForwardSchedule {
+  /// Within a unit the last block comes first, since under a causal mask it is the longest.
+  std::vector<ForwardTask> tasks;
+  int max_panels = 1;
+  /// For each sequence. Above 1 when it has too few rows to go round.
+  std::vector<int> key_strips;
+};
+
+/// What decides how many strips a sequence's keys are cut into, and so how its sums round.
+enum class Splitting : std::uint8_t { kByTotalWork, kByOwnLength };
+
+ForwardSchedule schedule_forward(std::span<const Unit> units, int sequences, int max_panels,
+                                 int workers, Splitting splitting);
 
 /// A strip of a unit's rows against a strip of its keys.
 struct BackwardTask {

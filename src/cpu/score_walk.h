@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/key_source.h"
 #include "cpu/visibility.h"
 
 namespace attnkit::cpu {
@@ -36,33 +37,40 @@ struct ScoreTile {
   int cell;
   Extent extent;
   Tile<T>& scores;            ///< modified, and -inf where hidden
-  const Tile<T>* keys;        ///< as rows
-  const Tile<T>* values;      ///< as rows
+  const Tile<T>* keys;        ///< as rows, if needed; zeros where no row of the block sees them
+  const Tile<T>* values;      ///< likewise
   const Tile<T>* cap_slopes;  ///< null without a softcap
   const Tile<T>* dropout;     ///< factors for the weights; null without dropout
 };
+
+/// Whether each cell's keys and values are copied into tiles.
+enum class KeyTiles : std::uint8_t { kNeeded, kNotNeeded };
 
 /// One worker's state. Only the constructor allocates.
 template <class T>
 class ScoreWalk {
  public:
-  ScoreWalk(const AttentionProblem& problem, const MaskProgram& mask, const TileKernels<T>& kernels,
-            int max_panels)
+  ScoreWalk(const AttentionProblem& problem, const KeySource& source, const MaskProgram& mask,
+            const TileKernels<T>& kernels, int max_panels)
       : problem_(problem),
+        source_(source),
         mask_(mask),
         kernels_(kernels),
         panels_(max_panels),
         queries_(max_panels, problem.qk_dim()),
         keys_(1, problem.qk_dim()),
         values_(1, problem.v_dim()),
-        work_(allocate<WorkTiles>(1)) {}
+        work_(allocate<WorkTiles>(1)) {
+    // Products that read in place leave the lanes beyond the last row unwritten.
+    work_[0].scores = {};
+  }
 
-  void start(const RowBlock& block) {
+  void start(const RowBlock& block, KeyTiles key_tiles) {
     block_ = block;
+    key_tiles_ = key_tiles;
     for (int at = 0; at < block.panels; ++at) {
       const Panel& panel = panels_[at].panel = {*block.unit, block.strip.item(block.first + at)};
-      kernels_.load_columns(panel.rows_in(problem_.q), static_cast<T>(problem_.scale),
-                            queries_[at]);
+      load_queries(panel, queries_[at]);
       if (!problem_.alibi_slopes) continue;
       for (int row = 0; row < panel.rows; ++row) {
         panels_[at].alibi_slopes.at[row] =
@@ -78,21 +86,23 @@ class ScoreWalk {
   void for_each_tile(Strip strip, Visit visit) {
     const Range cells = cells_in_band(mask_.band, panel(0), panel(block_.panels - 1));
     for (int first = cells.begin; first < cells.end; first += kCellsPerCoverage) {
-      for (std::uint32_t pending = survey(first); pending != 0; pending &= pending - 1) {
-        const int bit = std::countr_zero(pending), cell = first + bit;
-        if (!strip.owns(cell)) continue;
-        kernels_.load_rows(cell_in(problem_.k, *block_.unit, cell), 1, keys_[0]);
-        kernels_.load_rows(cell_in(problem_.v, *block_.unit, cell), 1, values_[0]);
+      std::uint32_t pending = survey(first, strip);
+      while (pending != 0) {
+        cell_ = first + std::countr_zero(pending);
+        pending &= pending - 1;
+        next_cell_ = pending != 0 ? first + std::countr_zero(pending)
+                                  : static_cast<int>(strip.item(strip.place_of(cell_) + 1));
+        if (!load_cell(cell_ - first)) continue;
         for (int at = 0; at < block_.panels; ++at) {
-          const auto [any, all] = panels_[at].coverage;
-          if ((any >> bit & 1) == 0) continue;
-          const SeenKeys seen = (all >> bit & 1) != 0
-                                    ? SeenKeys{{0, kTileSize}, true}
-                                    : find_visible_keys(mask_, panel(at), cell, visible_);
-          if (seen.keys.size() > 0) visit(score(at, cell, seen));
+          if (panels_[at].seen.by_any != 0) visit(score(at));
         }
       }
     }
+  }
+
+  /// The cell being visited, in the keys or the values.
+  [[nodiscard]] CellInPlace in_place(const KeyArray& array) const {
+    return array.in_place(*block_.unit, cell_, seen_, next_cell_);
   }
 
  private:
@@ -100,27 +110,71 @@ class ScoreWalk {
     Panel panel;
     PerRow<T> alibi_slopes{};
     Coverage coverage;
+    SeenKeys seen;
+    VisibleKeys visible{};
   };
 
   struct WorkTiles {
     Tile<T> scores, cap_slopes, bias, dropout;
   };
 
-  /// Returns the cells that any panel may see.
-  std::uint32_t survey(int first_cell) {
+  /// A cache's scale for its keys goes into the queries.
+  void load_queries(const Panel& panel, Tile<T>* queries) const {
+    const auto factor_of = [&](int row) {
+      return static_cast<T>(problem_.scale * source_.k.scale(panel.kv_head(row)));
+    };
+    const ArrayRows rows = panel.rows_in(problem_.q);
+    if (!block_.unit->in_place) return kernels_.load_columns(rows, factor_of(0), queries);
+    PerRow<T> factors;
+    for (int row = 0; row < panel.rows; ++row) factors.at[row] = factor_of(row);
+    kernels_.load_rows(rows, 1, queries);
+    kernels_.scale_rows(queries, panel.rows, rows.length, factors);
+  }
+
+  /// Returns the strip's cells that any panel may see.
+  std::uint32_t survey(int first_cell, Strip strip) {
     std::uint32_t any = 0;
     for (int at = 0; at < block_.panels; ++at) {
       panels_[at].coverage = coverage_of(mask_, panel(at), first_cell);
       any |= panels_[at].coverage.any;
     }
+    for (int bit = 0; strip.count > 1 && bit < kCellsPerCoverage; ++bit) {
+      if (!strip.owns(first_cell + bit)) any &= ~(1U << bit);
+    }
     return any;
   }
 
-  ScoreTile<T> score(int at, int cell, SeenKeys seen) {
+  /// Returns whether any row sees a key. Keys that none sees are never read: they may hold NaN.
+  bool load_cell(int coverage_bit) {
+    seen_ = 0;
+    for (PanelState& state : std::span(panels_).first(block_.panels)) {
+      if ((state.coverage.any >> coverage_bit & 1) == 0) {
+        state.seen = {};
+      } else if ((state.coverage.all >> coverage_bit & 1) != 0) {
+        state.seen = kWholeCell;
+      } else {
+        state.seen = find_visible_keys(mask_, state.panel, cell_, state.visible);
+      }
+      seen_ |= state.seen.by_any;
+    }
+    if (seen_ != 0 && key_tiles_ == KeyTiles::kNeeded) {
+      kernels_.load_rows(source_.k.rows(*block_.unit, cell_, seen_), 1, keys_[0]);
+      kernels_.load_rows(source_.v.rows(*block_.unit, cell_, seen_), 1, values_[0]);
+    }
+    return seen_ != 0;
+  }
+
+  ScoreTile<T> score(int at) {
     WorkTiles& work = work_[0];
+    const SeenKeys& seen = panels_[at].seen;
+    const int cell = cell_;
     const Extent extent{seen.keys, panel(at).rows};
     ScoreTile<T> tile{at, cell, extent, work.scores, keys_[0], values_[0], nullptr, nullptr};
-    kernels_.dot_keys(tile.keys, queries_[at], problem_.qk_dim(), extent, tile.scores);
+    if (block_.unit->in_place) {
+      kernels_.dot_keys_in_place(in_place(source_.k), queries_[at], tile.scores);
+    } else {
+      kernels_.dot_keys(tile.keys, queries_[at], problem_.qk_dim(), extent, tile.scores);
+    }
     if (problem_.softcap != 0) {
       kernels_.softcap(tile.scores, extent, softcap(), work.cap_slopes);
       tile.cap_slopes = &work.cap_slopes;
@@ -133,7 +187,7 @@ class ScoreWalk {
                             &work.bias);
       kernels_.add(tile.scores, extent, work.bias);
     }
-    if (!seen.by_all) kernels_.hide(tile.scores, extent, visible_);
+    if (!seen.by_all) kernels_.hide(tile.scores, extent, panels_[at].visible);
     if (problem_.dropout.probability != 0) {
       kernels_.draw_dropout(dropout_of(cell), panel(at).places, extent, work.dropout);
       tile.dropout = &work.dropout;
@@ -161,13 +215,16 @@ class ScoreWalk {
             block_.unit->sequence.index, cell * kTileSize};
   }
 
-  VisibleKeys visible_{};
   const AttentionProblem& problem_;
+  const KeySource& source_;
   const MaskProgram& mask_;
   const TileKernels<T>& kernels_;
   RowBlock block_;
+  KeyTiles key_tiles_ = KeyTiles::kNeeded;
+  int cell_ = 0, next_cell_ = 0;
+  std::uint64_t seen_ = 0;  ///< the keys of the cell that any row of the block sees
   std::vector<PanelState> panels_;
-  TileSets<T> queries_;  ///< scaled, as columns
+  TileSets<T> queries_;  ///< scaled; as rows for a unit read in place, else as columns
   TileSets<T> keys_, values_;
   Buffer<WorkTiles> work_;
 };

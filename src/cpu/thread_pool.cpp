@@ -31,8 +31,15 @@ class OwnPool final : public ThreadPool {
     if (count == 0) return;
     Job job{task, count};
     std::unique_lock lock(mutex_);
-    for (; helpers_ < count - 1; ++helpers_) std::thread([this] { serve(); }).detach();
-    open_jobs_.push_back(&job);
+    try {
+      for (; helpers_ < count - 1; ++helpers_) std::thread([this] { serve(); }).detach();
+      open_jobs_.push_back(&job);
+    } catch (const std::exception&) {
+      // Out of threads or memory. The caller may be midway through writing, so it goes on alone.
+      lock.unlock();
+      for (int index = 0; index < count; ++index) task(index);
+      return;
+    }
     for (int helper = 1; helper < count; ++helper) job_opened_.notify_one();
     while (job.started < count) run_next_task(job, lock);
     job_finished_.wait(lock, [&] { return job.finished == count; });

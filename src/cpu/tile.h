@@ -53,6 +53,22 @@ struct ArrayRows {
   std::byte* starts[kTileSize];
 };
 
+/// How many keys the products that read in place take at a time, and how far ahead they prefetch.
+inline constexpr int kKeysAhead = 16;
+
+/// The visible keys, or values, of one cell in the caller's array, for a run of KV heads.
+struct CellInPlace {
+  DType dtype;
+  int length;
+  std::int64_t step;  ///< in elements
+  int heads, rows_per_head;
+  std::int64_t head_bytes;  ///< from one head to the next
+  int count;
+  std::uint8_t keys[kTileSize];  ///< each one's place in the cell
+  /// For the first head. The kKeysAhead after the first `count` are only prefetched.
+  std::byte* starts[kTileSize + kKeysAhead];
+};
+
 /// Bit `key % 32` of `words[key / 32].at[row]` says whether the row sees the key.
 struct VisibleKeys {
   PerRow<std::uint32_t> words[kTileSize / kKeysPerWord];

@@ -26,7 +26,9 @@ PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context
     tables = tables_.get();
     fill_mask_tables(problem, tables, context);
   }
-  program_ = lower_mask(problem, tables).program;
+  const LoweredMask lowered = lower_mask(problem, tables);
+  program_ = lowered.program;
+  varies_by_head_ = lowered.varies_by_head;
 }
 
 Range cells_in_band(const Band& band, const Panel& first, const Panel& last) {
@@ -61,7 +63,7 @@ SeenKeys find_visible_keys(const MaskProgram& mask, const Panel& panel, int cell
     by_all &= keys;
   }
   const Range keys{std::countr_zero(by_any), kTileSize - std::countl_zero(by_any)};
-  return {keys, std::popcount(by_all) == keys.size()};
+  return {by_any, keys, std::popcount(by_all) == keys.size()};
 }
 
 }  // namespace attnkit::cpu

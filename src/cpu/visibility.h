@@ -15,10 +15,12 @@ class PlannedMask {
   PlannedMask(const AttentionProblem& problem, const Context& context);
 
   [[nodiscard]] const MaskProgram& program() const { return program_; }
+  [[nodiscard]] bool varies_by_head() const { return varies_by_head_; }
 
  private:
   Buffer<std::byte> tables_;
   MaskProgram program_;
+  bool varies_by_head_ = false;
 };
 
 /// How many cells one Coverage describes.
@@ -31,9 +33,12 @@ Range cells_in_band(const Band& band, const Panel& first, const Panel& last);
 Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell);
 
 struct SeenKeys {
-  Range keys;           ///< from the first to the last that any row sees, within the cell
-  bool by_all = false;  ///< whether every row sees all of those
+  std::uint64_t by_any = 0;  ///< bit n stands for the cell's nth key
+  Range keys;                ///< from the first of those to the last
+  bool by_all = false;       ///< whether every row sees that whole range
 };
+
+inline constexpr SeenKeys kWholeCell{~std::uint64_t{0}, {0, kTileSize}, true};
 
 SeenKeys find_visible_keys(const MaskProgram& mask, const Panel& panel, int cell,
                            VisibleKeys& visible);

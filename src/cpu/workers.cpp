@@ -51,14 +51,14 @@ int Workers::count_for(std::int64_t tasks) const {
   return static_cast<int>(std::min<std::int64_t>(count_, tasks));
 }
 
-void Workers::for_each(std::int64_t tasks,
+void Workers::hand_out(std::int64_t tasks,
                        const std::function<void(int, std::int64_t)>& run) const {
   std::atomic<std::int64_t> next{0};
   const auto work = [&](int worker) {
     for (std::int64_t task = next++; task < tasks; task = next++) run(worker, task);
   };
   if (count_for(tasks) > 1) {
-    pool_->run(count_for(tasks), work);
+    pool_->run(count_for(tasks), std::cref(work));
   } else {
     work(0);
   }

@@ -30,9 +30,14 @@ class Workers {
   }
 
   /// Hands out [0, tasks) in order to whichever worker is free. `run(worker, task)` must not throw.
-  void for_each(std::int64_t tasks, const std::function<void(int, std::int64_t)>& run) const;
+  template <class Run>
+  void for_each(std::int64_t tasks, const Run& run) const {
+    // A std::function that holds a reference never allocates.
+    hand_out(tasks, std::cref(run));
+  }
 
  private:
+  void hand_out(std::int64_t tasks, const std::function<void(int, std::int64_t)>& run) const;
   [[nodiscard]] int count_for(std::int64_t tasks) const;
 
   ThreadPool* pool_;

@@ -131,6 +131,22 @@ TEST(CpuAttention, AllModifiersTogether) {
   }
 }
 
+TEST(CpuAttention, AllModifiersWithFewQueries) {
+  const ThreadCount threads(3);
+  for (const int q_len : {1, 7}) {
+    Trial trial({.q_len = q_len, .k_len = 1500, .heads = 9, .kv_heads = 3});
+    trial.options.causal = true;
+    trial.options.softcap = 1.5;
+    trial.options.dropout_p = 0.3;
+    trial.add_alibi();
+    trial.add_bias({1, 9, q_len, 1500});
+    trial.add_sinks();
+    trial.check();
+    const AttentionInputs inputs{trial.q.view(), trial.k.view(), trial.v.view()};
+    EXPECT_NE(explain(inputs, trial.options).find("decode"), std::string::npos);
+  }
+}
+
 TEST(CpuAttention, ALargeSoftcapLosesNoAccuracy) {
   for (const double cap : {1e4, 1e300}) {
     Trial trial({});

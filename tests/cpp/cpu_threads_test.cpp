@@ -30,9 +30,11 @@ TEST(CpuThreads, OneHeadIsRightHoweverItIsCut) {
 
 TEST(CpuThreads, OneHeadMakesATaskForEveryWorker) {
   for (const auto& [q_len, k_len] : {std::pair{2048, 2048}, {1, 8192}, {8192, 8}}) {
-    const std::vector<cpu::Unit> units{{.sequence = {0, 0, q_len, 0, k_len}, .multiply_adds = 1}};
-    const cpu::ForwardSchedule forward = cpu::schedule_forward(units, 8, 16);
-    EXPECT_GE(std::ssize(forward.blocks) * forward.key_strips, 16);
+    const std::vector<cpu::Unit> units{
+        {.sequence = {0, 0, q_len, 0, k_len}, .keys_in_band = k_len, .multiply_adds = 1}};
+    const cpu::ForwardSchedule forward =
+        cpu::schedule_forward(units, 1, 8, 16, cpu::Splitting::kByTotalWork);
+    EXPECT_GE(std::ssize(forward.tasks), 16);
     EXPECT_GE(std::ssize(cpu::schedule_backward(units, /*may_cut_rows=*/true, 16)), 16);
   }
 }

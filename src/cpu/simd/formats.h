@@ -21,10 +21,10 @@ struct PlainFormat {
   }
 };
 
-/// A 16-bit format, converted one lane at a time.
-template <class T, DType kDType>
+/// A narrow format, converted one lane at a time.
+template <class T, DType kDType, class Stored = std::uint16_t>
 struct ScalarFormat {
-  using Element = std::uint16_t;
+  using Element = Stored;
 
   static Vec<T> widen(Vec<T, Element> stored) {
     Vec<T> value{};
@@ -47,6 +47,9 @@ struct BFloat16Format : ScalarFormat<T, DType::kBFloat16> {};
 template <class T>
 struct Float16Format : ScalarFormat<T, DType::kFloat16> {};
 
+template <class T>
+struct Float8Format : ScalarFormat<T, DType::kFloat8E4M3, std::uint8_t> {};
+
 using Halves = Vec<float, std::uint16_t>;
 
 template <>
@@ -57,12 +60,15 @@ struct BFloat16Format<float> {
     // GCC splits the portable conversion into two halves.
 #if defined(__AVX512F__)
     const auto bits = _mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(stored));
-#elif defined(__AVX2__)
-    const auto bits = _mm256_cvtepu16_epi32(bits_as<__m128i>(stored));
-#else
-    const auto bits = __builtin_convertvector(stored, Bits<float>);
-#endif
     return bits_as<Vec<float>>(bits_as<Bits<float>>(bits) << 16);
+#elif defined(__AVX2__)
+    // A broadcasting load and one shuffle leave both multiply-add units free.
+    const Bits<float> kToHighHalves = Bits<float>{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    const __m256i twice = _mm256_broadcastsi128_si256(bits_as<__m128i>(stored));
+    return bits_as<Vec<float>>(_mm256_shuffle_epi8(twice, bits_as<__m256i>(kToHighHalves)));
+#else
+    return bits_as<Vec<float>>(__builtin_convertvector(stored, Bits<float>) << 16);
+#endif
   }
   static ATTNKIT_INLINE Halves narrow(Vec<float> value) {
     const auto bits = bits_as<Bits<float>>(value);
@@ -93,12 +99,40 @@ struct Float16Format<float> {
   }
 #endif
 };
+
+template <>
+struct Float8Format<float> : ScalarFormat<float, DType::kFloat8E4M3, std::uint8_t> {
+  /// With a zero put before its exponent, an fp8 number is the fp16 one that is 256 times smaller.
+  static ATTNKIT_INLINE Vec<float> widen(Vec<float, Element> stored) {
+#ifdef __AVX512F__
+    const auto extended = _mm256_cvtepi8_epi16(bits_as<__m128i>(stored));
+#else
+    const auto extended = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(bits_as<std::int64_t>(stored)));
 #endif
+    // Bit 14 is now a copy of the sign. Only a NaN carries into it, and so leaves it set.
+    const Halves shifted = bits_as<Halves>(extended) << 7;
+    return Float16Format<float>::widen(shifted ^ ((shifted + 0x80) & 0x4000)) * 256;
+  }
+};
+#endif
+
+/// A vector's worth of a row with any `step`, from element `first` on; zeros after its `length`.
+template <class T, class Format>
+[[gnu::noinline]] Vec<T> gather_vector(const void* row, std::int64_t step, int first, int length) {
+  using Element = typename Format::Element;
+  Element elements[kLanes<T>] = {};
+  for (int lane = 0; lane < min_of(kLanes<T>, length - first); ++lane) {
+    elements[lane] = static_cast<const Element*>(row)[(first + lane) * step];
+  }
+  return Format::widen(load_as<T, Element>(elements));
+}
 
 /// Calls `use(format)` with the format of a floating-point `dtype`.
 template <class T, class Use>
 ATTNKIT_INLINE void with_format(DType dtype, Use use) {
   switch (dtype) {
+    case DType::kFloat8E4M3:
+      return use(Float8Format<T>{});
     case DType::kFloat16:
       return use(Float16Format<T>{});
     case DType::kBFloat16:

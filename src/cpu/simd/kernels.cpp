@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace that ATTNKIT_ISA names.
 #include "cpu/kernels.h"
 
+#include "cpu/simd/in_place.h"
 #include "cpu/simd/modifiers.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
@@ -18,6 +19,9 @@ constexpr TileKernels<T> kTileKernels = {
     .dot_columns = dot_columns<T>,
     .sum_over_keys = sum_over_keys<T>,
     .sum_over_rows = sum_over_rows<T>,
+    .dot_keys_in_place = dot_keys_in_place<T>,
+    .sum_over_keys_in_place = sum_over_keys_in_place<T>,
+    .scale_rows = scale_rows<T>,
     .absorb = absorb<T>,
     .softmax_backward = softmax_backward<T>,
     .hide = hide<T>,

@@ -20,37 +20,29 @@ class RowAccess {
   [[nodiscard]] ATTNKIT_INLINE Vec<T> read(int row, int first) const {
     const Element* start = start_of(row);
     if (start == nullptr) return Vec<T>{};
-    if (first + kLanes < T >> contiguous_) return gather(rows_, start, first);
+    if (contiguous_ < first + kLanes<T>) {
+      return gather_vector<T, Format>(start, rows_.step, first, rows_.length);
+    }
     return Format::widen(load_as<T, Element>(start + first));
   }
 
   ATTNKIT_INLINE void write(int row, int first, Vec<T> value) const {
     Element* start = start_of(row);
     if (start == nullptr) return;
-    if (first + kLanes < T >> contiguous_) return scatter(rows_, start, first, value);
+    if (contiguous_ < first + kLanes<T>) return scatter(rows_, start, first, value);
     store(start + first, Format::narrow(value));
   }
 
   ATTNKIT_INLINE void prefetch(int row) const {
-    constexpr int kElementsPerLine = 64 / sizeof(Element), kForReading = 0, kIntoL2 = 2;
+    constexpr int kElementsPerLine = kLineBytes / sizeof(Element);
     const Element* start = start_of(row);
     if (start == nullptr) return;
-    for (int at = 0; at < contiguous_; at += kElementsPerLine) {
-      __builtin_prefetch(start + at, kForReading, kIntoL2);
-    }
+    for (int at = 0; at < contiguous_; at += kElementsPerLine) prefetch_line(start + at);
   }
 
  private:
   [[nodiscard]] ATTNKIT_INLINE Element* start_of(int row) const {
     return row < count_ ? reinterpret_cast<Element*>(rows_.starts[row]) : nullptr;
-  }
-
-  [[gnu::noinline]] static Vec<T> gather(const ArrayRows& rows, const Element* start, int first) {
-    Element elements[kLanes<T>] = {};
-    for (int lane = 0; lane < min_of(kLanes<T>, rows.length - first); ++lane) {
-      elements[lane] = start[(first + lane) * rows.step];
-    }
-    return Format::widen(load_as<T, Element>(elements));
   }
 
   [[gnu::noinline]] static void scatter(const ArrayRows& rows, Element* start, int first,

@@ -13,6 +13,7 @@
 #include "cpu/tile.h"
 
 #define ATTNKIT_INLINE __attribute__((always_inline)) inline
+#define ATTNKIT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -71,6 +72,20 @@ ATTNKIT_INLINE Vec<T> splat(T value) {
 template <class V>
 ATTNKIT_INLINE V max(V a, V b) {
   return a > b ? a : b;
+}
+
+inline constexpr int kLineBytes = 64;
+
+ATTNKIT_INLINE void prefetch_line(const void* address) {
+  constexpr int kForReading = 0, kIntoL2 = 2;
+  __builtin_prefetch(address, kForReading, kIntoL2);
+}
+
+/// Calls `visit(n)` for each n below `kCount` with no loop left, so that arrays stay in registers.
+template <int kCount, class Visit>
+ATTNKIT_INLINE void unrolled(Visit visit) {
+#pragma GCC unroll 16
+  for (int n = 0; n < kCount; ++n) visit(n);
 }
 
 /// Calls `visit(key, row)` for the first row of each vector in `extent`.

@@ -1,0 +1,117 @@
+#include "cpu/cache.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <string>
+
+#include "attnkit/error.h"
+#include "cpu/workers.h"
+
+namespace attnkit::cpu {
+namespace {
+
+/// Bit n says whether any query of the sequence sees key `32 * word + n`.
+std::uint32_t seen_by_any(const PlannedMask& mask, const Sequence& sequence, int heads, int word) {
+  std::uint32_t seen = 0;
+  for (int head = 0; head < (mask.varies_by_head() ? heads : std::min(heads, 1)); ++head) {
+    for (int row = 0; row < sequence.q_len; ++row) {
+      seen |= mask.program().bits(sequence, head, row, word);
+    }
+  }
+  return seen;
+}
+
+void check_page(const CacheIndex& index, int sequence, int entry) {
+  if (index.page(sequence, entry) >= 0) return;
+  const std::int64_t id =
+      read_index(index.table.data, index.table.dtype,
+                 sequence * index.table_row_stride + entry * index.table.stride);
+  throw ValueError("block_table: expected a page id in [0, " + std::to_string(index.pages) +
+                   ") for sequence " + std::to_string(sequence) + " at entry " +
+                   std::to_string(entry) + ", got " + std::to_string(id));
+}
+
+/// Asks the mask only about words that hold a key without a page.
+void check_seen_pages(const CacheIndex& index, const PlannedMask& mask, const Sequence& sequence,
+                      int heads) {
+  const Band& band = mask.program().band;
+  const Range keys{band.keys_of(sequence, 0).begin, band.keys_of(sequence, sequence.q_len - 1).end};
+  if (sequence.q_len == 0 || keys.size() == 0) return;
+  int next_word = 0;
+  const int entries = ceil_div(keys.end, index.page_size);
+  for (int entry = keys.begin / index.page_size; entry < entries; ++entry) {
+    if (index.page(sequence.index, entry) >= 0) continue;
+    const int first = entry * index.page_size, end = std::min(first + index.page_size, keys.end);
+    next_word = std::max(next_word, first / kKeysPerWord);
+    for (; next_word * kKeysPerWord < end; ++next_word) {
+      std::uint32_t seen = seen_by_any(mask, sequence, heads, next_word);
+      for (; seen != 0; seen &= seen - 1) {
+        const int key = next_word * kKeysPerWord + std::countr_zero(seen);
+        check_page(index, sequence.index, key / index.page_size);
+      }
+    }
+  }
+}
+
+/// Stores every KV head of the token at `from` in `tokens`.
+void store_token(const TensorView& tokens, Index from, const KeyArray& cache, std::byte* slot) {
+  const TensorView& stored = cache.view();
+  const std::int64_t dim = stored.shape[3], size = size_of(stored.dtype);
+  const std::int64_t from_step = tokens.strides[3], to_step = stored.strides[3];
+  for (int head = 0; head < stored.shape[2]; ++head) {
+    from[2] = head;
+    const std::byte* source = address_of(tokens, from);
+    std::byte* target = slot + head * stored.strides[2] * size;
+    if (stored.dtype == DType::kFloat8E4M3 && tokens.dtype != stored.dtype) {
+      const float scale = cache.scale(head);
+      for (std::int64_t d = 0; d < dim; ++d) {
+        const auto value = read_real<float>(source, tokens.dtype, d * from_step);
+        target[d * to_step] = std::byte{to_float8(value / scale)};
+      }
+    } else if (from_step == 1 && to_step == 1) {
+      std::memmove(target, source, dim * size);
+    } else {
+      for (std::int64_t d = 0; d < dim; ++d) {
+        std::memmove(target + d * to_step * size, source + d * from_step * size, size);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void check_pages(const CacheProblem& problem, const KeySource& source, const PlannedMask& mask) {
+  if (!problem.cache.block_table) return;
+  const CacheIndex index = CacheIndex::of(problem);
+  for (const Sequence& sequence : source.sequences) {
+    check_seen_pages(index, mask, sequence, problem.attention.heads());
+    for (int key = index.entry(sequence).old_length; key < sequence.k_len; ++key) {
+      check_page(index, sequence.index, key / index.page_size);
+    }
+  }
+}
+
+void append(const CacheProblem& problem, const KeySource& source, const Context& context) {
+  if (!problem.new_k || !problem.new_v || problem.new_k->elements() == 0) return;
+  const TensorView &new_k = *problem.new_k, &new_v = *problem.new_v;
+  const CacheIndex index = CacheIndex::of(problem);
+  const Sequences sequences = sequences_of(problem.attention);
+  if (sequences.count == 0) return;
+  const std::int64_t tokens = new_k.shape[1];
+  Workers::for_elements(context, new_k.elements() + new_v.elements())
+      .for_each(new_k.shape[0] * tokens, [&](int /*worker*/, std::int64_t task) {
+        const auto batch = static_cast<int>(task / tokens), token = static_cast<int>(task % tokens);
+        const Sequence& sequence =
+            source.sequences[sequences.packed()
+                                 ? sequences.q_offsets.sequence_of(token, sequences.count)
+                                 : batch];
+        const Range added{index.entry(sequence).old_length, sequence.k_len};
+        const int key = added.begin + token - sequence.q_begin;
+        if (!added.contains(key)) return;
+        store_token(new_k, {batch, token}, source.k, source.k.slot(sequence, key));
+        store_token(new_v, {batch, token}, source.v, source.v.slot(sequence, key));
+      });
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,16 @@
+// What a call on a KV cache does before it attends.
+#pragma once
+
+#include "attnkit/context.h"
+#include "cpu/key_source.h"
+#include "cpu/visibility.h"
+
+namespace attnkit::cpu {
+
+/// Throws unless the table names a page wherever a token is appended or some query sees one.
+void check_pages(const CacheProblem& problem, const KeySource& source, const PlannedMask& mask);
+
+/// Writes the new tokens, if there are any, to the end of each sequence. Allocates nothing.
+void append(const CacheProblem& problem, const KeySource& source, const Context& context);
+
+}  // namespace attnkit::cpu
