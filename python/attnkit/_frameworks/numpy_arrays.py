@@ -21,7 +21,8 @@ class NumPyFramework(Framework):
 
     def adopt_writable(self, name: str, value: object) -> Array:
         array = self.adopt(name, value)
-        if array is not value:
+        copied = array is not value
+        if copied:
             raise ValueError(
                 f"{name}: expected an array that can be written in place, "
                 "got one that is unaligned or not in native byte order"
