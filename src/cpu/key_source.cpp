@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "cpu/arrays.h"
 
@@ -55,6 +56,7 @@ CellInPlace KeyArray::in_place(const Unit& unit, int cell, std::uint64_t seen,
   found.heads = unit.kv_heads;
   found.rows_per_head = static_cast<int>(unit.rows_per_head());
   found.head_bytes = stride_bytes(2);
+  found.heads_apart = std::abs(array_.strides[2]) > std::abs(array_.strides[1]);
   found.count = 0;
   locate(unit, {cell * kTileSize, (cell + 1) * kTileSize - std::countl_zero(seen)}, found.starts);
   for (; seen != 0; seen &= seen - 1, ++found.count) {

@@ -29,7 +29,7 @@ class KeyArray {
   /// Bit n of `seen` stands for the cell's nth key. The others are null and read as zeros.
   [[nodiscard]] ArrayRows rows(const Unit& unit, int cell, std::uint64_t seen) const;
 
-  /// Lists only the `seen` keys, of which there is at least one.
+  /// Lists only the `seen` keys, of which there is at least one, then the start of `next_cell`.
   [[nodiscard]] CellInPlace in_place(const Unit& unit, int cell, std::uint64_t seen,
                                      int next_cell) const;
 

@@ -82,14 +82,15 @@ void split_by_own_length(std::span<const Unit> units, std::span<int> key_strips)
   }
 }
 
-}  // namespace
-
+/// The two ways round differently, so the choice looks at nothing else in the batch.
 bool reads_in_place(std::int64_t rows_per_head, int keys) {
   // Up to kFewRows, tiles would leave lanes idle. Beyond that their faster products win, unless
   // the keys are so many that fetching them takes most of the time.
-  constexpr int kFewRows = 8, kFewRowsForManyKeys = 32, kManyKeys = 512;
+  constexpr int kFewRows = 8, kFewRowsForManyKeys = 20, kManyKeys = 256;
   return rows_per_head <= (keys >= kManyKeys ? kFewRowsForManyKeys : kFewRows);
 }
+
+}  // namespace
 
 std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequence> sequences,
                            int max_kv_heads) {

@@ -30,11 +30,7 @@ struct Unit {
   [[nodiscard]] int cells() const { return tiles_for(sequence.k_len); }
 };
 
-/// Whether a sequence has too few rows for each KV head to repay copying its keys into tiles.
-/// The two ways round differently, so this looks at nothing else in the batch.
-bool reads_in_place(std::int64_t rows_per_head, int keys);
-
-/// Largest first.
+/// Largest first. A unit holds at most `max_kv_heads`.
 std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequence> sequences,
                            int max_kv_heads);
 

@@ -144,7 +144,7 @@ class ScoreWalk {
     return any;
   }
 
-  /// Returns whether any row sees a key. Keys that none sees are never read: they may hold NaN.
+  /// Returns whether any row sees a key. Keys that none sees are left out: they may hold NaN.
   bool load_cell(int coverage_bit) {
     seen_ = 0;
     for (PanelState& state : std::span(panels_).first(block_.panels)) {

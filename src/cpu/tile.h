@@ -63,9 +63,10 @@ struct CellInPlace {
   std::int64_t step;  ///< in elements
   int heads, rows_per_head;
   std::int64_t head_bytes;  ///< from one head to the next
+  bool heads_apart;         ///< whether heads lie farther apart than keys
   int count;
   std::uint8_t keys[kTileSize];  ///< each one's place in the cell
-  /// For the first head. The kKeysAhead after the first `count` are only prefetched.
+  /// For the first head. After the first `count` come kKeysAhead more, readable but of any content.
   std::byte* starts[kTileSize + kKeysAhead];
 };
 

@@ -133,7 +133,7 @@ TEST(CpuAttention, AllModifiersTogether) {
 
 TEST(CpuAttention, AllModifiersWithFewQueries) {
   const ThreadCount threads(3);
-  for (const int q_len : {1, 7}) {
+  for (const int q_len : {1, 5}) {
     Trial trial({.q_len = q_len, .k_len = 1500, .heads = 9, .kv_heads = 3});
     trial.options.causal = true;
     trial.options.softcap = 1.5;
@@ -144,6 +144,16 @@ TEST(CpuAttention, AllModifiersWithFewQueries) {
     trial.check();
     const AttentionInputs inputs{trial.q.view(), trial.k.view(), trial.v.view()};
     EXPECT_NE(explain(inputs, trial.options).find("decode"), std::string::npos);
+  }
+}
+
+TEST(CpuAttention, OneQueryGivesTheSameBitsInEveryLayout) {
+  for (const int kv_heads : {3, 6, 8}) {
+    Sizes sizes{.q_len = 1, .heads = 2 * kv_heads, .kv_heads = kv_heads, .dim = 72, .v_dim = 85};
+    const Trial row_major(sizes);
+    sizes.layout = Layout::kScattered;
+    const Trial scattered(sizes);
+    on_each_instruction_set([&] { EXPECT_EQ(scattered.run()["out"], row_major.run()["out"]); });
   }
 }
 

@@ -27,7 +27,7 @@ TEST(CpuCache, AnyPageSize) {
 }
 
 TEST(CpuCache, AnyGroupSizeAndNumberOfHeads) {
-  for (const int group : {1, 2, 3, 7, 16, 31, 70}) {
+  for (const int group : {1, 2, 3, 7, 16, 19, 70}) {
     SCOPED_TRACE(group);
     CacheTrial({.heads = 5 * group, .kv_heads = 5, .dim = 8, .v_dim = 8}, {{1, 530}, {2, 17}})
         .check();

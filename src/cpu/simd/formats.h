@@ -26,7 +26,7 @@ template <class T, DType kDType, class Stored = std::uint16_t>
 struct ScalarFormat {
   using Element = Stored;
 
-  static Vec<T> widen(Vec<T, Element> stored) {
+  [[gnu::noinline]] static Vec<T> widen(Vec<T, Element> stored) {
     Vec<T> value{};
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const Element element = stored[lane];
@@ -34,7 +34,7 @@ struct ScalarFormat {
     }
     return value;
   }
-  static Vec<T, Element> narrow(Vec<T> value) {
+  [[gnu::noinline]] static Vec<T, Element> narrow(Vec<T> value) {
     Element elements[kLanes<T>];
     for (int lane = 0; lane < kLanes<T>; ++lane) write_real<T>(elements, kDType, lane, value[lane]);
     return load_as<T, Element>(elements);
@@ -131,8 +131,6 @@ template <class T, class Format>
 template <class T, class Use>
 ATTNKIT_INLINE void with_format(DType dtype, Use use) {
   switch (dtype) {
-    case DType::kFloat8E4M3:
-      return use(Float8Format<T>{});
     case DType::kFloat16:
       return use(Float16Format<T>{});
     case DType::kBFloat16:
@@ -142,6 +140,13 @@ ATTNKIT_INLINE void with_format(DType dtype, Use use) {
     default:
       return use(PlainFormat<T, double>{});
   }
+}
+
+/// The same for keys and values, which may also be fp8.
+template <class T, class Use>
+ATTNKIT_INLINE void with_cache_format(DType dtype, Use use) {
+  if (dtype == DType::kFloat8E4M3) return use(Float8Format<T>{});
+  with_format<T>(dtype, use);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -8,57 +8,56 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 /// For any format and strides.
 template <class T>
 struct GatheringReader {
+  static constexpr bool kContiguous = false;
+
   const CellInPlace& cell;
 
-  template <bool kIsTail>
-  ATTNKIT_INLINE Vec<T> read(const std::byte* row, std::size_t first) const {
-    return gather(cell, row, static_cast<int>(first));
-  }
-
-  static ATTNKIT_INLINE bool starts_line(std::size_t /*element*/) { return false; }
-  static ATTNKIT_INLINE void prefetch(const std::byte* /*row*/, std::size_t /*element*/) {}
-
-  [[gnu::noinline]] static Vec<T> gather(const CellInPlace& cell, const std::byte* row, int first) {
+  [[gnu::noinline]] Vec<T> read_part(const std::byte* row, int first) const {
     Vec<T> vector{};
-    with_format<T>(cell.dtype, [&](auto format) {
+    with_cache_format<T>(cell.dtype, [&](auto format) {
       vector = gather_vector<T, decltype(format)>(row, cell.step, first, cell.length);
     });
     return vector;
   }
+
+  static ATTNKIT_INLINE void prefetch(const std::byte* /*row*/, std::int64_t /*first*/) {}
 };
 
 /// For elements that lie side by side.
 template <class T, class Format>
 struct ContiguousReader {
   using Element = typename Format::Element;
+  static constexpr bool kContiguous = true;
+  static constexpr int kVectorsPerLine = kLineBytes / sizeof(Vec<T, Element>);
 
   int length;
 
-  template <bool kIsTail>
-  ATTNKIT_INLINE Vec<T> read(const std::byte* row, std::size_t first) const {
-    const std::byte* start = row + first * sizeof(Element);
-    if constexpr (!kIsTail) return Format::widen(load_as<T, Element>(start));
+  /// The row must hold a whole vector from `first` on.
+  static ATTNKIT_INLINE Vec<T> read(const std::byte* row, std::int64_t first) {
+    return Format::widen(load_as<T, Element>(row + first * sizeof(Element)));
+  }
+
+  ATTNKIT_INLINE Vec<T> read_part(const std::byte* row, int first) const {
 #ifdef __AVX512F__
-    const __mmask64 bytes = (std::uint64_t{1} << (length - first) * sizeof(Element)) - 1;
-    const __m512i tail = _mm512_maskz_loadu_epi8(bytes, start);
-    return Format::widen(load_as<T, Element>(&tail));
+    const int bytes = min_of(length - first, kLanes<T>) * static_cast<int>(sizeof(Element));
+    const __m512i part =
+        _mm512_maskz_loadu_epi8(~std::uint64_t{0} >> (64 - bytes), row + first * sizeof(Element));
+    return Format::widen(load_as<T, Element>(&part));
 #else
-    return gather_vector<T, Format>(row, 1, static_cast<int>(first), length);
+    if (first + kLanes<T> <= length) return read(row, first);
+    return gather_vector<T, Format>(row, 1, first, length);
 #endif
   }
 
-  static ATTNKIT_INLINE bool starts_line(std::size_t element) {
-    return element * sizeof(Element) % kLineBytes == 0;
-  }
-  static ATTNKIT_INLINE void prefetch(const std::byte* row, std::size_t element) {
-    prefetch_line(row + element * sizeof(Element));
+  static ATTNKIT_INLINE void prefetch(const std::byte* row, std::int64_t first) {
+    prefetch_line(row + first * sizeof(Element));
   }
 };
 
 /// Calls `use(reader)`. Every reader gives the same values, so strides never change a result.
 template <class T, class Use>
 ATTNKIT_INLINE void with_reader(const CellInPlace& cell, Use use) {
-  with_format<T>(cell.dtype, [&](auto format) {
+  with_cache_format<T>(cell.dtype, [&](auto format) {
     using Format = decltype(format);
     // Mixing fp64 with other types is too rare to repay its compile time.
     if constexpr ((sizeof(T) == 8) == (sizeof(typename Format::Element) == 8)) {

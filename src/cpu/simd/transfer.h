@@ -59,9 +59,9 @@ class RowAccess {
 };
 
 /// Calls `visit(access, row, d)` for every `row_step`th row and each vector along it.
-template <class T, class Visit>
+template <class T, bool kMayBeFloat8 = false, class Visit>
 ATTNKIT_INLINE void for_each_piece(const ArrayRows& rows, int row_step, Visit visit) {
-  with_format<T>(rows.dtype, [&rows, row_step, visit](auto format) {
+  const auto in_format = [&rows, row_step, visit](auto format) {
     const RowAccess<T, decltype(format)> access(rows, format);
     const int count = rows.count, length = rows.length;
     int fetched = 0;
@@ -69,12 +69,17 @@ ATTNKIT_INLINE void for_each_piece(const ArrayRows& rows, int row_step, Visit vi
       while (fetched < row + row_step + kRowsAhead) access.prefetch(fetched++);
       for (int d = 0; d < length; d += kLanes<T>) visit(access, row, static_cast<unsigned>(d));
     }
-  });
+  };
+  if constexpr (kMayBeFloat8) {
+    with_cache_format<T>(rows.dtype, in_format);
+  } else {
+    with_format<T>(rows.dtype, in_format);
+  }
 }
 
 template <class T>
 void load_rows(const ArrayRows& from, T factor, Tile<T>* rows) {
-  for_each_piece<T>(from, 1, [=](const auto& access, int row, unsigned d) {
+  for_each_piece<T, /*kMayBeFloat8=*/true>(from, 1, [=](const auto& access, int row, unsigned d) {
     store(&rows[d / kTileSize].at[row][d % kTileSize], access.read(row, d) * factor);
   });
 }
