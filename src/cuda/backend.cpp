@@ -52,6 +52,13 @@ class CudaBackend final : public Backend {
     sm90::backward(problem, arrays, queue);
   }
 
+  void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
+                            const Context& context) const override {
+    require_kernel(problem.attention);
+    Queue queue(problem.attention.q.device, context);
+    sm90::decode(problem, arrays, queue);
+  }
+
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
     return gpu::mask_plan_bytes(problem);
   }
@@ -80,6 +87,12 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::string explain(const AttentionProblem& problem,
                                     const Context& /*context*/) const override {
     const auto reason = obstacle(problem);
+    return reason ? "unsupported: " + *reason : sm90::describe(problem);
+  }
+
+  [[nodiscard]] std::string explain(const CacheProblem& problem,
+                                    const Context& /*context*/) const override {
+    const auto reason = obstacle(problem.attention);
     return reason ? "unsupported: " + *reason : sm90::describe(problem);
   }
 

@@ -78,8 +78,9 @@ TEST_F(Tiling, ScheduleDealsEveryTileOnceAndInOrder) {
     const SequenceTable sequences{draw(1, 5), {}};
     Schedule schedule{.heads = draw(1, 7), .tiles_per_line = draw(1, 9)};
     schedule.lines = sequences.count * schedule.heads;
-    schedule.lines_per_section =
-        lines_per_section(schedule.lines, schedule.tiles(), 10, draw(0, 200), draw(1, 20));
+    schedule.lines_per_section = draw(1, 40);
+    schedule.closing_lines = draw(0, schedule.lines);
+    schedule.opens_with_first_tiles = trial % 2 == 0;
     std::map<std::pair<int, int>, int> dealt;
     for (int number = 0; number < schedule.lines * schedule.tiles(); ++number) {
       const Work work = schedule.work(sequences, number);

@@ -47,6 +47,12 @@ __global__ void table_kernel(const __grid_constant__ TableJob job) {
   for_each_item(job.entries, [&](std::int64_t entry) { job.fill(entry); });
 }
 
+void fill_tables(const LoweredMask& lowered, Queue& queue) {
+  for (const TableJob& job : lowered.jobs) {
+    queue.launch(table_kernel, queue.grid_for(job.entries), job);
+  }
+}
+
 /// A warp makes each word of the map. For a word by query, its lanes take the 64 queries of the
 /// cell; for a word by key, they take 32 cells of queries from the finished map by query.
 template <Axis kAxis>
@@ -100,9 +106,7 @@ void build_mask_plan(const AttentionProblem& problem, const SequenceTable& seque
                      Queue& queue) {
   if (problem.mask.empty() || sequences.count == 0) return;
   const PlanLayout layout(problem, memory);
-  for (const TableJob& job : layout.lowered.jobs) {
-    queue.launch(table_kernel, queue.grid_for(job.entries), job);
-  }
+  fill_tables(layout.lowered, queue);
   sort_cells<Axis::kQueries>(layout, sequences, queue);
   sort_cells<Axis::kKeys>(layout, sequences, queue);
 }
@@ -116,6 +120,17 @@ MaskPlan mask_plan_for(const AttentionProblem& problem, const SequenceTable& seq
     build_mask_plan(problem, sequences, memory, queue);
   }
   return PlanLayout(problem, memory).plan;
+}
+
+MaskProgram mask_program_for(const AttentionProblem& problem, Queue& queue) {
+  if (problem.mask.empty()) return {.band = problem.band};
+  if (problem.mask_plan != nullptr) {
+    return lower_mask(problem, const_cast<void*>(problem.mask_plan)).program;
+  }
+  const LoweredMask lowered =
+      lower_mask(problem, queue.scratch<char>(lower_mask(problem, nullptr).bytes));
+  fill_tables(lowered, queue);
+  return lowered.program;
 }
 
 }  // namespace attnkit::gpu

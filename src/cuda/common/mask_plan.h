@@ -45,4 +45,7 @@ void build_mask_plan(const AttentionProblem& problem, const SequenceTable& seque
 MaskPlan mask_plan_for(const AttentionProblem& problem, const SequenceTable& sequences,
                        Queue& queue);
 
+/// The same for a kernel that needs no cells.
+MaskProgram mask_program_for(const AttentionProblem& problem, Queue& queue);
+
 }  // namespace attnkit::gpu

@@ -34,30 +34,43 @@ ATTNKIT_DEVICE void add_bias(Accumulator<kColumns>& scores, const ScoreTile<kRow
   });
 }
 
-/// Turns products into logits. `cap_slopes` gets the softcap's derivative.
-template <class Element, int kColumns, Axis kRows>
-ATTNKIT_DEVICE void modify(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
-                           const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers) {
-  if (modifiers.softcap != 0.0F) {
-    const float to_unit = __fdividef(modifiers.scale, modifiers.softcap);
+/// `cap_slopes` gets the softcap's derivative; a `softcap` of 0 is none.
+template <int kColumns>
+ATTNKIT_DEVICE void scale_and_cap(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
+                                  float scale, float softcap) {
+  if (softcap != 0.0F) {
+    const float to_unit = __fdividef(scale, softcap);
     scores.for_each([&](float& score, int half, int column) {
       const float capped = fast_tanh(score * to_unit);
       cap_slopes.at(half, column) = 1.0F - capped * capped;
-      score = modifiers.softcap * capped;
+      score = softcap * capped;
     });
   } else {
     cap_slopes.for_each([](float& slope, int, int) { slope = 1.0F; });
-    scores *= PerRow{modifiers.scale, modifiers.scale};
+    scores *= PerRow{scale, scale};
   }
+}
 
-  if (const ScoreArray& slopes = modifiers.alibi_slopes; slopes.data != nullptr) {
-    const auto slope =
-        read_real<float>(slopes.data, slopes.dtype, slopes.offset(tile.sequence.index, tile.head));
+/// ALiBi. Each row's diagonal lies `diagonals` columns right of the thread's first.
+template <int kColumns>
+ATTNKIT_DEVICE void subtract_distances(Accumulator<kColumns>& scores, PerRow slopes,
+                                       PerRow diagonals) {
+  scores.for_each([&](float& score, int half, int column) {
+    score -= slopes.of[half] * fabsf(diagonals.of[half] - static_cast<float>(column));
+  });
+}
+
+/// Turns products into logits.
+template <class Element, int kColumns, Axis kRows>
+ATTNKIT_DEVICE void modify(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
+                           const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers) {
+  scale_and_cap(scores, cap_slopes, modifiers.scale, modifiers.softcap);
+
+  if (modifiers.alibi_slopes.data != nullptr) {
+    const float slope = modifiers.alibi_slopes.value(tile.sequence.index, tile.head);
     const int lead = tile.sequence.position(tile.query(0, 0)) - tile.key(0, 0);
-    const auto row_lead = static_cast<float>(kRows == Axis::kQueries ? lead : -lead);
-    scores.for_each([&](float& score, int half, int column) {
-      score -= slope * fabsf(row_lead + static_cast<float>(8 * half - column));
-    });
+    const auto diagonal = static_cast<float>(kRows == Axis::kQueries ? lead : -lead);
+    subtract_distances(scores, {slope, slope}, {diagonal, diagonal + 8.0F});
   }
 
   if (const ScoreArray& bias = modifiers.bias; bias.data != nullptr) {

@@ -23,6 +23,11 @@ struct ScoreArray {
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t offset(int sequence, int head) const {
     return sequence * sequence_stride + head * head_stride;
   }
+
+  /// For an array with no query or key axis.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE float value(int sequence, int head) const {
+    return read_real<float>(data, dtype, offset(sequence, head));
+  }
 };
 
 /// One value for each head.

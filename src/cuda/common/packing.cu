@@ -6,7 +6,7 @@
 namespace attnkit::gpu {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 512;
 
 struct Gaps {
   static constexpr int kMaxResults = 3;
@@ -68,11 +68,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 __global__ void __launch_bounds__(kThreads)
     order_kernel(SequenceTable sequences, Axis axis, int tile_rows, bool last_tile_first,
                  TileId* order, int* order_size, int* next_number) {
-  __shared__ int starts[kThreads], warp_totals[kWarpSize];
+  __shared__ int starts[kThreads];
+  __shared__ BlockScan<int, kThreads> scan;
   const auto for_each_sequence = [&](auto visit) {
     for (int index = threadIdx.x; index < sequences.count; index += kThreads) {
       const Sequence sequence = sequences[index];
-      const int bucket = kThreads - 1 - min(length_of(sequence, other(axis)) / 64, kThreads - 1);
+      const int bucket = kThreads - 1 - min(length_of(sequence, other(axis)) / 128, kThreads - 1);
       const int tiles = ceil_div(length_of(sequence, axis), tile_rows);
       visit(index, tiles, atomicAdd(&starts[bucket], tiles));
     }
@@ -83,17 +84,9 @@ __global__ void __launch_bounds__(kThreads)
   for_each_sequence([](int, int, int) {});
   __syncthreads();
 
-  const int warp = threadIdx.x / kWarpSize, own = starts[threadIdx.x];
-  int through = own;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_index() >= distance) through += before;
-  }
-  if (lane_index() == kWarpSize - 1) warp_totals[warp] = through;
-  __syncthreads();
-  through += __reduce_add_sync(kAllLanes, lane_index() < warp ? warp_totals[lane_index()] : 0);
-  starts[threadIdx.x] = through - own;
-  if (threadIdx.x == kThreads - 1) *order_size = through, *next_number = 0;
+  const auto [before, total] = scan.exclusive(starts[threadIdx.x]);
+  starts[threadIdx.x] = before;
+  if (threadIdx.x == 0) *order_size = total, *next_number = 0;
   __syncthreads();
 
   for_each_sequence([&](int index, int tiles, int start) {

@@ -100,9 +100,16 @@ void Queue::launch_untyped(const void* kernel, Grid grid, const void** arguments
     throw Unsupported("the call has more than 2^31 tiles");
   }
   if (grid.shared_bytes > 0) allow_shared_memory(kernel, device_.index, grid.shared_bytes);
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                         const_cast<void**>(arguments), grid.shared_bytes, stream()),
-        "launching a kernel");
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                            .pad = {},
+                            .val = {.programmaticStreamSerializationAllowed = 1}};
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = stream(),
+                                  .attrs = &early,
+                                  .numAttrs = grid.starts_early && info().major >= 9 ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
 }
 
 }  // namespace attnkit::gpu

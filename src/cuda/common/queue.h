@@ -55,6 +55,8 @@ class Queue {
     std::int64_t blocks;
     int threads;
     int shared_bytes = 0;
+    /// The kernel may start before the previous one ends, and waits for it by itself.
+    bool starts_early = false;
   };
 
   /// Does nothing for an empty grid.

@@ -1,7 +1,8 @@
 // The order in which persistent blocks take their work: one kept tile of one head at a time.
 //
-// Heads are taken in sections whose passing arrays stay in L2. Within a section the longest tiles
-// go first, so that the blocks finish together.
+// Heads are taken in small sections, so that the blocks that read the same passing arrays run
+// together and meet in L2. Within a section the longest tiles go first, and the last section is
+// large enough for that to make the blocks finish together.
 #pragma once
 
 #include <cstdint>
@@ -26,11 +27,14 @@ struct Schedule {
   /// A line is a (sequence, head), or a head over all packed sequences.
   int lines = 0;
   int lines_per_section = 1;
+  int closing_lines = 0;  ///< the size of the last section
   int tiles_per_line = 0;  ///< an upper bound when packed
   int tile_rows = 1;
   /// Tiles start this far before row 0, which moves a ragged tile to where it costs least.
   int overhang = 0;
   bool last_tile_first = false;
+  /// The first tile of every line goes before all others.
+  bool opens_with_first_tiles = false;
 
   /// Packed sequences only: their tiles, longest first, and how many there are.
   const TileId* order = nullptr;
@@ -44,34 +48,32 @@ struct Schedule {
 
   /// For `number` below `lines * tiles()`. Leaves `steps` to the caller.
   [[nodiscard]] ATTNKIT_HOST_DEVICE Work work(const SequenceTable& sequences, int number) const {
-    // The short section goes first, where no imbalance is felt.
-    const int short_lines = lines % lines_per_section;
-    const int line_count = tiles();
-    int first_line = 0, section_lines = short_lines;
-    if (number >= short_lines * line_count) {
-      const int section = (number - short_lines * line_count) / (lines_per_section * line_count);
-      first_line = short_lines + section * lines_per_section;
-      section_lines = lines_per_section;
-    }
-    const int in_section = number - first_line * line_count;
-    const int rank = in_section / section_lines;
-    const int line = first_line + in_section % section_lines;
-
+    const auto [line, rank] = place_of(number);
     const TileId id = order != nullptr
                           ? order[rank]
-                          : TileId{line / heads, last_tile_first ? line_count - 1 - rank : rank};
+                          : TileId{line / heads, last_tile_first ? tiles() - 1 - rank : rank};
     return {sequences[id.sequence], line % heads, id.tile * tile_rows - overhang};
   }
-};
 
-/// As many lines as fit in the cache, but at least two tiles for each block, which is what
-/// longest-first needs to even out a triangle.
-inline int lines_per_section(int lines, int tiles_per_line, std::int64_t bytes_per_line,
-                             std::int64_t cache_bytes, int blocks) {
-  const std::int64_t fitting = cache_bytes / max_of<std::int64_t>(bytes_per_line, 1);
-  const std::int64_t balancing = ceil_div(2 * blocks, max_of(tiles_per_line, 1));
-  const auto sections = max_of<std::int64_t>(lines / max_of(fitting, balancing), 1);
-  return static_cast<int>(max_of<std::int64_t>(ceil_div<std::int64_t>(lines, sections), 1));
-}
+ private:
+  struct Place {
+    int line, rank;
+  };
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Place place_of(int number) const {
+    const int opening = opens_with_first_tiles ? 1 : 0;
+    if (number < opening * lines) return {number, 0};
+    number -= opening * lines;
+
+    const int ranks = tiles() - opening, closing_line = lines - closing_lines;
+    int first_line = closing_line, section_lines = closing_lines;
+    if (number < closing_line * ranks) {
+      first_line = number / (lines_per_section * ranks) * lines_per_section;
+      section_lines = min_of(lines_per_section, closing_line - first_line);
+    }
+    const int in_section = number - first_line * ranks;
+    return {first_line + in_section % section_lines, opening + in_section / section_lines};
+  }
+};
 
 }  // namespace attnkit::gpu

@@ -43,12 +43,13 @@ class OnlineSoftmax {
     return rescale;
   }
 
-  /// `sink` is one more logit with no value; -inf for none.
-  ATTNKIT_DEVICE Result finish(float sink) const {
+  /// A sink is one more logit with no value; -inf for none.
+  ATTNKIT_DEVICE Result finish(PerRow sinks) const {
     Result result;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float sum = sum_over<kLanesPerRow>(sum_.of[half]);
+      const float sink = sinks.of[half];
       const bool empty = sum == 0.0F;
       float top = max_.of[half] * scale_, shrink = 1.0F;
       if (sink != -kInfinity) {

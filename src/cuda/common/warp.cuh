@@ -53,6 +53,47 @@ ATTNKIT_DEVICE float max_over(float x) {
   return x;
 }
 
+/// Prefix sums over a block. It lives in shared memory, and serves once.
+template <class T, int kThreads>
+class BlockScan {
+ public:
+  struct Sums {
+    T before, total;
+  };
+
+  ATTNKIT_DEVICE Sums exclusive(T own) {
+    T through = own;
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const T before = __shfl_up_sync(kAllLanes, through, distance);
+      if (lane_index() >= distance) through += before;
+    }
+    if (lane_index() == kWarpSize - 1) warp_totals_[threadIdx.x / kWarpSize] = through;
+    __syncthreads();
+    Sums sums{through - own, 0};
+    for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
+      if (warp < threadIdx.x / kWarpSize) sums.before += warp_totals_[warp];
+      sums.total += warp_totals_[warp];
+    }
+    return sums;
+  }
+
+ private:
+  T warp_totals_[kThreads / kWarpSize];
+};
+
+/// For a next kernel launched with `starts_early`, which must call `await_previous_kernel`.
+ATTNKIT_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+ATTNKIT_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 /// Transposes the 32 x 32 bit matrix of which each lane holds a row.
 ATTNKIT_DEVICE std::uint32_t transpose_bits(std::uint32_t row) {
   std::uint32_t low_blocks = 0x0000FFFF;
@@ -84,6 +125,19 @@ ATTNKIT_DEVICE float2 unpack(std::uint32_t pair) {
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   }
+}
+
+/// Converts eight fp8 e4m3 values to 16 bits, exactly.
+template <class Element>
+ATTNKIT_DEVICE uint4 widen_fp8(std::uint32_t first, std::uint32_t second) {
+  const auto widen = [](std::uint16_t pair) {
+    std::uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    if constexpr (std::is_same_v<Element, __half>) return halves;
+    const float2 values = unpack<__half>(halves);
+    return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+  };
+  return {widen(first), widen(first >> 16), widen(second), widen(second >> 16)};
 }
 
 }  // namespace attnkit::gpu

@@ -1,11 +1,11 @@
 #include "cuda/common/workload.h"
 
+#include <cstdlib>
 #include "core/dropout.h"
 #include "cuda/common/arrays.h"
 #include "cuda/common/packing.h"
 
 namespace attnkit::gpu {
-namespace {
 
 ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue) {
   OptionalTensor bias = problem.bias;
@@ -25,8 +25,6 @@ ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue) {
           .seed = dropout.seed,
           .seed_offset = dropout.seed_offset};
 }
-
-}  // namespace
 
 bool converts_bias(const AttentionProblem& problem) {
   return problem.bias && problem.bias->dtype != DType::kFloat32 &&
@@ -70,16 +68,21 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     schedule.overhang = round_up(length, tiling.kept_rows) - round_up(length, kWarpgroupRows);
   }
 
-  // L2 is two halves that mirror much of each other's data, and other arrays need room too.
-  const std::int64_t cache_bytes = queue.info().l2_bytes / 2;
-  const std::int64_t head_bytes =
-      std::int64_t{length_of(sequences.extent, other(tiling.kept))} * tiling.bytes_per_passing_row;
-  const std::int64_t line_bytes =
-      keeps_queries ? head_bytes / workload.group : head_bytes * workload.heads_per_work;
+  const auto knob = [](const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; };  // KNOB
+  const bool uneven = packed || !problem.band.hides_nothing() || workload.mask.exists();
+  const auto lines_for = [&](int works) {
+    return min_of(ceil_div(works, max_of(schedule.tiles_per_line, 1)), schedule.lines);
+  };
+  // Tiles that take turns must start apart, or each would wait for the one before it.
+  const int works_per_section = tiling.takes_turns ? knob("K_DET", 4) * blocks : knob("K_SEC", 0);
   schedule.lines_per_section =
-      lines_per_section(schedule.lines, schedule.tiles_per_line, line_bytes, cache_bytes, blocks);
+      max_of(lines_for(works_per_section), keeps_queries ? workload.group : 1);
+  // Longest-first evens out a triangle once each block has two tiles.
+  schedule.closing_lines = uneven ? lines_for(knob("K_END", 2) * blocks) : 0;
+  schedule.closing_lines = max_of(schedule.closing_lines, lines_for(works_per_section));
+  // Many masks show their first keys to every query, which makes that tile by far the longest.
+  schedule.opens_with_first_tiles = !keeps_queries && workload.mask.exists();
 
-  const bool uneven = !problem.band.hides_nothing() || workload.mask.exists();
   if (packed) {
     order_packed_tiles(schedule, sequences, tiling.kept, queue);
   } else if (tiling.zeroed_counter != nullptr) {

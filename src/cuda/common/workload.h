@@ -35,7 +35,7 @@ struct Workload {
 struct Tiling {
   Axis kept = Axis::kQueries;
   int kept_rows = 0;
-  int bytes_per_passing_row = 0;
+  bool takes_turns = false;  ///< the tiles of a line add to shared sums in order
   bool may_overhang = false;
   /// Makes blocks claim their work in order. When null, a counter is made only if it pays.
   int* zeroed_counter = nullptr;
@@ -45,6 +45,8 @@ Features features_of(const AttentionProblem& problem);
 
 /// Whether the bias has a dtype that the kernels do not read, and is copied to fp32.
 bool converts_bias(const AttentionProblem& problem);
+
+ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue);
 
 /// Leaves the schedule to `schedule_workload`.
 Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,

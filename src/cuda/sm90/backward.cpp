@@ -109,7 +109,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
     schedule_workload(params.workload, problem,
                       {.kept = kept_axis(pass),
                        .kept_rows = kBackwardKeptRows,
-                       .bytes_per_passing_row = (tuning.fused ? 8 : 4) * problem.qk_dim(),
+                       .takes_turns = params.query_sums.turns != nullptr,
                        .zeroed_counter = clearing.counters + tiles + static_cast<int>(pass)},
                       queue);
     kernels_for(problem).backward(pass, params, queue);

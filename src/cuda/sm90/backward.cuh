@@ -11,23 +11,6 @@
 
 namespace attnkit::gpu::sm90 {
 
-struct Absent {
-  template <class... Ignored>
-  ATTNKIT_DEVICE explicit Absent(Ignored&...) {}
-};
-
-template <bool kPresent, class T>
-using Maybe = std::conditional_t<kPresent, T, Absent>;
-
-template <bool kFirst, class A, class B>
-ATTNKIT_DEVICE auto either(const A& first, const B& second) {
-  if constexpr (kFirst) {
-    return first;
-  } else {
-    return second;
-  }
-}
-
 template <class Element, int kDim, Features kFeatures, Pass kPass>
 struct Backward {
   using Params = BackwardParams;
@@ -72,7 +55,7 @@ struct Backward {
     Ring<1> kept;
     Ring<kQkStages> qk;
     Ring<kVoStages> vo;
-    WorkQueue works;
+    WorkQueue<kKept, kKeptRows, kPassingRows, kFeatures> works;
 
     ATTNKIT_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpsPerGroup;
@@ -86,65 +69,64 @@ struct Backward {
 
   ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     if (warp == 0) {
-      load(params, shared);
+      load_passing(params, shared);
+    } else if (warp == 1) {
+      load_kept(params, shared);
     } else if constexpr (kFused) {
-      if (warp <= kSumStages) shared.query_sums.add_up(warp - 1, params.query_sums);
+      if (warp - 2 < kSumStages) shared.query_sums.add_up(warp - 2, params.query_sums);
     }
   }
 
-  ATTNKIT_DEVICE static void load(const Params& params, Shared& shared) {
-    const Workload& workload = params.workload;
+  ATTNKIT_DEVICE static GlobalRows rows_of(const Params& params, const TensorMap& array,
+                                           const Work& work, Axis axis, int head) {
+    return {array, work.sequence, axis, axis == Axis::kKeys ? head / params.workload.group : head};
+  }
+
+  ATTNKIT_DEVICE static void load_kept(const Params& params, Shared& shared) {
     RingWriter kept(shared.kept);
+    shared.works.deal(params.workload, [&](const Work& work) {
+      const int head = work.head * params.workload.heads_per_work;
+      const GlobalRows qk = rows_of(params, params.kept_qk, work, kKept, head);
+      const GlobalRows vo = rows_of(params, params.kept_vo, work, kKept, head);
+      if (is_leader()) {
+        qk.prefetch<KeptTile>(work.first);
+        if constexpr (kMakesDs) vo.prefetch<KeptTile>(work.first);
+      }
+      kept.fill((kMakesDs ? 2 : 1) * sizeof(KeptTile), [&](int, Barrier& done) {
+        qk.load(shared.kept_qk, work.first, done);
+        if constexpr (kMakesDs) vo.load(shared.kept_vo, work.first, done);
+      });
+    });
+  }
+
+  ATTNKIT_DEVICE static void load_passing(const Params& params, Shared& shared) {
+    constexpr Axis kPassing = other(kKept);
+    constexpr bool kWithStatistics = kPassing == Axis::kQueries;
+    constexpr int kQkBytes = sizeof(PassingTile) + (kWithStatistics ? sizeof(Statistics) : 0);
+    const int heads = params.workload.heads_per_work;
     RingWriter qk(shared.qk);
     RingWriter vo(shared.vo);
 
-    const auto load_work = [&](const Work& work, const auto& walk) {
-      const int first_head = work.head * workload.heads_per_work;
-      const int kv_head = first_head / workload.group;
-      const auto rows_of = [&](const TensorMap& array, Axis axis, int head) {
-        return GlobalRows(array, work.sequence, axis, axis == Axis::kQueries ? head : kv_head);
-      };
-      if (is_leader()) {
-        rows_of(params.kept_qk, kKept, first_head).template prefetch<KeptTile>(work.first);
-        if (kMakesDs) {
-          rows_of(params.kept_vo, kKept, first_head).template prefetch<KeptTile>(work.first);
-        }
-      }
-
-      bool kept_loaded = false;
-      walk.for_each([&](int first, bool partial) {
+    shared.works.follow(params.workload, [&](const Work& work, const auto& walk, auto for_each_step) {
+      for_each_step([&](int first, bool partial) {
         const int turn = kFused && params.query_sums.turns != nullptr ? walk.turn(first) : 0;
-        // Heads are the inner loop, so that all key tiles reach a query tile at about the same
-        // time.
+        // Heads are the inner loop, so that all key tiles reach a query tile at about one time.
 #pragma unroll 1
-        for (int head = first_head; head < first_head + workload.heads_per_work; ++head) {
-          constexpr bool kQueriesPass = kKept == Axis::kKeys;
+        for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
           const int index = params.statistics.index_of(work.sequence, head, first);
-          qk.fill(sizeof(PassingTile) + (kQueriesPass ? sizeof(Statistics) : 0),
-                  [&](int stage, Barrier& done) {
-                    rows_of(params.passing_qk, other(kKept), head)
-                        .load(shared.passing_qk[stage], first, done);
-                    if constexpr (kQueriesPass) {
-                      load_block(shared.statistics[stage],
-                                 &params.statistics.tile<kPassingRows>(index), done);
-                    }
-                    shared.steps[stage] = {first, partial, head, {index, turn}};
-                  });
-          rows_of(params.passing_vo, other(kKept), head).load_next(vo, shared.passing_vo, first);
-
-          // The kept tiles have one place, which comes free only when the last work ends.
-          if (kept_loaded) continue;
-          kept_loaded = true;
-          kept.fill((kMakesDs ? 2 : 1) * sizeof(KeptTile), [&](int, Barrier& done) {
-            rows_of(params.kept_qk, kKept, head).load(shared.kept_qk, work.first, done);
-            if constexpr (kMakesDs) {
-              rows_of(params.kept_vo, kKept, head).load(shared.kept_vo, work.first, done);
+          qk.fill(kQkBytes, [&](int stage, Barrier& done) {
+            rows_of(params, params.passing_qk, work, kPassing, head)
+                .load(shared.passing_qk[stage], first, done);
+            if constexpr (kWithStatistics) {
+              load_block(shared.statistics[stage], &params.statistics.tile<kPassingRows>(index), done);
             }
+            shared.steps[stage] = {first, partial, head, {index, turn}};
           });
+          rows_of(params, params.passing_vo, work, kPassing, head)
+              .load_next(vo, shared.passing_vo, first);
         }
       });
-    };
-    shared.works.template deal<kKept, kKeptRows, kPassingRows, kFeatures>(workload, load_work);
+    });
   }
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {

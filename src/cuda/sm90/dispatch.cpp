@@ -9,7 +9,7 @@ namespace {
 
 template <DType kDType, int kDim, Features kFeatures>
 constexpr Kernels kKernels{launch_forward<kDType, kDim, kFeatures>,
-                           launch_backward<kDType, kDim, kFeatures>};
+                           launch_backward<kDType, kDim, kFeatures>, launch_decode<kDType, kDim>};
 
 template <DType kDType, int kDim>
 Kernels kernels_for(Features features) {
@@ -22,6 +22,11 @@ template <DType kDType>
 Kernels kernels_for(int dim, Features features) {
   if (dim == 64) return kernels_for<kDType, 64>(features);
   return dim == 128 ? kernels_for<kDType, 128>(features) : kernels_for<kDType, 256>(features);
+}
+
+std::string copy_note(const std::string& name, const TensorView& array) {
+  if (has_aligned_rows(array)) return "";
+  return "; " + name + " is copied first, as its rows are not contiguous and 16-byte aligned";
 }
 
 }  // namespace
@@ -51,22 +56,30 @@ std::optional<std::string> obstacle(const AttentionProblem& problem, const Devic
 std::string describe(const AttentionProblem& problem) {
   const Features features = features_of(problem);
   const ForwardTuning forward = forward_tuning(problem.qk_dim(), features);
-  const bool fused = backward_tuning(problem.qk_dim(), features).fused;
-  std::string text = "sm90: forward in tiles of " + std::to_string(forward.queries()) + " x " +
-                     std::to_string(forward.keys) + ", backward in " +
-                     (fused ? "one pass" : "three passes");
+  std::string text = has_few_queries(problem)
+                         ? "sm90 decode: forward with the keys split over all blocks"
+                         : "sm90: forward in tiles of " + std::to_string(forward.queries()) +
+                               " x " + std::to_string(forward.keys);
+  text += backward_tuning(problem.qk_dim(), features).fused ? ", backward in one pass"
+                                                            : ", backward in three passes";
   if (!problem.mask.empty()) text += "; the mask's plan picks the tiles";
   if (features == Features::kModified) {
     text += problem.modifies_scores() ? "; score modifiers take the slower general kernel"
                                       : "; a scale of 0 or less takes the slower general kernel";
   }
-  for (const auto& [name, array] :
-       {std::pair{"q", &problem.q}, {"k", &problem.k}, {"v", &problem.v}}) {
-    if (has_aligned_rows(*array)) continue;
-    text += std::string("; ") + name + " is copied first, as its rows are not 16-byte aligned runs";
-  }
+  text += copy_note("q", problem.q) + copy_note("k", problem.k) + copy_note("v", problem.v);
   if (converts_bias(problem)) text += "; bias is copied to float32 first";
   return text;
+}
+
+std::string describe(const CacheProblem& problem) {
+  std::string text = "sm90 decode: keys split over all blocks";
+  if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
+  if (problem.attention.q_len() > kUnitRows && !problem.attention.packing) {
+    text += "; attention without a cache is faster for so many queries";
+  }
+  return text + copy_note("q", problem.attention.q) + copy_note("all of k_cache", problem.cache.k) +
+         copy_note("all of v_cache", problem.cache.v);
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -10,6 +10,7 @@ namespace attnkit::gpu::sm90 {
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   if (arrays.out.elements() == 0) return;
+  if (has_few_queries(problem)) return forward_few_queries(problem, arrays, queue);
   const ForwardTuning tuning = forward_tuning(problem.qk_dim(), features_of(problem));
   const auto map_of = [&](const TensorView& input, int tile_rows) {
     return make_tensor_map(readable(input, queue), problem.packing.has_value(), tile_rows);
@@ -22,6 +23,7 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
   ForwardParams params{.q = map_of(problem.q, tuning.queries()),
                        .k = map_of(problem.k, tuning.keys),
                        .v = map_of(problem.v, tuning.keys),
+                       .out_map = map_of(out, 16),
                        .out = Rows::of(out),
                        .lse = Rows::of(arrays.lse),
                        .sinks = HeadValues::of(problem.sinks),
@@ -29,7 +31,6 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
   schedule_workload(params.workload, problem,
                     {.kept = Axis::kQueries,
                      .kept_rows = tuning.queries(),
-                     .bytes_per_passing_row = 4 * problem.qk_dim(),
                      .may_overhang = true},
                     queue);
   kernels_for(problem).forward(params, queue);

@@ -51,10 +51,11 @@ struct Forward {
   struct Shared {
     QueryTile q[kTuning.query_stages];
     KeyTile k[kTuning.stages], v[kTuning.stages];
+    Maybe<kTuning.staged, QueryTile> out;
     Step steps[kTuning.stages];  // travels with k
     Ring<kTuning.query_stages> queries;
     Ring<kTuning.stages> keys, values;
-    WorkQueue works;
+    WorkQueue<Axis::kQueries, kQueries, kKeys, kFeatures> works;
 
     ATTNKIT_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpsPerGroup;
@@ -66,34 +67,38 @@ struct Forward {
   };
 
   ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    if (warp != 0) return;
-    RingWriter queries(shared.queries);
-    RingWriter keys(shared.keys), values(shared.values);
+    if (warp == 0) load_keys(params, shared);
+    if (warp == 1) load_queries(params, shared);
+  }
 
-    const auto load = [&](const Work& work, const auto& walk) {
-      const int kv_head = work.head / params.workload.group;
+  ATTNKIT_DEVICE static void load_queries(const Params& params, Shared& shared) {
+    RingWriter queries(shared.queries);
+    shared.works.deal(params.workload, [&](const Work& work) {
       const GlobalRows q(params.q, work.sequence, Axis::kQueries, work.head);
+      if (kTuning.query_stages == 1 && is_leader()) q.prefetch<QueryTile>(work.first);
+      q.load_next(queries, shared.q, work.first);
+    });
+  }
+
+  ATTNKIT_DEVICE static void load_keys(const Params& params, Shared& shared) {
+    RingWriter keys(shared.keys), values(shared.values);
+    shared.works.follow(params.workload, [&](const Work& work, const auto&, auto for_each_step) {
+      const int kv_head = work.head / params.workload.group;
       const GlobalRows k(params.k, work.sequence, Axis::kKeys, kv_head);
       const GlobalRows v(params.v, work.sequence, Axis::kKeys, kv_head);
-      if (kTuning.query_stages == 1 && is_leader()) q.prefetch<QueryTile>(work.first);
 
       // Values trail their keys by one step, as the consumers use them.
       int previous_key = -1;
-      walk.for_each([&](int first_key, bool partial) {
+      for_each_step([&](int first_key, bool partial) {
         keys.fill(sizeof(KeyTile), [&](int stage, Barrier& done) {
           k.load(shared.k[stage], first_key, done);
           shared.steps[stage] = {first_key, partial};
         });
-        if (previous_key < 0) {
-          q.load_next(queries, shared.q, work.first);
-        } else {
-          v.load_next(values, shared.v, previous_key);
-        }
+        if (previous_key >= 0) v.load_next(values, shared.v, previous_key);
         previous_key = first_key;
       });
       v.load_next(values, shared.v, previous_key);
-    };
-    shared.works.template deal<Axis::kQueries, kQueries, kKeys, kFeatures>(params.workload, load);
+    });
   }
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
@@ -156,8 +161,9 @@ struct Forward {
         await<0>(out);
         values.release();
       }
-      finish(out, softmax, params, work, work.first + warp * kRowsPerWarp);
+      finish(out, softmax, params, work, work.first + warp * kRowsPerWarp, shared, warp);
     });
+    if constexpr (kTuning.staged) await_stores_read();
   }
 
   /// Turns products into weights, and returns the factor by which earlier weights shrink.
@@ -179,11 +185,20 @@ struct Forward {
   }
 
   ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
-                                    const Params& params, const Work& work, int first_row) {
-    const bool has_sink = params.sinks.data != nullptr;
-    const auto result = softmax.finish(has_sink ? params.sinks[work.head] : -kInfinity);
+                                    const Params& params, const Work& work, int first_row, Shared& shared, int warp) {
+    const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
+    const auto result = softmax.finish({sink, sink});
     out *= result.normaliser;
-    store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
+    if constexpr (kTuning.staged) {
+      await_stores_read();
+      __syncwarp();
+      shared.out.store(warp * kRowsPerWarp, narrow<Element>(out));
+      fence_for_async_readers();
+      __syncwarp();
+      if (first_row >= 0 && is_leader()) GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head).store(shared.out, warp * kRowsPerWarp, first_row);
+    } else {
+      store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
+    }
 
     // The first two lanes of a row's four take one of its two rows each.
     const int half = lane_index() % kLanesPerRow;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/common/decode.h"
 #include "cuda/common/queue.h"
 #include "cuda/common/rows.h"
 #include "cuda/common/statistics.h"
@@ -12,7 +13,7 @@
 namespace attnkit::gpu::sm90 {
 
 struct ForwardParams {
-  TensorMap q, k, v;
+  TensorMap q, k, v, out_map;
   Rows out, lse;
   HeadValues sinks;
   Workload workload;
@@ -47,9 +48,13 @@ void launch_forward(const ForwardParams& params, Queue& queue);
 template <DType kDType, int kDim, Features kFeatures>
 void launch_backward(Pass pass, const BackwardParams& params, Queue& queue);
 
+template <DType kDType, int kDim>
+void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
+
 struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);
   void (*backward)(Pass, const BackwardParams&, Queue&);
+  void (*decode)(bool fp8, const DecodeParams&, Queue&);
 };
 
 Kernels kernels_for(const AttentionProblem& problem);

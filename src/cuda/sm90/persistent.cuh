@@ -8,21 +8,18 @@
 #include "cuda/common/rows.h"
 #include "cuda/common/score_tile.cuh"
 #include "cuda/common/workload.h"
+#include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/tma.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
-
-template <DType kDType>
-using ElementOf = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
 
 template <class Kernel>
 __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1)
     persistent_kernel(const __grid_constant__ typename Kernel::Params params) {
   constexpr int kRegisters = Kernel::kConsumers == 2 ? 504 : 512;  // per thread of every group
   constexpr int kProducerRegisters = kRegisters - Kernel::kConsumers * Kernel::kConsumerRegisters;
-  extern __shared__ __align__(kSwizzleBytes) char memory[];
-  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  auto& shared = shared_memory<typename Kernel::Shared>();
 
   if (threadIdx.x == 0) {
     shared.init();
@@ -32,10 +29,10 @@ __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    give_registers<kProducerRegisters>();
     Kernel::produce(params, shared, warp);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Kernel::kConsumerRegisters));
+    take_registers<Kernel::kConsumerRegisters>();
     Kernel::consume(params, shared, warp - kWarpsPerGroup);
   }
 }
@@ -51,39 +48,55 @@ void launch_persistent(const typename Kernel::Params& params, Queue& queue) {
                params);
 }
 
-/// Carries work from the loading warp to the consumers.
+/// Carries work from the warp that claims it to the warp that loads and to the consumers.
+template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures>
 class WorkQueue {
  public:
-  ATTNKIT_DEVICE void init(int consumer_warps) { ring_.init(1, consumer_warps); }
+  ATTNKIT_DEVICE void init(int consumer_warps) {
+    ring_.init(1, consumer_warps + 1);
+    running_low_.init(1);
+  }
 
-  /// Claims work until none is left, and calls `load(work, walk)` for each that has any steps.
-  template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures, class Load>
-  ATTNKIT_DEVICE void deal(const Workload& workload, Load load) {
+  /// Claims work until none is left, and calls `prepare(work)` for each that has any steps.
+  template <class Prepare>
+  ATTNKIT_DEVICE void deal(const Workload& workload, Prepare prepare) {
     RingWriter slots(ring_);
     const auto announce = [&](const Work& work) {
       slots.fill(0, [&](int stage, Barrier&) { works_[stage] = work; });
     };
     const Schedule& schedule = workload.schedule;
     const int total = schedule.lines * schedule.tiles();
+    std::uint32_t parity = 0;
     for (int number = claim(schedule, blockIdx.x); number < total;
          number = claim(schedule, number + gridDim.x)) {
       Work work = schedule.work(workload.sequences, number);
-      const auto start = [&](const auto& walk) {
-        work.steps = walk.count() * workload.heads_per_work;
-        announce(work);
-        if (work.steps > 0) load(work, walk);
-      };
-      if constexpr (kFeatures != Features::kPlain) {
-        if (workload.planned<kFeatures>()) {
-          start(PlanWalk<kKept, kKeptRows, kPassingRows>(
-              workload.mask, work.sequence, work.head * workload.heads_per_work, work.first));
-          continue;
-        }
-      }
-      start(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,
-                                                     work.first));
+      with_walk(workload, work,
+                [&](const auto& walk) { work.steps = walk.count() * workload.heads_per_work; });
+      announce(work);
+      if (work.steps == 0) continue;
+      prepare(work);
+      running_low_.wait(parity);
+      parity ^= 1;
     }
     announce({.steps = -1});
+  }
+
+  /// For the loading warp: calls `load(work, walk, for_each_step)` for each work that has steps,
+  /// where `for_each_step(visit)` calls `visit(first, partial)` for each passing tile.
+  template <class Load>
+  ATTNKIT_DEVICE void follow(const Workload& workload, Load load) {
+    take([&](const Work& work, int steps) {
+      if (steps == 0) return;
+      with_walk(workload, work, [&](const auto& walk) {
+        load(work, walk, [&](auto visit) {
+          int until_claim = max(steps - kClaimAheadSteps, 0) / workload.heads_per_work;
+          walk.for_each([&](int first, bool partial) {
+            if (until_claim-- == 0) running_low_.arrive();
+            visit(first, partial);
+          });
+        });
+      });
+    });
   }
 
   /// Calls `compute(work, steps)` for each work that is dealt.
@@ -98,12 +111,25 @@ class WorkQueue {
   }
 
  private:
+  template <class Use>
+  ATTNKIT_DEVICE static void with_walk(const Workload& workload, const Work& work, Use use) {
+    if constexpr (kFeatures != Features::kPlain) {
+      if (workload.planned<kFeatures>()) {
+        return use(PlanWalk<kKept, kKeptRows, kPassingRows>(
+            workload.mask, work.sequence, work.head * workload.heads_per_work, work.first));
+      }
+    }
+    use(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,
+                                                 work.first));
+  }
+
   ATTNKIT_DEVICE static int claim(const Schedule& schedule, int fixed_share) {
     if (schedule.next_number == nullptr) return fixed_share;
     return uniform(lane_index() == 0 ? atomicAdd(schedule.next_number, 1) : 0);
   }
 
   Ring<2> ring_;
+  Barrier running_low_;
   Work works_[2];
 };
 
@@ -123,15 +149,6 @@ ATTNKIT_DEVICE void store_result(const Accumulator<kColumns>& result, const Rows
   store_rows(narrow<Element>(result), [&](int half) {
     return array.at<Element>(sequence, axis, first_row + thread_row() + 8 * half, head);
   });
-}
-
-/// The hardware barriers that __syncthreads leaves free.
-ATTNKIT_DEVICE void meet_at(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
-}
-
-ATTNKIT_DEVICE void signal_at(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
 }
 
 }  // namespace attnkit::gpu::sm90

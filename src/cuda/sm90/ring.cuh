@@ -1,5 +1,5 @@
 // Rings of shared-memory stages that one role fills and another drains, guarded by mbarriers.
-// Whole warps call everything here, and each warp arrives once.
+// Whole warps call everything here, and a warp arrives once unless it says otherwise.
 #pragma once
 
 #include "cuda/sm90/shared_tile.cuh"
@@ -36,8 +36,8 @@ ATTNKIT_DEVICE void spin_until(Done done) {
 
 class Barrier {
  public:
-  ATTNKIT_DEVICE void init(int warps) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+  ATTNKIT_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
   ATTNKIT_DEVICE void arrive() {
@@ -79,10 +79,10 @@ template <int kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
-  ATTNKIT_DEVICE void init(int writer_warps, int reader_warps) {
+  ATTNKIT_DEVICE void init(int writers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writer_warps);
-      empty[stage].init(reader_warps);
+      full[stage].init(writers);
+      empty[stage].init(readers);
     }
   }
 };
@@ -139,6 +139,15 @@ class RingWriter : public RingCursor<kStages> {
 
   ATTNKIT_DEVICE void publish() {
     this->ring_.full[this->stage()].arrive();
+    this->advance();
+  }
+
+  /// Each thread arrives, once the cp.async copies that it has started are complete.
+  ATTNKIT_DEVICE void publish_when_copied() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 :
+                 : "r"(this->ring_.full[this->stage()].address())
+                 : "memory");
     this->advance();
   }
 

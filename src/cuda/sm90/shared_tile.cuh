@@ -44,6 +44,11 @@ struct alignas(kSwizzleBytes) SharedTile {
         shared_address(this) + first * (Layout::kPanelBytes / kPanelColumns)};
   }
 
+  /// Eight elements, from a column that is a multiple of 8.
+  ATTNKIT_DEVICE uint4& chunk(int row, int column) {
+    return *reinterpret_cast<uint4*>(reinterpret_cast<char*>(this) + Layout::offset(row, column));
+  }
+
   /// Writes a warp's 16 rows.
   ATTNKIT_DEVICE void store(int first_row, const RegisterOperand<Element, kColumns>& tile) {
 #pragma unroll

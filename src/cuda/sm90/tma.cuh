@@ -40,6 +40,21 @@ class GlobalRows {
               [&](int stage, Barrier& done) { load(stages[stage], first_row, done); });
   }
 
+  /// Stores 16 rows of a tile, from `tile_row` on. The array's map is made for 16 rows.
+  template <class Tile>
+  ATTNKIT_DEVICE void store(const Tile& tile, int tile_row, int first_row) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+          :
+          : "r"(shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes), "l"(map_),
+            "r"(panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_), "r"(batch_)
+          : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+
   /// Brings a tile into L2 while its place in shared memory is still in use.
   template <class Tile>
   ATTNKIT_DEVICE void prefetch(int first_row) const {

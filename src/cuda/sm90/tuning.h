@@ -5,6 +5,13 @@
 
 namespace attnkit::gpu::sm90 {
 
+/// Early enough to hide the claim and the kept tile's trip from memory, and late enough that work
+/// still goes to whichever block is free first.
+#ifndef AHEAD
+#define AHEAD 2
+#endif
+inline constexpr int kClaimAheadSteps = AHEAD;
+
 struct ForwardTuning {
   int consumers;  ///< warpgroups, of 64 queries each
   int keys;       ///< per step
@@ -15,6 +22,7 @@ struct ForwardTuning {
   bool skip_rescale = false;
   bool late_rescale = false;
   bool hold_wait = true;
+  bool staged = false;
 
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
 };
@@ -24,8 +32,8 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
 #ifdef TUNE_FORWARD
   TUNE_FORWARD
 #endif
-  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3};
-  if (dim == 128) return {.consumers = 2, .keys = 128};
+  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3, .staged = true};
+  if (dim == 128) return {.consumers = 2, .keys = 128, .staged = true};
   return {.consumers = 2, .keys = plain ? 80 : 64, .query_stages = 1, .take_turns = false};
 }
 
@@ -48,6 +56,20 @@ constexpr BackwardTuning backward_tuning(int dim, Features features) {
   if (dim == 64) return {.passing_rows = 128};
   if (dim == 128) return {.passing_rows = 64, .early_dv = plain};
   return {.passing_rows = 64, .fused = false};
+}
+
+struct DecodeTuning {
+  int blocks_per_multiprocessor;
+  int stages;
+};
+
+/// A second block computes while the first waits, and the stages fill the shared memory left.
+constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
+#ifdef TUNE_DECODE
+  TUNE_DECODE
+#endif
+  if (dim == 64) return {.blocks_per_multiprocessor = 2, .stages = fp8 ? 8 : 6};
+  return {.blocks_per_multiprocessor = dim == 128 ? 2 : 1, .stages = fp8 ? 4 : 3};
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -1,0 +1,65 @@
+// What a decode kernel is told, and the kernels around it that any GPU can run.
+#pragma once
+
+#include <cstdint>
+
+#include "core/cache_problem.h"
+#include "core/mask_program.h"
+#include "cuda/common/decode_schedule.h"
+#include "cuda/common/modifiers.h"
+#include "cuda/common/queue.h"
+#include "cuda/common/rows.h"
+
+namespace attnkit::gpu {
+
+/// What a cache's stored values are multiplied by.
+struct HeadScale {
+  float factor = 1.0F;
+  HeadValues per_head;
+
+  static HeadScale of(const CacheScale& scale) {
+    return {static_cast<float>(scale.factor), HeadValues::of(scale.per_head)};
+  }
+
+  ATTNKIT_HOST_DEVICE float operator[](int kv_head) const {
+    return per_head.data != nullptr ? factor * per_head[kv_head] : factor;
+  }
+};
+
+/// Normalised fp32 outputs [slots, rows, dim] and their lse [slots, rows].
+struct PartialResults {
+  float* out = nullptr;
+  float* lse = nullptr;
+  int rows = 0;
+  UnitParts* records = nullptr;
+};
+
+struct DecodeParams {
+  Rows q, out, lse;
+  Rows k, v;  ///< the batch axis counts pages
+  HeadScale k_scale, v_scale;
+  HeadValues sinks;
+  ScoreModifiers modifiers;
+  PartialResults partials;
+  DecodeSchedule schedule;
+  MaskProgram mask;
+
+  /// A unit's row as a token and a query head. Rows past the last token pad the unit.
+  struct Query {
+    int token, head;
+  };
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Query query_of(const Unit& unit, int row) const {
+    const int group = schedule.group;
+    return {(unit.first_row + row) / group, unit.kv_head * group + (unit.first_row + row) % group};
+  }
+};
+
+/// Finds the sequences that have a bad length or page id, and appends the others' new tokens.
+/// Returns a flag for each sequence.
+const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue);
+
+/// Joins the units that were cut. It may start while the decode kernel is still running.
+void merge_parts(const DecodeParams& params, DType dtype, int dim, Queue& queue);
+
+}  // namespace attnkit::gpu

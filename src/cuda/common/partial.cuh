@@ -1,0 +1,35 @@
+// A partial softmax as a value: (max, sum, accumulator), which merges associatively.
+#pragma once
+
+#include "cuda/common/strided.cuh"
+
+namespace attnkit::gpu {
+
+struct PartialRun {
+  float max = -kInfinity;
+  float sum = 0.0F;
+  Run accumulator;
+
+  /// A finished result is a partial one whose sum is 1.
+  ATTNKIT_DEVICE static PartialRun of(const Run& out, float lse) { return {lse, 1.0F, out}; }
+
+  /// An empty `other` adds nothing, whatever its accumulator holds.
+  ATTNKIT_DEVICE void absorb(const PartialRun& other) {
+    if (other.max == -kInfinity) return;
+    const float top = other.max <= max || max != max ? max : other.max;  // keeps a NaN
+    const float own_weight = expf(max - top), other_weight = expf(other.max - top);
+    max = top;
+    sum = sum * own_weight + other.sum * other_weight;
+#pragma unroll
+    for (int i = 0; i < Run::kLength; ++i) {
+      float& value = accumulator.values[i];
+      value = value * own_weight + other.accumulator.values[i] * other_weight;
+    }
+  }
+
+  ATTNKIT_DEVICE float lse() const { return max + logf(sum); }
+
+  ATTNKIT_DEVICE Run out() const { return accumulator * (sum == 0.0F ? 0.0F : 1.0F / sum); }
+};
+
+}  // namespace attnkit::gpu

@@ -1,0 +1,164 @@
+// The decode schedule, run on the host: every key tile is taken once and every part is merged.
+#include "cuda/common/decode_schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+namespace attnkit::gpu {
+namespace {
+
+using UnitName = std::tuple<int, int, int>;
+
+UnitName name_of(const Unit& unit) { return {unit.sequence.index, unit.kv_head, unit.first_row}; }
+
+struct Dealt {
+  std::map<UnitName, std::vector<Segment>> segments;
+  std::map<int, UnitParts> records;
+  int most_tiles = 0, all_tiles = 0;
+};
+
+Dealt deal(const DecodeSchedule& schedule) {
+  std::vector<std::int64_t> starts{0};
+  for (int index = 0; index < schedule.queries.count; ++index) {
+    starts.push_back(starts.back() + schedule.length_of(schedule.stretch(index)));
+  }
+  Dealt dealt;
+  for (int block = 0; block < schedule.blocks(); ++block) {
+    DecodeSchedule::Share share{schedule.quota_for(starts.back())};
+    while (share.first_sequence < schedule.queries.count &&
+           starts[share.first_sequence + 1] <= block / schedule.team_size * share.quota) {
+      share.sequence_start = starts[++share.first_sequence];
+    }
+    int tiles = 0;
+    schedule.for_each_segment(block, share, [&](const Segment& segment) {
+      dealt.segments[name_of(segment.parts.unit)].push_back(segment);
+      tiles += segment.tiles.size();
+      if (const int record = schedule.record_of(segment, block); record >= 0) {
+        EXPECT_LT(record, schedule.records());
+        EXPECT_TRUE(dealt.records.emplace(record, segment.parts).second);
+      }
+    });
+    dealt.most_tiles = std::max(dealt.most_tiles, tiles);
+    dealt.all_tiles += tiles;
+  }
+  return dealt;
+}
+
+class Decoding : public testing::Test {
+ protected:
+  int draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+
+  DecodeSchedule schedule_for(const std::vector<std::pair<int, int>>& lengths, int kv_heads,
+                              int group, int blocks) {
+    queries_.clear();
+    keys_.clear();
+    for (const auto& [q_len, k_len] : lengths) {
+      queries_.push_back({static_cast<int>(queries_.size()), 0, q_len});
+      keys_.push_back(k_len);
+    }
+    DecodeSchedule schedule;
+    schedule.queries = {static_cast<int>(lengths.size()), {}, queries_.data()};
+    schedule.cache.lengths = {keys_.data(), DType::kInt32, 1};
+    schedule.cache.max_k_len = kMaxLength;
+    schedule.band.high = 0;
+    schedule.kv_heads = kv_heads;
+    schedule.group = group;
+    schedule.team_size = team_size_for(kv_heads, blocks);
+    schedule.teams = blocks / schedule.team_size;
+    return schedule;
+  }
+
+  static void expect_whole(const DecodeSchedule& schedule, const Dealt& dealt, const Unit& unit,
+                           std::set<int>& slots) {
+    const auto found = dealt.segments.find(name_of(unit));
+    ASSERT_NE(found, dealt.segments.end());
+    const std::vector<Segment>& segments = found->second;
+    std::multiset<int> taken;
+    for (int part = 0; part < std::ssize(segments); ++part) {
+      const Segment& segment = segments[part];
+      ASSERT_EQ(segment.part, part);
+      ASSERT_EQ(segment.parts.count, std::ssize(segments));
+      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) taken.insert(tile);
+      if (segments.size() == 1) continue;
+      EXPECT_EQ(segment.parts.slot(part), segments[0].parts.slot(part));
+      EXPECT_LT(segment.parts.slot(part), schedule.slots());
+      EXPECT_TRUE(slots.insert(segment.parts.slot(part)).second);
+    }
+    const auto merges = std::ranges::count_if(dealt.records, [&](const auto& record) {
+      return name_of(record.second.unit) == name_of(unit) && record.second.count > 1;
+    });
+    EXPECT_EQ(merges, segments.size() > 1 ? 1 : 0);
+
+    std::set<int> needed;
+    const int rows = unit.sequence.q_len * schedule.group;
+    for (int row = unit.first_row; row < std::min(unit.first_row + kUnitRows, rows); ++row) {
+      const Range keys = schedule.band.keys_of(unit.sequence, row / schedule.group);
+      for (int key = keys.begin; key < keys.end; key = (key / kDecodeKeys + 1) * kDecodeKeys) {
+        needed.insert(key / kDecodeKeys);
+      }
+    }
+    EXPECT_EQ(taken, std::multiset<int>(needed.begin(), needed.end()));
+  }
+
+ private:
+  std::mt19937 random_{1};
+  std::vector<Sequence> queries_;
+  std::vector<int> keys_;
+};
+
+TEST_F(Decoding, TakesEveryVisibleTileOnceAndMergesEveryCutUnit) {
+  for (int trial = 0; trial < 400 && !HasFailure(); ++trial) {
+    std::vector<std::pair<int, int>> lengths(draw(1, 6));
+    for (auto& [q_len, k_len] : lengths) {
+      q_len = draw(0, 3) == 0 ? draw(0, 150) : draw(0, 4);
+      k_len = draw(0, 1) == 0 ? draw(0, 200) : draw(0, 20000);
+    }
+    DecodeSchedule schedule = schedule_for(lengths, draw(1, 6), draw(1, 7), draw(1, 100));
+    if (draw(0, 2) == 0) schedule.band = {-draw(-3, 500), draw(0, 1) * draw(0, 70)};
+    if (trial % 2 == 0) schedule.fixed_parts = DecodeSchedule::kMaxFixedParts;
+
+    const Dealt dealt = deal(schedule);
+    if (schedule.fixed_parts > 0) {
+      EXPECT_EQ(std::ssize(dealt.records), schedule.records());
+    }
+    std::set<int> slots;
+    for (int index = 0; index < schedule.queries.count; ++index) {
+      const Sequence sequence = schedule.stretch(index).sequence;
+      for (int kv_head = 0; kv_head < schedule.kv_heads; ++kv_head) {
+        for (int row = 0; row < sequence.q_len * schedule.group; row += kUnitRows) {
+          expect_whole(schedule, dealt, {sequence, kv_head, row}, slots);
+        }
+      }
+    }
+  }
+}
+
+TEST_F(Decoding, SharesRaggedLengthsEvenly) {
+  const DecodeSchedule schedule = schedule_for({{1, 100}, {1, 100'000}, {1, 7000}}, 8, 4, 264);
+  const Dealt dealt = deal(schedule);
+  EXPECT_LE(dealt.most_tiles, dealt.all_tiles / 264 + 2);
+}
+
+TEST_F(Decoding, CutsASequenceAlikeInAnyBatchWhenInvariant) {
+  const auto cuts = [&](const std::vector<std::pair<int, int>>& lengths) {
+    DecodeSchedule schedule = schedule_for(lengths, 2, 4, 264);
+    schedule.fixed_parts = DecodeSchedule::kMaxFixedParts;
+    Dealt dealt = deal(schedule);
+    std::vector<int> ends;
+    for (const Segment& segment : dealt.segments[{schedule.queries.count - 1, 1, 0}]) {
+      ends.push_back(segment.tiles.end);
+    }
+    return ends;
+  };
+  EXPECT_EQ(cuts({{1, 3000}}), (std::vector{16, 32, 47}));
+  EXPECT_EQ(cuts({{1, 77'777}, {200, 900}, {1, 3000}}), (std::vector{16, 32, 47}));
+}
+
+}  // namespace
+}  // namespace attnkit::gpu
