@@ -37,7 +37,7 @@ std::string products_of(const AttentionProblem& problem, const KeySource& source
     if (unit.kv_head == 0 && unit.rows() > 0) ++(unit.in_place ? in_place : tiled);
   }
   if (in_place == 0) return "tiles";
-  const std::string decode = "decode, reading keys in place";
+  std::string decode = "decode, reading keys in place";
   if (tiled == 0) return decode;
   return decode + ", for " + std::to_string(in_place) + " of " + std::to_string(in_place + tiled) +
          " sequences and tiles for the rest";

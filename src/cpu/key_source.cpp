@@ -67,9 +67,10 @@ CellInPlace KeyArray::in_place(const Unit& unit, int cell, std::uint64_t seen,
 
   std::byte** ahead = found.starts + found.count;
   const int next = std::min(next_cell, unit.cells()) * kTileSize;
-  std::fill_n(ahead, kKeysAhead, nullptr);
+  std::byte** end = found.starts + round_up(found.count, kKeysAhead) + kKeysAhead;
+  std::fill(ahead, end, nullptr);
   locate(unit, {next, std::min(next + kKeysAhead, unit.sequence.k_len)}, ahead);
-  std::replace(ahead, ahead + kKeysAhead, static_cast<std::byte*>(nullptr), ahead[-1]);
+  std::replace(ahead, end, static_cast<std::byte*>(nullptr), ahead[-1]);
   return found;
 }
 
