@@ -18,6 +18,22 @@ __global__ void sum_kernel(Strided to, Strided from, std::int64_t terms, std::in
   });
 }
 
+/// The same a run at a time, for arrays of whole runs.
+__global__ void sum_runs_kernel(Strided to, Strided from, int terms, std::int64_t term_stride) {
+  const std::int64_t runs_per_row = to.shape[3] / Run::kLength;
+  for_each_item(to.rows() * runs_per_row, [&](std::int64_t item) {
+    Strided::Index index = to.index_of_row(item / runs_per_row);
+    index.at[3] = item % runs_per_row * Run::kLength;
+    Run sum = from.read_run(index);
+    for (int term = 1; term < terms; ++term) {
+      const Run run = from.read_run(index, term * term_stride);
+#pragma unroll
+      for (int i = 0; i < Run::kLength; ++i) sum.values[i] += run.values[i];
+    }
+    to.write_run(index, sum);
+  });
+}
+
 __global__ void fill_kernel(Strided array, float value) {
   for_each_element(array,
                    [&](const Strided::Index& index) { array.write(array.offset(index), value); });
@@ -32,10 +48,15 @@ __global__ void gather_indices_kernel(Strided to, Strided from) {
 
 void sum_along(int axis, const TensorView& to, TensorView from, Queue& queue) {
   const std::int64_t terms = from.shape[axis] / to.shape[axis], term_stride = from.strides[axis];
-  from.strides[axis] *= terms;
   const Strided target = Strided::of(to);
-  queue.launch(sum_kernel, queue.grid_for(target.threads()), target, Strided::of(from), terms,
-               term_stride);
+  Strided source = Strided::of(from);
+  source.strides[axis] *= terms;
+  if (target.whole_runs && source.whole_runs && source.shape[3] == target.shape[3]) {
+    queue.launch(sum_runs_kernel, queue.grid_for(to.elements() / Run::kLength), target, source,
+                 static_cast<int>(terms), term_stride);
+  } else {
+    queue.launch(sum_kernel, queue.grid_for(target.threads()), target, source, terms, term_stride);
+  }
 }
 
 }  // namespace

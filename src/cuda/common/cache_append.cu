@@ -26,7 +26,8 @@ ATTNKIT_DEVICE bool any_query_sees(const DecodeParams& params, const Sequence& s
   const DecodeSchedule& schedule = params.schedule;
   for (int word = keys.begin / kKeysPerWord; word * kKeysPerWord < keys.end; ++word) {
     for (int row = 0; row < sequence.q_len * schedule.group * schedule.kv_heads; ++row) {
-      const auto seen = params.mask.bits(sequence, row / sequence.q_len, row % sequence.q_len, word);
+      const auto seen =
+          params.mask.bits(sequence, row / sequence.q_len, row % sequence.q_len, word);
       if ((seen & bits_of(keys, word * kKeysPerWord)) != 0) return true;
     }
   }

@@ -13,7 +13,8 @@ constexpr int kMaxBlocksPerRecord = 8;
 /// the time goes into waiting for memory.
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
-    merge_parts_kernel(const __grid_constant__ DecodeParams params, int dim, int blocks_per_record) {
+    merge_parts_kernel(const __grid_constant__ DecodeParams params, int dim,
+                       int blocks_per_record) {
   __shared__ alignas(16) char memory[kThreads * sizeof(PartialRun)];
   auto* merged = reinterpret_cast<PartialRun*>(memory);
   const PartialResults& partials = params.partials;

@@ -1,9 +1,9 @@
 // Splits decoding over the blocks by total work, from lengths that only the device knows.
 //
-// A unit is 64 rows of one KV head of one sequence, a row being one query head of one token. The key
-// tiles of all units are laid end to end on a line, and each team of blocks takes an equal stretch.
-// A team's blocks take the same tokens of neighbouring KV heads, which lie side by side in memory.
-// A unit that is cut leaves partial results, which a second kernel merges.
+// A unit is 64 rows of one KV head of one sequence, a row being one query head of one token. The
+// key tiles of all units are laid end to end on a line, and each team of blocks takes an equal
+// stretch. A team's blocks take the same tokens of neighbouring KV heads, which lie side by side in
+// memory. A unit that is cut leaves partial results, which a second kernel merges.
 #pragma once
 
 #include <cstdint>
@@ -180,8 +180,8 @@ struct DecodeSchedule {
     return {of.sequence, number / of.row_tiles * team_size + member, row_tile * kUnitRows};
   }
 
-  [[nodiscard]] ATTNKIT_HOST_DEVICE Segment segment_of(const UnitParts& parts, int part, Range places,
-                                                       bool is_faulty) const {
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Segment segment_of(const UnitParts& parts, int part,
+                                                       Range places, bool is_faulty) const {
     const Unit& unit = parts.unit;
     const int end_token = min_of(ceil_div(unit.first_row + kUnitRows, group), unit.sequence.q_len);
     const Range keys = seen_keys(unit.sequence, {unit.first_row / group, end_token});

@@ -57,7 +57,9 @@ class Row {
   ATTNKIT_DEVICE Row(const Strided& like, std::int64_t thread)
       : index_(like.index_of_row(thread / kLanesPerRow)), length_(like.shape[3]) {}
 
-  ATTNKIT_DEVICE float lse(const Part& part) const { return part.lse.read(part.lse.offset(index_)); }
+  ATTNKIT_DEVICE float lse(const Part& part) const {
+    return part.lse.read(part.lse.offset(index_));
+  }
 
   template <class Visit>
   ATTNKIT_DEVICE void for_each_run(Visit visit) const {

@@ -27,7 +27,7 @@ struct Schedule {
   /// A line is a (sequence, head), or a head over all packed sequences.
   int lines = 0;
   int lines_per_section = 1;
-  int closing_lines = 0;  ///< the size of the last section
+  int closing_lines = 0;   ///< the size of the last section
   int tiles_per_line = 0;  ///< an upper bound when packed
   int tile_rows = 1;
   /// Tiles start this far before row 0, which moves a ragged tile to where it costs least.

@@ -83,7 +83,9 @@ struct Strided {
   }
 
   ATTNKIT_HOST_DEVICE std::int64_t rows() const { return shape[0] * shape[1] * shape[2]; }
-  ATTNKIT_HOST_DEVICE std::int64_t pieces_per_row() const { return ceil_div(shape[3], kPieceLength); }
+  ATTNKIT_HOST_DEVICE std::int64_t pieces_per_row() const {
+    return ceil_div(shape[3], kPieceLength);
+  }
   ATTNKIT_HOST_DEVICE std::int64_t threads() const {
     return rows() * pieces_per_row() * kLanesPerPiece;
   }
@@ -104,8 +106,8 @@ struct Strided {
   }
 
   /// `first` is at a multiple of the run length. What lies past the row's end reads as 0.
-  ATTNKIT_DEVICE Run read_run(const Index& first) const {
-    const std::int64_t at = offset(first);
+  ATTNKIT_DEVICE Run read_run(const Index& first, std::int64_t shift = 0) const {
+    const std::int64_t at = offset(first) + shift;
     Run run;
     if (with_vector_type([&](auto* typed) { run = Run::load(typed + at); })) return run;
 #pragma unroll
@@ -128,7 +130,8 @@ struct Strided {
   /// Calls `use` with the typed data if runs can move as vectors, and says whether it did.
   template <class Use>
   ATTNKIT_DEVICE bool with_vector_type(Use use) const {
-    if (whole_runs && dtype == DType::kBFloat16) return use(static_cast<__nv_bfloat16*>(data)), true;
+    if (whole_runs && dtype == DType::kBFloat16)
+      return use(static_cast<__nv_bfloat16*>(data)), true;
     if (whole_runs && dtype == DType::kFloat16) return use(static_cast<__half*>(data)), true;
     if (whole_runs && dtype == DType::kFloat32) return use(static_cast<float*>(data)), true;
     return false;

@@ -1,6 +1,5 @@
 #include "cuda/common/workload.h"
 
-#include <cstdlib>
 #include "core/dropout.h"
 #include "cuda/common/arrays.h"
 #include "cuda/common/packing.h"
@@ -68,17 +67,16 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     schedule.overhang = round_up(length, tiling.kept_rows) - round_up(length, kWarpgroupRows);
   }
 
-  const auto knob = [](const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; };  // KNOB
   const bool uneven = packed || !problem.band.hides_nothing() || workload.mask.exists();
   const auto lines_for = [&](int works) {
     return min_of(ceil_div(works, max_of(schedule.tiles_per_line, 1)), schedule.lines);
   };
   // Tiles that take turns must start apart, or each would wait for the one before it.
-  const int works_per_section = tiling.takes_turns ? knob("K_DET", 4) * blocks : knob("K_SEC", 0);
+  const int works_per_section = tiling.takes_turns ? 4 * blocks : 0;
   schedule.lines_per_section =
       max_of(lines_for(works_per_section), keeps_queries ? workload.group : 1);
   // Longest-first evens out a triangle once each block has two tiles.
-  schedule.closing_lines = uneven ? lines_for(knob("K_END", 2) * blocks) : 0;
+  schedule.closing_lines = uneven ? lines_for(2 * blocks) : 0;
   schedule.closing_lines = max_of(schedule.closing_lines, lines_for(works_per_section));
   // Many masks show their first keys to every query, which makes that tile by far the longest.
   schedule.opens_with_first_tiles = !keeps_queries && workload.mask.exists();

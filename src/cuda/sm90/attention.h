@@ -20,7 +20,8 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
 
 /// Whether `forward` hands the problem to the decode kernel.
 bool has_few_queries(const AttentionProblem& problem);
-void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
+void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
+                         Queue& queue);
 
 void decode(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue);
 

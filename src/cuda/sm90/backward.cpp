@@ -1,4 +1,3 @@
-#include "core/mask_lowering.h"
 #include "cuda/common/arrays.h"
 #include "cuda/common/packing.h"
 #include "cuda/sm90/attention.h"
@@ -9,10 +8,11 @@ namespace attnkit::gpu::sm90 {
 namespace {
 
 /// A block sums dk and dv over all the query heads of a group in its registers, unless that would
-/// leave too little work to go round, or the heads' masks differ.
+/// leave too little work to go round. Under a window or a mask, blocks do not pass over the queries
+/// in step, and those of several heads would outgrow L2.
 int heads_per_key_tile(const AttentionProblem& problem, int blocks) {
   constexpr int kWorksPerBlock = 4;
-  if (!problem.mask.empty() && lower_mask(problem, nullptr).varies_by_head) return 1;
+  if (!problem.mask.empty() || problem.band.low > -problem.k_len()) return 1;
   const int group = problem.heads() / problem.kv_heads();
   const std::int64_t works = std::int64_t{problem.batch()} * problem.heads() *
                              ceil_div(problem.k_len(), kBackwardKeptRows);
@@ -59,7 +59,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
     return;
   }
   const Features features = features_of(problem);
-  const BackwardTuning tuning = backward_tuning(problem.qk_dim(), features);
+  const BackwardTuning tuning = backward_tuning(problem.qk_dim());
   const bool packed = problem.packing.has_value(), natural_lse = features == Features::kModified;
 
   const int heads_per_work = heads_per_key_tile(problem, queue.info().multiprocessors);

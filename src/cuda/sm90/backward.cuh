@@ -15,7 +15,7 @@ template <class Element, int kDim, Features kFeatures, Pass kPass>
 struct Backward {
   using Params = BackwardParams;
 
-  static constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+  static constexpr BackwardTuning kTuning = backward_tuning(kDim);
   static constexpr int kConsumers = 2;
   static constexpr int kConsumerRegisters = 240;
   static constexpr Axis kKept = kept_axis(kPass);
@@ -25,10 +25,10 @@ struct Backward {
   static constexpr bool kFused = kPass == Pass::kAll;
   static constexpr bool kMakesDv = kFused || kPass == Pass::kValues;
   static constexpr bool kMakesDs = kPass != Pass::kValues;
-  static constexpr int kQkStages = kTuning.stages;
+  static constexpr int kQkStages = 2;
   /// Without dv, d_out or v is done with as soon as dP is, and one stage is enough.
   static constexpr int kVoStages = kMakesDv ? 2 : 1;
-  static constexpr int kSumStages = kTuning.query_sum_stages;
+  static constexpr int kSumStages = 2;
 
   using KeptTile = SharedTile<Element, kKeptRows, kDim>;
   using PassingTile = SharedTile<Element, kPassingRows, kDim>;
@@ -107,26 +107,29 @@ struct Backward {
     RingWriter qk(shared.qk);
     RingWriter vo(shared.vo);
 
-    shared.works.follow(params.workload, [&](const Work& work, const auto& walk, auto for_each_step) {
-      for_each_step([&](int first, bool partial) {
-        const int turn = kFused && params.query_sums.turns != nullptr ? walk.turn(first) : 0;
+    shared.works.follow(
+        params.workload, [&](const Work& work, const auto& walk, auto for_each_step) {
+          for_each_step([&](int first, bool partial) {
+            const int turn = kFused && params.query_sums.turns != nullptr ? walk.turn(first) : 0;
         // Heads are the inner loop, so that all key tiles reach a query tile at about one time.
 #pragma unroll 1
-        for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
-          const int index = params.statistics.index_of(work.sequence, head, first);
-          qk.fill(kQkBytes, [&](int stage, Barrier& done) {
-            rows_of(params, params.passing_qk, work, kPassing, head)
-                .load(shared.passing_qk[stage], first, done);
-            if constexpr (kWithStatistics) {
-              load_block(shared.statistics[stage], &params.statistics.tile<kPassingRows>(index), done);
+            for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
+              // Worked out before the wait, since the consumers are soon waiting for this warp.
+              const GlobalRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
+              const GlobalRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
+              const int index = params.statistics.index_of(work.sequence, head, first);
+              qk.fill(kQkBytes, [&](int stage, Barrier& done) {
+                qk_rows.load(shared.passing_qk[stage], first, done);
+                if constexpr (kWithStatistics) {
+                  load_block(shared.statistics[stage], &params.statistics.tile<kPassingRows>(index),
+                             done);
+                }
+                shared.steps[stage] = {first, partial, head, {index, turn}};
+              });
+              vo_rows.load_next(vo, shared.passing_vo, first);
             }
-            shared.steps[stage] = {first, partial, head, {index, turn}};
           });
-          rows_of(params, params.passing_vo, work, kPassing, head)
-              .load_next(vo, shared.passing_vo, first);
-        }
-      });
-    });
+        });
   }
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
@@ -148,6 +151,7 @@ struct Backward {
       for (int left = steps; left > 0; --left) {
         Scores weights, gradients{};
         const int stage = qk.acquire();
+        const Step step = shared.steps[stage];  // now, as reads queue behind the products
         const PassingTile& passing_qk = shared.passing_qk[stage];
         const PassingTile& passing_vo = shared.passing_vo[vo.stage()];
         multiply(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
@@ -156,17 +160,9 @@ struct Backward {
           multiply(gradients, shared.kept_vo.template rows<64>(64 * group), passing_vo.rows());
         }
 
-        const Step& step = shared.steps[stage];
         const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
         const auto statistics = either<kKept == Axis::kQueries>(
             by_row, StatisticsByColumn<kPassingRows>{shared.statistics[stage]});
-        RegisterOperand<Element, kPassingRows> p, ds;
-        const auto start_dv = [&] {
-          if constexpr (!kMakesDs) vo.acquire();
-          p = narrow<Element>(weights);
-          multiply_add(d_vo, p, passing_vo.columns());
-        };
-
         if constexpr (kModified) {
           auto visible = Visibility<kPassingRows>::everything();
           await<0>(weights, gradients);
@@ -178,18 +174,17 @@ struct Backward {
           await<kMakesDs>(weights);
           if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
           to_weights(weights, scale, statistics);
-          if constexpr (kTuning.early_dv) start_dv();
           if constexpr (kMakesDs) {
-            await<kTuning.early_dv>(gradients);
+            await<0>(gradients);
             if constexpr (!kMakesDv) vo.release();
             to_score_gradients(gradients, weights, statistics);
           }
         }
 
-        if constexpr (kMakesDs) ds = narrow<Element>(gradients);
-        if constexpr (kFused) shares.publish(ds);
-        if constexpr (kMakesDv && !kTuning.early_dv) start_dv();
+        auto p = narrow<Element>(weights), ds = narrow<Element>(gradients);
         if constexpr (kFused) {
+          shares.publish(ds);
+          multiply_add(d_vo, p, passing_vo.columns());
           Accumulator<64> dq;
           shares.start(dq);
           multiply_add(d_qk, ds, passing_qk.columns());
@@ -201,6 +196,8 @@ struct Backward {
           multiply_add(d_qk, ds, passing_qk.columns());
           await<0>(d_qk);
         } else {
+          vo.acquire();
+          multiply_add(d_vo, p, passing_vo.columns());
           await<0>(d_vo);
           vo.release();
         }
@@ -266,7 +263,7 @@ struct Backward {
 template <DType kDType, int kDim, Features kFeatures>
 void launch_backward(Pass pass, const BackwardParams& params, Queue& queue) {
   using Element = ElementOf<kDType>;
-  constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+  constexpr BackwardTuning kTuning = backward_tuning(kDim);
   if constexpr (kTuning.fused) {
     launch_persistent<Backward<Element, kDim, kFeatures, Pass::kAll>>(params, queue);
     const TileSlots& slots = params.statistics.slots;

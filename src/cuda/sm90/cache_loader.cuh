@@ -3,6 +3,7 @@
 
 #include "cuda/common/decode.h"
 #include "cuda/sm90/ring.cuh"
+#include "cuda/sm90/wgmma.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -17,6 +18,26 @@ struct alignas(16) MissingRow {
 
 static __device__ const MissingRow kMissingRow;
 
+/// What is read only once should not push anything else out of L2.
+ATTNKIT_DEVICE std::uint64_t l2_policy(bool read_again) {
+  std::uint64_t once, again;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
+  return read_again ? again : once;
+}
+
+/// Starts a copy of 16 bytes to shared memory. A null `row` gives zeros.
+template <class Stored>
+ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const Stored* row, int column,
+                               std::uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(to), "l"(row + column), "r"(row != nullptr ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+ATTNKIT_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// A tile of fp8 rows as they lie in the cache.
 template <int kRows, int kColumns>
 struct alignas(16) ByteTile {
@@ -26,22 +47,32 @@ struct alignas(16) ByteTile {
     ATTNKIT_DEVICE static int offset(int row, int column) { return row * kColumns + column; }
   };
 
-  /// A warpgroup converts the tile to 16 bits, which is exact.
-  template <class Element>
-  ATTNKIT_DEVICE void widen(SharedTile<Element, kRows, kColumns>& wide, int thread) const {
-    constexpr int kChunksPerRow = kColumns / 16;
+  /// One thread's share of the tile, when a warpgroup converts it to 16 bits.
+  class Share {
+   public:
+    ATTNKIT_DEVICE Share(const ByteTile& tile, int thread)
+        : row_(thread / kChunksPerRow), column_(thread % kChunksPerRow * 8) {
 #pragma unroll
-    for (int first = 0; first < kRows * kChunksPerRow; first += 128) {
-      const int row = (first + thread) / kChunksPerRow, column = thread % kChunksPerRow * 16;
-      const uint4 narrow = *reinterpret_cast<const uint4*>(&bytes[row][column]);
-      // Lanes in odd panels store their halves in the other order, which avoids bank conflicts.
-      const int swap = column / kPanelColumns % 2;
-      wide.chunk(row, column + 8 * swap) =
-          widen_fp8<Element>(swap ? narrow.z : narrow.x, swap ? narrow.w : narrow.y);
-      wide.chunk(row, column + 8 - 8 * swap) =
-          widen_fp8<Element>(swap ? narrow.x : narrow.z, swap ? narrow.y : narrow.w);
+      for (int i = 0; i < kChunks; ++i) {
+        chunks_[i] = *reinterpret_cast<const uint2*>(&tile.bytes[row_ + i * kRowStep][column_]);
+      }
     }
-  }
+
+    template <class Element>
+    ATTNKIT_DEVICE void widen(SharedTile<Element, kRows, kColumns>& wide) const {
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        wide.chunk(row_ + i * kRowStep, column_) = widen_fp8<Element>(chunks_[i].x, chunks_[i].y);
+      }
+    }
+
+   private:
+    static constexpr int kChunksPerRow = kColumns / 8;
+    static constexpr int kRowStep = kThreadsPerGroup / kChunksPerRow, kChunks = kRows / kRowStep;
+
+    int row_, column_;
+    uint2 chunks_[kChunks];
+  };
 };
 
 /// Each of four warps takes 16 keys of a tile. Keys that no row of the unit sees become zeros
@@ -51,8 +82,9 @@ class CacheLoader {
  public:
   /// The lower half of the warp finds the keys' rows and the upper half the values'.
   ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp)
-      : first_row_(warp * kKeysPerWarp), policy_(cache_policy(params, segment.parts.unit)) {
+      : first_row_(warp * kKeysPerWarp) {
     const Unit& unit = segment.parts.unit;
+    policy_ = l2_policy(unit.sequence.q_len * params.schedule.group > kUnitRows);
     const int key = tile * kDecodeKeys + first_row_ + lane_index() % kKeysPerWarp;
     bool seen = segment.keys.contains(key);
     if (params.mask.step_count > 0) seen = seen_by_any_row(params, unit, key / 32) >> key % 32 & 1;
@@ -79,17 +111,6 @@ class CacheLoader {
   static constexpr int kChunkLength = 16 / sizeof(Stored);
   static constexpr int kLanesPerKey = kDim / kChunkLength;
 
-  /// Keys that only one unit reads should not push anything else out of L2.
-  ATTNKIT_DEVICE static std::uint64_t cache_policy(const DecodeParams& params, const Unit& unit) {
-    std::uint64_t once, again;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
-#ifdef NO_EVICT
-    return again;
-#endif
-    return unit.sequence.q_len * params.schedule.group <= kUnitRows ? once : again;
-  }
-
   ATTNKIT_DEVICE static std::uint32_t seen_by_any_row(const DecodeParams& params, const Unit& unit,
                                                       int word) {
     std::uint32_t seen = 0;
@@ -109,11 +130,8 @@ class CacheLoader {
       const int key = first + lane_index() / kLanesPerKey;
       const auto* row = reinterpret_cast<const Stored*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                   :
-                   : "r"(shared_address(&tile) + Tile::Layout::offset(first_row_ + key, column)),
-                     "l"(row + column), "r"(row != nullptr ? 16 : 0), "l"(policy_)
-                   : "memory");
+      copy_chunk(shared_address(&tile) + Tile::Layout::offset(first_row_ + key, column), row,
+                 column, policy_);
     }
   }
 

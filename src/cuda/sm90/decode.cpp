@@ -23,7 +23,6 @@ DecodeSchedule schedule_of(const AttentionProblem& problem, const SequenceTable&
   schedule.kv_heads = problem.kv_heads();
   schedule.group = problem.heads() / problem.kv_heads();
   schedule.team_size = team_size_for(problem.kv_heads(), blocks);
-  if (const char* v = getenv("K_TEA")) schedule.team_size = atoi(v);  // KNOB
   schedule.teams = blocks / schedule.team_size;
   if (std::int64_t{problem.q_len()} * problem.heads() > kMaxLength) {
     throw Unsupported("the GPU decodes at most 2^29 query tokens times heads at once");

@@ -25,7 +25,8 @@ struct Decode {
   struct Shared {
     SharedTile<Element, kUnitRows, kDim> q;
     StoredTile k[kTuning.stages], v[kTuning.stages];
-    Maybe<kFp8, Tile> wide_k, wide_v;
+    Maybe<kFp8, Tile> wide_k;
+    Maybe<kFp8, SharedTile<__half, kDecodeKeys, kDim>> wide_v;  // fp16 is the cheapest to make
     Ring<kTuning.stages> ring;
     ShareFinder<kThreads> finder;
   };
@@ -41,7 +42,7 @@ struct Decode {
         stages.publish_when_copied();
       }
     });
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_chunks();
   }
 
   ATTNKIT_DEVICE static void compute(const DecodeParams& params, Shared& shared,
@@ -55,27 +56,38 @@ struct Decode {
       const Unit& unit = segment.parts.unit;
       const int record = schedule.record_of(segment, blockIdx.x);
       if (thread == 0 && record >= 0) params.partials.records[record] = segment.parts;
-      load_queries(shared, params, unit, thread);
+      start_queries(shared, params, unit, thread);
 
       const ThreadRows rows(params, unit, warp * kRowsPerWarp + thread_row());
       OnlineSoftmax softmax(1.0F);
       Accumulator<kDim> out{};
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const int stage = stages.acquire();
+      const auto absorb = [&]<class Value>(int tile, const Tile& k,
+                                           const SharedTile<Value, kDecodeKeys, kDim>& v) {
         Scores scores;
-        const Tile& k = widened(shared.k[stage], shared.wide_k, thread);
-        if constexpr (kFp8) meet_at(0, kThreadsPerGroup);
         multiply(scores, shared.q.rows(), k.rows());
-        const Tile& v = widened(shared.v[stage], shared.wide_v, thread);
         await<0>(scores);
-        // Each meeting also tells that all warps are done with the other wide tile.
-        if constexpr (kFp8) meet_at(0, kThreadsPerGroup);
         rows.to_logits(scores, params, unit.sequence, tile * kDecodeKeys);
         out *= softmax.absorb(scores);
-        auto weights = narrow<Element>(scores);
+        auto weights = narrow<Value>(scores);
         multiply_add(out, weights, v.columns());
         await<0>(out);
-        stages.release();
+      };
+
+      // The queries have landed, for every warp.
+      await_chunks();
+      meet_at(0, kThreadsPerGroup);
+      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+        const int stage = stages.acquire();
+        if constexpr (kFp8) {
+          widen(shared, stage, thread);
+          stages.release();
+          absorb(tile, shared.wide_k, shared.wide_v);
+        } else {
+          // No proxy fence: cp.async has written the stage by the time its barrier passes, and a
+          // fence would wait for all the later copies too.
+          absorb(tile, shared.k[stage], shared.v[stage]);
+          stages.release();
+        }
       }
       finish(out, softmax, params, segment, rows);
     });
@@ -113,9 +125,9 @@ struct Decode {
       // The four lanes of a row each work out one of the two words of one of the two rows.
       const int own_half = lane_index() % 2, own_word = lane_index() / 2 % 2;
       const auto [token, head] = own_half == 0 ? queries[0] : queries[1];
-      const std::uint32_t own =
-          token < sequence.q_len ? params.mask.bits(sequence, head, token, first_key / 32 + own_word)
-                                 : ~0U;
+      const std::uint32_t own = token < sequence.q_len ? params.mask.bits(sequence, head, token,
+                                                                          first_key / 32 + own_word)
+                                                       : ~0U;
       if (__all_sync(kAllLanes, own == ~0U)) return;
       Visibility<kDecodeKeys> visible;
 #pragma unroll
@@ -127,29 +139,29 @@ struct Decode {
     }
   };
 
-  ATTNKIT_DEVICE static void load_queries(Shared& shared, const DecodeParams& params,
-                                          const Unit& unit, int thread) {
+  ATTNKIT_DEVICE static void start_queries(Shared& shared, const DecodeParams& params,
+                                           const Unit& unit, int thread) {
     const int row = thread / 2;
     const auto [token, head] = params.query_of(unit, row);
     const auto* source = params.q.at<Element>(unit.sequence, Axis::kQueries, token, head);
-    uint4 chunks[kDim / 16] = {};
+    meet_at(0, kThreadsPerGroup);  // no warp is still reading the last ones
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
-      if (source != nullptr) chunks[i] = __ldg(reinterpret_cast<const uint4*>(source) + 2 * i + thread % 2);
+    for (int first = 0; first < kDim; first += 16) {
+      const int column = first + thread % 2 * 8;
+      copy_chunk(shared_address(&shared.q.chunk(row, column)), source, column, l2_policy(true));
     }
-    meet_at(0, kThreadsPerGroup);
-#pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) shared.q.chunk(row, 16 * i + thread % 2 * 8) = chunks[i];
-    fence_for_async_readers();
-    meet_at(0, kThreadsPerGroup);
   }
 
-  /// Makes a tile that has arrived readable by the tensor cores.
-  ATTNKIT_DEVICE static const Tile& widened(const StoredTile& stored, Maybe<kFp8, Tile>& wide,
-                                            int thread) {
-    if constexpr (kFp8) stored.widen(wide, thread);
+  /// The fence also waits for the copies in flight, so there is just one, and the stage is
+  /// released only after it.
+  ATTNKIT_DEVICE static void widen(Shared& shared, int stage, int thread) {
+    using Share = typename StoredTile::Share;
+    const Share k(shared.k[stage], thread);
+    meet_at(0, kThreadsPerGroup);  // no warp is still reading the last wide tiles
+    k.widen(shared.wide_k);
+    Share(shared.v[stage], thread).widen(shared.wide_v);
     fence_for_async_readers();
-    return either<kFp8>(&wide, &stored)[0];
+    meet_at(0, kThreadsPerGroup);
   }
 
   ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,

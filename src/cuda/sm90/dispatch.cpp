@@ -60,8 +60,8 @@ std::string describe(const AttentionProblem& problem) {
                          ? "sm90 decode: forward with the keys split over all blocks"
                          : "sm90: forward in tiles of " + std::to_string(forward.queries()) +
                                " x " + std::to_string(forward.keys);
-  text += backward_tuning(problem.qk_dim(), features).fused ? ", backward in one pass"
-                                                            : ", backward in three passes";
+  text += backward_tuning(problem.qk_dim()).fused ? ", backward in one pass"
+                                                  : ", backward in three passes";
   if (!problem.mask.empty()) text += "; the mask's plan picks the tiles";
   if (features == Features::kModified) {
     text += problem.modifies_scores() ? "; score modifiers take the slower general kernel"

@@ -29,9 +29,7 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
                        .sinks = HeadValues::of(problem.sinks),
                        .workload = make_workload(problem, sequences, queue)};
   schedule_workload(params.workload, problem,
-                    {.kept = Axis::kQueries,
-                     .kept_rows = tuning.queries(),
-                     .may_overhang = true},
+                    {.kept = Axis::kQueries, .kept_rows = tuning.queries(), .may_overhang = true},
                     queue);
   kernels_for(problem).forward(params, queue);
   deliver(arrays.out, out, queue);

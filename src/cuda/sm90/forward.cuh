@@ -38,6 +38,7 @@ struct Forward {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
   static constexpr int kQueries = kTuning.queries();
   static constexpr int kKeys = kTuning.keys;
+  static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;
   static constexpr bool kModified = kFeatures == Features::kModified;
 
   using QueryTile = SharedTile<Element, kQueries, kDim>;
@@ -49,11 +50,11 @@ struct Forward {
   };
 
   struct Shared {
-    QueryTile q[kTuning.query_stages];
+    QueryTile q[kQueryStages];
     KeyTile k[kTuning.stages], v[kTuning.stages];
-    Maybe<kTuning.staged, QueryTile> out;
+    Maybe<kTuning.spare_memory, QueryTile> out;
     Step steps[kTuning.stages];  // travels with k
-    Ring<kTuning.query_stages> queries;
+    Ring<kQueryStages> queries;
     Ring<kTuning.stages> keys, values;
     WorkQueue<Axis::kQueries, kQueries, kKeys, kFeatures> works;
 
@@ -75,7 +76,7 @@ struct Forward {
     RingWriter queries(shared.queries);
     shared.works.deal(params.workload, [&](const Work& work) {
       const GlobalRows q(params.q, work.sequence, Axis::kQueries, work.head);
-      if (kTuning.query_stages == 1 && is_leader()) q.prefetch<QueryTile>(work.first);
+      if (kQueryStages == 1 && is_leader()) q.prefetch<QueryTile>(work.first);
       q.load_next(queries, shared.q, work.first);
     });
   }
@@ -108,73 +109,65 @@ struct Forward {
     RingReader keys(shared.keys), values(shared.values);
 
     shared.works.take([&](const Work& work, int steps) {
+      const int first_row = work.first + warp * kRowsPerWarp;
       OnlineSoftmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
       Accumulator<kDim> out{};
       if (steps > 0) {
         const auto q = shared.q[queries.acquire()].template rows<64>(group * kRowsPerGroup);
         Accumulator<kKeys> scores;
-        const auto take_scores = [&](bool last) {
-          const Step step = shared.steps[keys.stage()];
+        const auto take_scores = [&](Step step, bool last) {
           keys.release();
           if (last) queries.release();
-          return weigh(
-              scores, softmax, params.workload, step,
-              {work.sequence, work.head, work.first + warp * kRowsPerWarp, step.first_key});
+          return weigh(scores, softmax, params.workload, step.partial,
+                       {work.sequence, work.head, first_row, step.first_key});
         };
 
         multiply(scores, q, shared.k[keys.acquire()].rows());
         await<0>(scores);
-        take_scores(steps == 1);
+        take_scores(shared.steps[keys.stage()], steps == 1);
         auto weights = narrow<Element>(scores);
-        PerRow rescale{1.0F, 1.0F};
-        const auto shrink = [&] {
-          if (!kTuning.skip_rescale ||
-              __any_sync(kAllLanes, rescale.of[0] != 1.0F || rescale.of[1] != 1.0F)) {
-            out *= rescale;
-          }
-        };
+        if (!kTuning.take_turns && steps > 1) keys.acquire();
 
-        if (kTuning.hold_wait && steps > 1) keys.acquire();
         // The previous step's P·V runs on the tensor cores while this step's softmax runs.
         for (int left = steps - 1; left > 0; --left) {
-          if constexpr (!kTuning.hold_wait) keys.acquire();
+          if constexpr (kTuning.take_turns) keys.acquire();
           turns.wait();
           multiply(scores, q, shared.k[keys.stage()].rows());
-          if constexpr (kTuning.late_rescale) shrink();
           multiply_add(out, weights, shared.v[values.acquire()].columns());
           turns.pass();
+          const Step step = shared.steps[keys.stage()];
           await<1>(scores);
-          rescale = take_scores(left == 1);
-          // Waiting for the next keys here keeps ptxas from hoisting the await over the softmax.
-          if constexpr (kTuning.hold_wait) {
+          const PerRow rescale = take_scores(step, left == 1);
+          // ptxas hoists the next await over the exponentials, unless a barrier wait stands
+          // between.
+          if constexpr (!kTuning.take_turns) {
             pin(scores);
             if (left > 1) keys.acquire();
           }
           await<0>(out);
           values.release();
-          if constexpr (!kTuning.late_rescale) shrink();
+          out *= rescale;
           weights = narrow<Element>(scores);
         }
 
-        if constexpr (kTuning.late_rescale) shrink();
         multiply_add(out, weights, shared.v[values.acquire()].columns());
         await<0>(out);
         values.release();
       }
-      finish(out, softmax, params, work, work.first + warp * kRowsPerWarp, shared, warp);
+      finish(out, softmax, params, shared, work, warp);
     });
-    if constexpr (kTuning.staged) await_stores_read();
+    if constexpr (kTuning.spare_memory) await_stores_read();
   }
 
   /// Turns products into weights, and returns the factor by which earlier weights shrink.
   ATTNKIT_DEVICE static PerRow weigh(Accumulator<kKeys>& scores, OnlineSoftmax& softmax,
-                                     const Workload& workload, Step step,
+                                     const Workload& workload, bool partial,
                                      const ScoreTile<Axis::kQueries>& tile) {
     if constexpr (kModified) {
       Accumulator<kKeys> unused_slopes;
       modify<Element>(scores, unused_slopes, tile, workload.modifiers);
     }
-    if (step.partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
+    if (partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
     const PerRow rescale = softmax.absorb(scores);
     if constexpr (kModified) {
       for_each_dropout_factor<kKeys>(tile, workload.modifiers, [&](int half, int column, float by) {
@@ -185,17 +178,23 @@ struct Forward {
   }
 
   ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
-                                    const Params& params, const Work& work, int first_row, Shared& shared, int warp) {
+                                    const Params& params, Shared& shared, const Work& work,
+                                    int warp) {
+    const int first_row = work.first + warp * kRowsPerWarp;
     const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
     const auto result = softmax.finish({sink, sink});
     out *= result.normaliser;
-    if constexpr (kTuning.staged) {
+    if constexpr (kTuning.spare_memory) {
+      // Stores from registers would hold the warp up while every block writes at once.
       await_stores_read();
       __syncwarp();
       shared.out.store(warp * kRowsPerWarp, narrow<Element>(out));
       fence_for_async_readers();
       __syncwarp();
-      if (first_row >= 0 && is_leader()) GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head).store(shared.out, warp * kRowsPerWarp, first_row);
+      if (first_row >= 0 && is_leader()) {
+        GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head)
+            .store(shared.out, warp * kRowsPerWarp, first_row);
+      }
     } else {
       store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
     }

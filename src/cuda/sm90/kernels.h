@@ -13,7 +13,8 @@
 namespace attnkit::gpu::sm90 {
 
 struct ForwardParams {
-  TensorMap q, k, v, out_map;
+  TensorMap q, k, v;
+  TensorMap out_map;  ///< `out` again, in tiles of one warp's 16 rows
   Rows out, lse;
   HeadValues sinks;
   Workload workload;

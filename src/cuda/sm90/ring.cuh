@@ -37,7 +37,8 @@ ATTNKIT_DEVICE void spin_until(Done done) {
 class Barrier {
  public:
   ATTNKIT_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
   }
 
   ATTNKIT_DEVICE void arrive() {

@@ -5,56 +5,46 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// Early enough to hide the claim and the kept tile's trip from memory, and late enough that work
-/// still goes to whichever block is free first.
-#ifndef AHEAD
-#define AHEAD 2
-#endif
-inline constexpr int kClaimAheadSteps = AHEAD;
+/// Work is claimed this many steps before the loads run out: early enough to hide the kept tile's
+/// trip from memory, and late enough that it still goes to whichever block is free first.
+inline constexpr int kClaimAheadSteps = 2;
 
 struct ForwardTuning {
   int consumers;  ///< warpgroups, of 64 queries each
   int keys;       ///< per step
   int stages = 2;
-  int query_stages = 2;
   /// Consumers take turns at the tensor cores, so that one's softmax meets another's products.
   bool take_turns = true;
-  bool skip_rescale = false;
-  bool late_rescale = false;
-  bool hold_wait = true;
-  bool staged = false;
+  /// There is room for the next queries, and to pass the output to the copy engine.
+  bool spare_memory = true;
 
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
 };
 
 constexpr ForwardTuning forward_tuning(int dim, Features features) {
   const bool plain = features == Features::kPlain;
-#ifdef TUNE_FORWARD
-  TUNE_FORWARD
-#endif
-  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3, .staged = true};
-  if (dim == 128) return {.consumers = 2, .keys = 128, .staged = true};
-  return {.consumers = 2, .keys = plain ? 80 : 64, .query_stages = 1, .take_turns = false};
+  // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
+  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3};
+  if (dim == 128) return {.consumers = 2, .keys = 128};
+  // 80 keys fill shared memory, but a plan needs whole cells. P·V alone hides the softmax.
+  return {.consumers = 2, .keys = plain ? 80 : 64, .take_turns = false, .spare_memory = false};
 }
 
-struct BackwardTuning {
-  int passing_rows;  ///< per step; two consumers keep 128 rows of the other axis
-  /// One pass makes dq, dk and dv. Otherwise each takes a pass of its own.
-  bool fused = true;
-  int stages = 2;
-  int query_sum_stages = 2;
-  bool early_dv = false;
-};
-
+/// Two consumers keep 64 rows each.
 inline constexpr int kBackwardKeptRows = 128;
 
-constexpr BackwardTuning backward_tuning(int dim, Features features) {
-  const bool plain = features != Features::kModified;
-#ifdef TUNE_BACKWARD
-  TUNE_BACKWARD
-#endif
+struct BackwardTuning {
+  int passing_rows;  ///< per step
+  /// One pass makes dq, dk and dv. Otherwise each takes a pass of its own.
+  bool fused = true;
+};
+
+constexpr BackwardTuning backward_tuning(int dim) {
+  // S and dP take the registers that dk and dv leave.
   if (dim == 64) return {.passing_rows = 128};
-  if (dim == 128) return {.passing_rows = 64, .early_dv = plain};
+  if (dim == 128) return {.passing_rows = 64};
+  // Registers hold one gradient. Eight products in place of five still match a fused pass, whose
+  // additions to dq would be twice as many as at 128.
   return {.passing_rows = 64, .fused = false};
 }
 
@@ -65,9 +55,6 @@ struct DecodeTuning {
 
 /// A second block computes while the first waits, and the stages fill the shared memory left.
 constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
-#ifdef TUNE_DECODE
-  TUNE_DECODE
-#endif
   if (dim == 64) return {.blocks_per_multiprocessor = 2, .stages = fp8 ? 8 : 6};
   return {.blocks_per_multiprocessor = dim == 128 ? 2 : 1, .stages = fp8 ? 4 : 3};
 }
