@@ -7,4 +7,5 @@
 #include "attnkit/error.h"
 #include "attnkit/mask.h"
 #include "attnkit/merge.h"
+#include "attnkit/mla.h"
 #include "attnkit/tensor.h"

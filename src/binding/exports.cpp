@@ -10,6 +10,7 @@
 #include "binding/arguments.h"
 #include "binding/host.h"
 #include "core/checks.h"
+#include "core/describe.h"
 
 namespace attnkit::binding {
 namespace {
@@ -87,6 +88,49 @@ struct CacheCall {
   CacheOptions options;
 };
 
+/// The arguments that a function of latent attention starts with. Its mask comes last.
+struct MlaCall {
+  explicit MlaCall(Arguments& arguments)
+      : use_torch_threads(arguments.flag("use_torch_threads")),
+        inputs{arguments.tensor("q"),
+               arguments.tensor("kv_latent"),
+               arguments.tensor("w_up_k"),
+               arguments.tensor("w_up_v"),
+               arguments.optional_tensor("q_rope"),
+               arguments.optional_tensor("k_rope")},
+        host(inputs.q.device, use_torch_threads) {
+    options.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
+    options.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
+    options.causal = arguments.flag("causal");
+    options.scale = arguments.optional_number("scale");
+  }
+
+  bool use_torch_threads;
+  MlaInputs inputs;
+  HostResources host;
+  MlaOptions options;
+};
+
+/// The arguments that a function on a latent cache starts with.
+struct MlaDecodeCall {
+  explicit MlaDecodeCall(Arguments& arguments)
+      : use_torch_threads(arguments.flag("use_torch_threads")),
+        q(arguments.tensor("q")),
+        cache{.tokens = arguments.tensor("cache"), .lengths = arguments.tensor("cache_lens")},
+        host(q.device, use_torch_threads) {
+    cache.block_table = arguments.optional_tensor("block_table");
+    cache.rank = arguments.integer("rank");
+    options.scale = arguments.number("scale");
+    options.causal = arguments.flag("causal");
+  }
+
+  bool use_torch_threads;
+  TensorView q;
+  LatentCache cache;
+  HostResources host;
+  MlaDecodeOptions options;
+};
+
 std::vector<Partial> read_partials(Arguments& arguments, std::int64_t count) {
   std::vector<Partial> parts(count);
   for (Partial& part : parts) part.out = arguments.tensor("outs");
@@ -142,6 +186,41 @@ TVMFFIAny call_explain_with_cache(Arguments& arguments) {
   CacheCall call(arguments);
   call.options.mask = arguments.mask();
   return to_any(explain(call.inputs, call.cache, call.options, call.host.context()));
+}
+
+TVMFFIAny call_mla_attention(Arguments& arguments) {
+  MlaCall call(arguments);
+  const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
+  if (const auto plan = arguments.optional_tensor("plan")) call.options.mask_plan = plan->data;
+  call.options.mask = arguments.mask();
+  mla_attention(call.inputs, results, call.options, call.host.context());
+  return {};
+}
+
+TVMFFIAny call_explain_mla(Arguments& arguments) {
+  MlaCall call(arguments);
+  call.options.mask = arguments.mask();
+  return to_any(explain_mla(call.inputs, call.options, call.host.context()));
+}
+
+/// For the forms of latent attention that Python composes, before it multiplies anything.
+TVMFFIAny call_check_mla(Arguments& arguments) {
+  MlaCall call(arguments);
+  call.options.mask = arguments.mask();
+  describe(call.inputs, call.options);
+  return {};
+}
+
+TVMFFIAny call_mla_decode(Arguments& arguments) {
+  MlaDecodeCall call(arguments);
+  const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
+  mla_decode(call.q, call.cache, results, call.options, call.host.context());
+  return {};
+}
+
+TVMFFIAny call_explain_mla_decode(Arguments& arguments) {
+  MlaDecodeCall call(arguments);
+  return to_any(explain_mla_decode(call.q, call.cache, call.options, call.host.context()));
 }
 
 TVMFFIAny call_merge(Arguments& arguments) {
@@ -237,6 +316,11 @@ ATTNKIT_EXPORT(plan_mask)
 ATTNKIT_EXPORT(explain)
 ATTNKIT_EXPORT(attention_with_cache)
 ATTNKIT_EXPORT(explain_with_cache)
+ATTNKIT_EXPORT(mla_attention)
+ATTNKIT_EXPORT(explain_mla)
+ATTNKIT_EXPORT(check_mla)
+ATTNKIT_EXPORT(mla_decode)
+ATTNKIT_EXPORT(explain_mla_decode)
 ATTNKIT_EXPORT(merge)
 ATTNKIT_EXPORT(merge_backward)
 ATTNKIT_EXPORT(check_mask)

@@ -7,6 +7,7 @@
 
 #include "attnkit/context.h"
 #include "core/cache_problem.h"
+#include "core/mla_problem.h"
 #include "core/problem.h"
 
 namespace attnkit {
@@ -21,6 +22,8 @@ class Backend {
                                   const Context& context) const = 0;
   virtual void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
                                     const Context& context) const = 0;
+  virtual void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
+                             const Context& context) const = 0;
 
   [[nodiscard]] virtual std::size_t mask_plan_bytes(const AttentionProblem& problem) const = 0;
   virtual void plan_mask(const AttentionProblem& problem, void* plan,
@@ -35,6 +38,8 @@ class Backend {
   [[nodiscard]] virtual std::string explain(const AttentionProblem& problem,
                                             const Context& context) const = 0;
   [[nodiscard]] virtual std::string explain(const CacheProblem& problem,
+                                            const Context& context) const = 0;
+  [[nodiscard]] virtual std::string explain(const MlaProblem& problem,
                                             const Context& context) const = 0;
 
   /// Copies an index array to the host so that its values can be checked. Waits for the stream.

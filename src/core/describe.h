@@ -2,8 +2,10 @@
 #pragma once
 
 #include "attnkit/attention.h"
+#include "attnkit/mla.h"
 #include "core/cache_problem.h"
 #include "core/checks.h"
+#include "core/mla_problem.h"
 #include "core/problem.h"
 
 namespace attnkit {
@@ -13,6 +15,10 @@ enum class Keys : std::uint8_t { kGiven, kCached };
 
 AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options);
 CacheProblem describe(const CacheInputs& inputs, const KvCache& cache, const CacheOptions& options);
+MlaProblem describe(const MlaInputs& inputs, const MlaOptions& options);
+/// The problem has one KV head, whose values are the first columns of its keys' own memory.
+CacheProblem describe(const TensorView& queries, const LatentCache& cache,
+                      const MlaDecodeOptions& options);
 
 /// The part of `describe` that follows the checks of q, k and v.
 AttentionProblem describe_options(const AttentionInputs& inputs, const AttentionOptions& options,

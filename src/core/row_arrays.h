@@ -13,10 +13,13 @@ enum class Access : std::uint8_t { kRead, kWrite };
 class RowArrays {
  public:
   RowArrays(const TensorView& q, const AttentionProblem& problem)
+      : RowArrays(q, problem, problem.v_dim()) {}
+
+  RowArrays(const TensorView& q, const AttentionProblem& problem, int out_dim)
       : q_("q", q),
         out_shape_(q.shape),
         lse_dtype_(problem.fp64_arithmetic ? DType::kFloat64 : DType::kFloat32) {
-    out_shape_[q.rank - 1] = problem.v_dim();
+    out_shape_[q.rank - 1] = out_dim;
   }
 
   [[nodiscard]] TensorView like_out(std::string_view name, const TensorView& view,

@@ -7,6 +7,7 @@ target_sources(attnkit PRIVATE
   instruction_set.cpp
   key_source.cpp
   merge.cpp
+  mla.cpp
   modifier_gradients.cpp
   schedule.cpp
   thread_pool.cpp

@@ -83,6 +83,13 @@ class CpuBackend final : public Backend {
     fill_unused_results(problem.attention, arrays, context);
   }
 
+  void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
+                     const Context& context) const override {
+    const bool fp64 = problem.attention.fp64_arithmetic;
+    (fp64 ? absorb_and_attend<double> : absorb_and_attend<float>)(problem, arrays, context);
+    fill_unused_results(problem.attention, arrays, context);
+  }
+
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
     return lower_mask(problem, nullptr).bytes;
   }
@@ -112,6 +119,11 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::string explain(const CacheProblem& problem,
                                     const Context& context) const override {
     return describe(problem.attention, KeySource(problem), context);
+  }
+
+  [[nodiscard]] std::string explain(const MlaProblem& problem,
+                                    const Context& context) const override {
+    return explain(problem.attention, context);
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

@@ -5,6 +5,7 @@
 
 #include "attnkit/context.h"
 #include "core/cache_problem.h"
+#include "core/mla_problem.h"
 
 namespace attnkit::cpu {
 
@@ -14,6 +15,10 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, const
 /// Writes nothing if it throws.
 template <class T>
 void append_and_attend(const CacheProblem& problem, const ForwardArrays& arrays,
+                       const Context& context);
+
+template <class T>
+void absorb_and_attend(const MlaProblem& problem, const ForwardArrays& arrays,
                        const Context& context);
 
 template <class T>
