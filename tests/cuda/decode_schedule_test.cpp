@@ -69,8 +69,7 @@ class Decoding : public testing::Test {
     schedule.band.high = 0;
     schedule.kv_heads = kv_heads;
     schedule.group = group;
-    schedule.team_size = team_size_for(kv_heads, blocks);
-    schedule.teams = blocks / schedule.team_size;
+    schedule.form_teams(blocks);
     return schedule;
   }
 
@@ -143,6 +142,13 @@ TEST_F(Decoding, SharesRaggedLengthsEvenly) {
   const DecodeSchedule schedule = schedule_for({{1, 100}, {1, 100'000}, {1, 7000}}, 8, 4, 264);
   const Dealt dealt = deal(schedule);
   EXPECT_LE(dealt.most_tiles, dealt.all_tiles / 264 + 2);
+}
+
+TEST_F(Decoding, LeavesTheUnitsOfALargeEvenBatchWhole) {
+  const DecodeSchedule schedule = schedule_for(std::vector(128, std::pair{1, 4096}), 2, 64, 132);
+  const Dealt dealt = deal(schedule);
+  EXPECT_TRUE(dealt.records.empty());
+  EXPECT_EQ(dealt.most_tiles, 2 * 4096 / kDecodeKeys);
 }
 
 TEST_F(Decoding, CutsASequenceAlikeInAnyBatchWhenInvariant) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "core/cache_problem.h"
 #include "core/mask_program.h"
@@ -26,11 +27,11 @@ struct HeadScale {
   }
 };
 
-/// Normalised fp32 outputs [slots, rows, dim] and their lse [slots, rows].
+/// Normalised fp32 outputs [slots, rows, width] and their lse [slots, rows].
 struct PartialResults {
   float* out = nullptr;
   float* lse = nullptr;
-  int rows = 0;
+  int rows = 0, width = 0;
   UnitParts* records = nullptr;
 };
 
@@ -53,7 +54,27 @@ struct DecodeParams {
     const int group = schedule.group;
     return {(unit.first_row + row) / group, unit.kv_head * group + (unit.first_row + row) % group};
   }
+
+  /// How many rows the sequence has, from the unit's first on.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int rows_from(const Unit& unit) const {
+    return unit.sequence.q_len * schedule.group - unit.first_row;
+  }
 };
+
+/// All that the set-up needs to know about a decode kernel.
+struct DecodePlanning {
+  int blocks;  ///< how many the GPU holds at once
+  /// `k` is the array that `params.k` addresses. It, q, v and out have aligned rows.
+  std::function<void(const DecodeParams& params, const TensorView& k)> launch;
+};
+
+/// Schedules, checks and appends, launches the kernel and merges its partial results.
+void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
+                 const ForwardArrays& arrays, Queue& queue);
+
+/// The same for unpacked keys that are given whole.
+void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
+                 const ForwardArrays& arrays, Queue& queue);
 
 /// Finds the sequences that have a bad length or page id, and appends the others' new tokens.
 /// Returns a flag for each sequence.

@@ -73,6 +73,25 @@ struct DecodeSchedule {
   int teams = 1, team_size = 1;
   int fixed_parts = 0;  ///< the most that a unit has in a batch-invariant call; otherwise 0
 
+  /// Takes the largest teams that leave almost none of `available` blocks idle. A few teams are
+  /// given up if that lets an even batch be cut only between units, or each unit at the same
+  /// places.
+  void form_teams(int available) {
+    constexpr int kBlocksForEachIdle = 32;
+    team_size = min_of(kv_heads, available);
+    while (kv_heads % team_size != 0 || available % team_size * kBlocksForEachIdle > available) {
+      --team_size;
+    }
+    teams = available / team_size;
+    const std::int64_t units = std::int64_t{queries.count} * (kv_heads / team_size);
+    for (int fewer = teams; (teams - fewer) * kBlocksForEachIdle <= teams && fewer > 0; --fewer) {
+      if (units % fewer == 0 || fewer % units == 0) {
+        teams = fewer;
+        return;
+      }
+    }
+  }
+
   [[nodiscard]] ATTNKIT_HOST_DEVICE int blocks() const { return teams * team_size; }
 
   /// The schedule writes this many `UnitParts`: one for each block, or each sequence and KV head.
@@ -190,12 +209,5 @@ struct DecodeSchedule {
     return {parts, part, tiles, keys, is_faulty};
   }
 };
-
-/// The largest team that leaves almost none of `blocks` idle.
-inline int team_size_for(int kv_heads, int blocks) {
-  int size = min_of(kv_heads, blocks);
-  while (kv_heads % size != 0 || blocks % size * 32 > blocks) --size;
-  return size;
-}
 
 }  // namespace attnkit::gpu

@@ -43,6 +43,24 @@ class OnlineSoftmax {
     return rescale;
   }
 
+  struct Rescales {
+    PerRow own, other;
+  };
+
+  /// Takes in the same rows' softmax over other keys.
+  ATTNKIT_DEVICE Rescales merge(const OnlineSoftmax& other) {
+    Rescales by;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = fmaxf(max_.of[half], other.max_.of[half]);
+      by.own.of[half] = fast_exp2((max_.of[half] - top) * (scale_ * kLog2E));
+      by.other.of[half] = fast_exp2((other.max_.of[half] - top) * (scale_ * kLog2E));
+      sum_.of[half] = sum_.of[half] * by.own.of[half] + other.sum_.of[half] * by.other.of[half];
+      max_.of[half] = top;
+    }
+    return by;
+  }
+
   /// A sink is one more logit with no value; -inf for none.
   ATTNKIT_DEVICE Result finish(PerRow sinks) const {
     Result result;
@@ -73,5 +91,11 @@ class OnlineSoftmax {
   PerRow max_{-FLT_MAX, -FLT_MAX};  // finite, so that a row of -inf gives weights 0 and not NaN
   PerRow sum_{};                    // this lane's columns only
 };
+
+/// With few rows in a warp, most steps bring no new maximum.
+template <int kColumns>
+ATTNKIT_DEVICE void rescale_if_needed(Accumulator<kColumns>& out, PerRow rescale) {
+  if (__any_sync(kAllLanes, rescale.of[0] != 1.0F || rescale.of[1] != 1.0F)) out *= rescale;
+}
 
 }  // namespace attnkit::gpu

@@ -127,9 +127,9 @@ ATTNKIT_DEVICE float2 unpack(std::uint32_t pair) {
   }
 }
 
-/// Converts eight fp8 e4m3 values to 16 bits, exactly.
+/// Converts four fp8 e4m3 values to 16 bits, exactly.
 template <class Element>
-ATTNKIT_DEVICE uint4 widen_fp8(std::uint32_t first, std::uint32_t second) {
+ATTNKIT_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
   const auto widen = [](std::uint16_t pair) {
     std::uint32_t halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
@@ -137,7 +137,7 @@ ATTNKIT_DEVICE uint4 widen_fp8(std::uint32_t first, std::uint32_t second) {
     const float2 values = unpack<__half>(halves);
     return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
   };
-  return {widen(first), widen(first >> 16), widen(second), widen(second >> 16)};
+  return {widen(bytes), widen(bytes >> 16)};
 }
 
 }  // namespace attnkit::gpu

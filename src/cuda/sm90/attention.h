@@ -1,6 +1,7 @@
 // Softmax attention on Hopper (compute capability 9.0).
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -10,15 +11,23 @@
 
 namespace attnkit::gpu::sm90 {
 
+enum class Direction : std::uint8_t { kForward, kBackward };
+
 /// Why these kernels cannot run `problem`, if they cannot.
-std::optional<std::string> obstacle(const AttentionProblem& problem, const DeviceInfo& device);
+std::optional<std::string> obstacle(const AttentionProblem& problem, Direction direction,
+                                    const DeviceInfo& device);
+std::optional<std::string> obstacle(const CacheProblem& problem, const DeviceInfo& device);
 
 std::string describe(const AttentionProblem& problem);
 std::string describe(const CacheProblem& problem);
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
 
-/// Whether `forward` hands the problem to the decode kernel.
+/// Whether the latent decode kernel can attend to `k` and `v`: among other things, the values are
+/// the first 512 of the 576 columns of one head of keys.
+bool is_latent(const AttentionProblem& problem, const TensorView& k, const TensorView& v);
+
+/// Whether `forward` hands the problem to a decode kernel.
 bool has_few_queries(const AttentionProblem& problem);
 void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
                          Queue& queue);

@@ -30,8 +30,10 @@ struct Backward {
   static constexpr int kVoStages = kMakesDv ? 2 : 1;
   static constexpr int kSumStages = 2;
 
-  using KeptTile = SharedTile<Element, kKeptRows, kDim>;
-  using PassingTile = SharedTile<Element, kPassingRows, kDim>;
+  using KeptQk = SharedTile<Element, kKeptRows, kDim>;
+  using KeptVo = SharedTile<Element, kKeptRows, value_dim(kDim)>;
+  using PassingQk = SharedTile<Element, kPassingRows, kDim>;
+  using PassingVo = SharedTile<Element, kPassingRows, value_dim(kDim)>;
   using Scores = Accumulator<kPassingRows>;
   using Statistics = TileStatistics<kPassingRows>;
 
@@ -45,9 +47,10 @@ struct Backward {
   class QueryShares;
 
   struct Shared {
-    PassingTile passing_qk[kQkStages], passing_vo[kVoStages];
-    KeptTile kept_qk;
-    Maybe<kMakesDs, KeptTile> kept_vo;
+    PassingQk passing_qk[kQkStages];
+    PassingVo passing_vo[kVoStages];
+    KeptQk kept_qk;
+    Maybe<kMakesDs, KeptVo> kept_vo;
     Maybe<kFused, SharedTile<Element, kKeptRows, kPassingRows>> ds[2];
     Maybe<kFused, QuerySumStages<kSumStages>> query_sums;
     Statistics statistics[kQkStages];  // travel with passing_qk, as the steps do
@@ -89,10 +92,10 @@ struct Backward {
       const GlobalRows qk = rows_of(params, params.kept_qk, work, kKept, head);
       const GlobalRows vo = rows_of(params, params.kept_vo, work, kKept, head);
       if (is_leader()) {
-        qk.prefetch<KeptTile>(work.first);
-        if constexpr (kMakesDs) vo.prefetch<KeptTile>(work.first);
+        qk.prefetch<KeptQk>(work.first);
+        if constexpr (kMakesDs) vo.prefetch<KeptVo>(work.first);
       }
-      kept.fill((kMakesDs ? 2 : 1) * sizeof(KeptTile), [&](int, Barrier& done) {
+      kept.fill(sizeof(KeptQk) + (kMakesDs ? sizeof(KeptVo) : 0), [&](int, Barrier& done) {
         qk.load(shared.kept_qk, work.first, done);
         if constexpr (kMakesDs) vo.load(shared.kept_vo, work.first, done);
       });
@@ -102,7 +105,7 @@ struct Backward {
   ATTNKIT_DEVICE static void load_passing(const Params& params, Shared& shared) {
     constexpr Axis kPassing = other(kKept);
     constexpr bool kWithStatistics = kPassing == Axis::kQueries;
-    constexpr int kQkBytes = sizeof(PassingTile) + (kWithStatistics ? sizeof(Statistics) : 0);
+    constexpr int kQkBytes = sizeof(PassingQk) + (kWithStatistics ? sizeof(Statistics) : 0);
     const int heads = params.workload.heads_per_work;
     RingWriter qk(shared.qk);
     RingWriter vo(shared.vo);
@@ -143,7 +146,8 @@ struct Backward {
 
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
-      Accumulator<kDim> d_qk{}, d_vo{};
+      Accumulator<kDim> d_qk{};
+      Accumulator<value_dim(kDim)> d_vo{};
       StatisticsByRow by_row{};
       if constexpr (kKept == Axis::kQueries) by_row = read_statistics(params, work, first_row);
       if (steps > 0) kept.acquire();
@@ -152,8 +156,8 @@ struct Backward {
         Scores weights, gradients{};
         const int stage = qk.acquire();
         const Step step = shared.steps[stage];  // now, as reads queue behind the products
-        const PassingTile& passing_qk = shared.passing_qk[stage];
-        const PassingTile& passing_vo = shared.passing_vo[vo.stage()];
+        const PassingQk& passing_qk = shared.passing_qk[stage];
+        const PassingVo& passing_vo = shared.passing_vo[vo.stage()];
         multiply(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
         if constexpr (kMakesDs) {
           vo.acquire();

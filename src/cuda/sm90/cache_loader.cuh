@@ -1,9 +1,8 @@
 // Gathers tiles of keys and values from a cache, row by row, so that pages may have any size.
 #pragma once
 
-#include "cuda/common/decode.h"
-#include "cuda/sm90/ring.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/cache_products.cuh"
+#include "cuda/sm90/chunk_copy.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -18,68 +17,13 @@ struct alignas(16) MissingRow {
 
 static __device__ const MissingRow kMissingRow;
 
-/// What is read only once should not push anything else out of L2.
-ATTNKIT_DEVICE std::uint64_t l2_policy(bool read_again) {
-  std::uint64_t once, again;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
-  return read_again ? again : once;
-}
-
-/// Starts a copy of 16 bytes to shared memory. A null `row` gives zeros.
-template <class Stored>
-ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const Stored* row, int column,
-                               std::uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-               :
-               : "r"(to), "l"(row + column), "r"(row != nullptr ? 16 : 0), "l"(policy)
-               : "memory");
-}
-
-ATTNKIT_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-/// A tile of fp8 rows as they lie in the cache.
-template <int kRows, int kColumns>
-struct alignas(16) ByteTile {
-  std::uint8_t bytes[kRows][kColumns];
-
-  struct Layout {
-    ATTNKIT_DEVICE static int offset(int row, int column) { return row * kColumns + column; }
-  };
-
-  /// One thread's share of the tile, when a warpgroup converts it to 16 bits.
-  class Share {
-   public:
-    ATTNKIT_DEVICE Share(const ByteTile& tile, int thread)
-        : row_(thread / kChunksPerRow), column_(thread % kChunksPerRow * 8) {
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        chunks_[i] = *reinterpret_cast<const uint2*>(&tile.bytes[row_ + i * kRowStep][column_]);
-      }
-    }
-
-    template <class Element>
-    ATTNKIT_DEVICE void widen(SharedTile<Element, kRows, kColumns>& wide) const {
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        wide.chunk(row_ + i * kRowStep, column_) = widen_fp8<Element>(chunks_[i].x, chunks_[i].y);
-      }
-    }
-
-   private:
-    static constexpr int kChunksPerRow = kColumns / 8;
-    static constexpr int kRowStep = kThreadsPerGroup / kChunksPerRow, kChunks = kRows / kRowStep;
-
-    int row_, column_;
-    uint2 chunks_[kChunks];
-  };
-};
-
 /// Each of four warps takes 16 keys of a tile. Keys that no row of the unit sees become zeros
 /// without being read, as their slots and table entries may hold anything.
 template <class Stored, int kDim>
 class CacheLoader {
  public:
+  using Tile = CacheTile<Stored, kDim>;
+
   /// The lower half of the warp finds the keys' rows and the upper half the values'.
   ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp)
       : first_row_(warp * kKeysPerWarp) {
@@ -100,7 +44,6 @@ class CacheLoader {
                              unit.kv_head * array.head_stride;
   }
 
-  template <class Tile>
   ATTNKIT_DEVICE void start(Tile& k, Tile& v) const {
     copy_rows(k, 0);
     copy_rows(v, kKeysPerWarp);
@@ -122,16 +65,15 @@ class CacheLoader {
     return __reduce_or_sync(kAllLanes, seen);
   }
 
-  template <class Tile>
   ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane) const {
-    const int column = lane_index() % kLanesPerKey * kChunkLength;
+    const int chunk = lane_index() % kLanesPerKey;
 #pragma unroll
     for (int first = 0; first < kKeysPerWarp; first += kWarpSize / kLanesPerKey) {
       const int key = first + lane_index() / kLanesPerKey;
       const auto* row = reinterpret_cast<const Stored*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
-      copy_chunk(shared_address(&tile) + Tile::Layout::offset(first_row_ + key, column), row,
-                 column, policy_);
+      copy_chunk(shared_address(&tile.chunk(first_row_ + key, chunk * 8)), row,
+                 chunk * kChunkLength, policy_);
     }
   }
 

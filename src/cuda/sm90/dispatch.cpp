@@ -8,25 +8,52 @@ namespace attnkit::gpu::sm90 {
 namespace {
 
 template <DType kDType, int kDim, Features kFeatures>
-constexpr Kernels kKernels{launch_forward<kDType, kDim, kFeatures>,
-                           launch_backward<kDType, kDim, kFeatures>, launch_decode<kDType, kDim>};
+Kernels kernels_for() {
+  Kernels kernels{launch_forward<kDType, kDim, kFeatures>,
+                  launch_backward<kDType, kDim, kFeatures>};
+  if constexpr (value_dim(kDim) == kDim) kernels.decode = launch_decode<kDType, kDim>;
+  return kernels;
+}
 
 template <DType kDType, int kDim>
 Kernels kernels_for(Features features) {
-  if (features == Features::kPlain) return kKernels<kDType, kDim, Features::kPlain>;
-  if (features == Features::kMasked) return kKernels<kDType, kDim, Features::kMasked>;
-  return kKernels<kDType, kDim, Features::kModified>;
+  if (features == Features::kPlain) return kernels_for<kDType, kDim, Features::kPlain>();
+  if (features == Features::kMasked) return kernels_for<kDType, kDim, Features::kMasked>();
+  return kernels_for<kDType, kDim, Features::kModified>();
 }
 
 template <DType kDType>
 Kernels kernels_for(int dim, Features features) {
   if (dim == 64) return kernels_for<kDType, 64>(features);
+  if (dim == 192) return kernels_for<kDType, 192>(features);
   return dim == 128 ? kernels_for<kDType, 128>(features) : kernels_for<kDType, 256>(features);
 }
 
 std::string copy_note(const std::string& name, const TensorView& array) {
   if (has_aligned_rows(array)) return "";
   return "; " + name + " is copied first, as its rows are not contiguous and 16-byte aligned";
+}
+
+std::optional<std::string> obstacle_for_any_shape(const AttentionProblem& problem,
+                                                  const DeviceInfo& device) {
+  if (device.major != 9 || device.minor != 0) {
+    return "the tuned kernels need compute capability 9.0 (H100, H200), and this GPU has " +
+           std::to_string(device.major) + "." + std::to_string(device.minor);
+  }
+  if (problem.q.dtype != DType::kFloat16 && problem.q.dtype != DType::kBFloat16) {
+    return "the tuned kernels take dtype bfloat16 or float16 only";
+  }
+  return std::nullopt;
+}
+
+bool has_tuned_dims(const AttentionProblem& problem) {
+  const int dim = problem.qk_dim();
+  return dim % 64 == 0 && dim <= 256 && problem.v_dim() == value_dim(dim);
+}
+
+std::string dims_of(const AttentionProblem& problem) {
+  return ", but q has " + std::to_string(problem.qk_dim()) + " and v has " +
+         std::to_string(problem.v_dim());
 }
 
 }  // namespace
@@ -37,23 +64,34 @@ Kernels kernels_for(const AttentionProblem& problem) {
              : kernels_for<DType::kBFloat16>(problem.qk_dim(), features_of(problem));
 }
 
-std::optional<std::string> obstacle(const AttentionProblem& problem, const DeviceInfo& device) {
-  if (device.major != 9 || device.minor != 0) {
-    return "the GPU kernels need compute capability 9.0 (H100, H200), and this GPU has " +
-           std::to_string(device.major) + "." + std::to_string(device.minor);
+std::optional<std::string> obstacle(const AttentionProblem& problem, Direction direction,
+                                    const DeviceInfo& device) {
+  if (auto reason = obstacle_for_any_shape(problem, device)) return reason;
+  const bool decodes_latents = direction == Direction::kForward && has_few_queries(problem) &&
+                               is_latent(problem, problem.k, problem.v);
+  if (decodes_latents || has_tuned_dims(problem)) return std::nullopt;
+  return "the tuned kernels take head dims 64, 128 and 256, or 192 with values of 128" +
+         dims_of(problem);
+}
+
+std::optional<std::string> obstacle(const CacheProblem& problem, const DeviceInfo& device) {
+  const AttentionProblem& attention = problem.attention;
+  if (auto reason = obstacle_for_any_shape(attention, device)) return reason;
+  if (has_tuned_dims(attention) && attention.qk_dim() == attention.v_dim()) return std::nullopt;
+  if (attention.qk_dim() != kLatentWidth) {
+    return "the tuned kernels decode at head dims 64, 128 and 256, or from latents of 512 + 64" +
+           dims_of(attention);
   }
-  if (problem.q.dtype != DType::kFloat16 && problem.q.dtype != DType::kBFloat16) {
-    return "the GPU kernels take q, k and v of dtype bfloat16 or float16 only";
-  }
-  const int dim = problem.qk_dim();
-  if ((dim != 64 && dim != 128 && dim != 256) || problem.v_dim() != dim) {
-    return "the GPU kernels take head dims 64, 128 and 256, the same for q and v, but q has " +
-           std::to_string(dim) + " and v has " + std::to_string(problem.v_dim());
-  }
-  return std::nullopt;
+  if (is_latent(attention, problem.cache.k, problem.cache.v) && !problem.new_k) return std::nullopt;
+  return "the latent kernel takes a cache of rank 512 with contiguous, 16-byte aligned rows and a "
+         "positive scale, and no appending, packing, planned mask or score modifiers";
 }
 
 std::string describe(const AttentionProblem& problem) {
+  if (!has_tuned_dims(problem)) {
+    return "sm90 latent decode: forward with the keys split over all blocks" +
+           copy_note("q", problem.q);
+  }
   const Features features = features_of(problem);
   const ForwardTuning forward = forward_tuning(problem.qk_dim(), features);
   std::string text = has_few_queries(problem)
@@ -73,7 +111,13 @@ std::string describe(const AttentionProblem& problem) {
 }
 
 std::string describe(const CacheProblem& problem) {
-  std::string text = "sm90 decode: keys split over all blocks";
+  const bool latent = !has_tuned_dims(problem.attention);
+  std::string text = latent ? "sm90 latent decode" : "sm90 decode";
+  text += ": keys split over all blocks";
+  if (latent && problem.cache.block_table &&
+      problem.cache.k.shape[1] % kShortestPrefetchedRun != 0) {
+    text += "; pages of a multiple of 16 tokens are faster";
+  }
   if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
   if (problem.attention.q_len() > kUnitRows && !problem.attention.packing) {
     text += "; attention without a cache is faster for so many queries";

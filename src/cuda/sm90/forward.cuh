@@ -43,6 +43,8 @@ struct Forward {
 
   using QueryTile = SharedTile<Element, kQueries, kDim>;
   using KeyTile = SharedTile<Element, kKeys, kDim>;
+  using ValueTile = SharedTile<Element, kKeys, value_dim(kDim)>;
+  using Output = Accumulator<value_dim(kDim)>;
 
   struct alignas(8) Step {
     int first_key;
@@ -51,7 +53,8 @@ struct Forward {
 
   struct Shared {
     QueryTile q[kQueryStages];
-    KeyTile k[kTuning.stages], v[kTuning.stages];
+    KeyTile k[kTuning.stages];
+    ValueTile v[kTuning.stages];
     Maybe<kTuning.spare_memory, QueryTile> out;
     Step steps[kTuning.stages];  // travels with k
     Ring<kQueryStages> queries;
@@ -111,7 +114,7 @@ struct Forward {
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
       OnlineSoftmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
-      Accumulator<kDim> out{};
+      Output out{};
       if (steps > 0) {
         const auto q = shared.q[queries.acquire()].template rows<64>(group * kRowsPerGroup);
         Accumulator<kKeys> scores;
@@ -177,9 +180,8 @@ struct Forward {
     return rescale;
   }
 
-  ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
-                                    const Params& params, Shared& shared, const Work& work,
-                                    int warp) {
+  ATTNKIT_DEVICE static void finish(Output& out, const OnlineSoftmax& softmax, const Params& params,
+                                    Shared& shared, const Work& work, int warp) {
     const int first_row = work.first + warp * kRowsPerWarp;
     const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
     const auto result = softmax.finish({sink, sink});

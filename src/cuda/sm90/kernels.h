@@ -43,6 +43,17 @@ struct BackwardParams {
   Workload workload;
 };
 
+/// A latent cache's rows are the latents, which are the values, and then the RoPE part.
+inline constexpr int kLatentRank = 512, kLatentWidth = kLatentRank + 64;
+
+struct LatentDecodeParams {
+  TensorMap cache;
+  int run_length;  ///< the rows of one copy; it divides both a tile and a page
+  bool prefetches;
+  DecodeParams decode;
+};
+
+/// `kDim` is that of q and k.
 template <DType kDType, int kDim, Features kFeatures>
 void launch_forward(const ForwardParams& params, Queue& queue);
 
@@ -52,10 +63,13 @@ void launch_backward(Pass pass, const BackwardParams& params, Queue& queue);
 template <DType kDType, int kDim>
 void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
 
+template <DType kDType>
+void launch_latent_decode(const LatentDecodeParams& params, Queue& queue);
+
 struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);
   void (*backward)(Pass, const BackwardParams&, Queue&);
-  void (*decode)(bool fp8, const DecodeParams&, Queue&);
+  void (*decode)(bool fp8, const DecodeParams&, Queue&) = nullptr;
 };
 
 Kernels kernels_for(const AttentionProblem& problem);

@@ -72,6 +72,36 @@ class GlobalRows {
   int head_, batch_, row_zero_ = 0;
 };
 
+/// A run of rows in one page of a cache with one head. Page -1 reads as zeros.
+class PageRows {
+ public:
+  ATTNKIT_DEVICE PageRows(const TensorMap& cache, int page, int first_row, std::uint64_t l2_policy)
+      : map_(&cache.map), page_(page), row_(first_row), policy_(l2_policy) {}
+
+  template <class Tile>
+  ATTNKIT_DEVICE void load(Tile& tile, int panel, int tile_row, Barrier& done) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, 0, %4}], [%5], %6;"
+        :
+        : "r"(shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes), "l"(map_),
+          "r"(panel * kPanelColumns), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_)
+        : "memory");
+  }
+
+  ATTNKIT_DEVICE void prefetch(int panel) const {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, 0, %3}], %4;"
+        :
+        : "l"(map_), "r"(panel * kPanelColumns), "r"(row_), "r"(page_), "l"(policy_));
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int page_, row_;
+  std::uint64_t policy_;
+};
+
 template <class Block>
 ATTNKIT_DEVICE void load_block(Block& to, const void* from, Barrier& done) {
   asm volatile(

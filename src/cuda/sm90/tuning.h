@@ -9,6 +9,9 @@ namespace attnkit::gpu::sm90 {
 /// trip from memory, and late enough that it still goes to whichever block is free first.
 inline constexpr int kClaimAheadSteps = 2;
 
+/// Head dims 64, 128 and 256 serve q, k and v alike. 192 is latent attention's, with values of 128.
+constexpr int value_dim(int dim) { return dim == 192 ? 128 : dim; }
+
 struct ForwardTuning {
   int consumers;  ///< warpgroups, of 64 queries each
   int keys;       ///< per step
@@ -26,6 +29,7 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
   // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
   if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3};
   if (dim == 128) return {.consumers = 2, .keys = 128};
+  if (dim == 192) return {.consumers = 2, .keys = 128, .spare_memory = false};
   // 80 keys fill shared memory, but a plan needs whole cells. P·V alone hides the softmax.
   return {.consumers = 2, .keys = plain ? 80 : 64, .take_turns = false, .spare_memory = false};
 }
@@ -55,8 +59,12 @@ struct DecodeTuning {
 
 /// A second block computes while the first waits, and the stages fill the shared memory left.
 constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
-  if (dim == 64) return {.blocks_per_multiprocessor = 2, .stages = fp8 ? 8 : 6};
-  return {.blocks_per_multiprocessor = dim == 128 ? 2 : 1, .stages = fp8 ? 4 : 3};
+  if (dim == 64) return {.blocks_per_multiprocessor = 2, .stages = 6};
+  return {.blocks_per_multiprocessor = dim == 128 ? 2 : 1, .stages = fp8 ? 6 : 3};
 }
+
+/// The latent decode has only two stages, so it brings a third tile into L2, unless its copies are
+/// so small that their number limits the speed.
+inline constexpr int kShortestPrefetchedRun = 16;
 
 }  // namespace attnkit::gpu::sm90

@@ -66,6 +66,19 @@ ATTNKIT_DEVICE void multiply_add(Accumulator<kWidth>& result, RegisterOperand<El
   });
 }
 
+template <class Element, int kWidth, int kDepth, bool kTransposeA, bool kTransposeB, class LayoutA,
+          class LayoutB>
+ATTNKIT_DEVICE void multiply_add(
+    Accumulator<kWidth>& result,
+    SharedOperand<Element, kRowsPerGroup, kDepth, kTransposeA, LayoutA> a,
+    SharedOperand<Element, kWidth, kDepth, kTransposeB, LayoutB> b) {
+  pin(result);
+  issue_product<kDepth>([&](int depth) {
+    WgmmaInstruction<Element, kWidth>::template add<kTransposeA, kTransposeB>(
+        result.values, a.descriptor(depth), b.descriptor(depth));
+  });
+}
+
 /// Waits until only the latest `kStillRunning` products are unfinished; `results` are then ready.
 template <int kStillRunning, class... Results>
 ATTNKIT_DEVICE void await(Results&... results) {

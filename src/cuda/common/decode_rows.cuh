@@ -1,0 +1,154 @@
+// A thread's two rows of a decode unit: what they see, and where their results go.
+#pragma once
+
+#include "cuda/common/decode.h"
+#include "cuda/common/modifiers.cuh"
+#include "cuda/common/softmax.cuh"
+
+namespace attnkit::gpu {
+
+/// Whole warps call everything here.
+class DecodeRows {
+ public:
+  /// The warp holds the unit's rows from `first_row` on.
+  ATTNKIT_DEVICE DecodeRows(const DecodeParams& params, const Segment& segment, int first_row)
+      : params_(params),
+        segment_(segment),
+        first_(first_row + thread_row()),
+        queries_{params.query_of(unit(), first_), params.query_of(unit(), first_ + 8)} {
+    if (params.mask.step_count > 0) return;
+    const Band& band = params.mask.band;
+    open_ = {band.keys_of(sequence(), sequence().q_len - 1).begin,
+             band.keys_of(sequence(), params.query_of(unit(), first_row).token).end};
+  }
+
+  /// Null for a row that only pads the unit.
+  template <class T>
+  ATTNKIT_DEVICE T* row_of(const Rows& array, int half) const {
+    return array.at<T>(sequence(), Axis::kQueries, queries_[half].token, queries_[half].head);
+  }
+
+  /// What turns the rows' products into logits.
+  struct Scaling {
+    float scale;
+    PerRow slopes{};
+  };
+
+  ATTNKIT_DEVICE Scaling scaling() const {
+    Scaling result{params_.modifiers.scale * params_.k_scale[unit().kv_head]};
+    if (const ScoreArray& alibi = params_.modifiers.alibi_slopes; alibi.data != nullptr) {
+      result.slopes = {alibi.value(sequence().index, queries_[0].head),
+                       alibi.value(sequence().index, queries_[1].head)};
+    }
+    return result;
+  }
+
+  template <int kKeys>
+  ATTNKIT_DEVICE void to_logits(Accumulator<kKeys>& scores, const Scaling& scaling,
+                                int first_key) const {
+    Accumulator<kKeys> unused_slopes;
+    scale_and_cap(scores, unused_slopes, scaling.scale, params_.modifiers.softcap);
+    if (params_.modifiers.alibi_slopes.data == nullptr) return;
+    const auto lead = [&](int half) {
+      return static_cast<float>(sequence().position(queries_[half].token) - first_key -
+                                thread_column());
+    };
+    subtract_distances(scores, scaling.slopes, {lead(0), lead(1)});
+  }
+
+  /// `first_key` is a multiple of `kKeys`.
+  template <bool kBandOnly = false, int kKeys>
+  ATTNKIT_DEVICE void hide(Accumulator<kKeys>& scores, int first_key) const {
+    static_assert(kKeys == 16 || kKeys == 32 || kKeys == 64);
+    if (open_.begin <= first_key && first_key + kKeys <= open_.end) return;
+
+    // The four lanes of a row each work out one word of one of the two rows.
+    constexpr int kWords = Visibility<kKeys>::kWords;
+    const auto [token, head] = lane_index() % 2 == 0 ? queries_[0] : queries_[1];
+    const int word = first_key / kKeysPerWord + lane_index() / 2 % kWords;
+    std::uint32_t own = 0;
+    if (token < sequence().q_len) {
+      own = kBandOnly ? bits_of(params_.mask.band.keys_of(sequence(), token), word * kKeysPerWord)
+                      : params_.mask.bits(sequence(), head, token, word);
+    }
+    Visibility<kKeys> visible;
+#pragma unroll
+    for (int lane = 0; lane < 2 * kWords; ++lane) {
+      visible.words[lane % 2][lane / 2] = __shfl_sync(kAllLanes, own, lane, kLanesPerRow) >>
+                                          (first_key % kKeysPerWord + thread_column());
+    }
+    visible.apply(scores);
+  }
+
+  /// Adds the sinks and the values' scale. A faulty sequence gets NaN.
+  ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const OnlineSoftmax& softmax,
+                                                bool missed_a_page = false) const {
+    if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}};
+    PerRow sinks{-kInfinity, -kInfinity};
+    if (params_.sinks.data != nullptr && segment_.part == 0) {
+      sinks = {params_.sinks[queries_[0].head], params_.sinks[queries_[1].head]};
+    }
+    OnlineSoftmax::Result result = softmax.finish(sinks);
+    for (float& factor : result.normaliser.of) factor *= params_.v_scale[unit().kv_head];
+    return result;
+  }
+
+  /// Writes some columns of the output, or of a partial result if the unit was cut.
+  template <class Element, int kColumns>
+  ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
+                            int first_column = 0) const {
+    out *= result.normaliser;
+    const bool whole = segment_.parts.count == 1;
+    if (whole) {
+      store_rows(narrow<Element>(out), [&](int half) {
+        Element* row = row_of<Element>(params_.out, half);
+        return row != nullptr ? row + first_column : nullptr;
+      });
+    }
+    const PartialResults& partials = params_.partials;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (queries_[half].token >= sequence().q_len) continue;
+      float* lse = row_of<float>(params_.lse, half);
+      if (!whole) {
+        const std::int64_t at =
+            std::int64_t{segment_.parts.slot(segment_.part)} * partials.rows + first_ + 8 * half;
+        auto* pairs = reinterpret_cast<float2*>(partials.out + at * partials.width + first_column +
+                                                thread_column());
+#pragma unroll
+        for (int column = 0; column < kColumns; column += 8) {
+          pairs[column / 2] = {out.at(half, column), out.at(half, column + 1)};
+        }
+        lse = partials.lse + at;
+      }
+      if (first_column + thread_column() == 0 && lse != nullptr) *lse = result.lse.of[half];
+    }
+  }
+
+ private:
+  ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
+  ATTNKIT_DEVICE const Sequence& sequence() const { return unit().sequence; }
+
+  const DecodeParams& params_;
+  const Segment& segment_;
+  int first_;
+  DecodeParams::Query queries_[2];
+  Range open_;  // keys that all the warp's rows see
+};
+
+/// Calls `visit(segment)` for each of the block's segments. One thread of the block also tells
+/// the merge about them.
+template <class Visit>
+ATTNKIT_DEVICE void for_each_own_segment(const DecodeParams& params,
+                                         const DecodeSchedule::Share& share, bool keeps_records,
+                                         Visit visit) {
+  const DecodeSchedule& schedule = params.schedule;
+  if (keeps_records && schedule.fixed_parts == 0) params.partials.records[blockIdx.x].count = 0;
+  schedule.for_each_segment(blockIdx.x, share, [&](const Segment& segment) {
+    const int record = schedule.record_of(segment, blockIdx.x);
+    if (keeps_records && record >= 0) params.partials.records[record] = segment.parts;
+    visit(segment);
+  });
+}
+
+}  // namespace attnkit::gpu

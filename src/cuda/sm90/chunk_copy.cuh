@@ -1,0 +1,32 @@
+// Asynchronous copies of 16 bytes for each thread, for rows that the copy engine cannot describe.
+#pragma once
+
+#include "cuda/common/warp.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+/// What is read only once should not push anything else out of L2.
+ATTNKIT_DEVICE std::uint64_t l2_policy(bool read_again) {
+  std::uint64_t once, again;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
+  return read_again ? again : once;
+}
+
+/// Starts a copy of 16 bytes to shared memory. A null `row` gives zeros.
+template <class Stored>
+ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const Stored* row, int column,
+                               std::uint64_t policy) {
+  // Changes no address. Without it, ptxas 13 may move a part of `to` into a uniform register, and
+  // together with a cache policy that encodes as an illegal instruction.
+  constexpr std::uint32_t kPastSharedMemory = 0x7FFFFFF0;
+  to = min(to, kPastSharedMemory);
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(to), "l"(row + column), "r"(row != nullptr ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+ATTNKIT_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace attnkit::gpu::sm90
