@@ -4,6 +4,13 @@ from attnkit import compat, masks
 from attnkit._attention import attention, attention_backward, explain
 from attnkit._cache import attention_with_cache, explain_with_cache
 from attnkit._merge import merge
+from attnkit._mla import (
+    explain_mla,
+    explain_mla_decode,
+    mla_attention,
+    mla_attention_backward,
+    mla_decode,
+)
 from attnkit._threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -14,9 +21,14 @@ __all__ = [
     "attention_with_cache",
     "compat",
     "explain",
+    "explain_mla",
+    "explain_mla_decode",
     "explain_with_cache",
     "get_num_threads",
     "masks",
     "merge",
+    "mla_attention",
+    "mla_attention_backward",
+    "mla_decode",
     "set_num_threads",
 ]

@@ -4,6 +4,7 @@ from typing import Any
 
 from attnkit._attention_call import AttentionCall
 from attnkit._frameworks import Array
+from attnkit._mla import explain_mla
 from attnkit.masks import Mask
 
 
@@ -106,10 +107,13 @@ def attention_backward(
     return gradients[: 5 if return_modifier_grads else 3]
 
 
-def explain(q: Array, k: Array, v: Array, **options: Any) -> str:
+def explain(q: Array, k: Array, v: Array, w_up_v: Array | None = None, **options: Any) -> str:
     """Says which kernel `attention` would take and, if it is not the fastest, why.
 
     The answer starts with the kernel's name, such as "sm90" or "cpu avx2", or with "unsupported".
+    Given the four arrays of `mla_attention`, it is `explain_mla`.
     """
+    if w_up_v is not None:
+        return explain_mla(q, k, v, w_up_v, **options)
     options.pop("return_lse", None)
     return AttentionCall(q, k, v, will_run=False, **options).explain()

@@ -93,14 +93,14 @@ class AttentionCall:
         return self.framework.differentiate(self, inputs)
 
     def explain(self) -> str:
-        return str(self._call("explain", self.inputs))
+        return str(self.invoke("explain", self.inputs))
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         q, v = inputs[0], inputs[2]
         rows = tuple(q.shape)[:-1]
         out = self.framework.empty(q, rows + tuple(v.shape)[-1:])
         lse = self.framework.empty(q, rows, self.lse_dtype) if with_lse else None
-        self._call("attention", inputs, out, lse)
+        self.invoke("attention", inputs, out, lse)
         return out, lse
 
     def backward(
@@ -121,10 +121,11 @@ class AttentionCall:
             empty_like(inputs[_BIAS]) if wanted[_BIAS] else None,
             empty_like(inputs[_SINKS]) if wanted[_SINKS] else None,
         )
-        self._call("attention_backward", inputs, *results, d_out, d_lse, *gradients)
+        self.invoke("attention_backward", inputs, *results, d_out, d_lse, *gradients)
         return gradients + (None,) * (len(inputs) - len(gradients))
 
-    def _call(self, name: str, inputs: Sequence[Array], *arrays: Array) -> Any:
+    def invoke(self, name: str, inputs: Sequence[Array], *arrays: Array) -> Any:
+        """Calls a native function under these options. `arrays` follow q, k and v."""
         return self.framework.call(
             native(name),
             *inputs[:3],
@@ -156,9 +157,9 @@ class AttentionCall:
             self.plan = mask.plans.get(purpose, cu_seqlens, self._make_plan)
 
     def _make_plan(self) -> Array | None:
-        size = self._call("mask_plan_bytes", self.inputs)
+        size = self.invoke("mask_plan_bytes", self.inputs)
         if size == 0:
             return None
         plan = self.framework.empty_bytes(self.inputs[0], size)
-        self._call("plan_mask", self.inputs, plan)
+        self.invoke("plan_mask", self.inputs, plan)
         return plan

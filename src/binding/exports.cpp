@@ -4,6 +4,8 @@
 
 #include <limits>
 #include <new>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "attnkit/attnkit.h"
@@ -11,6 +13,7 @@
 #include "binding/host.h"
 #include "core/checks.h"
 #include "core/describe.h"
+#include "core/row_arrays.h"
 
 namespace attnkit::binding {
 namespace {
@@ -211,6 +214,17 @@ TVMFFIAny call_check_mla(Arguments& arguments) {
   return {};
 }
 
+TVMFFIAny call_check_mla_backward(Arguments& arguments) {
+  MlaCall call(arguments);
+  const MlaProblem problem = describe(call.inputs, call.options);
+  const RowArrays rows(call.inputs.q, problem.attention, problem.v_dim());
+  for (const auto& [out, lse] : {std::pair("out", "lse"), std::pair("d_out", "d_lse")}) {
+    std::ignore = rows.like_out(out, arguments.tensor(out), Access::kRead);
+    std::ignore = rows.like_lse(lse, arguments.optional_tensor(lse), Access::kRead);
+  }
+  return {};
+}
+
 TVMFFIAny call_mla_decode(Arguments& arguments) {
   MlaDecodeCall call(arguments);
   const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
@@ -319,6 +333,7 @@ ATTNKIT_EXPORT(explain_with_cache)
 ATTNKIT_EXPORT(mla_attention)
 ATTNKIT_EXPORT(explain_mla)
 ATTNKIT_EXPORT(check_mla)
+ATTNKIT_EXPORT(check_mla_backward)
 ATTNKIT_EXPORT(mla_decode)
 ATTNKIT_EXPORT(explain_mla_decode)
 ATTNKIT_EXPORT(merge)

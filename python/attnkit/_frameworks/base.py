@@ -1,7 +1,8 @@
-"""What operations need from a framework: memory, a stream, random seeds and gradients."""
+"""What operations need from a framework: memory, a stream, products, seeds and gradients."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
@@ -66,6 +67,30 @@ class Framework(ABC):
         """At least `count` bytes, aligned to 64."""
 
     @abstractmethod
+    def matmul(self, a: Array, b: Array, out: Array, add: bool = False) -> None:
+        """Writes `a @ b` to `out`, which may be any view, whatever the precision settings say.
+
+        All are matrices or all are stacks of them. A matrix `out` may be added to, and may be fp32
+        beside 16-bit operands.
+        """
+
+    @abstractmethod
+    def product_itemsize(self, like: Array) -> int:
+        """Of the dtype that `matmul` works in. If that is wider, it copies its operands."""
+
+    @abstractmethod
+    def side_by_side(self, arrays: Sequence[Array]) -> Array:
+        """Joins arrays along their last axis. The result may share their memory."""
+
+    @abstractmethod
+    def wide_sum(self, array: Array, axis: int) -> Array:
+        """In fp32, or in fp64 for fp64."""
+
+    @abstractmethod
+    def compute_capability(self, like: Array) -> tuple[int, int] | None:
+        """None on the CPU."""
+
+    @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
         """Waits for the device."""
 
@@ -90,6 +115,9 @@ class Framework(ABC):
     @abstractmethod
     def tracks(self, *arrays: Array) -> bool:
         """Whether any of the arrays, which may be None or numbers, needs a gradient."""
+
+    @abstractmethod
+    def without_gradients(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
     def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:

@@ -1,6 +1,7 @@
 """NumPy arrays, with bfloat16 and fp8 from ml_dtypes."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,29 @@ class NumPyFramework(Framework):
         memory = np.empty(count + 64, np.bool_)
         return memory[-memory.ctypes.data % 64 :]
 
+    def matmul(self, a: Array, b: Array, out: Array, add: bool = False) -> None:
+        dtype = f"f{self.product_itemsize(a)}"
+        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        if add:
+            out[...] = out + a @ b
+        elif out.dtype == dtype:
+            np.matmul(a, b, out=out)
+        else:
+            out[...] = a @ b
+
+    def product_itemsize(self, like: Array) -> int:
+        # BLAS has no 16-bit products.
+        return max(int(like.itemsize), 4)
+
+    def side_by_side(self, arrays: Sequence[Array]) -> Array:
+        return np.concatenate(arrays, axis=-1)
+
+    def wide_sum(self, array: Array, axis: int) -> Array:
+        return array.sum(axis, dtype=f"f{max(array.itemsize, 4)}")
+
+    def compute_capability(self, like: Array) -> None:
+        return None
+
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
 
@@ -84,6 +108,9 @@ class NumPyFramework(Framework):
 
     def tracks(self, *arrays: Array) -> bool:
         return False
+
+    def without_gradients(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
         return operation.forward(inputs)

@@ -1,6 +1,8 @@
 """PyTorch tensors. tvm-ffi hands their stream and allocator to the native library."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnkit import _threads
+from attnkit._frameworks import torch_products
 from attnkit._frameworks.base import Array, Framework, Operation, Shape
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
 from attnkit._library import NativeFunction, native
@@ -69,6 +72,20 @@ def _from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return (_upload(tensor, device) if device.type == "cuda" else tensor).expand(array.shape)
 
 
+def _continues(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they are neighbouring columns of one tensor."""
+    return (
+        second.storage_offset() == first.storage_offset() + first.shape[-1] * first.stride(-1)
+        and second.stride() == first.stride()
+        and second.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+    )
+
+
+@cache
+def _compute_capability(device_index: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device_index)
+
+
 class TorchFramework(Framework):
     def adopt(self, name: str, value: object) -> Array:
         if not isinstance(value, torch.Tensor):
@@ -119,6 +136,26 @@ class TorchFramework(Framework):
     def empty_bytes(self, like: Array, count: int) -> Array:
         return like.new_empty(count, dtype=torch.bool)
 
+    def matmul(self, a: Array, b: Array, out: Array, add: bool = False) -> None:
+        torch_products.matmul(a, b, out, add)
+
+    def product_itemsize(self, like: Array) -> int:
+        return torch_products.working_dtype(like).itemsize
+
+    def side_by_side(self, arrays: Sequence[Array]) -> Array:
+        first = arrays[0]
+        shape = (*first.shape[:-1], sum(array.shape[-1] for array in arrays))
+        if all(map(_continues, arrays, arrays[1:])):
+            return first.as_strided(shape, first.stride())
+        # Autocast leaves alone a call that is given its output.
+        return torch.cat(tuple(arrays), -1, out=self.empty(first, shape))
+
+    def wide_sum(self, array: Array, axis: int) -> Array:
+        return array.sum(axis, dtype=torch.promote_types(array.dtype, torch.float32))
+
+    def compute_capability(self, like: Array) -> tuple[int, int] | None:
+        return _compute_capability(like.get_device()) if like.is_cuda else None
+
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.detach().cpu().numpy())
 
@@ -144,6 +181,9 @@ class TorchFramework(Framework):
                 if array is not None and getattr(array, "requires_grad", False):
                     return True
         return False
+
+    def without_gradients(self) -> AbstractContextManager[object]:
+        return torch.no_grad()
 
     def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
         results: tuple[Array, ...] = _Differentiable.apply(operation, *inputs)

@@ -30,6 +30,7 @@ class Mask:
         self._arrays = [word for word in self.words if isinstance(word, MaskArray)]
         self.is_band = all(node[0] in (Kind.WINDOW, Kind.BOTH) for node in nodes)
         self.plans = PlanCache(self._arrays)
+        self._parts: dict[tuple[int, int], tuple[list[Hashable | None], Mask]] = {}
 
     def __and__(self, other: Mask | Array) -> Mask:
         return self._join(other, Kind.BOTH)
@@ -90,6 +91,29 @@ class Mask:
             for word in self.words
         ]
 
+    @property
+    def has_heads(self) -> bool:
+        """Whether any of its arrays has a slice for each head."""
+        return any(_head_axis(node[0], word) for node in self._nodes for word in node)
+
+    def for_heads(self, first: int, end: int) -> Mask:
+        """The mask of these heads alone. It is kept, and its plans with it."""
+        if not self.has_heads:
+            return self
+
+        def part_of(kind: int, word: Any) -> Any:
+            if not (axis := _head_axis(kind, word)):
+                return word
+            later_axes = (slice(None),) * (-axis - 1)
+            return MaskArray(word.name, word.value[(..., slice(first, end), *later_axes)])
+
+        versions = [array.version() for array in self._arrays]
+        kept = self._parts.get((first, end))
+        if kept is None or kept[0] != versions or None in versions:
+            nodes = [tuple(part_of(node[0], word) for word in node) for node in self._nodes]
+            kept = self._parts[first, end] = versions, Mask(nodes)
+        return kept[1]
+
     def _join(self, other: Mask | Array, kind: int) -> Mask:
         if not isinstance(other, Mask):
             other = Mask([(Kind.BLOCKS, MaskArray("mask", other), 1)])
@@ -100,6 +124,14 @@ class Mask:
             return word.framework.to_numpy(word.value) if isinstance(word, MaskArray) else word
 
         return evaluate([tuple(map(on_host, node)) for node in self._nodes], q_len, k_len)
+
+
+def _head_axis(kind: int, word: object) -> int | None:
+    """Counted from the last axis; None for a word that all heads share."""
+    if not isinstance(word, MaskArray) or word.value.ndim < 3:
+        return None
+    axis = -2 if kind == Kind.RANGES else -3
+    return axis if word.value.shape[axis] > 1 else None
 
 
 def _describe_leaf(kind: int, arguments: Sequence[Any]) -> str:

@@ -1,0 +1,76 @@
+"""How many heads a form may work on at once."""
+
+from attnkit._mla.sizes import Sizes
+
+# Working memory may take this share of the whole expanded K and V. The rest of a quarter is left
+# for cuBLAS's workspace and for copies that strided arguments need.
+SHARE_OF_EXPANDED = 1 / 5
+# Below this, smaller groups would save little memory and leave a GPU waiting for launches.
+LEAST_BYTES = 100 << 20
+# A 16-bit sum of so many terms is about as accurate as one that autograd would make.
+MOST_NARROW_TERMS = 4
+
+
+def working_bytes(sizes: Sizes) -> float:
+    """What is left of the budget after lse."""
+    expanded = sizes.k_tokens * sizes.heads * (sizes.qk_dim + sizes.v_dim) * sizes.itemsize
+    lse = sizes.q_tokens * sizes.heads * _sum_itemsize(sizes)
+    return max(expanded * SHARE_OF_EXPANDED, LEAST_BYTES) - lse
+
+
+def fused_bytes(sizes: Sizes) -> int:
+    """The CPU holds the absorbed queries, the keys and the mixed latents; a GPU holds nothing."""
+    if sizes.device != "cpu":
+        return 0
+    rows = sizes.q_tokens * sizes.heads
+    elements = (rows + sizes.k_tokens) * sizes.latent_width + rows * sizes.rank
+    return elements * _sum_itemsize(sizes)
+
+
+def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
+    kv_width = sizes.qk_dim + sizes.v_dim
+    kv, weights = sizes.k_tokens * kv_width, sizes.rank * kv_width
+    q = sizes.q_tokens * sizes.qk_dim
+    held = kv + (q if sizes.rope_dim else 0)
+    passing = (kv + weights) * _widened_itemsize(sizes)
+    if backward:
+        held = 2 * held + (sizes.q_tokens * sizes.v_dim if repeats_forward else 0)
+        # The kernel's sums of dq, and two statistics for each row, are gone before any product.
+        passing = max(passing, (q + 2 * sizes.q_tokens) * _sum_itemsize(sizes))
+    per_head = (held + weights) * sizes.itemsize + passing
+    shared = sizes.k_tokens * sizes.rank * _widened_itemsize(sizes)
+    count = _groups(sizes, per_head, shared)
+    if backward and sizes.itemsize == 2 and count > MOST_NARROW_TERMS:
+        count = _groups(sizes, per_head, shared + sizes.k_tokens * sizes.latent_width * 4)
+    # One group would be the whole expanded K and V.
+    return max(count, min(2, sizes.heads))
+
+
+def absorbed_groups(sizes: Sizes, backward: bool) -> int:
+    both_widths = sizes.latent_width + sizes.rank
+    keys = sizes.k_tokens * sizes.latent_width
+    widest = max(sizes.dim, sizes.v_dim)
+    operands = sizes.q_tokens * (sizes.rank + widest) + sizes.rank * widest
+    per_head = sizes.q_tokens * both_widths * sizes.itemsize + operands * _widened_itemsize(sizes)
+    shared = keys * sizes.itemsize if sizes.rope_dim else 0
+    if backward:
+        key_gradients = sizes.k_tokens * both_widths * sizes.itemsize
+        per_head = 2 * per_head + sizes.q_tokens * sizes.latent_width * _sum_itemsize(sizes)
+        # A GPU may write each head's share of the keys' gradients before it sums them.
+        per_head += 0 if sizes.device == "cpu" else key_gradients
+        shared += key_gradients + keys * _sum_itemsize(sizes)
+    return _groups(sizes, per_head, shared)
+
+
+def _groups(sizes: Sizes, bytes_per_head: int, shared_bytes: int) -> int:
+    heads = max(int(working_bytes(sizes) - shared_bytes) // max(bytes_per_head, 1), 1)
+    return -(-sizes.heads // heads)
+
+
+def _sum_itemsize(sizes: Sizes) -> int:
+    return max(sizes.itemsize, 4)
+
+
+def _widened_itemsize(sizes: Sizes) -> int:
+    """What an element costs in the copy that a product makes of its operands, if it makes one."""
+    return 0 if sizes.product_itemsize == sizes.itemsize else sizes.product_itemsize

@@ -1,0 +1,138 @@
+"""The cost model, which picks the form of each pass. docs/mla.md states it."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+from attnkit._mla import budget
+from attnkit._mla.sizes import Sizes
+
+FUSED: Final = "fused"
+ABSORBED: Final = "absorbed"
+EXPANDED: Final = "expanded"
+
+
+class Rates(NamedTuple):
+    """Round figures: only their ratios matter, and near a tie either form will do."""
+
+    product: float  # FLOP/s of the framework's matrix products
+    tuned: float  # FLOP/s of attention at the head dims that have a kernel of their own
+    general: float  # FLOP/s of attention otherwise
+    memory: float  # bytes/s
+
+
+GPU_16_BIT = Rates(product=600e12, tuned=550e12, general=120e12, memory=2.5e12)
+GPU_FP32 = Rates(product=45e12, tuned=20e12, general=20e12, memory=2.5e12)
+CPU = Rates(product=400e9, tuned=350e9, general=350e9, memory=20e9)
+SECONDS_PER_STEP = 10e-6
+BACKWARD_PER_FORWARD = 2.5
+
+TUNED_DIMS = {(64, 64), (128, 128), (256, 256), (192, 128)}
+LATENT_KERNEL_DIMS, LATENT_KERNEL_QUERIES = (576, 512), 64
+WIDEST_ON_GPU = 576
+WIDEST_FUSED = 128
+# A block of the fused kernel takes this many queries of one head through all of their keys.
+FUSED_ROWS, GPU_BLOCKS = 64, 132
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    groups: int
+
+
+class Choice(NamedTuple):
+    form: str
+    estimates: Mapping[str, Estimate]
+
+    @property
+    def groups(self) -> int:
+        return self.estimates[self.form].groups
+
+
+@lru_cache(maxsize=256)
+def choose_forward(sizes: Sizes, forced: str) -> Choice:
+    estimates = {}
+    small = max(sizes.latent_width, sizes.dim, sizes.v_dim) <= WIDEST_FUSED
+    if forced == FUSED or (small and budget.fused_bytes(sizes) <= budget.working_bytes(sizes)):
+        estimates[FUSED] = _fused(sizes)
+    estimates[ABSORBED] = _absorbed(sizes, backward=False)
+    estimates[EXPANDED] = _expanded(sizes, backward=False, repeats_forward=False)
+    return _cheapest(estimates, forced)
+
+
+@lru_cache(maxsize=256)
+def choose_backward(sizes: Sizes, forced: str) -> Choice:
+    repeats_forward = choose_forward(sizes, forced).form != EXPANDED
+    estimates = {
+        ABSORBED: _absorbed(sizes, backward=True),
+        EXPANDED: _expanded(sizes, backward=True, repeats_forward=repeats_forward),
+    }
+    return _cheapest(estimates, ABSORBED if forced == FUSED else forced)
+
+
+def _cheapest(estimates: Mapping[str, Estimate], forced: str) -> Choice:
+    if forced and forced not in estimates:
+        raise ValueError(
+            f"ATTNKIT_MLA_FORM: expected {FUSED}, {ABSORBED} or {EXPANDED}, got {forced}"
+        )
+    return Choice(forced or min(estimates, key=lambda form: estimates[form].seconds), estimates)
+
+
+def _rates(sizes: Sizes) -> Rates:
+    if sizes.device == "cpu":
+        return CPU
+    return GPU_16_BIT if sizes.itemsize == 2 else GPU_FP32
+
+
+def _attention_seconds(sizes: Sizes, qk_dim: int, v_dim: int, latent_kernel: bool = False) -> float:
+    if sizes.device != "cpu" and max(qk_dim, v_dim) > WIDEST_ON_GPU:
+        return float("inf")
+    rates = _rates(sizes)
+    tuned = sizes.device == "hopper" and (latent_kernel or (qk_dim, v_dim) in TUNED_DIMS)
+    return 2 * sizes.scores * (qk_dim + v_dim) / (rates.tuned if tuned else rates.general)
+
+
+def _projection_flops(sizes: Sizes, tokens: int) -> int:
+    return 2 * tokens * sizes.heads * sizes.rank * (sizes.dim + sizes.v_dim)
+
+
+def _fused(sizes: Sizes) -> Estimate:
+    flops = 2 * sizes.scores * (sizes.latent_width + sizes.rank)
+    seconds = (flops + _projection_flops(sizes, sizes.q_tokens)) / _rates(sizes).general
+    if sizes.device != "cpu" and sizes.q_tokens > 0:
+        # Few queries fill neither a block's rows nor the GPU.
+        blocks = sizes.sequences * sizes.heads * -(-sizes.q_len // FUSED_ROWS)
+        seconds *= max(blocks, GPU_BLOCKS) * FUSED_ROWS / max(sizes.q_tokens * sizes.heads, 1)
+    return Estimate(seconds + SECONDS_PER_STEP, groups=1)
+
+
+def _absorbed(sizes: Sizes, backward: bool) -> Estimate:
+    rates, groups = _rates(sizes), budget.absorbed_groups(sizes, backward)
+    dims = sizes.latent_width, sizes.rank
+    few_queries = sizes.regular and sizes.q_len <= LATENT_KERNEL_QUERIES
+    attention = _attention_seconds(sizes, *dims, few_queries and dims == LATENT_KERNEL_DIMS)
+    products = _projection_flops(sizes, sizes.q_tokens) / rates.product
+    moved = (2 * sizes.q_tokens * sizes.heads + groups * sizes.k_tokens) * sum(dims)
+    steps = 3 + bool(sizes.rope_dim)
+    if backward:
+        attention += BACKWARD_PER_FORWARD * _attention_seconds(sizes, *dims)
+        products, moved, steps = 2.5 * products, 3 * moved, 3 * steps
+    return _total(sizes, attention + products, moved, steps, groups)
+
+
+def _expanded(sizes: Sizes, backward: bool, repeats_forward: bool) -> Estimate:
+    groups = budget.expanded_groups(sizes, backward, repeats_forward)
+    attention = _attention_seconds(sizes, sizes.qk_dim, sizes.v_dim)
+    products = _projection_flops(sizes, sizes.k_tokens) / _rates(sizes).product
+    moved = 2 * sizes.k_tokens * sizes.heads * (sizes.qk_dim + sizes.v_dim)
+    steps = 3 + 3 * bool(sizes.rope_dim)
+    if backward:
+        attention *= BACKWARD_PER_FORWARD + repeats_forward
+        products, moved, steps = 3 * products, 3 * moved, 3 * steps
+    return _total(sizes, attention + products, moved, steps, groups)
+
+
+def _total(sizes: Sizes, arithmetic: float, moved: int, steps: int, groups: int) -> Estimate:
+    """`moved` counts elements, and `steps` the calls that each group makes."""
+    traffic = moved * sizes.itemsize / _rates(sizes).memory
+    return Estimate(arithmetic + traffic + groups * steps * SECONDS_PER_STEP, groups)

@@ -1,0 +1,76 @@
+"""What the forms that are made of matrix products and plain attention share."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from attnkit._attention_call import AttentionCall
+from attnkit._frameworks import Array, Framework
+from attnkit._frameworks.base import Shape
+
+
+class Operands(NamedTuple):
+    """The six inputs, or their gradients, of which any may then be None."""
+
+    q: Array
+    kv_latent: Array
+    w_up_k: Array
+    w_up_v: Array
+    q_rope: Array
+    k_rope: Array
+
+
+class Results(NamedTuple):
+    """The two results, or their gradients."""
+
+    out: Array
+    lse: Array
+
+    def of(self, heads: slice) -> "Results":
+        return Results(self.out[..., heads, :], None if self.lse is None else self.lse[..., heads])
+
+
+class HeadGroup(NamedTuple):
+    """Plain attention for a run of heads, under their part of the mask."""
+
+    heads: slice
+    call: AttentionCall
+    cu_seqlens: Sequence[Array]
+
+    @property
+    def count(self) -> int:
+        return int(self.heads.stop - self.heads.start)
+
+    def attend(self, qkv: Sequence[Array], results: Results) -> None:
+        self.call.invoke("attention", self._inputs(qkv), *results)
+
+    def attend_afresh(self, qkv: Sequence[Array]) -> Results:
+        return Results(*self.call.forward(self._inputs(qkv)))
+
+    def differentiate(
+        self, qkv: Sequence[Array], results: Results, upstream: Results, d_qkv: Sequence[Array]
+    ) -> None:
+        arrays = *results, *upstream, *d_qkv, None, None
+        self.call.invoke("attention_backward", self._inputs(qkv), *arrays)
+
+    def explain(self, qkv: Sequence[Array]) -> str:
+        return str(self.call.invoke("explain", self._inputs(qkv)))
+
+    def _inputs(self, qkv: Sequence[Array]) -> tuple[Array, ...]:
+        return *qkv, None, None, None, *self.cu_seqlens, None
+
+
+def by_token(array: Array, inner_axes: int) -> Array:
+    """Joins the batch and sequence axes. That copies only an array whose strides forbid a view."""
+    shape = tuple(array.shape)
+    return array.reshape(math.prod(shape[:-inner_axes]), *shape[-inner_axes:])
+
+
+def zeros(framework: Framework, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+    array = framework.empty(like, shape, dtype)
+    array[...] = 0
+    return array
+
+
+def sum_dtype(like: Array) -> str:
+    return "float64" if like.itemsize == 8 else "float32"
