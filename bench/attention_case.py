@@ -51,7 +51,7 @@ class AttentionCase:
                     self.name,
                     dtype,
                     stage,
-                    unit="TFLOP/s" if settings.on_gpu else "GFLOP/s",
+                    unit=settings.flops_unit,
                     operations=forward * (BACKWARD_PER_FORWARD if stage == "bwd" else 1),
                     measurements=trial.measure(stage),
                 )

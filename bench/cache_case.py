@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,17 @@ Decode = Callable[[], Tensor]
 Forms = Mapping[str, Decode]
 
 
+class Checkable(Protocol):
+    q: Tensor
+
+    @property
+    def exact(self) -> Tensor:
+        """The right output, as [tokens, heads, dim]."""
+
+
+Inputs = TypeVar("Inputs", bound=Checkable)
+
+
 @dataclass(frozen=True)
 class DecodeCase:
     """attnkit beside each peer's fastest form."""
@@ -35,12 +47,12 @@ class DecodeCase:
     def measure(self, suite: str, settings: Settings) -> Iterator[Row]:
         for dtype in settings.dtypes if "fwd" in settings.passes else ():
             inputs = StepInputs(self.step, DTYPES[dtype], settings.device)
-            entries = {OURS: _checked(inputs.attend, inputs, settings)}
+            entries = {OURS: checked(inputs.attend, inputs, settings)}
             for name, forms in self.peers.items():
                 if name in settings.peers:
-                    entries[name] = _best_form(forms, inputs, settings)
+                    entries[name] = best_form(forms, inputs, settings)
             moved = self.step.cache_bytes(DTYPES[dtype])
-            yield Row(suite, self.name, dtype, "fwd", "GB/s", moved, _timed(entries, settings))
+            yield Row(suite, self.name, dtype, "fwd", "GB/s", moved, timed(entries, settings))
 
 
 @dataclass(frozen=True)
@@ -61,8 +73,8 @@ class VariantsCase:
                 if step.fp8 and DTYPES[dtype].itemsize != 2:
                     continue
                 inputs = StepInputs(step, DTYPES[dtype], settings.device)
-                entries[name] = _checked(inputs.attend, inputs, settings)
-            measurements = _timed(entries, settings)
+                entries[name] = checked(inputs.attend, inputs, settings)
+            measurements = timed(entries, settings)
             baseline = replace(
                 measurements.pop(BASELINE), operations=self.baseline.cache_bytes(DTYPES[dtype])
             )
@@ -73,12 +85,12 @@ class VariantsCase:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     measurement: Measurement
     call: Decode | None = None  # only if it passed its check
 
 
-def _checked(call: Decode, inputs: StepInputs, settings: Settings) -> _Entry:
+def checked(call: Decode, inputs: Checkable, settings: Settings) -> Entry:
     """Checks the very call that will be timed, which on a GPU is the replay of a graph."""
     exact = inputs.exact
     try:
@@ -91,21 +103,19 @@ def _checked(call: Decode, inputs: StepInputs, settings: Settings) -> _Entry:
         # With tokens as the batch, each row of each head is judged alone.
         error = worst_block_error(out.reshape(exact.shape)[:, None], exact[:, None])
     except Exception as raised:
-        return _Entry(failure(raised, settings.device))
+        return Entry(failure(raised, settings.device))
     errors = {"out against fp64": error}
     if error > TOLERANCE[inputs.q.dtype]:
-        return _Entry(Measurement("mismatch", f"out against fp64 is off by {error:.2g}", errors))
-    return _Entry(Measurement(errors=errors), call)
+        return Entry(Measurement("mismatch", f"out against fp64 is off by {error:.2g}", errors))
+    return Entry(Measurement(errors=errors), call)
 
 
-def _best_form(
-    build: Callable[[StepInputs], Forms], inputs: StepInputs, settings: Settings
-) -> _Entry:
+def best_form(build: Callable[[Inputs], Forms], inputs: Inputs, settings: Settings) -> Entry:
     try:
         forms = build(inputs)
     except Exception as raised:
-        return _Entry(failure(raised, settings.device))
-    entries = {form: _checked(call, inputs, settings) for form, call in forms.items()}
+        return Entry(failure(raised, settings.device))
+    entries = {form: checked(call, inputs, settings) for form, call in forms.items()}
     passed = {form: entry.call for form, entry in entries.items() if entry.call}
     if not passed:
         return next(iter(entries.values()))
@@ -114,7 +124,7 @@ def _best_form(
     return entries[form]
 
 
-def _timed(entries: Mapping[str, _Entry], settings: Settings) -> dict[str, Measurement]:
+def timed(entries: Mapping[str, Entry], settings: Settings) -> dict[str, Measurement]:
     calls = {name: entry.call for name, entry in entries.items() if entry.call}
     for name, rounds_ms in interleaved_rounds(calls, settings).items():
         entries[name].measurement.rounds_ms = rounds_ms

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from bench.results import Row
+from bench.results import Row, Unit
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -22,6 +22,10 @@ class Settings:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def flops_unit(self) -> Unit:
+        return "TFLOP/s" if self.on_gpu else "GFLOP/s"
 
 
 class Case(Protocol):

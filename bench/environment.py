@@ -34,7 +34,7 @@ def describe_environment(device: torch.device) -> dict[str, str]:
             "load average at the start": f"{os.getloadavg()[0]:.1f}",
             "PyTorch's instruction set": torch.backends.cpu.get_cpu_capability(),
         }
-    forced_paths = ("ATTNKIT_BACKEND", "ATTNKIT_CPU_ISA", "ATTNKIT_CHECK")
+    forced_paths = ("ATTNKIT_BACKEND", "ATTNKIT_CPU_ISA", "ATTNKIT_CHECK", "ATTNKIT_MLA_FORM")
     return environment | {name: os.environ[name] for name in forced_paths if name in os.environ}
 
 

@@ -1,4 +1,4 @@
-"""A report as a picture: one panel for each table, a suite's passes side by side."""
+"""A report as a picture: one panel for each table, the passes of the same cases side by side."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ _COLOURS = {
     "cudnn": "#009e73",
     "flash": "#cc79a7",
     "fa3": "#e69f00",
+    "flashmla": "#e69f00",
     "flex": "#d55e00",
     "sdpa": "#e69f00",
 }
@@ -21,9 +22,9 @@ _GROUP_HEIGHT = 0.8
 
 
 def draw(report: Report, path: Path) -> None:
-    bands: dict[tuple[str, str], list[list[Row]]] = {}
+    bands: dict[tuple[str, ...], list[list[Row]]] = {}
     for (suite, dtype, _), rows in report.sections().items():
-        bands.setdefault((suite, dtype), []).append(rows)
+        bands.setdefault((suite, dtype, *(row.case for row in rows)), []).append(rows)
     heights = [
         1.2 + len(panels[0]) * (0.16 + 0.07 * len(installed_names(panels[0])))
         for panels in bands.values()

@@ -19,10 +19,8 @@ class RecordedRates:
         # What follows a comma says how attnkit is called, which is nothing to a peer.
         problem = row.case.partition(",")[0]
         rates = self._data["rates"].get(f"{row.suite} {problem} {row.stage}")
-        if (
-            rates
-            and row.dtype == self._data["dtype"]
-            and row.unit == self._data["units"][row.suite]
-        ):
+        units = self._data["units"]
+        unit = units.get(f"{row.suite} {row.stage}", units.get(row.suite))
+        if rates and row.dtype == self._data["dtype"] and row.unit == unit:
             row.recorded_peer = max(rates, key=rates.get)
             row.recorded_rate = rates[row.recorded_peer]

@@ -11,7 +11,7 @@ from typing import Literal
 OURS = "attnkit"
 
 Status = Literal["ok", "mismatch", "failed", "unsupported", "not installed"]
-Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us"]
+Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us", "MiB"]
 
 _OPERATIONS_PER_MS = {"TFLOP/s": 1e9, "GFLOP/s": 1e6, "GB/s": 1e6}
 
@@ -26,6 +26,7 @@ class Measurement:
     rounds_ms: list[float] = field(default_factory=list)
     form: str = ""  # how it was called, if several ways were tried
     operations: float | None = None  # if its work is not the row's
+    mebibytes: float | None = None  # on a row that measures memory
 
     @property
     def ms(self) -> float | None:
@@ -37,7 +38,7 @@ class Row:
     suite: str
     case: str
     dtype: str
-    stage: str  # "fwd" or "bwd", or the clock that timed a row without passes
+    stage: str  # "fwd" or "bwd", or what else sets the row's table apart
     unit: Unit
     operations: float = 0.0  # bytes, for a rate in GB/s
     measurements: dict[str, Measurement] = field(default_factory=dict)
@@ -45,8 +46,12 @@ class Row:
     recorded_peer: str | None = None
 
     def figure(self, name: str) -> float | None:
-        """The result of `name` in this row's unit, if it was timed."""
-        ms = self.measurements[name].ms if name in self.measurements else None
+        """The result of `name` in this row's unit, if it was measured."""
+        if name not in self.measurements:
+            return None
+        if self.unit == "MiB":
+            return self.measurements[name].mebibytes
+        ms = self.measurements[name].ms
         if ms is None:
             return None
         if self.unit == "us":

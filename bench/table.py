@@ -46,7 +46,7 @@ def _columns(rows: list[Row]) -> list[_Column]:
         _Column(name, partial(Row.figure, name=name), _figure, partial(_status, name=name))
         for name in installed_names(rows)
     ]
-    if len(columns) > 1:
+    if len(columns) > 1 and rows[0].unit != "MiB":
         columns.append(_Column("vs fastest", Row.speedup, _ratio))
     if any(row.recorded_rate for row in rows):
         columns += [
@@ -69,12 +69,23 @@ def progress_line(row: Row) -> str:
 
 
 def summary(report: Report) -> str:
-    """One line of geometric means for each section."""
-    return "\n".join(
+    """One line of geometric means for each section, then one for each suite's recorded rows."""
+    sections = (
         f"{_title(rows[0])}, geometric mean of {len(rows)} ({rows[0].unit}): "
         + ", ".join(f"{column.title} {column.mean(rows)}" for column in _columns(rows))
         for rows in report.sections().values()
     )
+    suites = (_against_recorded(report, suite) for suite in report.suite_notes)
+    return "\n".join(line for line in (*sections, *suites) if line)
+
+
+def _against_recorded(report: Report, suite: str) -> str:
+    speedups = (row.speedup_over_recorded() for row in report.rows if row.suite == suite)
+    ratios = [ratio for ratio in speedups if ratio]
+    if not ratios:
+        return ""
+    mean = _ratio(geometric_mean(ratios))
+    return f"{suite}, geometric mean of all {len(ratios)} recorded rows: {mean}"
 
 
 def markdown(report: Report) -> str:
@@ -94,7 +105,7 @@ def markdown(report: Report) -> str:
             f"in an earlier run by the same method ({report.recorded_on})."
         )
     for suite, note in report.suite_notes.items():
-        parts += [f"## {suite}", note]
+        parts += [f"## {suite}", note, _against_recorded(report, suite)]
         for rows in report.sections().values():
             if rows[0].suite == suite:
                 parts += [f"### {_title(rows[0])}, {rows[0].unit}", _table(rows), _remarks(rows)]

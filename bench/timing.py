@@ -17,6 +17,7 @@ GPU_WARM_UP_MS = 5
 GPU_TIMED_MS = 25
 CPU_TIMED_MS = 150
 HOST_CALLS = 50
+CALLS_IN_A_ROW = 300
 
 Call = Callable[[], object]
 Result = TypeVar("Result")
@@ -67,6 +68,16 @@ def host_ms(call: Call, device: torch.device) -> float:
         synchronize(device)
         times.append(_wall_ms(call))
     return statistics.median(times)
+
+
+def back_to_back_ms(call: Call, device: torch.device) -> float:
+    """The wall-clock time for each of many calls: the host's or the device's, whichever is more."""
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(CALLS_IN_A_ROW):
+        call()
+    synchronize(device)
+    return (time.perf_counter() - start) * 1e3 / CALLS_IN_A_ROW
 
 
 @dataclass(frozen=True)

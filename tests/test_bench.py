@@ -14,11 +14,23 @@ from bench.attention_case import AttentionCase, Contest
 from bench.cache_case import BASELINE, DecodeCase, VariantsCase
 from bench.cache_step import Step, StepInputs
 from bench.case import Settings, Suite
+from bench.mla_decode import LatentDecodeCase, LatentStep
+from bench.mla_prefill import EagerCase, LatentShape, MemoryCase, PrefillCase
 from bench.problem import Problem, Shape, causal
 from bench.recorded import RecordedRates
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
-from bench.suites import SUITES, cache, decode, dense, deterministic, masks, modifiers, planning
+from bench.suites import (
+    SUITES,
+    cache,
+    decode,
+    dense,
+    deterministic,
+    masks,
+    mla,
+    modifiers,
+    planning,
+)
 from bench.table import markdown
 
 CPU = torch.device("cpu")
@@ -26,6 +38,7 @@ SETTINGS = Settings(CPU, dtypes=["fp32"], passes=["fwd", "bwd"], peers=cli.PEERS
 SMALL = Shape(2, 96, 96, 4, 2, 16)
 ONE_SEQUENCE = Shape(1, 512, 512, 2, 1, 16)
 SMALL_STEP = Step.decoding(3, 75, heads=6, kv_heads=2, dim=64)
+SMALL_LATENTS = LatentShape(2, 96, heads=4, dim=32, rank=160, rope_dim=16)
 SMALL_PATTERNS = [
     patterns.image_block(Shape(1, 256, 512, 2, 1, 16), range(40, 170), CPU),
     patterns.window(ONE_SEQUENCE, keys=3),
@@ -41,6 +54,7 @@ SMALL_PATTERNS = [
 def _short_rounds(monkeypatch):
     monkeypatch.setattr(timing, "PAUSE_S", 0)
     monkeypatch.setattr(timing, "CPU_TIMED_MS", 1e-6)
+    monkeypatch.setattr(timing, "CALLS_IN_A_ROW", 2)
 
 
 def small_case(ours=attnkit.attention, **contest):
@@ -292,3 +306,62 @@ def test_the_gpu_is_usable_after_a_broken_capture():
     doubled = timing.captured(lambda: 2 * x)
     x.normal_()
     assert doubled().equal(2 * x)
+
+
+def test_mla_work_reproduces_the_eight_recorded_rates():
+    gpu, rows = replace(SETTINGS, device=torch.device("cuda")), []
+
+    def add(name, stage, unit, work, ms):
+        rows.append(
+            Row("mla", name, "bf16", stage, unit, work, {OURS: Measurement(rounds_ms=[ms])})
+        )
+
+    for step, ms in zip(mla.GPU_STEPS, [0.2224, 0.2533, 0.4428, 0.07434], strict=True):
+        case = LatentDecodeCase(step)
+        add(case.name, *case.work(torch.bfloat16, gpu), ms)
+    for shape, forward_ms, backward_ms in [(mla.LONG, 3.443, 10.57), (mla.SHORT, 0.1526, 0.5156)]:
+        name, work = PrefillCase(shape, {}).name, shape.forward_operations
+        add(name, "fwd", "TFLOP/s", work, forward_ms)
+        add(name, "bwd", "TFLOP/s", 2.5 * work, backward_ms)
+    for row in rows:
+        RecordedRates().annotate(row)
+        assert row.speedup_over_recorded() == pytest.approx(1, abs=2e-3)
+    report = Report({"hardware": "any"}, "", {"mla": ""}, rows=rows)
+    assert "mla, geometric mean of all 8 recorded rows: 1.00x" in markdown(report)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_kind_of_mla_case_passes_its_own_check(device, tmp_path):
+    cases = [
+        PrefillCase(SMALL_LATENTS, mla.SDPA),
+        EagerCase(mla.TINY, mla.SDPA),
+        LatentDecodeCase(LatentStep(3, 96, heads=5, queries=2, page_size=16)),
+        *([MemoryCase(SMALL_LATENTS)] if device == "cuda" else []),
+    ]
+    settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
+    report = run([Suite("mla", "", lambda _: cases)], re.compile(""), settings, tmp_path)
+    measurements = [m for row in report.rows for m in row.measurements.values()]
+    assert {(m.status, m.detail) for m in measurements} == {("ok", "")}
+    assert all(row.figure(OURS) > 0 for row in report.rows)
+
+
+def test_a_wrong_gradient_of_the_latents_is_caught(monkeypatch):
+    def doubled(kv_latent, attend=attnkit.mla_attention, **arrays):
+        return attend(kv_latent=2 * kv_latent - kv_latent.detach(), **arrays)
+
+    monkeypatch.setattr(attnkit, "mla_attention", doubled)
+    rows = measure(PrefillCase(SMALL_LATENTS, {}))
+    assert rows["fwd"][OURS].status == "ok"
+    assert re.fullmatch("kv_latent against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
+
+
+def test_memory_rows_are_shown_and_drawn_beside_timed_ones(tmp_path):
+    def row(case, stage, unit, **figures):
+        return Row("mla", case, "bf16", stage, unit, 1e9, {OURS: Measurement(**figures)})
+
+    rows = [row("prefill", stage, "TFLOP/s", rounds_ms=[1.0]) for stage in ("fwd", "bwd")]
+    rows.append(row("memory", "peak", "MiB", mebibytes=93.5))
+    environment = {"hardware": "any", "PyTorch": "any"}
+    Report(environment, "", {"mla": ""}, rows=rows).save(tmp_path / "results.json")
+    assert cli.main(["--redraw", str(tmp_path / "results.json")]) == 0
+    assert "|memory|93.5|" in (tmp_path / "results.md").read_text().replace(" ", "")
