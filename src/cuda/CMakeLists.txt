@@ -18,8 +18,15 @@ target_link_libraries(attnkit_cuda_options INTERFACE CUDA::cudart_static)
 
 file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp common/*.cu)
 add_library(attnkit_cuda_common OBJECT backend.cpp ${common_sources})
-# The PTX lets the merge run on later GPUs.
-set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90-real")
+# Later GPUs need the PTX of 9.0, as only that waits for a kernel which it was allowed to overlap.
+set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90")
+
+file(GLOB general_sources CONFIGURE_DEPENDS general/*.cpp general/*.cu)
+add_library(attnkit_cuda_general OBJECT ${general_sources})
+# One pass of the front end serves Hopper and, through the PTX, every other GPU.
+set_target_properties(attnkit_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(attnkit_cuda_general PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_80,code=[compute_80,sm_90]>")
 
 file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cpp)
 add_library(attnkit_cuda_sm90 OBJECT ${sm90_sources} ${kernel_sources})
@@ -27,7 +34,7 @@ set_target_properties(attnkit_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(attnkit_cuda_sm90 PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
 
-foreach(part attnkit_cuda_common attnkit_cuda_sm90)
+foreach(part attnkit_cuda_common attnkit_cuda_general attnkit_cuda_sm90)
   target_link_libraries(${part} PRIVATE attnkit_cuda_options)
   target_sources(attnkit PRIVATE $<TARGET_OBJECTS:${part}>)
 endforeach()

@@ -10,24 +10,56 @@
 #include "cuda/common/mask_plan.h"
 #include "cuda/common/merge.h"
 #include "cuda/common/packing.h"
+#include "cuda/general/attention.h"
 #include "cuda/sm90/attention.h"
 
 namespace attnkit {
 namespace gpu {
 namespace {
 
-std::optional<std::string> obstacle(const AttentionProblem& problem) {
-  const char* setting = std::getenv("ATTNKIT_BACKEND");
-  const std::string_view forced = setting != nullptr ? setting : "";
-  if (forced == "sm80") return "ATTNKIT_BACKEND is sm80, and there are only sm90 kernels so far";
-  if (!forced.empty() && forced != "sm90") {
-    throw ValueError("ATTNKIT_BACKEND must be sm80 or sm90, but is " + std::string(forced));
-  }
-  return sm90::obstacle(problem, device_info(problem.q.device.index));
+using Reason = std::optional<std::string>;
+using sm90::Direction;
+
+const DeviceInfo& device_of(const AttentionProblem& problem) {
+  return device_info(problem.q.device.index);
 }
 
 void require_kernel(const AttentionProblem& problem) {
-  if (const auto reason = obstacle(problem)) throw Unsupported(*reason);
+  if (const Reason reason = general::obstacle(problem, device_of(problem))) {
+    throw Unsupported(*reason);
+  }
+}
+
+/// Why a call takes the general kernels, or nothing if it takes the tuned ones. Throws if it can
+/// take neither.
+Reason why_general(const AttentionProblem& problem, Reason tuned_obstacle) {
+  const char* setting = std::getenv("ATTNKIT_BACKEND");
+  const std::string_view forced = setting != nullptr ? setting : "";
+  if (!forced.empty() && forced != "sm80" && forced != "sm90") {
+    throw ValueError("ATTNKIT_BACKEND must be sm80 or sm90, but is " + std::string(forced));
+  }
+  require_kernel(problem);
+  if (forced == "sm80") return "ATTNKIT_BACKEND is sm80";
+  if (forced == "sm90" && tuned_obstacle) {
+    throw Unsupported("ATTNKIT_BACKEND is sm90, and " + *tuned_obstacle);
+  }
+  return tuned_obstacle;
+}
+
+Reason why_general(const AttentionProblem& problem, Direction direction) {
+  return why_general(problem, sm90::obstacle(problem, direction, device_of(problem)));
+}
+
+Reason why_general(const CacheProblem& problem) {
+  return why_general(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
+}
+
+Reason why_general(const MlaProblem& problem) {
+  return why_general(problem.attention, "no tuned kernel fuses the projections");
+}
+
+std::string with_reason(const std::string& description, const std::string& reason) {
+  return description + "; not sm90, because " + reason;
 }
 
 void require_kernel(const MergeProblem& problem) {
@@ -40,23 +72,31 @@ class CudaBackend final : public Backend {
  public:
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
-    require_kernel(problem);
+    const auto run = why_general(problem, Direction::kForward) ? general::forward : sm90::forward;
     Queue queue(problem.q.device, context);
-    sm90::forward(problem, arrays, queue);
+    run(problem, arrays, queue);
   }
 
   void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
                           const Context& context) const override {
-    require_kernel(problem);
+    const auto run =
+        why_general(problem, Direction::kBackward) ? general::backward : sm90::backward;
     Queue queue(problem.q.device, context);
-    sm90::backward(problem, arrays, queue);
+    run(problem, arrays, queue);
   }
 
   void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
                             const Context& context) const override {
-    require_kernel(problem.attention);
+    const auto run = why_general(problem) ? general::decode : sm90::decode;
     Queue queue(problem.attention.q.device, context);
-    sm90::decode(problem, arrays, queue);
+    run(problem, arrays, queue);
+  }
+
+  void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
+                     const Context& context) const override {
+    why_general(problem);  // only to refuse
+    Queue queue(problem.attention.q.device, context);
+    general::latent_forward(problem, arrays, queue);
   }
 
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
@@ -86,14 +126,23 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const AttentionProblem& problem,
                                     const Context& /*context*/) const override {
-    const auto reason = obstacle(problem);
-    return reason ? "unsupported: " + *reason : sm90::describe(problem);
+    if (const Reason reason = why_general(problem, Direction::kForward)) {
+      return with_reason(general::describe(problem), *reason);
+    }
+    const Reason reason = sm90::obstacle(problem, Direction::kBackward, device_of(problem));
+    return sm90::describe(problem) +
+           (reason ? "; the backward is general, because " + *reason : "");
   }
 
   [[nodiscard]] std::string explain(const CacheProblem& problem,
                                     const Context& /*context*/) const override {
-    const auto reason = obstacle(problem.attention);
-    return reason ? "unsupported: " + *reason : sm90::describe(problem);
+    const Reason reason = why_general(problem);
+    return reason ? with_reason(general::describe(problem), *reason) : sm90::describe(problem);
+  }
+
+  [[nodiscard]] std::string explain(const MlaProblem& problem,
+                                    const Context& /*context*/) const override {
+    return with_reason(general::describe(problem), why_general(problem).value_or(""));
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

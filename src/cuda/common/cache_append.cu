@@ -13,6 +13,13 @@ constexpr int kMaxBlocksPerSequence = 128;
 struct Transfer {
   Strided from, to;
   HeadScale scale;
+
+  ATTNKIT_HOST_DEVICE int runs_per_row() const {
+    return ceil_div(static_cast<int>(to.shape[3]), Run::kLength);
+  }
+  ATTNKIT_HOST_DEVICE int runs_per_token() const {
+    return static_cast<int>(to.shape[2]) * runs_per_row();
+  }
 };
 
 struct AppendParams {
@@ -71,8 +78,8 @@ __global__ void __launch_bounds__(kThreads)
   const int index = blockIdx.x / append.blocks_per_sequence;
   const int block = blockIdx.x % append.blocks_per_sequence;
   const CacheIndex::Entry entry = cache.entry(schedule.queries[index]);
-  const auto runs_per_row = static_cast<int>(append.arrays[0].to.shape[3]) / Run::kLength;
-  const int runs_per_token = 2 * schedule.kv_heads * runs_per_row;
+  const int key_runs = append.arrays[0].runs_per_token();
+  const int runs_per_token = key_runs + append.arrays[1].runs_per_token();
   const int tokens_per_block = ceil_div(kRunsPerBlock, runs_per_token);
   const int tokens = entry.sequence.k_len - entry.old_length;
   if (block > 0 && block * tokens_per_block >= tokens) return;
@@ -86,9 +93,11 @@ __global__ void __launch_bounds__(kThreads)
        first += append.blocks_per_sequence * tokens_per_block) {
     const int runs = min(tokens_per_block, tokens - first) * runs_per_token;
     for (int at = threadIdx.x; at < runs; at += kThreads) {
-      const int row = at / runs_per_row, column = at % runs_per_row * Run::kLength;
-      const int head = row % schedule.kv_heads, token = first + row / schedule.kv_heads / 2;
-      const Transfer& array = append.arrays[row / schedule.kv_heads % 2];
+      const int token = first + at / runs_per_token, in_token = at % runs_per_token;
+      const Transfer& array = append.arrays[in_token < key_runs ? 0 : 1];
+      const int in_array = in_token < key_runs ? in_token : in_token - key_runs;
+      const int head = in_array / array.runs_per_row();
+      const int column = in_array % array.runs_per_row() * Run::kLength;
       Run run = array.from.read_run({batch, entry.sequence.q_begin + token, head, column});
       const float scale = array.scale[head];
       for (float& value : run.values) value /= scale;
@@ -111,8 +120,8 @@ const int* check_and_append(const CacheProblem& problem, const DecodeParams& par
   if (problem.new_k && problem.new_v) {
     append.arrays[0].from = Strided::of(*problem.new_k);
     append.arrays[1].from = Strided::of(*problem.new_v);
-    const auto& shape = problem.new_k->shape;
-    const std::int64_t runs = 2 * shape[1] * shape[2] * shape[3] / Run::kLength;
+    const std::int64_t runs = problem.new_k->shape[1] * (append.arrays[0].runs_per_token() +
+                                                         append.arrays[1].runs_per_token());
     append.blocks_per_sequence = static_cast<int>(
         std::clamp<std::int64_t>(ceil_div(runs, kRunsPerBlock), 1, kMaxBlocksPerSequence));
   }

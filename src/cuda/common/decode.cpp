@@ -39,11 +39,19 @@ PartialResults allocate_partials(const AttentionProblem& problem, const DecodeSc
   return {memory, memory + outs, rows, width, reinterpret_cast<UnitParts*>(memory + outs + lses)};
 }
 
+TensorView input_for(const DecodePlanning& planning, const TensorView& input, Queue& queue) {
+  return planning.any_layout ? input : readable(input, queue);
+}
+
+TensorView output_for(const DecodePlanning& planning, const TensorView& out, Queue& queue) {
+  return planning.any_layout && out.strides[3] == 1 ? out : writable(out, queue);
+}
+
 /// Everything but the cache.
-DecodeParams params_of(const AttentionProblem& problem, const DecodeSchedule& schedule,
-                       const ForwardArrays& arrays, Queue& queue) {
+DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& problem,
+                       const DecodeSchedule& schedule, const ForwardArrays& arrays, Queue& queue) {
   DecodeParams params;
-  params.q = Rows::of(readable(problem.q, queue));
+  params.q = Rows::of(input_for(planning, problem.q, queue));
   params.out = Rows::of(arrays.out);
   params.lse = Rows::of(arrays.lse);
   params.sinks = HeadValues::of(problem.sinks);
@@ -66,12 +74,13 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
 
 void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue) {
-  const TensorView out = writable(arrays.out, queue);
+  const TensorView out = output_for(planning, arrays.out, queue);
   DecodeSchedule schedule =
       schedule_of(problem, prepare_sequences(problem, {}, queue), planning.blocks);
   schedule.cache.page_size = problem.k_len();
-  DecodeParams params = params_of(problem, schedule, {out, arrays.lse}, queue);
-  launch(planning, problem, params, readable(problem.k, queue), readable(problem.v, queue), queue);
+  DecodeParams params = params_of(planning, problem, schedule, {out, arrays.lse}, queue);
+  launch(planning, problem, params, input_for(planning, problem.k, queue),
+         input_for(planning, problem.v, queue), queue);
   deliver(arrays.out, out, queue);
 }
 
@@ -79,7 +88,7 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
                  const ForwardArrays& arrays, Queue& queue) {
   const AttentionProblem& attention = problem.attention;
   const KvCache& cache = problem.cache;
-  const TensorView out = writable(arrays.out, queue);
+  const TensorView out = output_for(planning, arrays.out, queue);
 
   // cu_seqlens_q is checked against the queries alone.
   AttentionProblem of_queries = attention;
@@ -100,10 +109,11 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
                      int{DecodeSchedule::kMaxFixedParts});
     }
     // All memory is in hand before the cache changes.
-    DecodeParams params = params_of(attention, schedule, {out, arrays.lse}, queue);
+    DecodeParams params = params_of(planning, attention, schedule, {out, arrays.lse}, queue);
     params.k_scale = HeadScale::of(cache.k_scale);
     params.v_scale = HeadScale::of(cache.v_scale);
-    const TensorView k = writable(cache.k, queue), v = writable(cache.v, queue);
+    const TensorView k = planning.any_layout ? cache.k : writable(cache.k, queue);
+    const TensorView v = planning.any_layout ? cache.v : writable(cache.v, queue);
 
     // When all rows of a sequence see the same keys, a missing page makes them NaN by itself.
     const bool rows_differ = attention.q_len() > 1 || !attention.mask.empty();

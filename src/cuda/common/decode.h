@@ -66,6 +66,8 @@ struct DecodePlanning {
   int blocks;  ///< how many the GPU holds at once
   /// `k` is the array that `params.k` addresses. It, q, v and out have aligned rows.
   std::function<void(const DecodeParams& params, const TensorView& k)> launch;
+  /// The kernel reads the caller's q, k and v as they are, and out's rows need only be contiguous.
+  bool any_layout = false;
 };
 
 /// Schedules, checks and appends, launches the kernel and merges its partial results.

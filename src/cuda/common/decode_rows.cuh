@@ -43,11 +43,11 @@ class DecodeRows {
     return result;
   }
 
-  template <int kKeys>
+  template <bool kExact = false, int kKeys>
   ATTNKIT_DEVICE void to_logits(Accumulator<kKeys>& scores, const Scaling& scaling,
                                 int first_key) const {
     Accumulator<kKeys> unused_slopes;
-    scale_and_cap(scores, unused_slopes, scaling.scale, params_.modifiers.softcap);
+    scale_and_cap<kExact>(scores, unused_slopes, scaling.scale, params_.modifiers.softcap);
     if (params_.modifiers.alibi_slopes.data == nullptr) return;
     const auto lead = [&](int half) {
       return static_cast<float>(sequence().position(queries_[half].token) - first_key -

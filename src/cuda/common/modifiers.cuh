@@ -34,14 +34,15 @@ ATTNKIT_DEVICE void add_bias(Accumulator<kColumns>& scores, const ScoreTile<kRow
   });
 }
 
-/// `cap_slopes` gets the softcap's derivative; a `softcap` of 0 is none.
-template <int kColumns>
+/// `cap_slopes` gets the softcap's derivative; a `softcap` of 0 is none. The hardware's tanh is
+/// good enough for 16-bit results only, and others ask for `kExact`.
+template <bool kExact = false, int kColumns>
 ATTNKIT_DEVICE void scale_and_cap(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
                                   float scale, float softcap) {
   if (softcap != 0.0F) {
-    const float to_unit = __fdividef(scale, softcap);
+    const float to_unit = kExact ? scale / softcap : __fdividef(scale, softcap);
     scores.for_each([&](float& score, int half, int column) {
-      const float capped = fast_tanh(score * to_unit);
+      const float capped = kExact ? tanhf(score * to_unit) : fast_tanh(score * to_unit);
       cap_slopes.at(half, column) = 1.0F - capped * capped;
       score = softcap * capped;
     });
@@ -64,7 +65,8 @@ ATTNKIT_DEVICE void subtract_distances(Accumulator<kColumns>& scores, PerRow slo
 template <class Element, int kColumns, Axis kRows>
 ATTNKIT_DEVICE void modify(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
                            const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers) {
-  scale_and_cap(scores, cap_slopes, modifiers.scale, modifiers.softcap);
+  scale_and_cap<std::is_same_v<Element, float>>(scores, cap_slopes, modifiers.scale,
+                                                modifiers.softcap);
 
   if (modifiers.alibi_slopes.data != nullptr) {
     const float slope = modifiers.alibi_slopes.value(tile.sequence.index, tile.head);
@@ -74,7 +76,7 @@ ATTNKIT_DEVICE void modify(Accumulator<kColumns>& scores, Accumulator<kColumns>&
   }
 
   if (const ScoreArray& bias = modifiers.bias; bias.data != nullptr) {
-    if (bias.dtype == DType::kFloat32) {
+    if (std::is_same_v<Element, float> || bias.dtype == DType::kFloat32) {
       add_bias<float>(scores, tile, bias);
     } else {
       add_bias<Element>(scores, tile, bias);

@@ -39,6 +39,18 @@ class PlanWalk {
     }
   }
 
+  /// The same walk a step at a time. `end` is a multiple of the tile size.
+  ATTNKIT_DEVICE PassingTile last_before(int end) const {
+    const int end_cell = min(end / kKeysPerCell, cells_);
+    for (int base = (end_cell - 1) / 32 * 32; base >= 0; base -= 32) {
+      const Coverage tiles = tiles_from(base, end_cell);
+      if (tiles.any == 0) continue;
+      const int bit = highest_bit(tiles.any);
+      return {(base + bit) * kKeysPerCell, (tiles.all >> bit & 1) == 0};
+    }
+    return {};
+  }
+
   /// How many earlier kept tiles also meet the passing tile that starts at `passing`.
   ATTNKIT_DEVICE int turn(int passing) const {
     return PlanWalk<other(kKept), kPassingRows, kKeptRows>(plan_, sequence_, head_, passing)
@@ -70,7 +82,9 @@ class PlanWalk {
     const Coverage upper = row_[first_cell / 32], lower = row_[first_cell / 32 + second_row_];
     Coverage cells{(upper.any | lower.any) & low_bits(end_cell - first_cell),
                    upper.all & lower.all};
-    if (kKept == Axis::kKeys && second_row_ == 0) cells.all = 0;  // half the keys do not exist
+    if (kKept == Axis::kKeys && kKeptRows > kKeysPerCell && second_row_ == 0) {
+      cells.all = 0;  // half the keys do not exist
+    }
     if constexpr (kPassingRows == kKeysPerCell) return cells;
     return {(cells.any | cells.any >> 1) & 0x55555555, cells.all & cells.all >> 1};
   }

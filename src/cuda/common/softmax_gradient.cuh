@@ -48,7 +48,10 @@ ATTNKIT_DEVICE void to_score_gradients(Accumulator<kColumns>& d_weights,
 
 /// Both of the above under score modifiers. It goes a few columns at a time, as there are no
 /// registers for a whole tile of softcap derivatives. The weights come out after dropout.
-template <class Element, bool kBiasGradient, int kColumns, Axis kRows, class Statistics>
+/// `kAtMostOne` is for scores that may round otherwise than the forward's did, which at huge sizes
+/// would overflow the weights.
+template <class Element, bool kBiasGradient, bool kAtMostOne = false, int kColumns, Axis kRows,
+          class Statistics>
 ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& scores,
                                                       Accumulator<kColumns>& d_weights,
                                                       const ScoreTile<kRows>& tile,
@@ -66,7 +69,8 @@ ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& sco
     modify<Element>(weights, cap_slopes, part, modifiers);
     visible.apply(weights, first);
     weights.for_each([&](float& weight, int half, int column) {
-      weight = fast_exp2((weight - statistics.lse(half, first + column)) * kLog2E);
+      const float exponent = (weight - statistics.lse(half, first + column)) * kLog2E;
+      weight = fast_exp2(kAtMostOne && exponent > 0.0F ? 0.0F : exponent);
     });
     Accumulator<kWidth> undropped = weights;
     for_each_dropout_factor<kWidth>(part, modifiers, [&](int half, int column, float factor) {

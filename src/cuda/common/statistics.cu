@@ -2,32 +2,57 @@
 
 #include "cuda/common/modifiers.h"
 #include "cuda/common/rows.h"
-#include "cuda/common/warp.cuh"
+#include "cuda/common/strided.cuh"
 
 namespace attnkit::gpu {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLanesPerQuery = 8;
-constexpr int kElementsPerLoad = 8;
 
 struct StatisticsParams {
   StatisticsTable table;
   SequenceTable sequences;
-  Rows out, d_out, lse, d_lse;
+  Rows lse, d_lse;
   int heads, dim;
   bool natural_lse;
   Clearing clearing;
 };
 
+/// An output and its gradient, in whole runs of 16-bit elements.
 template <class Element>
-ATTNKIT_DEVICE float dot(const uint4& a, const uint4& b) {
-  const auto product = [](std::uint32_t x, std::uint32_t y) {
-    const float2 p = unpack<Element>(x), q = unpack<Element>(y);
-    return p.x * q.x + p.y * q.y;
-  };
-  return product(a.x, b.x) + product(a.y, b.y) + product(a.z, b.z) + product(a.w, b.w);
-}
+struct AlignedOutputs {
+  Rows out, d_out;
+
+  /// The dot product of the two runs that start at `column`.
+  ATTNKIT_DEVICE float dot(const Sequence& sequence, int row, int head, int column) const {
+    const auto load = [&](const Rows& array) {
+      const auto* run = array.at<Element>(sequence, Axis::kQueries, row, head);
+      return __ldg(reinterpret_cast<const uint4*>(run + column));
+    };
+    const auto product = [](std::uint32_t x, std::uint32_t y) {
+      const float2 p = unpack<Element>(x), q = unpack<Element>(y);
+      return p.x * q.x + p.y * q.y;
+    };
+    const uint4 a = load(out), b = load(d_out);
+    return product(a.x, b.x) + product(a.y, b.y) + product(a.z, b.z) + product(a.w, b.w);
+  }
+};
+
+/// The same in any layout and dtype.
+struct StridedOutputs {
+  Strided out, d_out;
+
+  ATTNKIT_DEVICE float dot(const Sequence& sequence, int row, int head, int column) const {
+    const Strided::Index first{out.shape[0] == 1 ? 0 : sequence.index, sequence.q_begin + row, head,
+                               column};
+    const Run a = out.read_run(first), b = d_out.read_run(first);
+    float sum = 0.0F;
+#pragma unroll
+    for (int i = 0; i < Run::kLength; ++i) sum += a.values[i] * b.values[i];
+    return sum;
+  }
+};
 
 /// Rounds a huge lse upwards: its rounding error must shrink the weights, never overflow them.
 ATTNKIT_DEVICE float to_base_two(float lse) {
@@ -35,9 +60,10 @@ ATTNKIT_DEVICE float to_base_two(float lse) {
   return fabsf(scaled) < 0x1p24F ? scaled : scaled + fabsf(scaled) * 0x1p-21F;
 }
 
-template <class Element>
+template <class Outputs>
 __global__ void __launch_bounds__(kThreads)
-    statistics_kernel(const __grid_constant__ StatisticsParams params) {
+    statistics_kernel(const __grid_constant__ StatisticsParams params,
+                      const __grid_constant__ Outputs outputs) {
   const TileSlots& slots = params.table.slots;
   const int head = blockIdx.x % params.heads, slot = blockIdx.x / params.heads;
   const std::int64_t index = head * slots.count + slot;
@@ -52,15 +78,12 @@ __global__ void __launch_bounds__(kThreads)
     const int row = tile.first + at;
     float lse = -kInfinity, delta = 0.0F;
     if (row < sequence.q_len) {
-      const auto* out = params.out.at<Element>(sequence, Axis::kQueries, row, head);
-      const auto* d_out = params.d_out.at<Element>(sequence, Axis::kQueries, row, head);
       const auto* d_lse = params.d_lse.at<float>(sequence, Axis::kQueries, row, head);
       lse = __ldg(params.lse.at<float>(sequence, Axis::kQueries, row, head));
       if (d_lse != nullptr && lane == 0) delta = -__ldg(d_lse);
 #pragma unroll 2
-      for (int load = lane; load * kElementsPerLoad < params.dim; load += kLanesPerQuery) {
-        delta += dot<Element>(__ldg(reinterpret_cast<const uint4*>(out) + load),
-                              __ldg(reinterpret_cast<const uint4*>(d_out) + load));
+      for (int run = lane; run * Run::kLength < params.dim; run += kLanesPerQuery) {
+        delta += outputs.dot(sequence, row, head, run * Run::kLength);
       }
     }
     delta = sum_over<kLanesPerQuery>(delta);
@@ -74,6 +97,7 @@ __global__ void __launch_bounds__(kThreads)
   const Clearing& clearing = params.clearing;
   auto* zeros = reinterpret_cast<float4*>(clearing.per_tile + index * clearing.floats_per_tile);
   for (int at = threadIdx.x; at < clearing.floats_per_tile / 4; at += kThreads) zeros[at] = {};
+  if (clearing.counters == nullptr) return;
   if (threadIdx.x == 0) clearing.counters[index] = 0;
   if (blockIdx.x == 0 && threadIdx.x < Clearing::kSpareCounters) {
     clearing.counters[gridDim.x + threadIdx.x] = 0;
@@ -87,11 +111,11 @@ __global__ void __launch_bounds__(kSinkThreads)
                          HeadValues d_sinks) {
   const int head = blockIdx.x, tile_rows = table.slots.tile_rows;
   const std::int64_t rows = std::int64_t{table.slots.count} * tile_rows;
-  const float sink = sinks[head] * kLog2E;
+  const float sink = sinks[head];
   float sum = 0.0F;
   for (std::int64_t row = threadIdx.x; row < rows; row += kSinkThreads) {
     const float* lse = table.values + 2 * (head * rows + row) - row % tile_rows;
-    sum -= exp2f(sink - *lse * (natural_lse ? kLog2E : 1.0F)) * lse[tile_rows];
+    sum -= (natural_lse ? expf(sink - *lse) : exp2f(sink * kLog2E - *lse)) * lse[tile_rows];
   }
 
   __shared__ float warp_sums[kWarpSize];
@@ -109,17 +133,24 @@ void compute_statistics(const StatisticsTable& table, const SequenceTable& seque
                         Queue& queue) {
   const StatisticsParams params{.table = table,
                                 .sequences = sequences,
-                                .out = Rows::of(arrays.out),
-                                .d_out = Rows::of(arrays.d_out),
                                 .lse = Rows::of(arrays.lse),
                                 .d_lse = Rows::of(arrays.d_lse),
                                 .heads = static_cast<int>(arrays.out.shape[2]),
                                 .dim = static_cast<int>(arrays.out.shape[3]),
                                 .natural_lse = natural_lse,
                                 .clearing = clearing};
-  queue.launch(arrays.out.dtype == DType::kFloat16 ? statistics_kernel<__half>
-                                                   : statistics_kernel<__nv_bfloat16>,
-               {std::int64_t{table.slots.count} * params.heads, kThreads}, params);
+  const auto launch = [&]<class Outputs>(const Outputs& outputs) {
+    queue.launch(statistics_kernel<Outputs>,
+                 {std::int64_t{table.slots.count} * params.heads, kThreads}, params, outputs);
+  };
+  const Strided out = Strided::of(arrays.out), d_out = Strided::of(arrays.d_out);
+  if (!out.whole_runs || !d_out.whole_runs || out.dtype == DType::kFloat32) {
+    launch(StridedOutputs{out, d_out});
+  } else if (out.dtype == DType::kFloat16) {
+    launch(AlignedOutputs<__half>{Rows::of(arrays.out), Rows::of(arrays.d_out)});
+  } else {
+    launch(AlignedOutputs<__nv_bfloat16>{Rows::of(arrays.out), Rows::of(arrays.d_out)});
+  }
 }
 
 void compute_sink_gradients(const StatisticsTable& table, bool natural_lse, const TensorView& sinks,

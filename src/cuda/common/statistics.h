@@ -35,12 +35,12 @@ struct StatisticsTable {
 struct Clearing {
   float* per_tile = nullptr;  ///< `floats_per_tile` for each (head, slot)
   int floats_per_tile = 0;
-  int* counters = nullptr;  ///< one for each (head, slot), then `kSpareCounters`
+  int* counters = nullptr;  ///< if any, one for each (head, slot), then `kSpareCounters`
 
   static constexpr int kSpareCounters = 4;
 };
 
-/// `arrays.out` and `arrays.d_out` have aligned rows.
+/// Fastest when `arrays.out` and `arrays.d_out` have 16-bit elements and aligned rows.
 void compute_statistics(const StatisticsTable& table, const SequenceTable& sequences,
                         const BackwardArrays& arrays, bool natural_lse, const Clearing& clearing,
                         Queue& queue);

@@ -77,6 +77,13 @@ struct TileSlots {
   }
 };
 
+struct PassingTile {
+  int first = -1;
+  bool partial = false;
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool exists() const { return first >= 0; }
+};
+
 /// The passing tiles that a kept tile meets under a band.
 template <Axis kKept, int kKeptRows, int kPassingRows>
 class BandWalk {
@@ -103,6 +110,13 @@ class BandWalk {
     for (int tile = tiles_.end - 1; tile >= tiles_.begin; --tile) {
       visit(tile * kPassingRows, !full_.contains(tile));
     }
+  }
+
+  /// The same walk a step at a time. `end` is a multiple of the tile size.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE PassingTile last_before(int end) const {
+    const int tile = min_of(end / kPassingRows, tiles_.end) - 1;
+    if (tile < tiles_.begin) return {};
+    return {tile * kPassingRows, !full_.contains(tile)};
   }
 
   /// How many earlier kept tiles also meet the passing tile that starts at `passing`.

@@ -1,0 +1,31 @@
+#include "cuda/common/gradients.h"
+
+#include "cuda/common/arrays.h"
+
+namespace attnkit::gpu {
+
+void clear_gradients(const BackwardArrays& arrays, Queue& queue) {
+  for (const OptionalTensor& gradient :
+       {{arrays.dq}, {arrays.dk}, {arrays.dv}, arrays.d_bias, arrays.d_sinks}) {
+    if (gradient) fill(*gradient, 0.0F, queue);
+  }
+}
+
+TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
+                            Queue& queue) {
+  TensorView sums = d_bias;
+  if (problem.deterministic) {
+    const auto extent = [&](int axis, int length) {
+      return d_bias.shape[axis] == 1 ? length : d_bias.shape[axis];
+    };
+    sums.shape = {problem.sequences(), problem.heads(), extent(2, problem.q_len()),
+                  extent(3, problem.k_len())};
+  }
+  if (sums.dtype != DType::kFloat32 || sums.shape != d_bias.shape) {
+    sums = queue.scratch_like(sums, DType::kFloat32);
+  }
+  fill(sums, 0.0F, queue);
+  return sums;
+}
+
+}  // namespace attnkit::gpu

@@ -1,0 +1,17 @@
+// What every backward does to its results before its kernels run.
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/common/queue.h"
+
+namespace attnkit::gpu {
+
+/// The whole backward of a call with no queries.
+void clear_gradients(const BackwardArrays& arrays, Queue& queue);
+
+/// The fp32 array that a kernel adds the bias's gradient to. Additions to one element come in any
+/// order, so a deterministic call gives each score an element of its own.
+TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
+                            Queue& queue);
+
+}  // namespace attnkit::gpu

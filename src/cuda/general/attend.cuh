@@ -1,0 +1,36 @@
+// The main loop of every forward kernel. A block keeps 64 queries while keys and values pass by.
+#pragma once
+
+#include "cuda/common/rows.h"
+#include "cuda/common/schedule.h"
+#include "cuda/common/softmax.cuh"
+#include "cuda/general/stream.cuh"
+
+namespace attnkit::gpu::general {
+
+/// Returns the columns in `slab` of the output, not yet normalised. `weigh(scores, step)` turns
+/// products into weights and returns the factor by which earlier weights shrink.
+template <class Element, int kProducts = 1, class Route, class Weigh>
+ATTNKIT_DEVICE auto attend(const Operands& operands, Route& route, Range slab, Weigh weigh) {
+  ChunkStream<Element, Route> stream(operands, route, slab);
+  Accumulator<kForwardSlab<Element>> out{};
+  for (auto step = route.start(); step.exists(); step = route.after(step)) {
+    Scores scores{};
+#pragma unroll 1
+    for (int product = 0; product < kProducts; ++product) stream.add_product(scores, product);
+    const PerRow rescale = weigh(scores, step);
+    stream.accumulate(out, scores, rescale);
+  }
+  return out;
+}
+
+ATTNKIT_DEVICE void store_lse(PerRow lse, const Rows& array, const Work& work) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = work.first + warp_row() + thread_row() + 8 * half;
+    float* target = array.at<float>(work.sequence, Axis::kQueries, row, work.head);
+    if (thread_column() == 0 && target != nullptr) *target = lse.of[half];
+  }
+}
+
+}  // namespace attnkit::gpu::general

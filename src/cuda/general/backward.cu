@@ -1,0 +1,109 @@
+// The backward pass. A block keeps a tile of one axis while the other axis passes by, and forms
+// S = q · kᵀ and dP = d_out · vᵀ with the kept axis as rows. Each gradient has its own launches:
+//   dq += dS · k   with queries kept;   dk += dS · q   and   dv += P · d_out   with keys kept.
+// One thread makes each element of them, in a fixed order.
+#include "cuda/common/gradients.h"
+#include "cuda/common/packing.h"
+#include "cuda/common/softmax_gradient.cuh"
+#include "cuda/general/attention.h"
+#include "cuda/general/route.cuh"
+#include "cuda/general/stream.cuh"
+
+namespace attnkit::gpu::general {
+namespace {
+
+struct BackwardParams {
+  Operands operands;  ///< with no second product, the gradient is dv
+  Matrix gradient;
+  KeptTiles tiles;
+  StatisticsTable statistics;
+  Workload workload;
+};
+
+template <Axis kKept>
+ATTNKIT_DEVICE auto statistics_of(const StatisticsTable& table, const ScoreTile<kKept>& tile) {
+  const int first_query = kKept == Axis::kQueries ? tile.first_row : tile.first_column;
+  const auto& all = table.tile<kTileRows>(table.index_of(tile.sequence, tile.head, first_query));
+  if constexpr (kKept == Axis::kQueries) {
+    const int row = warp_row() + thread_row();
+    return StatisticsByRow{{all.lse[row], all.lse[row + 8]}, {all.delta[row], all.delta[row + 8]}};
+  } else {
+    return StatisticsByColumn<kTileRows>{all};
+  }
+}
+
+template <class Element, Axis kKept>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    backward_kernel(const __grid_constant__ BackwardParams params, Range slab) {
+  const ScoreModifiers& modifiers = params.workload.modifiers;
+  const bool makes_dv = kKept == Axis::kKeys && params.operands.kept[1].columns == 0;
+  const Work work = params.tiles.work(params.workload.sequences, blockIdx.x);
+  if (work.first >= length_of(work.sequence, kKept)) return;
+
+  TileRoute<kKept> route(params.workload, work);
+  ChunkStream<Element, TileRoute<kKept>> stream(params.operands, route, slab);
+  Accumulator<kBackwardSlab<Element>> sums{};
+  for (auto step = route.start(); step.exists(); step = route.after(step)) {
+    Scores weights{}, gradients{};
+    stream.add_product(weights, 0);
+    stream.add_product(gradients, 1);
+    const ScoreTile<kKept> tile = route.tile_of(step);
+    to_modified_weights_and_gradients<Element, kKept == Axis::kQueries, /*kAtMostOne=*/true>(
+        weights, gradients, tile, route.visibility_of(step), modifiers,
+        statistics_of(params.statistics, tile));
+    if (makes_dv) gradients = weights;
+    stream.accumulate(sums, gradients);
+  }
+
+  if (!makes_dv) sums *= PerRow{modifiers.scale, modifiers.scale};
+  Workspace<Element>::of_block().store(sums, params.gradient,
+                                       params.gradient.row(route.kept_place()), slab);
+}
+
+template <Axis kKept>
+void make_gradient(const TensorView& gradient, const Operands& operands,
+                   const AttentionProblem& problem, BackwardParams& params, Queue& queue) {
+  params.operands = operands;
+  params.gradient = Matrix::of(gradient);
+  params.tiles = KeptTiles::of(problem, kKept);
+  with_element(gradient.dtype, [&]<class Element>(Element) {
+    for (int first = 0; first < params.gradient.columns; first += kBackwardSlab<Element>) {
+      queue.launch(backward_kernel<Element, kKept>, grid_of(params.tiles.count()), params,
+                   slab_at<kBackwardSlab<Element>>(first, params.gradient));
+      params.workload.modifiers.d_bias = {};  // the first launch has made it
+    }
+  });
+}
+
+}  // namespace
+
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
+  if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
+  const SequenceTable sequences = prepare_sequences(
+      problem, {{arrays.dq}, {arrays.dk, Axis::kKeys}, {arrays.dv, Axis::kKeys}}, queue);
+
+  BackwardParams params{};
+  params.workload = make_workload(problem, sequences, queue);
+  OptionalTensor d_bias;
+  if (arrays.d_bias) d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
+  params.workload.modifiers.d_bias = ScoreArray::of(d_bias);
+
+  const KeptTiles query_tiles = KeptTiles::of(problem, Axis::kQueries);
+  params.statistics = {queue.scratch<float>(query_tiles.count() * 2 * kTileRows),
+                       query_tiles.slots};
+  compute_statistics(params.statistics, sequences, arrays, /*natural_lse=*/true, {}, queue);
+
+  const Matrix q = Matrix::of(problem.q), k = Matrix::of(problem.k), v = Matrix::of(problem.v);
+  const Matrix d_out = Matrix::of(arrays.d_out);
+  make_gradient<Axis::kQueries>(arrays.dq, {{q, d_out}, {k, v, k}}, problem, params, queue);
+  make_gradient<Axis::kKeys>(arrays.dk, {{k, v}, {q, d_out, q}}, problem, params, queue);
+  make_gradient<Axis::kKeys>(arrays.dv, {{k}, {q, {}, d_out}}, problem, params, queue);
+
+  if (arrays.d_bias && d_bias) deliver(*arrays.d_bias, *d_bias, queue);
+  if (arrays.d_sinks && problem.sinks) {
+    compute_sink_gradients(params.statistics, /*natural_lse=*/true, *problem.sinks, *arrays.d_sinks,
+                           queue);
+  }
+}
+
+}  // namespace attnkit::gpu::general

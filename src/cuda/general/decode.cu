@@ -1,0 +1,162 @@
+// Attention for few queries. The query heads of a group are rows of one tile, so they share each
+// read of the cache, and the keys are split over all blocks.
+#include "cuda/common/decode_rows.cuh"
+#include "cuda/common/decode_share.cuh"
+#include "cuda/general/attend.cuh"
+#include "cuda/general/attention.h"
+
+namespace attnkit::gpu::general {
+namespace {
+
+static_assert(kUnitRows == kTileRows && kDecodeKeys == kTileRows);
+
+struct DecodeArrays {
+  Operands operands;  ///< the batch axis of k and v counts pages
+  Matrix out, partial_out;
+};
+
+/// Keys that no row of the unit sees are not read, as their slots and table entries may hold
+/// anything.
+template <class Element>
+class CacheRoute {
+ public:
+  static constexpr bool kConverts = !std::is_same_v<Element, float>;
+
+  using Step = PassingTile;
+
+  ATTNKIT_DEVICE CacheRoute(const DecodeParams& params, const Segment& segment)
+      : params_(params), segment_(segment) {
+    const auto [token, head] = params.query_of(unit(), lane_row());
+    query_ = Place::of(unit().sequence, Axis::kQueries, token, head);
+  }
+
+  ATTNKIT_DEVICE Step start() const { return step_at(segment_.tiles.begin); }
+  ATTNKIT_DEVICE Step after(Step step) const { return step_at(step.first / kTileRows + 1); }
+  ATTNKIT_DEVICE Place kept_place(int = 0) const { return query_; }
+
+  ATTNKIT_DEVICE Place passing_place(Step step) {
+    const int key = step.first + lane_row();
+    if (!is_seen(key)) return {};
+    const CacheIndex& cache = params_.schedule.cache;
+    const int page = cache.page(unit().sequence.index, key / cache.page_size);
+    missed_a_page_ |= page < 0;
+    return {page, key % cache.page_size, unit().kv_head};
+  }
+
+  /// The whole block asks.
+  ATTNKIT_DEVICE bool missed_a_page() const { return __syncthreads_or(missed_a_page_); }
+
+ private:
+  ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
+
+  ATTNKIT_DEVICE Step step_at(int tile) const {
+    return tile < segment_.tiles.end ? Step{tile * kTileRows} : Step{};
+  }
+
+  /// A warp's keys lie in one word of the mask.
+  ATTNKIT_DEVICE bool is_seen(int key) const {
+    if (params_.mask.step_count == 0) return segment_.keys.contains(key);
+    std::uint32_t seen = 0;
+#pragma unroll 1
+    for (int row = lane_index(); row < min(params_.rows_from(unit()), kUnitRows);
+         row += kWarpSize) {
+      const auto [token, head] = params_.query_of(unit(), row);
+      seen |= params_.mask.bits(unit().sequence, head, token, key / kKeysPerWord);
+    }
+    return __reduce_or_sync(kAllLanes, seen) >> key % kKeysPerWord & 1;
+  }
+
+  const DecodeParams& params_;
+  const Segment& segment_;
+  Place query_;
+  bool missed_a_page_ = false;
+};
+
+template <class Element>
+ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArrays& arrays,
+                                   const Segment& segment, Range slab) {
+  const DecodeRows rows(params, segment, warp_row());
+  const DecodeRows::Scaling scaling = rows.scaling();
+  CacheRoute<Element> route(params, segment);
+  OnlineSoftmax softmax(1.0F);
+  auto out = attend<Element>(arrays.operands, route, slab, [&](Scores& scores, auto step) {
+    rows.to_logits<std::is_same_v<Element, float>>(scores, scaling, step.first);
+    rows.hide(scores, step.first);
+    return softmax.absorb(scores);
+  });
+
+  const auto [normaliser, lse] = rows.conclude(softmax, route.missed_a_page());
+  out *= normaliser;
+  const bool whole = segment.parts.count == 1;
+  const int slot = segment.parts.slot(segment.part),
+            own_rows = params.rows_from(segment.parts.unit);
+  const Matrix& target = whole ? arrays.out : arrays.partial_out;
+  const Place place =
+      whole || lane_row() >= own_rows ? route.kept_place() : Place{slot, lane_row()};
+  Workspace<Element>::of_block().store(out, target, target.row(place), slab);
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = warp_row() + thread_row() + 8 * half;
+    float* address = whole ? rows.row_of<float>(params.lse, half)
+                           : params.partials.lse + std::int64_t{slot} * params.partials.rows + row;
+    if (row < own_rows && thread_column() == 0 && address != nullptr) *address = lse.of[half];
+  }
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    decode_kernel(const __grid_constant__ DecodeParams params,
+                  const __grid_constant__ DecodeArrays arrays) {
+  using Finder = ShareFinder<kThreads>;
+  __shared__ alignas(Finder) char memory[sizeof(Finder)];
+  const DecodeSchedule::Share& share = reinterpret_cast<Finder*>(memory)->find(params.schedule);
+  for_each_own_segment(params, share, threadIdx.x == 0, [&](const Segment& segment) {
+#pragma unroll 1
+    for (int first = 0; first < arrays.out.columns; first += kForwardSlab<Element>) {
+      decode_segment<Element>(params, arrays, segment,
+                              slab_at<kForwardSlab<Element>>(first, arrays.out));
+    }
+  });
+}
+
+Matrix contiguous_rows(const Rows& rows, DType dtype, int columns) {
+  const int size = size_of(dtype);
+  return {static_cast<char*>(rows.data),
+          rows.batch_stride * size,
+          rows.row_stride * size,
+          rows.head_stride * size,
+          size,
+          columns,
+          dtype};
+}
+
+DecodePlanning planning_of(const AttentionProblem& problem, const TensorView& k,
+                           const TensorView& v, Queue& queue) {
+  const auto launch = [&](const DecodeParams& params, const TensorView&) {
+    const PartialResults& partials = params.partials;
+    const Rows partial_rows{partials.out, std::int64_t{partials.rows} * partials.width,
+                            partials.width};
+    const DecodeArrays arrays{{{Matrix::of(problem.q)}, {Matrix::of(k), {}, Matrix::of(v)}},
+                              contiguous_rows(params.out, problem.q.dtype, problem.v_dim()),
+                              contiguous_rows(partial_rows, DType::kFloat32, problem.v_dim())};
+    with_element(problem.q.dtype, [&]<class Element>(Element) {
+      queue.launch(decode_kernel<Element>, grid_of(params.schedule.blocks()), params, arrays);
+    });
+  };
+  return {queue.info().multiprocessors * kBlocksPerMultiprocessor, launch, /*any_layout=*/true};
+}
+
+}  // namespace
+
+void decode(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue) {
+  decode_with(planning_of(problem.attention, problem.cache.k, problem.cache.v, queue), problem,
+              arrays, queue);
+}
+
+void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
+                         Queue& queue) {
+  decode_with(planning_of(problem, problem.k, problem.v, queue), problem, arrays, queue);
+}
+
+}  // namespace attnkit::gpu::general

@@ -1,0 +1,115 @@
+// The two products of attention, for one warp's 16 rows and one chunk.
+#pragma once
+
+#include "cuda/general/chunk.cuh"
+
+namespace attnkit::gpu::general {
+
+using Scores = Accumulator<kTileRows>;
+
+/// Floats as sums of two TF32 values, which together keep 22 bits or more.
+template <int kCount>
+struct Split {
+  std::uint32_t high[kCount], low[kCount];
+
+  ATTNKIT_DEVICE explicit Split(const std::uint32_t* floats) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      high[i] = (floats[i] + 0x1000) & 0xFFFFE000;  // a NaN that this loses survives in `low`
+      low[i] = __float_as_uint(__uint_as_float(floats[i]) - __uint_as_float(high[i]));
+    }
+  }
+};
+
+/// `mma` at the full precision of `Element`.
+template <class Element>
+ATTNKIT_DEVICE void multiply_add(float* sums, const std::uint32_t* a, const std::uint32_t* b) {
+  if constexpr (std::is_same_v<Element, float>) {
+    // The tensor cores round sums towards zero, so a long sum is kept away from them.
+    const Split<4> left(a);
+    const Split<2> right(b);
+    float terms[4] = {};
+    mma<float>(terms, left.low, right.high);
+    mma<float>(terms, left.high, right.low);
+    mma<float>(terms, left.high, right.high);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += terms[i];
+  } else {
+    mma<Element>(sums, a, b);
+  }
+}
+
+/// scores += kept · passingᵀ
+template <class Element>
+ATTNKIT_DEVICE void add_scores(Scores& scores, Chunk<Element>& kept, Chunk<Element>& passing) {
+  const int lane = lane_index();
+  // Unrolled, the split operands of fp32 would outgrow the registers.
+#pragma unroll(sizeof(Element) == 2 ? 4 : 1)
+  for (int piece = 0; piece < Chunk<Element>::kPieces; piece += 2) {
+    std::uint32_t a[4];
+    load_blocks(a, kept.piece(lane_row(), piece + lane / 16));
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += 16) {
+      std::uint32_t b[4];
+      load_blocks(b, passing.piece(row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
+      multiply_add<Element>(&scores.at(0, row), a, b);
+      multiply_add<Element>(&scores.at(0, row + 8), a, b + 2);
+    }
+  }
+}
+
+/// A tile of weights as the left side of a product.
+template <class Element>
+class Weights {
+ public:
+  ATTNKIT_DEVICE explicit Weights(const Scores& weights) : weights_(narrow<Element>(weights)) {}
+
+  ATTNKIT_DEVICE auto operator*(Chunk<Element>& values) const {
+    const int lane = lane_index();
+    Accumulator<Chunk<Element>::kColumns> sums{};
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += 16) {
+#pragma unroll
+      for (int piece = 0; piece < Chunk<Element>::kPieces; piece += 2) {
+        std::uint32_t b[4];
+        load_blocks<true>(b, values.piece(row + lane % 16, piece + lane / 16));
+        multiply_add<Element>(&sums.at(0, 8 * piece), &weights_.pairs[row / 4], b);
+        multiply_add<Element>(&sums.at(0, 8 * piece + 8), &weights_.pairs[row / 4], b + 2);
+      }
+    }
+    return sums;
+  }
+
+ private:
+  RegisterOperand<Element, kTileRows> weights_;
+};
+
+template <>
+class Weights<float> {
+ public:
+  ATTNKIT_DEVICE explicit Weights(const Scores& weights) : weights_(weights) {}
+
+  /// A lane has the weights of neighbouring keys, where the instruction expects keys four apart.
+  /// The order of a sum's terms is free, so the lane reads the values of the keys that it has.
+  ATTNKIT_DEVICE auto operator*(Chunk<float>& values) const {
+    Accumulator<Chunk<float>::kColumns> sums{};
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += 8) {
+      const float* own = &weights_.values[row / 2];
+      const std::uint32_t a[4] = {__float_as_uint(own[0]), __float_as_uint(own[2]),
+                                  __float_as_uint(own[1]), __float_as_uint(own[3])};
+#pragma unroll
+      for (int column = 0; column < Chunk<float>::kColumns; column += 8) {
+        const std::uint32_t b[2] = {values.word(row + thread_column(), column + thread_row()),
+                                    values.word(row + thread_column() + 1, column + thread_row())};
+        multiply_add<float>(&sums.at(0, column), a, b);
+      }
+    }
+    return sums;
+  }
+
+ private:
+  Scores weights_;
+};
+
+}  // namespace attnkit::gpu::general

@@ -1,0 +1,93 @@
+// The tiles that pass by a kept tile of plain attention, under a band or a planned mask.
+#pragma once
+
+#include "cuda/common/plan_walk.cuh"
+#include "cuda/common/score_tile.cuh"
+#include "cuda/common/workload.h"
+#include "cuda/general/chunk.cuh"
+
+namespace attnkit::gpu::general {
+
+/// Numbers the kept tiles of a call. Under a causal mask, the longest of a sequence come first.
+struct KeptTiles {
+  TileSlots slots;
+  int heads = 0;
+
+  static KeptTiles of(const AttentionProblem& problem, Axis axis) {
+    const bool queries = axis == Axis::kQueries;
+    return {TileSlots::of(problem.sequences(), problem.packing.has_value(), axis,
+                          queries ? problem.q_len() : problem.k_len(), kTileRows),
+            queries ? problem.heads() : problem.kv_heads()};
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t count() const {
+    return std::int64_t{slots.count} * heads;
+  }
+
+  /// Its `first` is past the sequence's end for an unused number.
+  ATTNKIT_DEVICE Work work(const SequenceTable& sequences, std::int64_t number) const {
+    const auto rank = static_cast<int>(number % slots.count);
+    const auto [sequence, first] =
+        slots.find(sequences, slots.axis == Axis::kQueries ? slots.count - 1 - rank : rank);
+    return {sequence, static_cast<int>(number / slots.count), first};
+  }
+};
+
+/// Kept keys meet the queries of every head of their group, one head after another.
+template <Axis kKept>
+class TileRoute {
+ public:
+  static constexpr bool kConverts = false;
+
+  struct Step : PassingTile {
+    int head = 0;  ///< of the queries
+  };
+
+  ATTNKIT_DEVICE TileRoute(const Workload& workload, const Work& work)
+      : workload_(workload), work_(work) {}
+
+  ATTNKIT_DEVICE Step start() const { return last_before(kMaxLength, work_.head * heads()); }
+  ATTNKIT_DEVICE Step after(Step step) const { return last_before(step.first, step.head); }
+
+  ATTNKIT_DEVICE Place kept_place(int = 0) const {
+    return Place::of(work_.sequence, kKept, work_.first + lane_row(), work_.head);
+  }
+
+  ATTNKIT_DEVICE Place passing_place(Step step) const {
+    return Place::of(work_.sequence, other(kKept), step.first + lane_row(),
+                     kKept == Axis::kQueries ? work_.head / workload_.group : step.head);
+  }
+
+  ATTNKIT_DEVICE ScoreTile<kKept> tile_of(Step step) const {
+    return {work_.sequence, step.head, work_.first + warp_row(), step.first};
+  }
+
+  ATTNKIT_DEVICE Visibility<kTileRows> visibility_of(Step step) const {
+    const MaskPlan& mask = workload_.mask;
+    if (!step.partial) return Visibility<kTileRows>::everything();
+    return mask.exists() ? Visibility<kTileRows>::of(mask.program, tile_of(step))
+                         : Visibility<kTileRows>::of(mask.program.band, tile_of(step));
+  }
+
+ private:
+  ATTNKIT_DEVICE int heads() const { return kKept == Axis::kKeys ? workload_.group : 1; }
+
+  ATTNKIT_DEVICE Step last_before(int end, int head) const {
+    using Planned = PlanWalk<kKept, kTileRows, kTileRows>;
+    using Banded = BandWalk<kKept, kTileRows, kTileRows>;
+    const MaskPlan& mask = workload_.mask;
+    for (;; ++head, end = kMaxLength) {
+      const PassingTile tile =
+          mask.exists() ? Planned(mask, work_.sequence, head, work_.first).last_before(end)
+                        : Banded(mask.program.band, work_.sequence, work_.first).last_before(end);
+      if (tile.exists() || kKept == Axis::kQueries || head + 1 == (work_.head + 1) * heads()) {
+        return {tile, head};
+      }
+    }
+  }
+
+  const Workload& workload_;
+  const Work& work_;
+};
+
+}  // namespace attnkit::gpu::general
