@@ -207,7 +207,7 @@ class EagerCase:
 
     @property
     def name(self) -> str:
-        return f"eager {self.shape}"
+        return f"tiny {self.shape}"
 
     def measure(self, suite: str, settings: Settings) -> Iterator[Row]:
         if "fwd" not in settings.passes:

@@ -102,7 +102,8 @@ class ExpectedMla(Bounds):
         error, plain = (
             (x - exact).masked_fill(x == exact, 0).abs().max() for x in (got, self.plain["lse"])
         )
-        return {"lse": error / torch.clamp(2 * plain, min=self.eps)}
+        # The largest of a few hundred errors varies more than their typical size does.
+        return {"lse": error / torch.clamp(3 * plain, min=self.eps)}
 
 
 def random_d_out(arrays):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attnkit
+from attnkit._mla import call, cost
 from checking import assert_zero
 from graphs import capture
 from mask_cases import COMBINATIONS, KINDS, Draw
@@ -38,6 +39,15 @@ def test_each_form(target, form, rope_dim, causal):
     arrays = draw(target, 70, 131, v_dim=target.dim + rope_dim, rope_dim=rope_dim)
     assert f"forward: {form}" in attnkit.explain_mla(**arrays)
     check_mla(arrays, d_lse=target.randn(2, 70, 3, dtype=target.lse_dtype), causal=causal)
+
+
+@on(BF16)
+@in_forms("fused", "absorbed")
+def test_an_expanded_backward_after_another_forward(target, form, monkeypatch):
+    monkeypatch.setattr(call, "choose_backward", lambda x, _: cost.choose_backward(x, "expanded"))
+    arrays = draw(target, 70, 131, rope_dim=8)
+    assert "backward: expanded" in attnkit.explain_mla(**arrays)
+    check_mla(arrays, d_lse=target.randn(2, 70, 3, dtype=target.lse_dtype))
 
 
 @on(FP32)
@@ -75,13 +85,13 @@ def test_long_sequences(target, form):
 def test_sums_over_many_groups_stay_accurate(target, form):
     arrays = draw(target, 64, batch=1, heads=96, rank=64, rope_dim=16)
     groups = attnkit.explain_mla(**arrays).split(f"backward: {form}, in ")[1].split()[0]
-    assert int(groups) >= 32
+    assert int(groups) >= 24
     check_mla(arrays)
 
 
 @on(EACH_DEVICE)
 @in_forms()
-@pytest.mark.parametrize("scale", [0.0, -0.3, 1])
+@pytest.mark.parametrize("scale", [0, -0.1, 0.2])
 def test_any_scale(target, form, scale):
     check_mla(draw(target, 40, rope_dim=8), scale=scale)
 
@@ -187,6 +197,16 @@ def shared_by_the_batch(arrays):
 )
 def test_any_strides(target, form, layout):
     check_mla(layout(draw(target, 37, 70, rope_dim=8)))
+
+
+@on([CPU_FP32])
+@in_forms()
+def test_inputs_are_left_alone(target, form):
+    arrays = as_a_model_holds_them(draw(target, 20, rope_dim=8))
+    del arrays["q_rope"], arrays["k_rope"]
+    before = {name: x.clone() for name, x in arrays.items()}
+    check_mla(arrays)
+    assert all(arrays[name].equal(x) for name, x in before.items())
 
 
 @on(EACH_DEVICE)

@@ -38,7 +38,7 @@ def on_hopper(batch, q_len, k_len, heads, dim=128, rank=512, rope_dim=0, itemsiz
     ("sizes", "forward", "backward"),
     [
         (on_hopper(2, 32, 32, 4, dim=16, rank=24, itemsize=4), "fused", "absorbed"),
-        (on_hopper(2, 4096, 4096, 4, dim=16, rank=8, itemsize=4), "fused", "absorbed"),
+        (on_hopper(2, 50_000, 50_000, 4, dim=16, rank=24, itemsize=4), "fused", "expanded"),
         (on_hopper(32, 1, 4096, 128, rope_dim=64), "absorbed", "absorbed"),
         (on_hopper(4, 64, 4096, 128, rope_dim=64), "absorbed", "expanded"),
         (on_hopper(1, 512, 4096, 128, rope_dim=64), "expanded", "expanded"),
@@ -122,9 +122,10 @@ def test_gpu_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target, 
 
 
 @on([Target("cpu", "fp32", 64), Target("cpu", "fp16", 64)])
+@in_forms("absorbed", "expanded")
 @pytest.mark.usefixtures("small_groups")
-def test_numpy_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target):
-    tensors = draw(target, 256, batch=1, heads=128, rank=160, rope_dim=16)
+def test_numpy_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target, form):
+    tensors = draw(target, 256, batch=1, heads=128, rank=24, rope_dim=16)
     arrays = {name: x.numpy() for name, x in tensors.items()}
     d_out = random_d_out(tensors).numpy()
     attnkit.explain_mla(**arrays)  # Loads the library.

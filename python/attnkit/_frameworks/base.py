@@ -79,8 +79,8 @@ class Framework(ABC):
         """Of the dtype that `matmul` works in. If that is wider, it copies its operands."""
 
     @abstractmethod
-    def side_by_side(self, arrays: Sequence[Array]) -> Array:
-        """Joins arrays along their last axis. The result may share their memory."""
+    def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
+        """Joins arrays along their last axis: contiguously, unless it shares their memory."""
 
     @abstractmethod
     def wide_sum(self, array: Array, axis: int) -> Array:

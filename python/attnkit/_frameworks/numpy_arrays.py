@@ -82,8 +82,9 @@ class NumPyFramework(Framework):
         # BLAS has no 16-bit products.
         return max(int(like.itemsize), 4)
 
-    def side_by_side(self, arrays: Sequence[Array]) -> Array:
-        return np.concatenate(arrays, axis=-1)
+    def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
+        shape = (*arrays[0].shape[:-1], sum(array.shape[-1] for array in arrays))
+        return np.concatenate(arrays, axis=-1, out=self.empty(arrays[0], shape))
 
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=f"f{max(array.itemsize, 4)}")

@@ -74,7 +74,7 @@ def _from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 def _continues(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether they are neighbouring columns of one tensor."""
-    return (
+    return bool(
         second.storage_offset() == first.storage_offset() + first.shape[-1] * first.stride(-1)
         and second.stride() == first.stride()
         and second.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
@@ -142,10 +142,10 @@ class TorchFramework(Framework):
     def product_itemsize(self, like: Array) -> int:
         return torch_products.working_dtype(like).itemsize
 
-    def side_by_side(self, arrays: Sequence[Array]) -> Array:
+    def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         first = arrays[0]
         shape = (*first.shape[:-1], sum(array.shape[-1] for array in arrays))
-        if all(map(_continues, arrays, arrays[1:])):
+        if may_share and all(map(_continues, arrays, arrays[1:])):
             return first.as_strided(shape, first.stride())
         # Autocast leaves alone a call that is given its output.
         return torch.cat(tuple(arrays), -1, out=self.empty(first, shape))

@@ -18,7 +18,7 @@ class Absorbed:
         self._framework, self._inputs = framework, inputs
         keys = inputs.kv_latent
         if inputs.k_rope is not None:
-            keys = framework.side_by_side([keys, inputs.k_rope])
+            keys = framework.side_by_side([keys, inputs.k_rope], may_share=True)
         self._rank = inputs.kv_latent.shape[-1]
         self._keys = keys[..., None, :]
         self._values = self._keys[..., : self._rank]
@@ -34,9 +34,10 @@ class Absorbed:
         groups: Sequence[HeadGroup],
         results: Results | None,
         upstream: Results,
-        gradients: Operands,
-    ) -> None:
+        wanted: Operands,
+    ) -> Operands:
         """`results` are of no use: the gradient of w_up_v needs the mixed latents again."""
+        gradients = self._inputs.empty_gradients(self._framework, wanted)
         d_keys = zeros(self._framework, self._keys, self._keys.shape, sum_dtype(self._keys))
         for group in groups:
             self._add_gradients(group, upstream.of(group.heads), gradients, d_keys)
@@ -44,6 +45,7 @@ class Absorbed:
             gradients.kv_latent[...] = d_keys[..., 0, : self._rank]
         if gradients.k_rope is not None:
             gradients.k_rope[...] = d_keys[..., 0, self._rank :]
+        return gradients
 
     def explain(self, group: HeadGroup) -> str:
         return group.explain((self._rows(group, self._keys.shape[-1]), self._keys, self._values))
@@ -88,4 +90,4 @@ class Absorbed:
 
     def _rows(self, group: HeadGroup, width: int) -> Array:
         q = self._inputs.q
-        return self._framework.empty(q, (*q.shape[:-2], group.count, width))
+        return self._framework.empty(q, (*q.shape[:-2], group.size, width))

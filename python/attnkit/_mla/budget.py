@@ -37,8 +37,11 @@ def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
         held = 2 * held + (sizes.q_tokens * sizes.v_dim if repeats_forward else 0)
         # The kernel's sums of dq, and two statistics for each row, are gone before any product.
         passing = max(passing, (q + 2 * sizes.q_tokens) * _sum_itemsize(sizes))
-    per_head = (held + weights) * sizes.itemsize + passing
-    shared = sizes.k_tokens * sizes.rank * _widened_itemsize(sizes)
+    per_head = held * sizes.itemsize + passing
+    # The backward's copy of the weights becomes their gradient, but for its RoPE columns.
+    copied_weights = sizes.rank * sizes.heads * (sizes.rope_dim if backward else kv_width)
+    shared = copied_weights * sizes.itemsize
+    shared += sizes.k_tokens * sizes.rank * _widened_itemsize(sizes)
     count = _groups(sizes, per_head, shared)
     if backward and sizes.itemsize == 2 and count > MOST_NARROW_TERMS:
         count = _groups(sizes, per_head, shared + sizes.k_tokens * sizes.latent_width * 4)

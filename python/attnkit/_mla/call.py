@@ -128,16 +128,13 @@ class MlaCall:
         d_out, d_lse = upstream
         if d_out is None:
             d_out = framework.zeros_like(results[0])
-        # The kernel writes dq whether or not it is wanted.
-        needs = zip(operands, (True, *wanted[1:_OPERANDS]), strict=True)
-        gradients = Operands(*(framework.empty(x, x.shape) if need else None for x, need in needs))
         choice = choose_backward(self._sizes, self._forced)
         # Each form rounds the scores in its own way, so one's lse would not normalise another's.
         own_results = Results(*results) if choice.form == self._forward.form else None
+        groups, needs = self._groups(choice, inputs), Operands(*wanted[:_OPERANDS])
         with framework.without_gradients():
-            _FORMS[choice.form](framework, operands).backward(
-                self._groups(choice, inputs), own_results, Results(d_out, d_lse), gradients
-            )
+            form = _FORMS[choice.form](framework, operands)
+            gradients = form.backward(groups, own_results, Results(d_out, d_lse), needs)
         return *gradients, None, None
 
     def _measure(self, causal: bool) -> Sizes:
@@ -173,8 +170,9 @@ class MlaCall:
     def _groups(
         self, choice: Choice, inputs: Sequence[Array], plan: bool = True
     ) -> list[HeadGroup]:
-        heads, count = self._sizes.heads, choice.groups
-        bounds = pairwise(-(-heads * at // count) for at in range(count + 1))
+        """The first few have one more head than the others."""
+        size, larger = divmod(self._sizes.heads, choice.groups)
+        bounds = pairwise(at * size + min(at, larger) for at in range(choice.groups + 1))
         return [
             HeadGroup(slice(*ends), self._attention(*ends, inputs, plan), inputs[_OPERANDS:])
             for ends in bounds
@@ -213,5 +211,5 @@ class MlaCall:
             text += f", in {choice.groups} groups of up to {most} heads"
         if self._forced:
             text += ", forced by ATTNKIT_MLA_FORM"
-        costs = (f"{form} {cost.seconds * 1e3:.3g} ms" for form, cost in choice.estimates.items())
+        costs = (f"{form} {cost.seconds * 1e3:.3f} ms" for form, cost in choice.estimates.items())
         return f"{text}; cost model: {', '.join(costs)}"

@@ -28,11 +28,14 @@ SECONDS_PER_STEP = 10e-6
 BACKWARD_PER_FORWARD = 2.5
 
 TUNED_DIMS = {(64, 64), (128, 128), (256, 256), (192, 128)}
-LATENT_KERNEL_DIMS, LATENT_KERNEL_QUERIES = (576, 512), 64
+LATENT_KERNEL_DIMS = 576, 512
+GPU_CHUNK_BYTES = 128
 WIDEST_ON_GPU = 576
 WIDEST_FUSED = 128
 # A block of the fused kernel takes this many queries of one head through all of their keys.
 FUSED_ROWS, GPU_BLOCKS = 64, 132
+# For so few queries, and so many keys, plain attention splits the keys over the whole GPU.
+FEW_QUERIES, MANY_KEYS = 64, 256
 
 
 class Estimate(NamedTuple):
@@ -89,7 +92,15 @@ def _attention_seconds(sizes: Sizes, qk_dim: int, v_dim: int, latent_kernel: boo
         return float("inf")
     rates = _rates(sizes)
     tuned = sizes.device == "hopper" and (latent_kernel or (qk_dim, v_dim) in TUNED_DIMS)
-    return 2 * sizes.scores * (qk_dim + v_dim) / (rates.tuned if tuned else rates.general)
+    if tuned:
+        return 2 * sizes.scores * (qk_dim + v_dim) / rates.tuned
+    return 2 * sizes.scores * _padded(sizes, sizes.itemsize, qk_dim, v_dim) / rates.general
+
+
+def _padded(sizes: Sizes, itemsize: int, *dims: int) -> int:
+    """The sum of these widths, as the general kernels see them."""
+    step = 1 if sizes.device == "cpu" else GPU_CHUNK_BYTES // itemsize
+    return sum(-(-dim // step) * step for dim in dims)
 
 
 def _projection_flops(sizes: Sizes, tokens: int) -> int:
@@ -97,19 +108,21 @@ def _projection_flops(sizes: Sizes, tokens: int) -> int:
 
 
 def _fused(sizes: Sizes) -> Estimate:
-    flops = 2 * sizes.scores * (sizes.latent_width + sizes.rank)
-    seconds = (flops + _projection_flops(sizes, sizes.q_tokens)) / _rates(sizes).general
-    if sizes.device != "cpu" and sizes.q_tokens > 0:
-        # Few queries fill neither a block's rows nor the GPU.
-        blocks = sizes.sequences * sizes.heads * -(-sizes.q_len // FUSED_ROWS)
-        seconds *= max(blocks, GPU_BLOCKS) * FUSED_ROWS / max(sizes.q_tokens * sizes.heads, 1)
+    """Its arithmetic is fp32 for 16-bit arrays too."""
+    rate = (CPU if sizes.device == "cpu" else GPU_FP32).general
+    flops = 2 * sizes.scores * _padded(sizes, 4, sizes.rank, sizes.rope_dim, sizes.rank)
+    seconds = (flops + _projection_flops(sizes, sizes.q_tokens)) / rate
+    if sizes.device != "cpu" and 0 < sizes.q_len <= FEW_QUERIES and sizes.k_len >= MANY_KEYS:
+        # Only this form leaves rows and blocks idle then.
+        blocks = sizes.sequences * sizes.heads
+        seconds *= max(blocks, GPU_BLOCKS) / blocks * FUSED_ROWS / sizes.q_len
     return Estimate(seconds + SECONDS_PER_STEP, groups=1)
 
 
 def _absorbed(sizes: Sizes, backward: bool) -> Estimate:
     rates, groups = _rates(sizes), budget.absorbed_groups(sizes, backward)
     dims = sizes.latent_width, sizes.rank
-    few_queries = sizes.regular and sizes.q_len <= LATENT_KERNEL_QUERIES
+    few_queries = sizes.regular and sizes.q_len <= FEW_QUERIES
     attention = _attention_seconds(sizes, *dims, few_queries and dims == LATENT_KERNEL_DIMS)
     products = _projection_flops(sizes, sizes.q_tokens) / rates.product
     moved = (2 * sizes.q_tokens * sizes.heads + groups * sizes.k_tokens) * sum(dims)
@@ -125,7 +138,7 @@ def _expanded(sizes: Sizes, backward: bool, repeats_forward: bool) -> Estimate:
     attention = _attention_seconds(sizes, sizes.qk_dim, sizes.v_dim)
     products = _projection_flops(sizes, sizes.k_tokens) / _rates(sizes).product
     moved = 2 * sizes.k_tokens * sizes.heads * (sizes.qk_dim + sizes.v_dim)
-    steps = 3 + 3 * bool(sizes.rope_dim)
+    steps = 2 + 2 * bool(sizes.rope_dim)
     if backward:
         attention *= BACKWARD_PER_FORWARD + repeats_forward
         products, moved, steps = 3 * products, 3 * moved, 3 * steps

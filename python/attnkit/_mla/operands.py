@@ -10,7 +10,7 @@ from attnkit._frameworks.base import Shape
 
 
 class Operands(NamedTuple):
-    """The six inputs, or their gradients, of which any may then be None."""
+    """The six inputs, their gradients, or whether each gradient is wanted."""
 
     q: Array
     kv_latent: Array
@@ -18,6 +18,11 @@ class Operands(NamedTuple):
     w_up_v: Array
     q_rope: Array
     k_rope: Array
+
+    def empty_gradients(self, framework: Framework, wanted: "Operands") -> "Operands":
+        """None for each that is not wanted, but for q's, which the kernels write in any case."""
+        needs = zip(self, (True, *wanted[1:]), strict=True)
+        return Operands(*(framework.empty(x, x.shape) if need else None for x, need in needs))
 
 
 class Results(NamedTuple):
@@ -38,7 +43,7 @@ class HeadGroup(NamedTuple):
     cu_seqlens: Sequence[Array]
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return int(self.heads.stop - self.heads.start)
 
     def attend(self, qkv: Sequence[Array], results: Results) -> None:
