@@ -18,7 +18,8 @@ class OnlineSoftmax {
   ATTNKIT_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
   /// Turns `scores` into weights. Returns the factor by which all earlier weights shrink.
-  template <int kColumns>
+  /// `kExact` keeps the offset's rounding error out of fp32 results.
+  template <bool kExact = false, int kColumns>
   ATTNKIT_DEVICE PerRow absorb(Accumulator<kColumns>& scores) {
     const float to_exponent = scale_ * kLog2E;
     PerRow top = max_, rescale, offset;
@@ -32,7 +33,8 @@ class OnlineSoftmax {
     }
     max_ = top;
 
-    if (fmaxf(fabsf(offset.of[0]), fabsf(offset.of[1])) > kLargestFusedOffset) [[unlikely]] {
+    if (kExact || fmaxf(fabsf(offset.of[0]), fabsf(offset.of[1])) > kLargestFusedOffset)
+        [[unlikely]] {
       scores.for_each([&](float& score, int half, int) { score -= top.of[half]; });
       offset = {};
     }

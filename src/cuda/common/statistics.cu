@@ -22,6 +22,8 @@ struct StatisticsParams {
 /// An output and its gradient, in whole runs of 16-bit elements.
 template <class Element>
 struct AlignedOutputs {
+  static constexpr int kBlocks = 5;  ///< on a multiprocessor
+
   Rows out, d_out;
 
   /// The dot product of the two runs that start at `column`.
@@ -41,6 +43,8 @@ struct AlignedOutputs {
 
 /// The same in any layout and dtype.
 struct StridedOutputs {
+  static constexpr int kBlocks = 2;
+
   Strided out, d_out;
 
   ATTNKIT_DEVICE float dot(const Sequence& sequence, int row, int head, int column) const {
@@ -61,7 +65,7 @@ ATTNKIT_DEVICE float to_base_two(float lse) {
 }
 
 template <class Outputs>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     statistics_kernel(const __grid_constant__ StatisticsParams params,
                       const __grid_constant__ Outputs outputs) {
   const TileSlots& slots = params.table.slots;

@@ -14,7 +14,9 @@ inline constexpr DType kDTypeOf = std::is_same_v<Element, float>    ? DType::kFl
                                                                     : DType::kBFloat16;
 
 /// The first of the warp's 16 rows in a tile.
-ATTNKIT_DEVICE int warp_row() { return threadIdx.x / kWarpSize * kRowsPerWarp; }
+ATTNKIT_DEVICE int warp_row(unsigned thread = threadIdx.x) {
+  return thread / kWarpSize * kRowsPerWarp;
+}
 
 /// The row of a tile whose address this lane works out for its warp.
 ATTNKIT_DEVICE int lane_row() { return warp_row() + lane_index() % kRowsPerWarp; }
@@ -72,8 +74,8 @@ class Chunk {
   /// A warp covers its rows in this many rounds of one piece a lane.
   static constexpr int kRowsPerRound = kWarpSize / kPieces, kRounds = kRowsPerWarp / kRowsPerRound;
 
-  ATTNKIT_DEVICE static int row_in(int round) {
-    return round * kRowsPerRound + lane_index() / kPieces;
+  ATTNKIT_DEVICE static int row_in(int round, unsigned thread = threadIdx.x) {
+    return round * kRowsPerRound + thread % kWarpSize / kPieces;
   }
 
   ATTNKIT_DEVICE static std::uint32_t widen(std::uint8_t first, std::uint8_t second) {
@@ -81,22 +83,25 @@ class Chunk {
   }
 
   ATTNKIT_DEVICE void copy_pieces(const Matrix& matrix, const char* own, int first) {
-    const int index = lane_index() % kPieces, column = first + index * kPerPiece;
+    // The products of floats take long enough to hide the arithmetic, and need the registers.
+    const unsigned thread = kFloats ? unhoisted_thread() : threadIdx.x;
+    const int index = thread % kPieces, column = first + index * kPerPiece;
     const int bytes = clamp_to(matrix.columns - column, 0, int{kPerPiece}) * kBytes;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const char* row = address_of(row_in(round), own);
-      start_copy<16>(&piece(warp_row() + row_in(round), index), row + column * kBytes,
+      const char* row = address_of(row_in(round, thread), own);
+      start_copy<16>(&piece(warp_row(thread) + row_in(round, thread), index), row + column * kBytes,
                      row != nullptr ? bytes : 0);
     }
   }
 
   ATTNKIT_DEVICE void copy_words(const Matrix& matrix, const char* own, int first) {
-    const int column = first + lane_index();
+    const unsigned thread = unhoisted_thread();
+    const int lane = thread % kWarpSize, column = first + lane;
 #pragma unroll 1
     for (int at = 0; at < kRowsPerWarp; ++at) {
       const char* row = address_of(at, own);
-      start_copy<4>(&word(warp_row() + at, lane_index()), row + column * matrix.column_bytes,
+      start_copy<4>(&word(warp_row(thread) + at, lane), row + column * matrix.column_bytes,
                     row != nullptr && column < matrix.columns ? kBytes : 0);
     }
   }
@@ -125,6 +130,8 @@ class Chunk {
   template <class Stored, class ToWord>
   ATTNKIT_DEVICE void gather(const Matrix& matrix, const char* own, int first, ToWord to_word) {
     constexpr int kRows = kFloats ? 8 : 2;
+    const unsigned thread = unhoisted_thread();
+    const int lane = thread % kWarpSize;
 #pragma unroll 1
     for (int base = 0; base < kRowsPerWarp; base += kRows) {
       Stored stored[kRows][kPerWord] = {};
@@ -133,7 +140,7 @@ class Chunk {
         const char* row = address_of(base + at, own);
 #pragma unroll
         for (int i = 0; i < kPerWord; ++i) {
-          const int column = first + lane_index() * kPerWord + i;
+          const int column = first + lane * kPerWord + i;
           if (row != nullptr && column < matrix.columns) {
             stored[at][i] = *reinterpret_cast<const Stored*>(row + column * matrix.column_bytes);
           }
@@ -141,7 +148,7 @@ class Chunk {
       }
 #pragma unroll
       for (int at = 0; at < kRows; ++at) {
-        word(warp_row() + base + at, lane_index()) = to_word(stored[at]);
+        word(warp_row(thread) + base + at, lane) = to_word(stored[at]);
       }
     }
   }

@@ -58,7 +58,7 @@ class CacheRoute {
     if (params_.mask.step_count == 0) return segment_.keys.contains(key);
     std::uint32_t seen = 0;
 #pragma unroll 1
-    for (int row = lane_index(); row < min(params_.rows_from(unit()), kUnitRows);
+    for (int row = unhoisted_thread() % kWarpSize; row < min(params_.rows_from(unit()), kUnitRows);
          row += kWarpSize) {
       const auto [token, head] = params_.query_of(unit(), row);
       seen |= params_.mask.bits(unit().sequence, head, token, key / kKeysPerWord);
@@ -75,14 +75,15 @@ class CacheRoute {
 template <class Element>
 ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArrays& arrays,
                                    const Segment& segment, Range slab) {
+  constexpr bool kExact = std::is_same_v<Element, float>;
   const DecodeRows rows(params, segment, warp_row());
   const DecodeRows::Scaling scaling = rows.scaling();
   CacheRoute<Element> route(params, segment);
   OnlineSoftmax softmax(1.0F);
   auto out = attend<Element>(arrays.operands, route, slab, [&](Scores& scores, auto step) {
-    rows.to_logits<std::is_same_v<Element, float>>(scores, scaling, step.first);
+    rows.to_logits<kExact>(scores, scaling, step.first);
     rows.hide(scores, step.first);
-    return softmax.absorb(scores);
+    return softmax.absorb<kExact>(scores);
   });
 
   const auto [normaliser, lse] = rows.conclude(softmax, route.missed_a_page());
@@ -97,7 +98,8 @@ ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArray
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = warp_row() + thread_row() + 8 * half;
+    const unsigned thread = unhoisted_thread();
+    const int row = warp_row(thread) + thread % kWarpSize / kLanesPerRow + 8 * half;
     float* address = whole ? rows.row_of<float>(params.lse, half)
                            : params.partials.lse + std::int64_t{slot} * params.partials.rows + row;
     if (row < own_rows && thread_column() == 0 && address != nullptr) *address = lse.of[half];

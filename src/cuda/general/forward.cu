@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     Scores unused_slopes;
     modify<Element>(scores, unused_slopes, tile, modifiers);
     if (step.partial) route.visibility_of(step).apply(scores);
-    const PerRow rescale = softmax.absorb(scores);
+    const PerRow rescale = softmax.absorb<std::is_same_v<Element, float>>(scores);
     for_each_dropout_factor<kTileRows>(
         tile, modifiers, [&](int half, int column, float by) { scores.at(half, column) *= by; });
     return rescale;

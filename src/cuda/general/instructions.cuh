@@ -5,6 +5,14 @@
 
 namespace attnkit::gpu::general {
 
+/// `threadIdx.x`, read afresh. What depends on it cannot be hoisted out of the main loop, where it
+/// would take registers.
+ATTNKIT_DEVICE unsigned unhoisted_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 /// Starts a copy of `kBytes`, 4 or 16, to shared memory. All but the first `bytes` become zeros.
 template <int kBytes>
 ATTNKIT_DEVICE void start_copy(void* to, const void* from, int bytes) {

@@ -71,7 +71,7 @@ ATTNKIT_DEVICE void mix_latents(const LatentParams& params, const Work& work, Ra
   auto mixed = attend<float, 2>(params.attention, route, slab, [&](Scores& scores, auto step) {
     scores *= PerRow{scale, scale};
     if (step.partial) route.visibility_of(step).apply(scores);
-    return softmax.absorb(scores);
+    return softmax.absorb</*kExact=*/true>(scores);
   });
 
   const auto [normaliser, lse] = softmax.finish({-kInfinity, -kInfinity});

@@ -7,28 +7,49 @@ namespace attnkit::gpu::general {
 
 using Scores = Accumulator<kTileRows>;
 
-/// Floats as sums of two TF32 values, which together keep 22 bits or more.
+/// Calls `use` with the `kWidth` columns from `first` on. Registers cannot be indexed, so each
+/// place has its own code.
+template <int kWidth, int kColumns, class Use>
+ATTNKIT_DEVICE void with_columns(Accumulator<kColumns>& tile, int first, Use use) {
+#pragma unroll
+  for (int place = 0; place < kColumns; place += kWidth) {
+    if (place == first) use(tile.template columns<kWidth>(place));
+  }
+}
+
+/// Floats as sums of TF32 values. Two keep all bits but the last, which is in `rest`.
 template <int kCount>
 struct Split {
-  std::uint32_t high[kCount], low[kCount];
+  std::uint32_t high[kCount], low[kCount], rest[kCount];
 
   ATTNKIT_DEVICE explicit Split(const std::uint32_t* floats) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      high[i] = (floats[i] + 0x1000) & 0xFFFFE000;  // a NaN that this loses survives in `low`
-      low[i] = __float_as_uint(__uint_as_float(floats[i]) - __uint_as_float(high[i]));
+      high[i] = (floats[i] + kHalfUnit) & kTf32Bits;  // a NaN that this loses survives in `low`
+      low[i] = difference(floats[i], high[i]);
+      rest[i] = difference(low[i], low[i] & kTf32Bits);
     }
+  }
+
+ private:
+  static constexpr std::uint32_t kTf32Bits = 0xFFFFE000, kHalfUnit = 0x1000;
+
+  ATTNKIT_DEVICE static std::uint32_t difference(std::uint32_t a, std::uint32_t b) {
+    return __float_as_uint(__uint_as_float(a) - __uint_as_float(b));
   }
 };
 
-/// `mma` at the full precision of `Element`.
-template <class Element>
+/// `mma` at the full precision of `Element`. Floats take three products of their parts, and a
+/// fourth where it counts: the softmax magnifies the error of a large score, and with `kAllOfB` a
+/// weight of 1 gives `b` exactly.
+template <class Element, bool kAllOfB = false>
 ATTNKIT_DEVICE void multiply_add(float* sums, const std::uint32_t* a, const std::uint32_t* b) {
   if constexpr (std::is_same_v<Element, float>) {
     // The tensor cores round sums towards zero, so a long sum is kept away from them.
     const Split<4> left(a);
     const Split<2> right(b);
     float terms[4] = {};
+    mma<float>(terms, kAllOfB ? left.high : left.low, kAllOfB ? right.rest : right.low);
     mma<float>(terms, left.low, right.high);
     mma<float>(terms, left.high, right.low);
     mma<float>(terms, left.high, right.high);
@@ -92,18 +113,23 @@ class Weights<float> {
   /// A lane has the weights of neighbouring keys, where the instruction expects keys four apart.
   /// The order of a sum's terms is free, so the lane reads the values of the keys that it has.
   ATTNKIT_DEVICE auto operator*(Chunk<float>& values) const {
-    Accumulator<Chunk<float>::kColumns> sums{};
+    constexpr int kColumns = Chunk<float>::kColumns;
+    const int lane = unhoisted_thread() % kWarpSize;
+    const int own_key = 2 * (lane % kLanesPerRow), own_column = lane / kLanesPerRow;
+    Accumulator<kColumns> sums{};
+#pragma unroll 1
+    for (int column = 0; column < kColumns; column += 8) {
+      Accumulator<8> strip{};
 #pragma unroll
-    for (int row = 0; row < kTileRows; row += 8) {
-      const float* own = &weights_.values[row / 2];
-      const std::uint32_t a[4] = {__float_as_uint(own[0]), __float_as_uint(own[2]),
-                                  __float_as_uint(own[1]), __float_as_uint(own[3])};
-#pragma unroll
-      for (int column = 0; column < Chunk<float>::kColumns; column += 8) {
-        const std::uint32_t b[2] = {values.word(row + thread_column(), column + thread_row()),
-                                    values.word(row + thread_column() + 1, column + thread_row())};
-        multiply_add<float>(&sums.at(0, column), a, b);
+      for (int row = 0; row < kTileRows; row += 8) {
+        const float* own = &weights_.values[row / 2];
+        const std::uint32_t a[4] = {__float_as_uint(own[0]), __float_as_uint(own[2]),
+                                    __float_as_uint(own[1]), __float_as_uint(own[3])};
+        const std::uint32_t b[2] = {values.word(row + own_key, column + own_column),
+                                    values.word(row + own_key + 1, column + own_column)};
+        multiply_add<float, /*kAllOfB=*/true>(strip.values, a, b);
       }
+      with_columns<8>(sums, column, [&](Accumulator<8>& place) { place = strip; });
     }
     return sums;
   }

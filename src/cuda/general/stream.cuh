@@ -42,15 +42,11 @@ class ChunkStream {
 #pragma unroll 1
     for (int first = 0; first < slab_.size(); first += kColumns) {
       auto terms = left * passing_chunk(acquire());
-      // Registers cannot be indexed, so each place has its own code.
-#pragma unroll
-      for (int place = 0; place < kSlab; place += kColumns) {
-        if (place != first) continue;
-        terms.for_each([&](float term, int half, int column) {
-          float& sum = sums.at(half, place + column);
-          sum = fmaf(sum, rescale.of[half], term);
+      with_columns<kColumns>(sums, first, [&](Accumulator<kColumns>& part) {
+        part.for_each([&](float& sum, int half, int column) {
+          sum = fmaf(sum, rescale.of[half], terms.at(half, column));
         });
-      }
+      });
     }
   }
 

@@ -1,6 +1,7 @@
 // A block's shared memory, which holds chunks on their way in and then results on their way out.
 #pragma once
 
+#include "cuda/common/element_types.cuh"
 #include "cuda/common/queue.h"
 #include "cuda/general/chunk.cuh"
 
@@ -8,11 +9,12 @@ namespace attnkit::gpu::general {
 
 template <class Element>
 union Workspace {
+  using Row = float[kForwardSlab<Element> + 8];  // padded so that rows use different banks
+
   struct {
     Chunk<Element> passing[kStages], kept[kKeptChunks];
   } chunks;
-  float results[kTileRows]
-               [kForwardSlab<Element> + 8];  // padded so that a warp's rows use different banks
+  Row results[kTileRows];
 
   ATTNKIT_DEVICE static Workspace& of_block() {
     extern __shared__ __align__(kChunkRowBytes) char memory[];
@@ -26,34 +28,38 @@ union Workspace {
                             Range columns) {
     static_assert(kColumns <= kForwardSlab<Element>);
     __syncthreads();
+    const unsigned thread = unhoisted_thread();
+    const int lane = thread % kWarpSize;
+    Row* rows = &results[warp_row(thread)];
 #pragma unroll
     for (int column = 0; column < kColumns; column += 8) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float* row = results[warp_row() + thread_row() + 8 * half];
-        *reinterpret_cast<float2*>(row + column + thread_column()) = {tile.at(half, column),
-                                                                      tile.at(half, column + 1)};
+        float* row = rows[lane / kLanesPerRow + 8 * half] + 2 * (lane % kLanesPerRow);
+        *reinterpret_cast<float2*>(row + column) = {tile.at(half, column),
+                                                    tile.at(half, column + 1)};
       }
     }
     __syncwarp();
-    if (matrix.dtype == DType::kFloat32) return write_rows<float>(matrix, own, columns);
-    if (matrix.dtype == DType::kFloat16) return write_rows<__half>(matrix, own, columns);
-    write_rows<__nv_bfloat16>(matrix, own, columns);
+    if (matrix.dtype == DType::kFloat32) return write_rows<float>(rows, lane, matrix, own, columns);
+    if (matrix.dtype == DType::kFloat16)
+      return write_rows<__half>(rows, lane, matrix, own, columns);
+    write_rows<__nv_bfloat16>(rows, lane, matrix, own, columns);
   }
 
  private:
   template <class Stored>
-  ATTNKIT_DEVICE void write_rows(const Matrix& matrix, const char* own, Range columns) const {
+  ATTNKIT_DEVICE static void write_rows(const Row* rows, int lane, const Matrix& matrix,
+                                        const char* own, Range columns) {
 #pragma unroll 1
     for (int first = 0; first < columns.size(); first += kWarpSize) {
-      const int column = first + lane_index();
+      const int column = first + lane;
       const std::int64_t offset = (columns.begin + column) * matrix.column_bytes;
 #pragma unroll 8
       for (int at = 0; at < kRowsPerWarp; ++at) {
         char* row = address_of(at, own);
         if (row != nullptr && column < columns.size()) {
-          *reinterpret_cast<Stored*>(row + offset) =
-              static_cast<Stored>(results[warp_row() + at][column]);
+          *reinterpret_cast<Stored*>(row + offset) = static_cast<Stored>(rows[at][column]);
         }
       }
     }
@@ -64,14 +70,6 @@ inline Queue::Grid grid_of(std::int64_t blocks) {
   static_assert(sizeof(Workspace<float>) == sizeof(Workspace<__half>));
   static_assert(sizeof(Workspace<float>) <= 98 * 1024);
   return {blocks, kThreads, sizeof(Workspace<float>)};
-}
-
-/// Calls `use` with a value of the type that stores `dtype`.
-template <class Use>
-void with_element(DType dtype, Use use) {
-  if (dtype == DType::kFloat32) return use(float{});
-  if (dtype == DType::kFloat16) return use(__half{});
-  use(__nv_bfloat16{});
 }
 
 /// The columns of a result that one pass makes.
