@@ -30,6 +30,13 @@ class Target:
         return self.backend == "cuda"
 
     @property
+    def kernel(self):
+        """How `explain` starts for a call in this dtype and head dimension."""
+        if not self.on_gpu:
+            return "cpu"
+        return "sm90" if self.dtype.itemsize == 2 and self.dim in GPU_DIMS else "general"
+
+    @property
     def device(self):
         return "cuda" if self.on_gpu else "cpu"
 
@@ -81,11 +88,16 @@ class Target:
 INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
 GPU_DIMS = [64, 128, 256]
 
+# The general GPU kernels: rows that are not aligned, and rows that are.
+ONE_GENERAL = [Target("cuda", "fp32", 37)]
+GENERAL = [*ONE_GENERAL, Target("cuda", "bf16", 88)]
+
 EVERY_CPU = [Target(isa, dtype, 40) for isa, dtype in itertools.product(INSTRUCTION_SETS, DTYPES)]
 EVERY_GPU = [Target("cuda", dtype, dim) for dtype in ("bf16", "fp16") for dim in GPU_DIMS]
+EVERY_GPU += [*GENERAL, Target("cuda", "fp16", 43)]
 EVERY = EVERY_CPU + EVERY_GPU
 
-# Each instruction set, each dtype and each of the GPU's tile shapes at least once.
+# Each instruction set, each dtype and each of the tuned GPU tile shapes at least once.
 CPU = [
     Target("generic", "fp32", 24),
     Target("avx2", "fp16", 40),
@@ -94,7 +106,7 @@ CPU = [
     Target("cpu", "fp64", 17),
 ]
 GPU = [Target("cuda", "bf16", 64), Target("cuda", "bf16", 128), Target("cuda", "fp16", 256)]
-USUAL = CPU + GPU
+USUAL = CPU + GPU + ONE_GENERAL
 
 # For behaviour that does not depend on the kernel's shape.
 ONE_CPU = [Target("cpu", "fp32", 64)]

@@ -5,7 +5,7 @@ import torch
 
 import attnkit
 from checking import Expected, check_attention, random_d_out, run_attention
-from targets import CPU, EACH_DEVICE, EVERY, EVERY_GPU, USUAL, on
+from targets import CPU, EACH_DEVICE, EVERY, EVERY_GPU, GENERAL, USUAL, on
 
 either_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
@@ -58,11 +58,12 @@ def test_tiles_with_and_without_keys_follow_one_another(target):
     check_attention(*target.qkv(600, 90, batch=batch, heads=4), causal=True)
 
 
-@on(CPU)
+@on(CPU + GENERAL)
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(1, 1), (3, 5), (15, 33), (120, 120), (192, 128), (576, 512)]
+    ("dim", "v_dim"),
+    [(1, 1), (3, 5), (15, 33), (120, 120), (192, 128), (1, 576), (575, 2), (576, 512)],
 )
-def test_any_head_dimension_on_the_cpu(target, dim, v_dim):
+def test_any_head_dimension(target, dim, v_dim):
     q, k = target.randn(1, 70, 6, dim), target.randn(1, 90, 2, dim)
     check_attention(q, k, target.randn(1, 90, 2, v_dim), causal=True)
 

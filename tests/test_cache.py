@@ -9,7 +9,19 @@ import attnkit
 from cache_cases import LAYOUTS, CacheCase, assert_same_bits, check_cache
 from checking import assert_zero
 from graphs import busy_stream, capture
-from targets import CPU, EACH_DEVICE, EVERY, GPU, ONE_CPU, ONE_GPU, USUAL, on
+from targets import (
+    CPU,
+    EACH_DEVICE,
+    EVERY,
+    GENERAL,
+    GPU,
+    ONE_CPU,
+    ONE_GENERAL,
+    ONE_GPU,
+    USUAL,
+    Target,
+    on,
+)
 
 RAGGED = [0, 1, 63, 64, 200, 333]
 
@@ -33,7 +45,7 @@ def test_sequences_that_share_pages(target):
     check_cache(target, [96, 97, 130, 400], 2, append=2, shared_pages=6)
 
 
-@on(EACH_DEVICE)
+@on(EACH_DEVICE + GENERAL[1:])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_layouts(target, layout, page_size):
@@ -131,10 +143,15 @@ def test_packed_queries_on_tokens_that_are_already_there(target, page_size):
     check_cache(target, [9, 50, 20, 0, 40], q_lens, page_size=page_size, index_dtype=torch.int64)
 
 
-@on(CPU)
-@pytest.mark.parametrize("v_dim", [1, 120])
+@on(CPU + GENERAL)
+@pytest.mark.parametrize("v_dim", [1, 120, 576])
 def test_values_with_their_own_dimension(target, v_dim):
     check_cache(target, [9, 150], 2, append=2, v_dim=v_dim, heads=21, kv_heads=7)
+
+
+@on([Target("cuda", "fp32", 1), Target("cuda", "fp32", 576), Target("cuda", "fp16", 576)])
+def test_the_narrowest_and_widest_heads(target):
+    check_cache(target, [9, 700], 3, append=3, heads=48, kv_heads=2)
 
 
 @on(EACH_DEVICE)
@@ -160,11 +177,11 @@ def test_a_cache_with_no_slots(target):
     assert_zero(attnkit.attention_with_cache(q, k_cache, v_cache, [0, 0]))
 
 
-@on(EACH_DEVICE)
+@on(EACH_DEVICE + ONE_GENERAL)
 def test_explain_names_the_kernel_and_appends_nothing(target):
     case = CacheCase(target, [70, 150], append=1)
     kernel = attnkit.explain_with_cache(**case.arguments, return_lse=True)
-    assert kernel.startswith("sm90 decode" if target.on_gpu else "cpu")
+    assert kernel.startswith(f"{target.kernel} decode" if target.on_gpu else "cpu")
     case.assert_appended([])
 
 
@@ -222,7 +239,7 @@ def test_batch_invariant_beside_a_prefill_chunk(target):
             assert_same_bits(array, together[name][rows])
 
 
-@on(ONE_GPU)
+@on(ONE_GPU + ONE_GENERAL)
 @pytest.mark.parametrize(
     ("q_lens", "settings"),
     [

@@ -5,23 +5,23 @@ import pytest
 from cache_cases import CacheCase, check_cache
 from checking import check_attention
 from mask_cases import Draw
-from targets import GPU, ONE_GPU, on
+from targets import GENERAL, GPU, ONE_GENERAL, ONE_GPU, Target, on
 
 pytestmark = pytest.mark.sanitizer
 
 
-@on(GPU)
+@on([*GPU, *GENERAL, Target("cuda", "fp16", 575)])
 def test_paged_with_append(target):
     check_cache(target, [130, 255], append=1, page_size=3, capacity=258, spare_pages=0)
 
 
-@on(ONE_GPU)
+@on([*ONE_GPU, GENERAL[1], Target("cuda", "fp16", 43)])
 def test_fp8_up_to_the_last_slot(target):
     scales = {"k_scale": [0.1, 0.2], "v_scale": 0.1}
     check_cache(target, [70, 197], 2, append=2, page_size=None, capacity=199, fp8=True, **scales)
 
 
-@on(ONE_GPU)
+@on(ONE_GPU + ONE_GENERAL)
 def test_packed_with_masks_and_modifiers(target):
     draw = Draw(target, 37, 190, heads=4)
     options = (draw.tree() & draw.dense()).options | {"softcap": 5.0, "sinks": target.randn(4)}
@@ -33,7 +33,7 @@ def test_batch_invariant(target):
     check_cache(target, [1_100], kv_heads=1, batch_invariant=True)
 
 
-@on(ONE_GPU)
+@on(ONE_GPU + ONE_GENERAL)
 def test_wild_lengths_and_page_ids(target, monkeypatch):
     monkeypatch.delenv("ATTNKIT_CHECK", raising=False)
     case = CacheCase(target, [70] * 4, append=1)

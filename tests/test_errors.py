@@ -8,7 +8,7 @@ import torch
 
 import attnkit
 from checking import check_attention
-from targets import CPU, EACH_DEVICE, EVERY_GPU, ONE_CPU, ONE_GPU, Target, on
+from targets import CPU, EACH_DEVICE, EVERY_GPU, GENERAL, GPU, ONE_CPU, ONE_GPU, on
 
 SHAPES = {"q": (2, 7, 4, 64), "k": (2, 5, 2, 64), "v": (2, 5, 2, 64)}
 
@@ -100,7 +100,7 @@ def test_mixed_devices(target):
 @on(CPU + EVERY_GPU)
 def test_explain_names_the_kernel(target):
     kernel = attnkit.explain(*target.qkv(3), causal=True, return_lse=True)
-    assert kernel.startswith("sm90" if target.on_gpu else "cpu ")
+    assert kernel.startswith(target.kernel)
 
 
 @on(ONE_CPU)
@@ -110,20 +110,39 @@ def test_unknown_instruction_set(target, monkeypatch):
         attnkit.attention(*target.qkv(3))
 
 
-@on([Target("cuda", "bf16", 64)])
+@on(ONE_GPU)
 @pytest.mark.parametrize(
-    ("dtype", "dim", "v_dim"),
-    [
-        (torch.float32, 64, 64),
-        (torch.float64, 64, 64),
-        (torch.bfloat16, 96, 96),
-        (torch.float16, 512, 512),
-        (torch.bfloat16, 128, 64),
-    ],
+    ("dtype", "dim", "reason"), [(torch.float64, 64, "float32 only"), (torch.float16, 577, "576")]
 )
-def test_gpu_calls_with_no_kernel_say_so(target, dtype, dim, v_dim):
-    q, v = target.randn(1, 9, 2, dim, dtype=dtype), target.randn(1, 9, 2, v_dim, dtype=dtype)
-    assert attnkit.explain(q, q, v).startswith("unsupported")
-    with pytest.raises(NotImplementedError):
-        attnkit.attention(q, q, v)
+def test_gpu_calls_with_no_kernel_say_so(target, dtype, dim, reason):
+    q = target.randn(1, 9, 2, dim, dtype=dtype)
+    assert attnkit.explain(q, q, q).startswith("unsupported")
+    with pytest.raises(NotImplementedError, match=reason):
+        attnkit.attention(q, q, q)
     check_attention(*target.qkv(9))
+
+
+@on(GENERAL)
+def test_the_general_kernels_say_why_and_may_be_forbidden(target, monkeypatch):
+    q, k, v = target.qkv(9)
+    reason = "bfloat16 or float16 only" if target.dtype.itemsize == 4 else f"q has {target.dim}"
+    assert reason in attnkit.explain(q, k, v)
+    monkeypatch.setenv("ATTNKIT_BACKEND", "sm90")
+    assert attnkit.explain(q, k, v).startswith("unsupported")
+    with pytest.raises(NotImplementedError, match=reason):
+        attnkit.attention(q, k, v)
+
+
+@on(GPU)
+def test_the_general_kernels_may_be_forced(target, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_BACKEND", "sm80")
+    q, k, v = target.qkv(150)
+    assert re.match("general.*ATTNKIT_BACKEND is sm80", attnkit.explain(q, k, v))
+    check_attention(q, k, v, causal=True)
+
+
+@on(ONE_GPU)
+def test_unknown_gpu_backend(target, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_BACKEND", "sm70")
+    with pytest.raises(ValueError, match=r"ATTNKIT_BACKEND.*sm70"):
+        attnkit.attention(*target.qkv(3))

@@ -5,11 +5,12 @@ import torch
 
 import attnkit
 from checking import Expected, assert_zero, check_attention, random_d_out, run_attention
-from targets import EACH_DEVICE, GPU_DIMS, INSTRUCTION_SETS, USUAL, Target, on
+from targets import EACH_DEVICE, GPU_DIMS, INSTRUCTION_SETS, ONE_GENERAL, USUAL, Target, on
 
 BF16 = [Target(isa, "bf16", 64) for isa in INSTRUCTION_SETS]
 BF16 += [Target("cuda", "bf16", dim) for dim in GPU_DIMS]
 WIDE_RANGE = BF16 + [Target(isa, "fp32", 128) for isa in INSTRUCTION_SETS]
+WIDE_RANGE += [Target("cuda", "fp32", 128)]
 
 
 @on(USUAL)
@@ -59,7 +60,7 @@ def test_tied_maxima_round_without_bias(target):
     assert d_q_error.mean().abs() < 0.3 * d_q_error.std()
 
 
-@on(EACH_DEVICE)
+@on(EACH_DEVICE + ONE_GENERAL)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("batch", "q_len", "k_len"), [(2, 0, 9), (2, 9, 0), (2, 0, 0), (0, 9, 9)])
 def test_empty_arrays(target, causal, batch, q_len, k_len):
@@ -71,7 +72,7 @@ def test_empty_arrays(target, causal, batch, q_len, k_len):
     assert_zero(results["out"], results["d_q"], results["d_k"], results["d_v"])
 
 
-@on([Target("cpu", "fp32", 4), Target("cuda", "bf16", 64)])
+@on([Target("cpu", "fp32", 4), Target("cuda", "bf16", 64), Target("cuda", "fp32", 4)])
 @pytest.mark.parametrize(("batch", "heads"), [(65537, 1), (1, 65537)])
 def test_more_sequences_or_heads_than_a_grid_axis_holds(target, batch, heads):
     check_attention(*target.qkv(2, 3, batch=batch, heads=heads), causal=True)

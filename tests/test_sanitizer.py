@@ -6,7 +6,7 @@ Run them with PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each array is an allocat
 import pytest
 
 from checking import check_attention
-from targets import EVERY_GPU, GPU, ONE_GPU, on
+from targets import EVERY_GPU, GPU, ONE_GPU, Target, on
 
 pytestmark = pytest.mark.sanitizer
 
@@ -16,7 +16,7 @@ def test_causal_grouped_queries(target):
     check_attention(*target.qkv(210, 197, batch=1, kv_heads=1), causal=True)
 
 
-@on(GPU)
+@on([*GPU, Target("cuda", "fp32", 1), Target("cuda", "bf16", 576)])
 def test_full(target):
     check_attention(*target.qkv(65, 401, batch=1))
 
