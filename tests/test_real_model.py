@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from checking import check_attention
-from targets import EVERY_CPU, EVERY_GPU, on
+from targets import EVERY_CPU, EVERY_GPU, ONE_GENERAL, on
 
 DIM = 64
-EVERY_BACKEND = [replace(target, dim=DIM) for target in EVERY_CPU] + EVERY_GPU
+EVERY_BACKEND = [replace(target, dim=DIM) for target in EVERY_CPU + ONE_GENERAL]
+EVERY_BACKEND += [target for target in EVERY_GPU if target.dim % DIM == 0]
 
 
 @pytest.fixture(scope="module")
