@@ -21,7 +21,7 @@ add_library(attnkit_cuda_common OBJECT backend.cpp ${common_sources})
 # Later GPUs need the PTX of 9.0, as only that waits for a kernel which it was allowed to overlap.
 set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90")
 
-file(GLOB general_sources CONFIGURE_DEPENDS general/*.cpp general/*.cu)
+file(GLOB general_sources CONFIGURE_DEPENDS general/*.cpp general/*.cu linear/*.cpp linear/*.cu)
 add_library(attnkit_cuda_general OBJECT ${general_sources})
 # One pass of the front end serves Hopper and, through the PTX, every other GPU.
 set_target_properties(attnkit_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)

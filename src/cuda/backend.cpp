@@ -11,6 +11,7 @@
 #include "cuda/common/merge.h"
 #include "cuda/common/packing.h"
 #include "cuda/general/attention.h"
+#include "cuda/linear/attention.h"
 #include "cuda/sm90/attention.h"
 
 namespace attnkit {
@@ -58,6 +59,14 @@ Reason why_general(const MlaProblem& problem) {
   return why_general(problem.attention, "no tuned kernel fuses the projections");
 }
 
+Reason why_general(const LinearProblem& problem) {
+  return why_general(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
+}
+
+linear::Scanner scanner_for(const LinearProblem& problem) {
+  return why_general(problem) ? linear::kRecurrence : sm90::linear_scanner(problem.attention);
+}
+
 std::string with_reason(const std::string& description, const std::string& reason) {
   return description + "; not sm90, because " + reason;
 }
@@ -97,6 +106,25 @@ class CudaBackend final : public Backend {
     why_general(problem);  // only to refuse
     Queue queue(problem.attention.q.device, context);
     general::latent_forward(problem, arrays, queue);
+  }
+
+  void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
+                        const Context& context) const override {
+    Queue queue(problem.attention.q.device, context);
+    linear::forward(scanner_for(problem), problem, arrays, queue);
+  }
+
+  void linear_attention_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
+                                 const Context& context) const override {
+    Queue queue(problem.attention.q.device, context);
+    linear::backward(scanner_for(problem), problem, arrays, queue);
+  }
+
+  void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
+                               const Context& context) const override {
+    require_kernel(problem.tokens.attention);
+    Queue queue(out.device, context);
+    linear::step(problem, out, queue);
   }
 
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
@@ -143,6 +171,13 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::string explain(const MlaProblem& problem,
                                     const Context& /*context*/) const override {
     return with_reason(general::describe(problem), why_general(problem).value_or(""));
+  }
+
+  [[nodiscard]] std::string explain(const LinearProblem& problem,
+                                    const Context& /*context*/) const override {
+    const Reason reason = why_general(problem);
+    return reason ? with_reason("general: a scan token by token, in fp32", *reason)
+                  : sm90::describe(problem);
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

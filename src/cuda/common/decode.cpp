@@ -72,6 +72,21 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
 
 }  // namespace
 
+bool suits_decoding(const AttentionProblem& problem) {
+  constexpr int kFewestKeys = 256;
+  return problem.q_len() <= kMostDecodedQueries && problem.k_len() >= kFewestKeys &&
+         !problem.packing && !problem.bias && problem.dropout.probability == 0.0;
+}
+
+std::string describe_split(const CacheProblem& problem) {
+  std::string text = "keys split over all blocks";
+  if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
+  if (problem.attention.q_len() > kMostDecodedQueries && !problem.attention.packing) {
+    text += "; attention without a cache is faster for so many queries";
+  }
+  return text;
+}
+
 void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue) {
   const TensorView out = output_for(planning, arrays.out, queue);

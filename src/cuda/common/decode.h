@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 
 #include "core/cache_problem.h"
 #include "core/mask_program.h"
@@ -60,6 +61,15 @@ struct DecodeParams {
     return unit.sequence.q_len * schedule.group - unit.first_row;
   }
 };
+
+/// Plain attention with at most this many queries is worth decoding.
+inline constexpr int kMostDecodedQueries = 64;
+
+/// Whether plain attention has few queries, many keys, and nothing that decoding lacks.
+bool suits_decoding(const AttentionProblem& problem);
+
+/// How a call's keys are split, and what about it is slow, for `explain`.
+std::string describe_split(const CacheProblem& problem);
 
 /// All that the set-up needs to know about a decode kernel.
 struct DecodePlanning {

@@ -20,13 +20,18 @@ struct Rows {
 
   static Rows of(const OptionalTensor& array) { return array ? of(*array) : Rows{}; }
 
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t offset(const Sequence& sequence, Axis axis,
+                                                        int row, int head) const {
+    return sequence.index * batch_stride + (begin_of(sequence, axis) + row) * row_stride +
+           head * head_stride;
+  }
+
   /// Null for a row outside the sequence, and for an absent array.
   template <class T>
   [[nodiscard]] ATTNKIT_HOST_DEVICE T* at(const Sequence& sequence, Axis axis, int row,
                                           int head) const {
     if (data == nullptr || !Range{0, length_of(sequence, axis)}.contains(row)) return nullptr;
-    return static_cast<T*>(data) + sequence.index * batch_stride +
-           (begin_of(sequence, axis) + row) * row_stride + head * head_stride;
+    return static_cast<T*>(data) + offset(sequence, axis, row, head);
   }
 };
 

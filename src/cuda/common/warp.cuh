@@ -53,6 +53,17 @@ ATTNKIT_DEVICE float max_over(float x) {
   return x;
 }
 
+/// The sum over this lane and all below it.
+template <class T>
+ATTNKIT_DEVICE T sum_through_lane(T through) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T before = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_index() >= distance) through += before;
+  }
+  return through;
+}
+
 /// Prefix sums over a block. It lives in shared memory, and serves once.
 template <class T, int kThreads>
 class BlockScan {
@@ -62,11 +73,7 @@ class BlockScan {
   };
 
   ATTNKIT_DEVICE Sums exclusive(T own) {
-    T through = own;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const T before = __shfl_up_sync(kAllLanes, through, distance);
-      if (lane_index() >= distance) through += before;
-    }
+    const T through = sum_through_lane(own);
     if (lane_index() == kWarpSize - 1) warp_totals_[threadIdx.x / kWarpSize] = through;
     __syncthreads();
     Sums sums{through - own, 0};

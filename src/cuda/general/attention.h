@@ -21,8 +21,7 @@ std::string describe(const MlaProblem& problem);
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
 
-/// Whether `forward` hands the problem to the decode kernel.
-bool has_few_queries(const AttentionProblem& problem);
+/// For a problem that `suits_decoding`.
 void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
                          Queue& queue);
 

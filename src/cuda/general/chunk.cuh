@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/elements.h"
-#include "cuda/general/instructions.cuh"
+#include "cuda/common/instructions.cuh"
 #include "cuda/general/matrix.h"
 #include "cuda/general/tuning.h"
 

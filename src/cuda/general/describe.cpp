@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/common/arrays.h"
-#include "cuda/common/decode_schedule.h"
+#include "cuda/common/decode.h"
 #include "cuda/common/workload.h"
 #include "cuda/general/attention.h"
 
@@ -33,14 +33,8 @@ std::optional<std::string> obstacle(const AttentionProblem& problem, const Devic
   return std::nullopt;
 }
 
-bool has_few_queries(const AttentionProblem& problem) {
-  constexpr int kMostQueries = 64, kFewestKeys = 256;
-  return problem.q_len() <= kMostQueries && problem.k_len() >= kFewestKeys && !problem.packing &&
-         !problem.bias && problem.dropout.probability == 0.0;
-}
-
 std::string describe(const AttentionProblem& problem) {
-  std::string text = has_few_queries(problem)
+  std::string text = suits_decoding(problem)
                          ? "general decode: forward with the keys split over all blocks"
                          : "general: forward in tiles of 64 x 64";
   text += ", backward with a pass for each gradient";
@@ -51,13 +45,8 @@ std::string describe(const AttentionProblem& problem) {
 }
 
 std::string describe(const CacheProblem& problem) {
-  std::string text = "general decode: keys split over all blocks";
-  if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
-  if (problem.attention.q_len() > kUnitRows && !problem.attention.packing) {
-    text += "; attention without a cache is faster for so many queries";
-  }
-  return text + layout_note("q", problem.attention.q) + layout_note("k_cache", problem.cache.k) +
-         layout_note("v_cache", problem.cache.v);
+  return "general decode: " + describe_split(problem) + layout_note("q", problem.attention.q) +
+         layout_note("k_cache", problem.cache.k) + layout_note("v_cache", problem.cache.v);
 }
 
 std::string describe(const MlaProblem& problem) {

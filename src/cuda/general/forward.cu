@@ -1,4 +1,5 @@
 // The forward pass: a block for each tile of queries, and a launch for each slab of the output.
+#include "cuda/common/decode.h"
 #include "cuda/common/modifiers.cuh"
 #include "cuda/common/packing.h"
 #include "cuda/general/attend.cuh"
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   if (arrays.out.elements() == 0) return;
-  if (has_few_queries(problem)) return forward_few_queries(problem, arrays, queue);
+  if (suits_decoding(problem)) return forward_few_queries(problem, arrays, queue);
   const SequenceTable sequences =
       prepare_sequences(problem, {{arrays.out}, {arrays.lse, Axis::kQueries, -kInfinity}}, queue);
   if (sequences.count == 0) return;

@@ -1,4 +1,4 @@
-// Softmax attention on Hopper (compute capability 9.0).
+// Attention on Hopper (compute capability 9.0).
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@
 #include "core/cache_problem.h"
 #include "core/problem.h"
 #include "cuda/common/queue.h"
+#include "cuda/linear/kernels.h"
 
 namespace attnkit::gpu::sm90 {
 
@@ -17,9 +18,11 @@ enum class Direction : std::uint8_t { kForward, kBackward };
 std::optional<std::string> obstacle(const AttentionProblem& problem, Direction direction,
                                     const DeviceInfo& device);
 std::optional<std::string> obstacle(const CacheProblem& problem, const DeviceInfo& device);
+std::optional<std::string> obstacle(const LinearProblem& problem, const DeviceInfo& device);
 
 std::string describe(const AttentionProblem& problem);
 std::string describe(const CacheProblem& problem);
+std::string describe(const LinearProblem& problem);
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
 
@@ -35,5 +38,7 @@ void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& a
 void decode(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue);
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
+
+linear::Scanner linear_scanner(const AttentionProblem& problem);
 
 }  // namespace attnkit::gpu::sm90

@@ -1,4 +1,5 @@
 #include "cuda/common/arrays.h"
+#include "cuda/common/gradients.h"
 #include "cuda/common/packing.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/kernels.h"
@@ -23,24 +24,6 @@ int heads_per_key_tile(const AttentionProblem& problem, int blocks) {
   return heads;
 }
 
-/// The fp32 array that the kernel adds the bias's gradient to. Additions to one element come in
-/// any order, so a deterministic call gives each score an element of its own.
-TensorView bias_sums(const AttentionProblem& problem, const TensorView& d_bias, Queue& queue) {
-  TensorView sums = d_bias;
-  if (problem.deterministic) {
-    const auto extent = [&](int axis, int length) {
-      return d_bias.shape[axis] == 1 ? length : d_bias.shape[axis];
-    };
-    sums.shape = {problem.sequences(), problem.heads(), extent(2, problem.q_len()),
-                  extent(3, problem.k_len())};
-  }
-  if (sums.dtype != DType::kFloat32 || sums.shape != d_bias.shape) {
-    sums = queue.scratch_like(sums, DType::kFloat32);
-  }
-  fill(sums, 0.0F, queue);
-  return sums;
-}
-
 /// Where dk or dv is written: one head for each bundle of query heads, to be summed afterwards.
 TensorView key_gradient(TensorView gradient, int bundles, Queue& queue) {
   if (gradient.shape[2] == bundles) return writable(gradient, queue);
@@ -51,13 +34,7 @@ TensorView key_gradient(TensorView gradient, int bundles, Queue& queue) {
 }  // namespace
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
-  if (problem.q.elements() == 0 || problem.sequences() == 0) {
-    for (const OptionalTensor& gradient :
-         {{arrays.dq}, {arrays.dk}, {arrays.dv}, arrays.d_bias, arrays.d_sinks}) {
-      if (gradient) fill(*gradient, 0.0F, queue);
-    }
-    return;
-  }
+  if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
   const Features features = features_of(problem);
   const BackwardTuning tuning = backward_tuning(problem.qk_dim());
   const bool packed = problem.packing.has_value(), natural_lse = features == Features::kModified;
@@ -73,7 +50,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   params.dq = Rows::of(dq), params.dk = Rows::of(dk), params.dv = Rows::of(dv);
   params.workload = make_workload(problem, sequences, queue);
   OptionalTensor d_bias;
-  if (arrays.d_bias) d_bias = bias_sums(problem, *arrays.d_bias, queue);
+  if (arrays.d_bias) d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
   params.workload.modifiers.d_bias = ScoreArray::of(d_bias);
 
   const TileSlots slots =

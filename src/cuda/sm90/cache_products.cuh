@@ -14,21 +14,9 @@ template <class Stored, int kDim>
 using CacheTile =
     SharedTile<std::uint16_t, kDecodeKeys, round_up(kDim* int{sizeof(Stored)} / 2, kPanelColumns)>;
 
-/// `result += a * b` for 16 x 16 by 16 x 8.
 template <class Element>
 ATTNKIT_DEVICE void warp_multiply_add(Accumulator<8>& result, const std::uint32_t* a, uint2 b) {
-  float* d = result.values;
-  if constexpr (std::is_same_v<Element, __half>) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
-  } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y));
-  }
+  mma<Element>(result.values, a, &b.x);
 }
 
 /// Of every 16 columns, a lane's usual share is two pairs 8 apart. With fp8 it is four neighbours,

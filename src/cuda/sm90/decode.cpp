@@ -48,11 +48,8 @@ AttentionProblem with_a_unit_for_each_head(AttentionProblem problem) {
 }  // namespace
 
 bool has_few_queries(const AttentionProblem& problem) {
-  constexpr int kMostQueries = 64, kFewestKeys = 256;
-  if (problem.q_len() > kMostQueries) return false;
-  if (is_latent(problem, problem.k, problem.v)) return true;
-  return problem.k_len() >= kFewestKeys && problem.qk_dim() == problem.v_dim() &&
-         !problem.packing && !problem.bias && problem.dropout.probability == 0.0;
+  if (is_latent(problem, problem.k, problem.v)) return problem.q_len() <= kMostDecodedQueries;
+  return suits_decoding(problem) && problem.qk_dim() == problem.v_dim();
 }
 
 bool is_latent(const AttentionProblem& problem, const TensorView& k, const TensorView& v) {

@@ -87,6 +87,14 @@ std::optional<std::string> obstacle(const CacheProblem& problem, const DeviceInf
          "positive scale, and no appending, packing, planned mask or score modifiers";
 }
 
+std::optional<std::string> obstacle(const LinearProblem& problem, const DeviceInfo& device) {
+  const AttentionProblem& attention = problem.attention;
+  if (auto reason = obstacle_for_any_shape(attention, device)) return reason;
+  const auto tuned = [](int dim) { return dim == 64 || dim == 128; };
+  if (tuned(attention.qk_dim()) && tuned(attention.v_dim())) return std::nullopt;
+  return "the tuned scan takes head dims 64 and 128" + dims_of(attention);
+}
+
 std::string describe(const AttentionProblem& problem) {
   if (!has_tuned_dims(problem)) {
     return "sm90 latent decode: forward with the keys split over all blocks" +
@@ -102,8 +110,8 @@ std::string describe(const AttentionProblem& problem) {
                                                   : ", backward in three passes";
   if (!problem.mask.empty()) text += "; the mask's plan picks the tiles";
   if (features == Features::kModified) {
-    text += problem.modifies_scores() ? "; score modifiers take the slower general kernel"
-                                      : "; a scale of 0 or less takes the slower general kernel";
+    text += problem.modifies_scores() ? "; score modifiers take a slower variant"
+                                      : "; a scale of 0 or less takes a slower variant";
   }
   text += copy_note("q", problem.q) + copy_note("k", problem.k) + copy_note("v", problem.v);
   if (converts_bias(problem)) text += "; bias is copied to float32 first";
@@ -112,18 +120,19 @@ std::string describe(const AttentionProblem& problem) {
 
 std::string describe(const CacheProblem& problem) {
   const bool latent = !has_tuned_dims(problem.attention);
-  std::string text = latent ? "sm90 latent decode" : "sm90 decode";
-  text += ": keys split over all blocks";
+  std::string text = (latent ? "sm90 latent decode: " : "sm90 decode: ") + describe_split(problem);
   if (latent && problem.cache.block_table &&
       problem.cache.k.shape[1] % kShortestPrefetchedRun != 0) {
     text += "; pages of a multiple of 16 tokens are faster";
   }
-  if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
-  if (problem.attention.q_len() > kUnitRows && !problem.attention.packing) {
-    text += "; attention without a cache is faster for so many queries";
-  }
   return text + copy_note("q", problem.attention.q) + copy_note("all of k_cache", problem.cache.k) +
          copy_note("all of v_cache", problem.cache.v);
+}
+
+std::string describe(const LinearProblem& problem) {
+  const AttentionProblem& of = problem.attention;
+  return "sm90: a scan in chunks of " + std::to_string(linear::kChunkTokens) + " tokens" +
+         copy_note("q", of.q) + copy_note("k", of.k) + copy_note("v", of.v);
 }
 
 }  // namespace attnkit::gpu::sm90

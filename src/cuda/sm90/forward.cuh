@@ -187,16 +187,8 @@ struct Forward {
     const auto result = softmax.finish({sink, sink});
     out *= result.normaliser;
     if constexpr (kTuning.spare_memory) {
-      // Stores from registers would hold the warp up while every block writes at once.
-      await_stores_read();
-      __syncwarp();
-      shared.out.store(warp * kRowsPerWarp, narrow<Element>(out));
-      fence_for_async_readers();
-      __syncwarp();
-      if (first_row >= 0 && is_leader()) {
-        GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head)
-            .store(shared.out, warp * kRowsPerWarp, first_row);
-      }
+      GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head)
+          .store(narrow<Element>(out), shared.out, warp * kRowsPerWarp, first_row);
     } else {
       store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
     }

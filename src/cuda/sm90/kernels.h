@@ -8,6 +8,7 @@
 #include "cuda/common/rows.h"
 #include "cuda/common/statistics.h"
 #include "cuda/common/workload.h"
+#include "cuda/linear/kernels.h"
 #include "cuda/sm90/tensor_map.h"
 
 namespace attnkit::gpu::sm90 {
@@ -53,6 +54,12 @@ struct LatentDecodeParams {
   DecodeParams decode;
 };
 
+struct LinearParams {
+  TensorMap q, k, v;
+  TensorMap out;  ///< in tiles of one warp's 16 rows
+  linear::ScanPlan plan;
+};
+
 /// `kDim` is that of q and k.
 template <DType kDType, int kDim, Features kFeatures>
 void launch_forward(const ForwardParams& params, Queue& queue);
@@ -65,6 +72,9 @@ void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
 
 template <DType kDType>
 void launch_latent_decode(const LatentDecodeParams& params, Queue& queue);
+
+template <DType kDType, int kDim, int kValueDim>
+void launch_linear_scan(const LinearParams& params, Queue& queue);
 
 struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);

@@ -1,7 +1,7 @@
 // Tiles of 16-bit elements in shared memory, laid out as TMA writes them and wgmma reads them.
 #pragma once
 
-#include "cuda/common/fragment.cuh"
+#include "cuda/common/instructions.cuh"
 #include "cuda/sm90/swizzle.h"
 
 namespace attnkit::gpu::sm90 {
@@ -53,20 +53,13 @@ struct alignas(kSwizzleBytes) SharedTile {
   /// They sum along the rows, or down the columns if transposed.
   template <bool kTransposed>
   ATTNKIT_DEVICE uint4 load(int first_row, int first_column) const {
-    uint4 to;
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
-                   : "r"(lane_address(first_row, first_column)));
-    } else {
-      const int lane = lane_index();
-      const int offset =
-          Layout::offset(first_row + lane % 8 + lane / 16 * 8, first_column + (lane & 8));
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
-                   : "r"(shared_address(this) + offset));
-    }
-    return to;
+    const int lane = lane_index();
+    const int row = kTransposed ? lane % 16 : lane % 8 + lane / 16 * 8;
+    const int column = kTransposed ? lane / 16 * 8 : lane & 8;
+    std::uint32_t blocks[4];
+    load_blocks<kTransposed>(
+        blocks, const_cast<SharedTile*>(this)->chunk(first_row + row, first_column + column));
+    return {blocks[0], blocks[1], blocks[2], blocks[3]};
   }
 
   /// Writes a warp's 16 rows.
@@ -74,19 +67,14 @@ struct alignas(kSwizzleBytes) SharedTile {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       const std::uint32_t* pairs = &tile.pairs[column / 4];
+      const int offset =
+          Layout::offset(first_row + lane_index() % 16, column + lane_index() / 16 * 8);
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                    :
-                   : "r"(lane_address(first_row, column)), "r"(pairs[0]), "r"(pairs[1]),
+                   : "r"(shared_address(this) + offset), "r"(pairs[0]), "r"(pairs[1]),
                      "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
     }
-  }
-
- private:
-  /// The chunk that this lane names when a warp moves 16 x 16 elements, going down first.
-  ATTNKIT_DEVICE std::uint32_t lane_address(int first_row, int first_column) const {
-    return shared_address(this) +
-           Layout::offset(first_row + lane_index() % 16, first_column + lane_index() / 16 * 8);
   }
 };
 

@@ -7,6 +7,11 @@
 
 namespace attnkit::gpu::sm90 {
 
+/// Waits until this thread's stores have read their shared memory.
+ATTNKIT_DEVICE void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 /// The rows of one head of one sequence.
 class GlobalRows {
  public:
@@ -40,16 +45,26 @@ class GlobalRows {
               [&](int stage, Barrier& done) { load(stages[stage], first_row, done); });
   }
 
-  /// Stores 16 rows of a tile, from `tile_row` on. The array's map is made for 16 rows.
-  template <class Tile>
-  ATTNKIT_DEVICE void store(const Tile& tile, int tile_row, int first_row) const {
+  /// Stores a warp's 16 rows by way of `tile`, from `tile_row` on; stores from registers would hold
+  /// the warp up while every block writes at once. The whole warp calls this one, and the array's
+  /// map is made for 16 rows. A `first_row` below 0 stores nothing.
+  template <class Operand, class Tile>
+  ATTNKIT_DEVICE void store(const Operand& rows, Tile& tile, int tile_row, int first_row,
+                            int first_column = 0) const {
+    await_stores_read();
+    __syncwarp();
+    tile.store(tile_row, rows);
+    fence_for_async_readers();
+    __syncwarp();
+    if (first_row < 0 || !is_leader()) return;
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
           :
           : "r"(shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes), "l"(map_),
-            "r"(panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_), "r"(batch_)
+            "r"(first_column + panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_),
+            "r"(batch_)
           : "memory");
     }
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
@@ -126,11 +141,6 @@ ATTNKIT_DEVICE void store_block(Block* to, const Block& from, bool add) {
                  : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-/// Waits until this thread's stores have read their shared memory.
-ATTNKIT_DEVICE void await_stores_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 /// Waits until this thread's stores have reached global memory.

@@ -67,4 +67,16 @@ constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
 /// so small that their number limits the speed.
 inline constexpr int kShortestPrefetchedRun = 16;
 
+struct LinearTuning {
+  int blocks_per_multiprocessor;
+  int stages;
+};
+
+/// Two warpgroups share a multiprocessor, so that one computes while the other waits: those of one
+/// block with values of 128, or of two blocks. The stages fill the shared memory left.
+constexpr LinearTuning linear_tuning(int dim, int v_dim) {
+  if (v_dim == 128) return {.blocks_per_multiprocessor = 1, .stages = dim == 128 ? 3 : 4};
+  return {.blocks_per_multiprocessor = 2, .stages = dim == 128 ? 2 : 3};
+}
+
 }  // namespace attnkit::gpu::sm90

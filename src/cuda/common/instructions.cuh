@@ -1,9 +1,9 @@
-// The instructions of compute capability 8.0 that the general kernels are built from.
+// The instructions of compute capability 8.0 that warp-level kernels are built from.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
 
-namespace attnkit::gpu::general {
+namespace attnkit::gpu {
 
 /// `threadIdx.x`, read afresh. What depends on it cannot be hoisted out of the main loop, where it
 /// would take registers.
@@ -74,4 +74,4 @@ ATTNKIT_DEVICE void mma(float* sums, const std::uint32_t* a, const std::uint32_t
 #undef ATTNKIT_MMA
 }
 
-}  // namespace attnkit::gpu::general
+}  // namespace attnkit::gpu

@@ -1,0 +1,16 @@
+// Linear attention on a GPU, with whichever kernel scans.
+#pragma once
+
+#include "cuda/linear/kernels.h"
+
+namespace attnkit::gpu::linear {
+
+inline constexpr Scanner kRecurrence{scan_by_recurrence, 2};
+
+void forward(const Scanner& scanner, const LinearProblem& problem, const LinearArrays& arrays,
+             Queue& queue);
+
+void backward(const Scanner& scanner, const LinearProblem& problem,
+              const LinearBackwardArrays& arrays, Queue& queue);
+
+}  // namespace attnkit::gpu::linear

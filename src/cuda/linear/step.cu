@@ -1,0 +1,123 @@
+// One token for each sequence. A block reads and writes one head's state once, and nothing else
+// is large.
+#include <bit>
+
+#include "core/sequences.h"
+#include "cuda/common/arrays.h"
+#include "cuda/common/element_types.cuh"
+#include "cuda/linear/decay.cuh"
+
+namespace attnkit::gpu::linear {
+namespace {
+
+constexpr int kThreads = 256;
+static_assert(kThreads >= kMaxLinearDim);
+/// A thread reads so many rows before it uses any.
+constexpr int kBatch = 8;
+
+struct StepParams {
+  Rows q, k, v, out;
+  Gates gates;
+  States states;
+  TokenOffsets slots;
+  std::int64_t slot_count;
+  int heads, dim, v_dim;
+  int threads_per_row;  ///< a power of two
+  float scale;
+};
+
+template <int kWidth>
+struct alignas(4 * kWidth) Columns {
+  float of[kWidth];
+};
+
+/// A thread has `kWidth` neighbouring columns.
+template <class Element, int kWidth>
+__global__ void __launch_bounds__(kThreads, 4)
+    step_kernel(const __grid_constant__ StepParams params) {
+  __shared__ float q[kMaxLinearDim], k[kMaxLinearDim], v[kMaxLinearDim];
+  __shared__ Columns<kWidth> outs[kThreads];
+  const Sequence sequence{static_cast<int>(blockIdx.x / params.heads), 0, 1};
+  const int head = blockIdx.x % params.heads, thread = threadIdx.x;
+  const auto row_of = [&](const Rows& array) {
+    return array.at<Element>(sequence, Axis::kQueries, 0, head);
+  };
+
+  const std::int64_t slot = params.slots[sequence.index];
+  const float log_decay = params.gates.log_decay(sequence, head, 0);
+  if (thread < params.dim)
+    q[thread] = row_of(params.q)[thread], k[thread] = row_of(params.k)[thread];
+  if (thread < params.v_dim) v[thread] = row_of(params.v)[thread];
+  if (slot < 0 || slot >= params.slot_count) {
+    if (thread < params.v_dim) row_of(params.out)[thread] = slot == -1 ? 0.0F : NAN;
+    return;
+  }
+  __syncthreads();
+
+  const Retention retention = Retention::of(log_decay);
+  const int row_step = kThreads / params.threads_per_row;
+  const int column = thread % params.threads_per_row * kWidth;
+  const int rows = column < params.v_dim ? params.dim : 0;
+  const auto at = [&](int row) {
+    return reinterpret_cast<Columns<kWidth>*>(params.states.at(slot, head, row, column));
+  };
+  Columns<kWidth> out{};
+  for (int first = thread / params.threads_per_row; first < rows; first += kBatch * row_step) {
+    Columns<kWidth> state[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * row_step < rows) state[i] = *at(first + i * row_step);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * row_step;
+      if (row >= rows) break;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        state[i].of[j] = retention.update(state[i].of[j], k[row] * v[column + j]);
+        out.of[j] = fmaf(q[row], state[i].of[j], out.of[j]);
+      }
+      *at(row) = state[i];
+    }
+  }
+
+  outs[thread] = out;
+  __syncthreads();
+  if (thread >= params.v_dim) return;
+  float sum = 0.0F;
+  for (int part = thread / kWidth; part < kThreads; part += params.threads_per_row) {
+    sum += outs[part].of[thread % kWidth];
+  }
+  row_of(params.out)[thread] = sum * params.scale;
+}
+
+}  // namespace
+
+void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue) {
+  const AttentionProblem& of = problem.tokens.attention;
+  const TensorView& states = *problem.tokens.state;
+  const bool in_quads = has_aligned_rows(states) && of.v_dim() % 4 == 0;
+  // All memory is in hand before a state changes.
+  const TensorView written = writable(out, queue);
+  const StepParams params{
+      .q = Rows::of(readable(of.q, queue)),
+      .k = Rows::of(readable(of.k, queue)),
+      .v = Rows::of(readable(of.v, queue)),
+      .out = Rows::of(written),
+      .gates = Gates::of(problem.tokens),
+      .states = States::of(states),
+      .slots = {problem.slots.data, problem.slots.dtype, problem.slots.strides[0]},
+      .slot_count = states.shape[0],
+      .heads = of.heads(),
+      .dim = of.qk_dim(),
+      .v_dim = of.v_dim(),
+      .threads_per_row = static_cast<int>(std::bit_ceil<unsigned>(of.v_dim() / (in_quads ? 4 : 1))),
+      .scale = static_cast<float>(of.scale)};
+  with_element(of.q.dtype, [&]<class Element>(Element) {
+    queue.launch(in_quads ? step_kernel<Element, 4> : step_kernel<Element, 1>,
+                 {std::int64_t{of.batch()} * of.heads(), kThreads}, params);
+  });
+  deliver(out, written, queue);
+}
+
+}  // namespace attnkit::gpu::linear
