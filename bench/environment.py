@@ -27,6 +27,7 @@ def describe_environment(device: torch.device) -> dict[str, str]:
             "cuDNN": str(torch.backends.cudnn.version()),
             "Triton": _installed_version("triton"),
             "FlashAttention-3": _installed_version("flash_attn_3"),
+            "flash-linear-attention": _installed_version("fla-core"),
         }
     else:
         environment |= {

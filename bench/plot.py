@@ -16,6 +16,8 @@ _COLOURS = {
     "flashmla": "#e69f00",
     "flex": "#d55e00",
     "sdpa": "#e69f00",
+    "fla": "#e69f00",
+    "torch": "#e69f00",
 }
 _BASELINE_COLOUR = "#999999"
 _GROUP_HEIGHT = 0.8

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import attnkit
-from bench import cli, decode_peers, patterns, peers, timing
+from bench import cli, decode_peers, linear_peers, patterns, peers, timing
 from bench.attention_case import AttentionCase, Contest
 from bench.cache_case import BASELINE, DecodeCase, VariantsCase
 from bench.cache_step import Step, StepInputs
 from bench.case import Settings, Suite
+from bench.linear_decode import LinearDecodeCase, LinearStep
+from bench.linear_prefill import LinearCase, LinearInputs, LinearShape
 from bench.mla_decode import LatentDecodeCase, LatentStep
 from bench.mla_prefill import EagerCase, LatentShape, MemoryCase, PrefillCase
 from bench.problem import Problem, Shape, causal
@@ -26,12 +28,14 @@ from bench.suites import (
     decode,
     dense,
     deterministic,
+    linear,
     masks,
     mla,
     modifiers,
     planning,
 )
 from bench.table import markdown
+from linear_reference import recurrence, reference_linear
 
 CPU = torch.device("cpu")
 SETTINGS = Settings(CPU, dtypes=["fp32"], passes=["fwd", "bwd"], peers=cli.PEERS, rounds=2)
@@ -39,6 +43,7 @@ SMALL = Shape(2, 96, 96, 4, 2, 16)
 ONE_SEQUENCE = Shape(1, 512, 512, 2, 1, 16)
 SMALL_STEP = Step.decoding(3, 75, heads=6, kv_heads=2, dim=64)
 SMALL_LATENTS = LatentShape(2, 96, heads=4, dim=32, rank=160, rope_dim=16)
+SMALL_SCAN = LinearShape(2, 256, heads=3, dim=64)
 SMALL_PATTERNS = [
     patterns.image_block(Shape(1, 256, 512, 2, 1, 16), range(40, 170), CPU),
     patterns.window(ONE_SEQUENCE, keys=3),
@@ -365,3 +370,60 @@ def test_memory_rows_are_shown_and_drawn_beside_timed_ones(tmp_path):
     Report(environment, "", {"mla": ""}, rows=rows).save(tmp_path / "results.json")
     assert cli.main(["--redraw", str(tmp_path / "results.json")]) == 0
     assert "|memory|93.5|" in (tmp_path / "results.md").read_text().replace(" ", "")
+
+
+def test_linear_byte_counts_reproduce_the_eight_recorded_rates():
+    cases = linear.SUITE.cases(replace(SETTINGS, device=torch.device("cuda")))
+    work = [
+        (case.name, stage, case.shape.bytes_moved(stage, torch.bfloat16))
+        for case in cases[:3]
+        for stage in ("fwd", "bwd")
+    ]
+    work += [(case.name, "step", case.step.bytes_moved) for case in cases[3:5]]
+    recorded_ms = [0.938, 3.406, 0.713, 1.716, 0.2756, 1.127, 0.7399, 0.0375]
+    for (name, stage, moved), ms in zip(work, recorded_ms, strict=True):
+        row = Row("linear", name, "bf16", stage, "GB/s", moved, {OURS: Measurement(rounds_ms=[ms])})
+        RecordedRates().annotate(row)
+        assert row.speedup_over_recorded() == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_form_of_chunked_pytorch_equals_the_recurrence(gated):
+    inputs = LinearInputs(LinearShape(2, 384, 3, 4, gated), torch.float64, CPU)
+    arrays = {name: x.double() for name, x in (inputs.trained | inputs.fixed).items()}
+    expected, _ = reference_linear(recurrence, **arrays)
+    for scan in linear_peers.CHUNKED_FORMS.values():
+        torch.testing.assert_close(scan(**arrays), expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_kind_of_linear_case_passes_its_own_check(device):
+    peer = "torch" if device == "cpu" else None
+    cases = [
+        LinearCase(SMALL_SCAN, peer, dtype="fp32"),
+        LinearCase(replace(SMALL_SCAN, gated=True), peer),
+        LinearDecodeCase(LinearStep(5, heads=3, dim=64), "torch"),
+    ]
+    settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
+    rows = [row for case in cases for row in case.measure("linear", settings)]
+    assert [row.dtype for row in rows] == ["fp32"] * 2 + ["bf16"] * 3
+    assert {(m.status, m.detail) for row in rows for m in row.measurements.values()} == {("ok", "")}
+
+
+def test_a_wrong_gradient_of_the_gates_is_caught(monkeypatch):
+    def doubled(log_gate, attend=attnkit.linear_attention, **arrays):
+        return attend(log_gate=2 * log_gate - log_gate.detach(), **arrays)
+
+    monkeypatch.setattr(attnkit, "linear_attention", doubled)
+    rows = measure(LinearCase(replace(SMALL_SCAN, gated=True)))
+    assert rows["fwd"][OURS].status == "ok"
+    assert re.fullmatch("d_log_gate against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
+
+
+def test_a_step_that_leaves_its_states_unchanged_is_caught(monkeypatch):
+    def on_a_copy(q, k, v, states, slots, slope, decode=attnkit.linear_attention_decode):
+        return decode(q, k, v, states.clone(), slots, slope=slope)
+
+    monkeypatch.setattr(attnkit, "linear_attention_decode", on_a_copy)
+    ours = measure(LinearDecodeCase(LinearStep(5, heads=3, dim=8), "torch"))["step"][OURS]
+    assert re.fullmatch("states against fp64 is off by [^;]*", ours.detail)

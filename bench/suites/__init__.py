@@ -1,6 +1,16 @@
 """The suites. To add one, define a `Suite` in this package and list it here."""
 
-from bench.suites import cache, decode, dense, deterministic, masks, mla, modifiers, planning
+from bench.suites import (
+    cache,
+    decode,
+    dense,
+    deterministic,
+    linear,
+    masks,
+    mla,
+    modifiers,
+    planning,
+)
 
-_MODULES = (dense, masks, deterministic, planning, modifiers, decode, cache, mla)
+_MODULES = (dense, masks, deterministic, planning, modifiers, decode, cache, mla, linear)
 SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}

@@ -5,6 +5,7 @@
 #include "attnkit/cache.h"
 #include "attnkit/context.h"
 #include "attnkit/error.h"
+#include "attnkit/linear.h"
 #include "attnkit/mask.h"
 #include "attnkit/merge.h"
 #include "attnkit/mla.h"

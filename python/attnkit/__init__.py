@@ -3,6 +3,12 @@
 from attnkit import compat, masks
 from attnkit._attention import attention, attention_backward, explain
 from attnkit._cache import attention_with_cache, explain_with_cache
+from attnkit._linear import (
+    explain_linear,
+    linear_attention,
+    linear_attention_backward,
+    linear_attention_decode,
+)
 from attnkit._merge import merge
 from attnkit._mla import (
     explain_mla,
@@ -21,10 +27,14 @@ __all__ = [
     "attention_with_cache",
     "compat",
     "explain",
+    "explain_linear",
     "explain_mla",
     "explain_mla_decode",
     "explain_with_cache",
     "get_num_threads",
+    "linear_attention",
+    "linear_attention_backward",
+    "linear_attention_decode",
     "masks",
     "merge",
     "mla_attention",

@@ -7,6 +7,7 @@
 
 #include "attnkit/context.h"
 #include "core/cache_problem.h"
+#include "core/linear_problem.h"
 #include "core/mla_problem.h"
 #include "core/problem.h"
 
@@ -25,6 +26,14 @@ class Backend {
   virtual void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
                              const Context& context) const = 0;
 
+  virtual void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
+                                const Context& context) const = 0;
+  virtual void linear_attention_backward(const LinearProblem& problem,
+                                         const LinearBackwardArrays& arrays,
+                                         const Context& context) const = 0;
+  virtual void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
+                                       const Context& context) const = 0;
+
   [[nodiscard]] virtual std::size_t mask_plan_bytes(const AttentionProblem& problem) const = 0;
   virtual void plan_mask(const AttentionProblem& problem, void* plan,
                          const Context& context) const = 0;
@@ -40,6 +49,8 @@ class Backend {
   [[nodiscard]] virtual std::string explain(const CacheProblem& problem,
                                             const Context& context) const = 0;
   [[nodiscard]] virtual std::string explain(const MlaProblem& problem,
+                                            const Context& context) const = 0;
+  [[nodiscard]] virtual std::string explain(const LinearProblem& problem,
                                             const Context& context) const = 0;
 
   /// Copies an index array to the host so that its values can be checked. Waits for the stream.

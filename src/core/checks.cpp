@@ -86,10 +86,10 @@ void Argument::expect_device_of(const Argument& other) const {
   }
 }
 
-void Argument::expect_shape(Extents shape) const {
+void Argument::expect_shape(Extents shape, std::string_view axes) const {
   const Extents actual = shape_of(view_);
   if (!std::equal(actual.begin(), actual.end(), shape.begin(), shape.end())) {
-    refuse_shape(text("shape ", shape));
+    refuse_shape(text("shape ", axes, axes.empty() ? "" : " = ", shape));
   }
 }
 

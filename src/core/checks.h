@@ -49,7 +49,8 @@ class Argument {
   void expect_dtype(DType dtype) const;
   void expect_dtype_of(const Argument& other) const;
   void expect_device_of(const Argument& other) const;
-  void expect_shape(Extents shape) const;
+  /// `axes`, if given, names the axes for the message.
+  void expect_shape(Extents shape, std::string_view axes = {}) const;
   /// The same device, dtype and shape.
   void expect_like(const Argument& other) const;
   /// No two elements share an address.

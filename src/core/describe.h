@@ -2,9 +2,11 @@
 #pragma once
 
 #include "attnkit/attention.h"
+#include "attnkit/linear.h"
 #include "attnkit/mla.h"
 #include "core/cache_problem.h"
 #include "core/checks.h"
+#include "core/linear_problem.h"
 #include "core/mla_problem.h"
 #include "core/problem.h"
 
@@ -19,6 +21,9 @@ MlaProblem describe(const MlaInputs& inputs, const MlaOptions& options);
 /// The problem has one KV head, whose values are the first columns of its keys' own memory.
 CacheProblem describe(const TensorView& queries, const LatentCache& cache,
                       const MlaDecodeOptions& options);
+LinearProblem describe(const LinearInputs& inputs, const LinearOptions& options);
+LinearStepProblem describe(const LinearInputs& inputs, const StatePool& pool,
+                           const LinearDecodeOptions& options);
 
 /// The part of `describe` that follows the checks of q, k and v.
 AttentionProblem describe_options(const AttentionInputs& inputs, const AttentionOptions& options,
@@ -31,6 +36,12 @@ void describe_mask(const Mask& mask, bool causal, Keys keys, AttentionProblem& p
 /// Where sequences differ in length, its extents limit their lengths.
 TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Keys keys,
                                AttentionProblem& problem);
+
+inline constexpr std::string_view kStateAxes = "[sequences, heads, dim, v_dim]";
+
+/// Checks an array of `count` states of linear attention. `axes` names its axes for the message.
+void expect_states(const Argument& states, std::int64_t count, std::string_view axes,
+                   const AttentionProblem& problem);
 
 /// These check an array's kind of dtype, and that it is on the device of `q`.
 Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view);

@@ -1,6 +1,7 @@
 #include "core/index_checks.h"
 
 #include <cstdlib>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/checks.h"
@@ -141,6 +142,33 @@ void check_index_values(const CacheProblem& problem, const Backend& backend,
     check_pages(problem, index, row, {sequence.k_len - added, sequence.k_len});
     if (attention.mask.empty())
       check_pages(problem, index, row, keys_in_band(attention.band, sequence));
+  }
+}
+
+void check_index_values(const LinearProblem& problem, const Backend& backend,
+                        const Context& context) {
+  const AttentionProblem& attention = problem.attention;
+  if (!attention.packing || !should_check(attention.q.device)) return;
+  check_offsets("cu_seqlens", backend.read_indices(attention.packing->cu_seqlens_q, context),
+                attention.q_len(), kMaxLength);
+}
+
+void check_index_values(const LinearStepProblem& problem, const Backend& backend,
+                        const Context& context) {
+  if (!should_check(problem.slots.device)) return;
+  const std::int64_t count = problem.tokens.state ? problem.tokens.state->shape[0] : 0;
+  const Indices slots = backend.read_indices(problem.slots, context);
+  std::unordered_map<std::int64_t, std::size_t> first_use;
+  for (std::size_t at = 0; at < slots.size(); ++at) {
+    if (slots[at] == -1) continue;
+    if (slots[at] < 0 || slots[at] >= count) {
+      refuse("slots", text("-1 or one of the ", count, " slots of states"),
+             text(slots[at], " at index ", at));
+    }
+    if (const auto [use, is_first] = first_use.emplace(slots[at], at); !is_first) {
+      refuse("slots", "each slot at most once",
+             text(slots[at], " at indices ", use->second, " and ", at));
+    }
   }
 }
 

@@ -14,4 +14,9 @@ void check_index_values(const AttentionProblem& problem, const Backend& backend,
 void check_index_values(const CacheProblem& problem, const Backend& backend,
                         const Context& context);
 
+void check_index_values(const LinearProblem& problem, const Backend& backend,
+                        const Context& context);
+void check_index_values(const LinearStepProblem& problem, const Backend& backend,
+                        const Context& context);
+
 }  // namespace attnkit

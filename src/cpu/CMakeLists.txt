@@ -6,6 +6,9 @@ target_sources(attnkit PRIVATE
   forward.cpp
   instruction_set.cpp
   key_source.cpp
+  linear/attention.cpp
+  linear/pieces.cpp
+  linear/step.cpp
   merge.cpp
   mla.cpp
   modifier_gradients.cpp

@@ -43,11 +43,11 @@ std::string products_of(const AttentionProblem& problem, const KeySource& source
          " sequences and tiles for the rest";
 }
 
-std::string describe(const AttentionProblem& problem, const KeySource& source,
+std::string describe(const AttentionProblem& problem, const std::string& method,
                      const Context& context) {
   const std::string chosen(chosen_instruction_set().name);
   const std::string fastest(fastest_instruction_set().name);
-  std::string text = "cpu " + chosen + ": " + products_of(problem, source) + "; " +
+  std::string text = "cpu " + chosen + ": " + method + "; " +
                      (problem.fp64_arithmetic ? "fp64" : "fp32") +
                      " arithmetic, threads: " + std::to_string(num_threads(context));
   if (chosen != fastest) text += "; forced by ATTNKIT_CPU_ISA, " + fastest + " is faster";
@@ -90,6 +90,31 @@ class CpuBackend final : public Backend {
     fill_unused_results(problem.attention, arrays, context);
   }
 
+  void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
+                        const Context& context) const override {
+    const bool fp64 = problem.attention.fp64_arithmetic;
+    (fp64 ? linear_forward<double> : linear_forward<float>)(problem, arrays, context);
+    fill_unused_results(problem.attention, {arrays.out, std::nullopt}, context);
+  }
+
+  void linear_attention_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
+                                 const Context& context) const override {
+    const bool fp64 = problem.attention.fp64_arithmetic;
+    (fp64 ? linear_backward<double> : linear_backward<float>)(problem, arrays, context);
+    const auto& packing = problem.attention.packing;
+    if (!packing) return;
+    for (const OptionalTensor& gradient :
+         {{arrays.dq}, {arrays.dk}, {arrays.dv}, arrays.d_log_gate}) {
+      if (gradient) fill_unused_tokens(*gradient, packing->cu_seqlens_q, 0, context);
+    }
+  }
+
+  void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
+                               const Context& context) const override {
+    const bool fp64 = problem.tokens.attention.fp64_arithmetic;
+    (fp64 ? linear_step<double> : linear_step<float>)(problem, out, context);
+  }
+
   [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
     return lower_mask(problem, nullptr).bytes;
   }
@@ -113,17 +138,22 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const AttentionProblem& problem,
                                     const Context& context) const override {
-    return describe(problem, KeySource(problem), context);
+    return describe(problem, products_of(problem, KeySource(problem)), context);
   }
 
   [[nodiscard]] std::string explain(const CacheProblem& problem,
                                     const Context& context) const override {
-    return describe(problem.attention, KeySource(problem), context);
+    return describe(problem.attention, products_of(problem.attention, KeySource(problem)), context);
   }
 
   [[nodiscard]] std::string explain(const MlaProblem& problem,
                                     const Context& context) const override {
     return explain(problem.attention, context);
+  }
+
+  [[nodiscard]] std::string explain(const LinearProblem& problem,
+                                    const Context& context) const override {
+    return describe(problem.attention, "chunked scan", context);
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

@@ -55,6 +55,30 @@ struct TileKernels {
                        Tile<T>& factors);
   void (*add)(Tile<T>& tile, const Extent& extent, const Tile<T>& terms);
   void (*multiply)(Tile<T>& tile, const Extent& extent, const Tile<T>& factors);
+
+  // simd/linear.h. Keys are columns, all else is rows, and scores are [row][key] with key <= row.
+  void (*exponentiate)(PerRow<T>& values, int count);
+  /// scores[row][key] = rows[row] . keys[key]
+  void (*dot_earlier_keys)(const Tile<T>* rows, const Tile<T>* keys, int dim, int tokens,
+                           Tile<T>& scores);
+  /// scores[row][key] *= exp(levels[row] - levels[key])
+  void (*decay_scores)(Tile<T>& scores, int tokens, const Levels<T>& levels);
+  /// rows[row] += sum of weights[row][key] * values[key], for what `decay_scores` left
+  void (*sum_over_earlier_keys)(const Tile<T>& weights, const Tile<T>* values, int dim, int tokens,
+                                Tile<T>* rows);
+  /// results[row] = rows[row] . state
+  void (*read_state)(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results);
+  /// state = kept * state + sum of the outer products of keys[key] and values[key]
+  void (*write_state)(const Tile<T>* keys, const Tile<T>* values, int tokens, T kept,
+                      const StateTiles<T>& state);
+  /// dots[row] = a[row] . b[row]
+  void (*dot_rows)(const Tile<T>* a, const Tile<T>* b, int count, int dim, PerRow<T>& dots);
+  /// rows[row] += factors[row] * terms[row]
+  void (*add_scaled_rows)(const Tile<T>* terms, int count, int dim, const PerRow<T>& factors,
+                          Tile<T>* rows);
+  /// In place, state[d] = kept * state[d] + key[d] * value; then out += query[d] * state[d]
+  void (*step_state)(const ArrayRows& state, const T* query, const T* key, const Tile<T>* value,
+                     Retention<T> kept, Tile<T>* out);
 };
 
 struct KernelSet {

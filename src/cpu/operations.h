@@ -5,6 +5,7 @@
 
 #include "attnkit/context.h"
 #include "core/cache_problem.h"
+#include "core/linear_problem.h"
 #include "core/mla_problem.h"
 
 namespace attnkit::cpu {
@@ -24,6 +25,18 @@ void absorb_and_attend(const MlaProblem& problem, const ForwardArrays& arrays,
 template <class T>
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
               const Context& context);
+
+template <class T>
+void linear_forward(const LinearProblem& problem, const LinearArrays& arrays,
+                    const Context& context);
+
+template <class T>
+void linear_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
+                     const Context& context);
+
+/// Writes nothing if it throws.
+template <class T>
+void linear_step(const LinearStepProblem& problem, const TensorView& out, const Context& context);
 
 /// Each array may have a dtype of its own.
 template <class T>

@@ -120,5 +120,10 @@ class Framework(ABC):
     def without_gradients(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
-    def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        """Runs the operation and registers its derivative."""
+    def differentiate(
+        self, operation: Operation, inputs: Sequence[Array], keep_results: bool = True
+    ) -> tuple[Array, ...]:
+        """Runs the operation and registers its derivative.
+
+        Without `keep_results` its backward gets none, and the caller may overwrite them.
+        """

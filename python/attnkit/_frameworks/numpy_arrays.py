@@ -113,7 +113,9 @@ class NumPyFramework(Framework):
     def without_gradients(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def differentiate(
+        self, operation: Operation, inputs: Sequence[Array], keep_results: bool = True
+    ) -> tuple[Array, ...]:
         return operation.forward(inputs)
 
 

@@ -24,22 +24,24 @@ _buffers_of_graphs: list[torch.Tensor] = []
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operation: Operation, *inputs: Array) -> tuple[Array, ...]:
+    def forward(
+        ctx: Any, operation: Operation, keep_results: bool, *inputs: Array
+    ) -> tuple[Array, ...]:
         results = operation.forward(inputs)
         ctx.operation = operation
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *results)
+        ctx.save_for_backward(*inputs, *(results if keep_results else ()))
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Array) -> tuple[Array, ...]:
-        saved = ctx.saved_tensors
-        inputs, results = saved[: -len(upstream)], saved[-len(upstream) :]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        inputs, results = saved[: len(wanted)], saved[len(wanted) :]
         upstream = tuple(d if d is None else d.resolve_neg() for d in upstream)
-        gradients = ctx.operation.backward(inputs, results, upstream, ctx.needs_input_grad[1:])
+        gradients = ctx.operation.backward(inputs, results, upstream, wanted)
         if torch.is_grad_enabled():
             gradients = _NoSecondDerivative.apply(gradients, *inputs, *upstream)
-        return None, *gradients
+        return None, None, *gradients
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -185,8 +187,10 @@ class TorchFramework(Framework):
     def without_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()
 
-    def differentiate(self, operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        results: tuple[Array, ...] = _Differentiable.apply(operation, *inputs)
+    def differentiate(
+        self, operation: Operation, inputs: Sequence[Array], keep_results: bool = True
+    ) -> tuple[Array, ...]:
+        results: tuple[Array, ...] = _Differentiable.apply(operation, keep_results, *inputs)
         return results
 
 

@@ -1,5 +1,5 @@
 """Drop-in replacements for other libraries' attention functions."""
 
-from attnkit.compat import fastdeploy, tiled
+from attnkit.compat import fastdeploy, tiled, vllm
 
-__all__ = ["fastdeploy", "tiled"]
+__all__ = ["fastdeploy", "tiled", "vllm"]

@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/simd/in_place.h"
+#include "cpu/simd/linear.h"
 #include "cpu/simd/modifiers.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
@@ -30,6 +31,15 @@ constexpr TileKernels<T> kTileKernels = {
     .draw_dropout = draw_dropout<T>,
     .add = add<T>,
     .multiply = multiply<T>,
+    .exponentiate = exponentiate<T>,
+    .dot_earlier_keys = dot_earlier_keys<T>,
+    .decay_scores = decay_scores<T>,
+    .sum_over_earlier_keys = sum_over_earlier_keys<T>,
+    .read_state = read_state<T>,
+    .write_state = write_state<T>,
+    .dot_rows = dot_rows<T>,
+    .add_scaled_rows = add_scaled_rows<T>,
+    .step_state = step_state<T>,
 };
 
 constinit const KernelSet kKernels = {kTileKernels<float>, kTileKernels<double>};

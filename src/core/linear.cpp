@@ -1,0 +1,112 @@
+#include "attnkit/linear.h"
+
+#include "core/describe.h"
+#include "core/dispatch.h"
+#include "core/index_checks.h"
+#include "core/row_arrays.h"
+
+namespace attnkit {
+namespace {
+
+const Backend& backend_of(const AttentionProblem& problem) {
+  const bool on_gpu = problem.q.device.kind != Device::Kind::kCpu;
+  if (on_gpu && problem.fp64_arithmetic) {
+    refuse<Unsupported>("q", "dtype float16, bfloat16 or float32 on a GPU", "float64");
+  }
+  for (const auto& [name, dim] : {std::pair("q", problem.qk_dim()), {"v", problem.v_dim()}}) {
+    if (on_gpu && dim > kMaxLinearDim) {
+      refuse<Unsupported>(
+          name,
+          text("a head dimension of at most ", kMaxLinearDim, " for linear attention on a GPU"),
+          text(dim));
+    }
+  }
+  return backend_for(problem.q.device);
+}
+
+const Backend& checked_backend(const LinearProblem& problem, const Context& context) {
+  const Backend& backend = backend_of(problem.attention);
+  check_index_values(problem, backend, context);
+  return backend;
+}
+
+void check_block_states(const Argument& states, const AttentionProblem& problem) {
+  if (problem.packing) refuse(states.name(), "none with cu_seqlens", "an array");
+  const std::int64_t blocks = ceil_div(problem.q_len(), LinearArrays::kTokensPerBlock);
+  expect_states(states, problem.batch() * blocks, "[batch * blocks, heads, dim, v_dim]", problem);
+  states.expect_writable();
+}
+
+TensorView gradient_of(const Argument& input, const Argument& gradient, int rank = 4) {
+  gradient.expect_like(input);
+  gradient.expect_writable();
+  return with_rank(gradient.view(), rank);
+}
+
+OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
+                                    const OptionalTensor& gradient, int rank) {
+  if (!gradient) return std::nullopt;
+  const std::string gradient_name = std::string("d_").append(name);
+  if (!input) refuse(name, text("an array to go with ", gradient_name), "none");
+  return gradient_of({name, *input}, {gradient_name, *gradient}, rank);
+}
+
+}  // namespace
+
+void linear_attention(const LinearInputs& inputs, const LinearResults& results,
+                      const LinearOptions& options, const Context& context) {
+  const LinearProblem problem = describe(inputs, options);
+  const AttentionProblem& of = problem.attention;
+  const TensorView out = RowArrays(inputs.q, of).like_out("out", results.out, Access::kWrite);
+  if (results.final_state) {
+    const Argument final_state("final_state", *results.final_state);
+    expect_states(final_state, of.sequences(), kStateAxes, of);
+    final_state.expect_writable();
+  }
+  if (results.block_states) check_block_states({"block_states", *results.block_states}, of);
+  checked_backend(problem, context)
+      .linear_attention(problem, {out, results.final_state, results.block_states}, context);
+}
+
+void linear_attention_backward(const LinearInputs& inputs, const LinearResultGradients& upstream,
+                               const LinearInputGradients& gradients, const LinearOptions& options,
+                               const Context& context) {
+  const LinearProblem problem = describe(inputs, options);
+  const AttentionProblem& of = problem.attention;
+  if (upstream.d_final_state) {
+    expect_states({"d_final_state", *upstream.d_final_state}, of.sequences(), kStateAxes, of);
+  }
+  const LinearBackwardArrays arrays{
+      .d_out = RowArrays(inputs.q, of).like_out("d_out", upstream.d_out, Access::kRead),
+      .d_final_state = upstream.d_final_state,
+      .dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq}),
+      .dk = gradient_of({"k", inputs.k}, {"dk", gradients.dk}),
+      .dv = gradient_of({"v", inputs.v}, {"dv", gradients.dv}),
+      .d_state = optional_gradient_of("state", options.state, gradients.d_state, 4),
+      .d_slope = optional_gradient_of("slope", inputs.slope, gradients.d_slope, 1),
+      .d_log_gate = optional_gradient_of("log_gate", inputs.log_gate, gradients.d_log_gate, 3)};
+  checked_backend(problem, context).linear_attention_backward(problem, arrays, context);
+}
+
+std::string explain_linear(const LinearInputs& inputs, const LinearOptions& options,
+                           const Context& context) {
+  const LinearProblem problem = describe(inputs, options);
+  try {
+    return checked_backend(problem, context).explain(problem, context);
+  } catch (const Unsupported& reason) {
+    return text("unsupported: ", reason.what());
+  }
+}
+
+void linear_attention_decode(const LinearInputs& inputs, const StatePool& pool,
+                             const TensorView& out, const LinearDecodeOptions& options,
+                             const Context& context) {
+  const LinearStepProblem problem = describe(inputs, pool, options);
+  const AttentionProblem& of = problem.tokens.attention;
+  const TensorView written = RowArrays(inputs.q, of).like_out("out", out, Access::kWrite);
+  const Backend& backend = backend_of(of);
+  check_index_values(problem, backend, context);
+  backend.linear_attention_decode(problem, written, context);
+}
+
+}  // namespace attnkit

@@ -1,0 +1,69 @@
+// Cuts the sequences of linear attention into pieces, which run side by side once the state that
+// enters each is known. Nothing here depends on the rule that updates the state.
+#pragma once
+
+#include <vector>
+
+#include "core/linear_problem.h"
+#include "cpu/arrays.h"
+
+namespace attnkit::cpu::linear {
+
+inline constexpr int kBlockTokens = LinearArrays::kTokensPerBlock;
+
+/// One head of a run of tokens, which starts at a block. An empty sequence has one piece, which
+/// passes its state on.
+struct Piece {
+  Sequence sequence;
+  int batch = 0;  ///< the sequence's place on the arrays' batch axis
+  int head = 0;
+  Range tokens;
+  /// Numbers the pieces of the sequences that are cut, neighbours in a row; otherwise -1.
+  int slot = -1;
+
+  [[nodiscard]] bool comes_last(bool reverse) const {
+    return reverse ? tokens.begin == 0 : tokens.end == sequence.q_len;
+  }
+  [[nodiscard]] bool comes_first(bool reverse) const { return comes_last(!reverse); }
+
+  /// In an array [batch, seq, heads, ...].
+  [[nodiscard]] Index index_of(int token) const {
+    return {batch, sequence.q_begin + token, head, 0};
+  }
+};
+
+/// Up to a tile of a piece's tokens, in the order in which a scan meets them.
+struct Chunk {
+  const Piece& piece;
+  Range tokens;
+  bool reverse = false;
+
+  [[nodiscard]] int size() const { return tokens.size(); }
+  [[nodiscard]] int token(int row) const {
+    return reverse ? tokens.end - 1 - row : tokens.begin + row;
+  }
+
+  [[nodiscard]] ArrayRows rows_in(const TensorView& array) const {
+    const Index first = piece.index_of(token(0));
+    ArrayRows rows = rows_at(array, 1, array.shape[3], [&](int /*row*/) { return first; });
+    const std::int64_t step = array.strides[1] * size_of(array.dtype) * (reverse ? -1 : 1);
+    for (; rows.count < size(); ++rows.count) {
+      rows.starts[rows.count] = rows.starts[rows.count - 1] + step;
+    }
+    return rows;
+  }
+};
+
+struct Pieces {
+  /// Those of the sequences that are cut come first, each at its slot; then the rest, longest
+  /// first.
+  std::vector<Piece> all;
+  int slots = 0;
+  int longest = 0;
+
+  Pieces(const AttentionProblem& problem, int workers);
+
+  [[nodiscard]] std::int64_t count() const { return std::ssize(all); }
+};
+
+}  // namespace attnkit::cpu::linear

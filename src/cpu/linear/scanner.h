@@ -1,0 +1,136 @@
+// Takes one piece through a scan, chunk by chunk:
+//   out = (q · kᵀ, weighed by the decays) · v + reads * (q · S),
+//   S = kept * S + kᵀ · (writes * v).
+// A scan in reverse loads its tokens in reverse, so the kernels know only one direction.
+#pragma once
+
+#include <utility>
+
+#include "cpu/linear/decay.h"
+#include "cpu/linear/state.h"
+
+namespace attnkit::cpu::linear {
+
+inline constexpr int kChunkTokens = 32;
+static_assert(kChunkTokens <= kTileSize && kBlockTokens % kChunkTokens == 0);
+
+/// What a scan reports beside its results. Each part is optional.
+template <class T>
+struct Probes {
+  /// Is given the state at the start of each block, which a scan in reverse meets after the block.
+  std::function<void(int block, const StateTiles<T>&)> at_block{};
+  /// For each of the piece's tokens, `dots` gets its row of `partner` times its output, less what
+  /// the token's own key gave to that.
+  const TensorView* partner = nullptr;
+  T* dots = nullptr;
+};
+
+/// One worker's memory. It serves any scan of its problem, whichever way the state lies.
+template <class T>
+class Scanner {
+ public:
+  Scanner(const LinearProblem& problem, const TileKernels<T>& kernels)
+      : problem_(problem), kernels_(kernels) {
+    const int down = tiles_for(problem.attention.qk_dim());
+    const int across = tiles_for(problem.attention.v_dim()), widest = std::max(down, across);
+    memory_ = allocate<Tile<T>>(std::int64_t{down} * across + 4 * widest + 1);
+    Tile<T>* next = memory_.get();
+    for (Tile<T>** rows : {&q_, &k_, &v_, &out_}) *rows = std::exchange(next, next + widest);
+    weights_ = next;
+    state_.tiles = next + 1;
+  }
+
+  /// Writes the piece's outputs, and its last state if `leaving` is given.
+  void run(const Scan& scan, const Piece& piece, const OptionalTensor& entering,
+           const OptionalTensor& leaving, const Probes<T>& probes = {}) {
+    start(scan, entering);
+    for_each_chunk(piece, scan.reverse, [&](const Chunk& chunk) {
+      const int first = chunk.tokens.begin;
+      const bool probed = probes.at_block && first % kBlockTokens == 0;
+      if (probed && !scan.reverse) probes.at_block(first / kBlockTokens, state_);
+      load_keys_and_values(scan, chunk);
+      write_outputs(scan, chunk, probes);
+      update_state(chunk);
+      if (probed && scan.reverse) probes.at_block(first / kBlockTokens, state_);
+    });
+    if (leaving) store_state(kernels_, state_, *leaving);
+  }
+
+  /// Only the last state.
+  void summarise(const Scan& scan, const Piece& piece, const OptionalTensor& entering,
+                 const TensorView& leaving) {
+    start(scan, entering);
+    for_each_chunk(piece, scan.reverse, [&](const Chunk& chunk) {
+      load_keys_and_values(scan, chunk);
+      update_state(chunk);
+    });
+    store_state(kernels_, state_, leaving);
+  }
+
+ private:
+  template <class Visit>
+  static void for_each_chunk(const Piece& piece, bool reverse, Visit visit) {
+    const int count = ceil_div(piece.tokens.size(), kChunkTokens);
+    for (int rank = 0; rank < count; ++rank) {
+      const int first = piece.tokens.begin + (reverse ? count - 1 - rank : rank) * kChunkTokens;
+      visit(Chunk{piece, {first, std::min(first + kChunkTokens, piece.tokens.end)}, reverse});
+    }
+  }
+
+  void start(const Scan& scan, const OptionalTensor& entering) {
+    state_.dim = static_cast<int>(scan.k.shape[3]);
+    state_.v_dim = static_cast<int>(scan.v.shape[3]);
+    load_state(kernels_, entering, state_);
+    decay_ = {};
+  }
+
+  void load_keys_and_values(const Scan& scan, const Chunk& chunk) {
+    decay_.advance(kernels_, problem_, chunk);
+    kernels_.load_columns(chunk.rows_in(scan.k), static_cast<T>(scan.write_scale), k_);
+    kernels_.load_rows(chunk.rows_in(scan.v), 1, v_);
+  }
+
+  void write_outputs(const Scan& scan, const Chunk& chunk, const Probes<T>& probes) {
+    const int tokens = chunk.size();
+    kernels_.load_rows(chunk.rows_in(scan.q), static_cast<T>(scan.read_scale), q_);
+    kernels_.dot_earlier_keys(q_, k_, state_.dim, tokens, *weights_);
+    kernels_.decay_scores(*weights_, tokens, decay_.levels);
+    kernels_.read_state(q_, state_, tokens, out_);
+    kernels_.scale_rows(out_, tokens, state_.v_dim, decay_.reads);
+    if (probes.partner == nullptr) {
+      kernels_.sum_over_earlier_keys(*weights_, v_, state_.v_dim, tokens, out_);
+    } else {
+      sum_and_probe(chunk, probes);
+    }
+    kernels_.store_rows(out_, chunk.rows_in(scan.out));
+  }
+
+  /// Adds each token's own term last: under a strong decay it would drown the others.
+  void sum_and_probe(const Chunk& chunk, const Probes<T>& probes) {
+    const int tokens = chunk.size();
+    PerRow<T> own, dots;
+    for (int row = 0; row < tokens; ++row) own.at[row] = std::exchange(weights_->at[row][row], 0);
+    kernels_.sum_over_earlier_keys(*weights_, v_, state_.v_dim, tokens, out_);
+    Tile<T>* partners = q_;  // the queries are done with
+    kernels_.load_rows(chunk.rows_in(*probes.partner), 1, partners);
+    kernels_.dot_rows(partners, out_, tokens, state_.v_dim, dots);
+    for (int row = 0; row < tokens; ++row) {
+      probes.dots[chunk.token(row) - chunk.piece.tokens.begin] = dots.at[row];
+    }
+    kernels_.add_scaled_rows(v_, tokens, state_.v_dim, own, out_);
+  }
+
+  void update_state(const Chunk& chunk) {
+    kernels_.scale_rows(v_, chunk.size(), state_.v_dim, decay_.writes);
+    kernels_.write_state(k_, v_, chunk.size(), decay_.kept, state_);
+  }
+
+  ChunkDecay<T> decay_;
+  const LinearProblem& problem_;
+  const TileKernels<T>& kernels_;
+  Buffer<Tile<T>> memory_;
+  Tile<T>*q_ = nullptr, *k_ = nullptr, *v_ = nullptr, *out_ = nullptr, *weights_ = nullptr;
+  StateTiles<T> state_;
+};
+
+}  // namespace attnkit::cpu::linear

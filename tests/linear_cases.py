@@ -1,0 +1,230 @@
+"""Draws calls of linear attention, runs them and judges their results."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+import attnkit
+from linear_reference import chunked, quadratic, recurrence, reference_linear
+from poison import poisoned_scratch
+from targets import Target
+
+FLOATS = ("q", "k", "v", "slope", "log_gate", "state")
+
+# Each instruction set and dtype, and each kind of GPU kernel, at least once.
+CPU = [
+    Target("generic", "fp32", 24),
+    Target("avx2", "fp16", 40),
+    Target("avx512", "fp32", 64),
+    Target("cpu", "fp32", 72),
+    Target("cpu", "bf16", 64),
+    Target("cpu", "fp64", 17),
+]
+TUNED = [Target("cuda", "bf16", 128), Target("cuda", "fp16", 64)]
+GENERAL = [Target("cuda", "fp32", 37)]
+USUAL = CPU + TUNED + GENERAL
+EACH_KERNEL = [Target("cpu", "fp32", 40), TUNED[0], *GENERAL]
+
+
+def draw(target, length, *, batch=2, heads=2, v_dim=None, lengths=None, first=0, only=FLOATS):
+    """Unit-scale arguments. Memories last from tens of tokens in the first head to thousands.
+
+    With `lengths`, sequences are packed into the `length` tokens from token `first` on.
+    """
+    rows = (batch, length, heads) if lengths is None else (length, heads)
+    sequences = batch if lengths is None else len(lengths)
+    v_dim, wide = v_dim or target.dim, target.lse_dtype
+    rates = torch.logspace(-1.5, -3.5, heads, dtype=wide, device=target.device)
+    rates = rates if heads > 1 else rates / 16
+    arguments = {
+        "q": target.randn(*rows, target.dim),
+        "k": target.randn(*rows, target.dim),
+        "v": target.randn(*rows, v_dim),
+        "slope": rates,
+        "log_gate": -rates * target.randn(*rows, dtype=wide).square(),
+        "state": target.randn(sequences, heads, target.dim, v_dim, dtype=wide),
+    }
+    arguments = {name: x for name, x in arguments.items() if name in (*"qkv", *only)}
+    return arguments | ({} if lengths is None else {"cu_seqlens": target.offsets(lengths, first)})
+
+
+def draw_upstream(arguments):
+    """Gradients for out and the final state."""
+    q, v = arguments["q"], arguments["v"]
+    sequences = len(arguments["cu_seqlens"]) - 1 if "cu_seqlens" in arguments else len(q)
+    shape = sequences, *q.shape[-2:], v.shape[-1]
+    wide = torch.promote_types(q.dtype, torch.float32)
+    d_out = torch.randn(v.shape, dtype=v.dtype, device=v.device)
+    return d_out, torch.randn(shape, dtype=wide, device=v.device)
+
+
+def differentiated(attend, arguments, upstream, dtype=None, trained=FLOATS):
+    """Both results and the gradients, by name. Nothing here is forbidden in a graph's capture."""
+    floats = {n: x.detach().to(dtype or x.dtype) for n, x in arguments.items() if n in FLOATS}
+    leaves = {name: x.requires_grad_() for name, x in floats.items() if name in trained}
+    out, final_state = attend(**(arguments | floats))
+    used = [
+        (x, d.to(x.dtype))
+        for x, d in zip((out, final_state), upstream, strict=True)
+        if d is not None and x.requires_grad
+    ]
+    results = {"out": out.detach(), "final_state": final_state.detach()}
+    if not used:
+        return results | {f"d_{name}": torch.zeros_like(x) for name, x in leaves.items()}
+    outputs, d_outputs = zip(*used, strict=True)
+    found = torch.autograd.grad(outputs, list(leaves.values()), d_outputs, materialize_grads=True)
+    return results | {f"d_{name}": x for name, x in zip(leaves, found, strict=True)}
+
+
+class _Round(torch.autograd.Function):
+    """Rounds a value and its gradient, as storing them in a narrow dtype would."""
+
+    @staticmethod
+    def forward(ctx, x, dtype):
+        ctx.dtype = dtype
+        return x.to(dtype).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.to(ctx.dtype).to(gradient.dtype), None
+
+
+def plain_linear(dtype, **arguments):
+    """Chunks of 64 with fp32 sums and states, whose products take their operands in `dtype`."""
+    form = partial(chunked, size=64, rounded=lambda x: _Round.apply(x, dtype))
+    return reference_linear(form, **arguments)
+
+
+def exact_linear(**arguments):
+    # One chunk is the fewest launches on a GPU; a CPU is faster with less arithmetic.
+    form = quadratic if arguments["q"].is_cuda else partial(chunked, size=64)
+    return reference_linear(form, **arguments)
+
+
+def _luck(count):
+    """The error of a few values says little about their spread."""
+    return 1 + 32 / max(count, 1)
+
+
+class Expected:
+    """The true results of a call, and how far from them a sound kernel may be.
+
+    A 16-bit result may have twice the error of plain chunked arithmetic in that dtype, or one
+    rounding of its own. Each head is judged alone, as their sizes differ with their decays.
+    """
+
+    def __init__(self, arguments, upstream=(None, None), exact=exact_linear, trained=FLOATS):
+        self.dtype = arguments["q"].dtype
+        self.exact = differentiated(exact, arguments, upstream, torch.float64, trained)
+        self.plain = self.exact
+        if self.dtype.itemsize == 2:
+            plain = partial(plain_linear, self.dtype)
+            self.plain = differentiated(plain, arguments, upstream, torch.float32, trained)
+        # In wider dtypes, rounding in the sums outweighs that of the results.
+        self.eps = torch.finfo(self.dtype).eps * {2: 1, 4: 64, 8: 4096}[self.dtype.itemsize]
+        # What is below the smallest normal number of the arithmetic may be flushed to zero.
+        self.floor = {torch.float16: 1e-6, torch.float64: 1e-290}.get(self.dtype, 1e-30)
+        self.gate_size = None
+        if "slope" in arguments and "slope" in trained:
+            self.gate_size = self._size_of_slope_terms(arguments, upstream, exact)
+
+    def _size_of_slope_terms(self, arguments, upstream, exact):
+        """d_slope is one sum of the tokens' gradients for each head, and may be near 0 by luck."""
+        gradients = self.exact.get("d_log_gate")
+        if gradients is None:
+            gated = arguments | {"log_gate": torch.zeros_like(arguments["q"][..., 0])}
+            gradients = differentiated(exact, gated, upstream, torch.float64, ["log_gate"])
+            gradients = gradients["d_log_gate"]
+        terms = gradients.flatten(0, -2)
+        return terms.abs().sum(0) * _luck(len(terms))
+
+    def check(self, results):
+        ratios = {}
+        for name, got in results.items():
+            assert got.shape == self.exact[name].shape, name
+            if got.numel() > 0:
+                ratios |= self._ratios(name, got)
+        values = torch.stack(list(ratios.values())).tolist() if ratios else []
+        too_large = {name: x for name, x in zip(ratios, values, strict=True) if not x <= 1}
+        assert not too_large, f"errors as multiples of what is allowed: {too_large}"
+
+    def _ratios(self, name, got):
+        exact = self.exact[name]
+        eps = max(self.eps, torch.finfo(got.dtype).eps)
+        if name == "d_slope":
+            allowed = 2 * eps * self.gate_size + self.floor
+            return {name: ((got - exact).abs() / allowed).max()}
+
+        plain = self.plain[name].to(got.dtype)
+        head_axis = 1 if "state" in name else -1 if name == "d_log_gate" else -2
+        terms = torch.stack([x.movedim(head_axis, 0) for x in (got - exact, plain - exact, exact)])
+        terms = terms.reshape(3, terms.shape[1], -1)
+        luck = _luck(terms.shape[-1])
+        if name == "d_log_gate":
+            # Neighbouring tokens share most of their terms, so these count as few values too.
+            eps *= 3
+
+        def ratio(sizes, rounding):
+            error, plain, value = sizes
+            allowed = torch.maximum(2 * plain, rounding * eps * value)
+            return (error / (luck * allowed + self.floor)).max()
+
+        return {
+            f"{name} rms": ratio(terms.square().mean(-1).sqrt(), 0.5),
+            f"{name} max": ratio(terms.abs().amax(-1), 1),
+        }
+
+
+def run_linear(arguments, upstream, trained=FLOATS):
+    device = arguments["q"].device
+
+    def attend(**arrays):
+        passes.enter_context(poisoned_scratch(device))
+        results = attnkit.linear_attention(**arrays)
+        passes.enter_context(poisoned_scratch(device))
+        return results
+
+    with ExitStack() as passes:
+        return differentiated(attend, arguments, upstream, trained=trained)
+
+
+def check_linear(arguments, upstream=None, exact=exact_linear, trained=FLOATS):
+    """Checks both results and the gradients of the `trained` arrays, and returns them."""
+    upstream = upstream or draw_upstream(arguments)
+    results = run_linear(arguments, upstream, trained)
+    assert results["out"].dtype == arguments["q"].dtype
+    assert results["final_state"].dtype == torch.promote_types(results["out"].dtype, torch.float32)
+    Expected(arguments, upstream, exact, trained).check(results)
+    return results
+
+
+def draw_step(target, slots, **sizes):
+    """The arguments of a decode step on a pool of five states."""
+    step = draw(target, 1, batch=len(slots), **sizes)
+    step.pop("state", None)
+    shape = *step["q"].shape[2:], step["v"].shape[-1]
+    states = target.randn(5, *shape, dtype=target.lse_dtype)
+    return step | {"states": states, "slots": target.indices(slots)}
+
+
+def check_step(step, decode=attnkit.linear_attention_decode):
+    """Checks the output, the updated states, and that no other state has changed."""
+    states, before = step["states"], step["states"].clone()
+    slots = torch.as_tensor(step["slots"], device=states.device).long()
+    live = slots >= 0
+    arguments = {name: x for name, x in step.items() if name not in ("states", "slots")}
+    arguments |= {name: step[name][live] for name in ("q", "k", "v", "log_gate") if name in step}
+    arguments["state"] = before[slots[live]]
+    expected = Expected(arguments, exact=partial(reference_linear, recurrence), trained=())
+
+    with poisoned_scratch(states.device):
+        out = decode(**step)
+    assert (out.shape, out.dtype) == (step["v"].shape, step["v"].dtype)
+    assert not out[~live].any()
+    expected.check({"out": out[live]})
+    # A step rounds nothing of the state to 16 bits.
+    exact, eps = expected.exact["final_state"], torch.finfo(states.dtype).eps
+    torch.testing.assert_close(states[slots[live]].double(), exact, rtol=8 * eps, atol=16 * eps)
+    before[slots[live]] = states[slots[live]]
+    assert states.equal(before)

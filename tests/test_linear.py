@@ -1,0 +1,403 @@
+"""Linear attention and its gradients against the recurrence."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import attnkit
+from checking import assert_zero
+from graphs import busy_stream, capture
+from linear_cases import (
+    EACH_KERNEL,
+    FLOATS,
+    GENERAL,
+    TUNED,
+    USUAL,
+    Expected,
+    check_linear,
+    differentiated,
+    draw,
+    draw_upstream,
+    exact_linear,
+    run_linear,
+)
+from linear_reference import chunked, quadratic, recurrence, reference_linear
+from targets import EVERY_CPU, ONE_CPU, Target, on
+
+BY_RECURRENCE = partial(reference_linear, recurrence)
+NO_GATES = ("q", "k", "v", "state")
+
+
+@pytest.fixture
+def threads():
+    """Sets how many threads CPU calls may use, whatever the number of cores."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@on([Target("cpu", "fp64", 5)])
+@pytest.mark.parametrize("form", [quadratic, partial(chunked, size=64)], ids=["whole", "chunked"])
+@pytest.mark.parametrize("lengths", [None, [70, 0, 75]])
+def test_the_closed_forms_equal_the_recurrence(target, form, lengths):
+    arguments = draw(target, 150, v_dim=3, lengths=lengths) | {"scale": 0.7}
+    arguments["log_gate"][..., 40, :] = -torch.inf
+    arguments["log_gate"][..., 90:93, 0] = -100
+    upstream = draw_upstream(arguments)
+    results = differentiated(partial(reference_linear, form), arguments, upstream)
+    Expected(arguments, upstream, BY_RECURRENCE).check(results)
+
+
+@on(USUAL)
+def test_against_the_recurrence_itself(target):
+    check_linear(draw(target, 70) | {"scale": 0.3}, exact=BY_RECURRENCE)
+
+
+@on(EVERY_CPU)
+def test_every_cpu_kernel(target):
+    check_linear(draw(target, 300, v_dim=75))
+
+
+@on([Target("cuda", dtype, dim) for dtype in ("bf16", "fp16") for dim in (64, 128)])
+@pytest.mark.parametrize("v_dim", [64, 128])
+def test_every_tuned_kernel(target, v_dim):
+    arguments = draw(target, 200, heads=3, v_dim=v_dim)
+    assert attnkit.explain_linear(**arguments).startswith("sm90")
+    check_linear(arguments)
+
+
+@on([Target("cuda", "fp32", 256), Target("cuda", "bf16", 256), Target("cuda", "fp16", 43)])
+@pytest.mark.parametrize("v_dim", [256, 64, 5])
+def test_general_gpu_kernel(target, v_dim):
+    arguments = draw(target, 150, v_dim=v_dim)
+    assert attnkit.explain_linear(**arguments).startswith("general")
+    check_linear(arguments)
+
+
+@on([Target("cpu", "fp32", 1), Target("cpu", "fp32", 576), Target("cuda", "fp32", 1)])
+@pytest.mark.parametrize("v_dim", [1, 130])
+def test_extreme_dims(target, v_dim):
+    check_linear(draw(target, 100, v_dim=v_dim))
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("length", [1, 2, 31, 64, 65, 256, 257])
+def test_lengths(target, length):
+    check_linear(draw(target, length))
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("only", [(), ("slope",), ("log_gate",), ("state",), ("slope", "log_gate")])
+def test_absent_arguments(target, only):
+    check_linear(draw(target, 130, only=only))
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("scale", [0, -1.5])
+def test_scales(target, scale):
+    check_linear(draw(target, 100) | {"scale": scale})
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("used", ["out", "final_state"])
+def test_gradients_through_one_result(target, used):
+    arguments = draw(target, 130)
+    d_out, d_final_state = draw_upstream(arguments)
+    check_linear(arguments, (d_out, None) if used == "out" else (None, d_final_state))
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("trained", [("v",), ("slope",), ("log_gate",), ("state",)])
+def test_one_trained_array(target, trained):
+    check_linear(draw(target, 100), trained=trained)
+
+
+@on(USUAL)
+@pytest.mark.parametrize("trained", [FLOATS, NO_GATES], ids=["gates", "no gates"])
+def test_a_long_sequence_is_cut_into_pieces(target, trained, threads):
+    threads(3)
+    check_linear(draw(target, 1300, batch=1, heads=1) | {"scale": 0.5}, trained=trained)
+
+
+@on([*EACH_KERNEL, Target("cuda", "bf16", 64)])
+def test_pieces_of_several_heads_with_no_first_state(target, threads):
+    threads(8)
+    arguments = draw(target, 600, v_dim=128, only=("slope", "log_gate"))
+    check_linear(arguments, (draw_upstream(arguments)[0], None))
+
+
+@on(TUNED)
+def test_enough_heads_to_leave_long_sequences_whole(target):
+    check_linear(draw(target, 330, batch=9, heads=16), trained=NO_GATES)
+
+
+@on([Target("cpu", "fp32", 8), Target("cuda", "fp32", 8)])
+def test_errors_do_not_grow_with_the_length(target):
+    arguments = draw(target, 16384, batch=1)
+    arguments["slope"][1] = 1e-5
+    arguments["log_gate"][..., 1] = 0
+    size = 512 if target.on_gpu else 128
+    check_linear(arguments, exact=partial(reference_linear, partial(chunked, size=size)))
+
+
+@on(USUAL)
+def test_packed_sequences(target):
+    arguments = draw(target, 280, lengths=[0, 70, 1, 0, 129, 64, 0], first=5)
+    outside = [*range(5), *range(269, 280)]
+    upstream = draw_upstream(arguments)
+    expected = Expected(arguments, upstream)
+    for array in (*(arguments[name] for name in ("q", "k", "v", "log_gate")), upstream[0]):
+        array[outside] = torch.nan
+    results = run_linear(arguments, upstream)
+    expected.check(results)
+    assert_zero(*(results[name][outside] for name in ("out", "d_q", "d_k", "d_v", "d_log_gate")))
+    assert results["final_state"][[0, 3, 6]].equal(arguments["state"][[0, 3, 6]])
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("trained", [FLOATS, NO_GATES], ids=["gates", "no gates"])
+def test_long_packed_sequences(target, trained, threads):
+    threads(8)
+    arguments = draw(target, 1150, lengths=[30, 600, 0, 520])
+    arguments["cu_seqlens"] = arguments["cu_seqlens"].long()
+    check_linear(arguments, trained=trained)
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"length": 0},
+        {"length": 5, "batch": 0},
+        {"length": 0, "lengths": [0, 0]},
+        {"length": 5, "lengths": []},
+    ],
+    ids=["no tokens", "no batch", "empty sequences", "no sequences"],
+)
+def test_empty_calls(target, sizes):
+    arguments = draw(target, **sizes)
+    upstream = draw_upstream(arguments)
+    results = run_linear(arguments, upstream)
+    assert results.pop("final_state").equal(arguments["state"])
+    assert results.pop("d_state").equal(upstream[1])
+    assert results["out"].shape == arguments["v"].shape
+    assert_zero(*results.values())
+
+
+def _heads_first(array):
+    return array.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _last_axes_swapped(array):
+    return array.mT.contiguous().mT
+
+
+def _amid_nans(array, offset):
+    memory = array.new_full((array.numel() + 8192,), torch.nan)
+    return memory[offset : offset + array.numel()].view(array.shape).copy_(array)
+
+
+def _padded_rows(array):
+    memory = array.new_full((*array.shape[:-1], array.shape[-1] + 8), torch.nan)
+    return memory[..., :-8].copy_(array)
+
+
+LAYOUTS = {
+    "heads first": _heads_first,
+    "last axes swapped": _last_axes_swapped,
+    "padded rows": _padded_rows,
+    "broadcast batch": lambda array: array[:1].expand_as(array),
+    **{f"offset {offset}": partial(_amid_nans, offset=offset) for offset in range(4)},
+}
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(target, layout):
+    arguments = draw(target, 100)
+    upstream = tuple(map(LAYOUTS[layout], draw_upstream(arguments)))
+    arguments |= {name: LAYOUTS[layout](x) for name, x in arguments.items() if name != "slope"}
+    arguments["slope"] = arguments["slope"].repeat_interleave(2)[::2]
+    check_linear(arguments, upstream)
+
+
+@on(EACH_KERNEL)
+def test_gradients_of_stride_zero(target):
+    arguments = draw(target, 100)
+    check_linear(arguments, [d.new_ones(()).expand_as(d) for d in draw_upstream(arguments)])
+
+
+@on(EACH_KERNEL)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_gates_have_a_dtype_of_their_own(target, dtype):
+    arguments = draw(target, 100)
+    arguments |= {name: arguments[name].to(dtype) for name in ("slope", "log_gate")}
+    results = check_linear(arguments)
+    assert results["d_slope"].dtype == results["d_log_gate"].dtype == dtype
+
+
+@on(USUAL)
+@pytest.mark.parametrize("gate", ["slope", "log_gate"])
+def test_strong_decays(target, gate):
+    arguments = draw(target, 100, heads=4, only=(gate, "state"))
+    rates = torch.tensor([0.0, 1, 20, 100], device=target.device)
+    arguments[gate][:] = rates if gate == "slope" else -rates
+    check_linear(arguments)
+
+
+@on(USUAL)
+@pytest.mark.parametrize("fall", [-100, -torch.inf])
+def test_steep_falls_amid_a_long_memory(target, fall, threads):
+    threads(8)
+    arguments = draw(target, 600, batch=1)
+    arguments["log_gate"][0, [0, 70, 71, 72, 255, 256, 599], 0] = fall
+    arguments["log_gate"][0, 300, 1] = fall
+    check_linear(arguments)
+
+
+@on(EACH_KERNEL)
+def test_gates_that_grow_the_state(target):
+    arguments = draw(target, 150)
+    arguments["log_gate"] = 0.1 * torch.randn_like(arguments["log_gate"])
+    arguments["slope"][1] = -0.01
+    check_linear(arguments)
+
+
+@on(EACH_KERNEL)
+def test_a_nan_in_q_spoils_only_its_row(target):
+    arguments = draw(target, 100)
+    expected = Expected(arguments, trained=())
+    arguments["q"][1, 40, 0, 3] = torch.nan
+    out, final_state = attnkit.linear_attention(**arguments)
+    assert out[1, 40, 0].isnan().all()
+    out[1, 40, 0] = expected.exact["out"][1, 40, 0]
+    expected.check({"out": out, "final_state": final_state})
+
+
+@on([Target("cpu", "fp32", 2), Target("cuda", "fp32", 2)])
+@pytest.mark.parametrize(("batch", "heads"), [(65536, 1), (1, 65536)])
+def test_huge_batches_and_head_counts(target, batch, heads):
+    arguments = draw(target, 3, batch=batch, heads=heads)
+    upstream = draw_upstream(arguments)
+    exact = differentiated(exact_linear, arguments, upstream, torch.float64)
+    for name, got in run_linear(arguments, upstream).items():
+        assert (got - exact[name]).abs().max() < 1e-4 * exact[name].abs().max(), name
+
+
+@on([Target("cuda", "bf16", 128), Target("cuda", "bf16", 40)])
+def test_offsets_above_two_to_the_31(target):
+    arguments = draw(target, 70)
+    memory = torch.empty(2**31 + 2**20, dtype=target.dtype, device=target.device)
+    for at, name in enumerate("qkv"):
+        array = arguments[name]
+        far = memory.as_strided(array.shape, (2**31, *array.stride()[1:]), at * 2**18)
+        arguments[name] = far.copy_(array)
+    check_linear(arguments)
+
+
+@on(EACH_KERNEL)
+def test_two_calls_in_a_row_equal_one(target):
+    arguments = draw(target, 200)
+    upstream = draw_upstream(arguments)
+
+    def in_two(slope, state, **tokens):
+        outs = []
+        for part in (slice(77), slice(77, None)):
+            own = {name: x[:, part] for name, x in tokens.items()}
+            out, state = attnkit.linear_attention(**own, slope=slope, state=state)
+            outs.append(out)
+        return torch.cat(outs, 1), state
+
+    Expected(arguments, upstream).check(differentiated(in_two, arguments, upstream))
+
+
+@on(EACH_KERNEL)
+def test_inputs_are_unchanged_and_results_repeat(target):
+    arguments = draw(target, 600, batch=1)
+    before, upstream = {name: x.clone() for name, x in arguments.items()}, draw_upstream(arguments)
+    first, second = (run_linear(arguments, upstream) for _ in range(2))
+    assert all(arguments[name].equal(x) for name, x in before.items())
+    assert all(second[name].equal(x) for name, x in first.items())
+
+
+@on(ONE_CPU)
+def test_results_may_be_overwritten_before_the_backward(target):
+    def halved(**arrays):
+        return [x.mul_(0.5) for x in attnkit.linear_attention(**arrays)]
+
+    arguments = draw(target, 20)
+    upstream = draw_upstream(arguments)
+    results = differentiated(halved, arguments, upstream)
+    Expected(arguments, upstream).check({name: 2 * x for name, x in results.items()})
+
+
+@on(ONE_CPU)
+def test_the_gates_gradients_are_computed_only_when_wanted(target, monkeypatch):
+    def spy(call, name, inputs, *arrays, invoke=attnkit._linear.LinearCall.invoke):
+        asked[name] = [x is not None for x in arrays]
+        return invoke(call, name, inputs, *arrays)
+
+    asked = {}
+    monkeypatch.setattr(attnkit._linear.LinearCall, "invoke", spy)
+    check_linear(draw(target, 20), trained=("q", "k", "v"))
+    assert asked["linear_attention_backward"][-3:] == [False] * 3
+
+
+@on([Target("cpu", dtype, 20) for dtype in ("fp16", "fp32", "fp64")])
+@pytest.mark.parametrize("return_gate_grads", [False, True])
+def test_numpy(target, return_gate_grads):
+    arguments = draw(target, 100, v_dim=9, lengths=[30, 70]) | {"scale": 0.5}
+    upstream = draw_upstream(arguments)
+    # Reversed twice over, to keep the values under negative strides.
+    arrays = {n: np.flip(np.flip(x.numpy()).copy()) for n, x in arguments.items() if n in FLOATS}
+    arrays |= {"scale": 0.5, "cu_seqlens": [0, 30, 100]}
+    d_out, d_final_state = (d.numpy() for d in upstream)
+    results = attnkit.linear_attention(**arrays) + attnkit.linear_attention_backward(
+        d_out, **arrays, d_final_state=d_final_state, return_gate_grads=return_gate_grads
+    )
+    names = ["out", "final_state", "d_q", "d_k", "d_v", "d_state"]
+    names += ["d_slope", "d_log_gate"] if return_gate_grads else []
+    tensors = (torch.from_numpy(x.copy()) for x in results)
+    Expected(arguments, upstream).check(dict(zip(names, tensors, strict=True)))
+
+
+@on(TUNED[:1] + GENERAL)
+def test_a_graph_replays_with_new_values_and_lengths(target):
+    arguments = draw(target, 700, lengths=[350, 350])
+    upstream = draw_upstream(arguments)
+    graph, results = capture(lambda: differentiated(attnkit.linear_attention, arguments, upstream))
+    for name, array in draw(target, 700, lengths=[12, 650]).items():
+        arguments[name].copy_(array)
+    graph.replay()
+    Expected(arguments, upstream).check(results)
+
+
+@on(TUNED[:1])
+def test_inputs_made_late_on_a_side_stream(target):
+    arguments = draw(target, 600, batch=1)
+    upstream, late = draw_upstream(arguments), torch.zeros_like(arguments["k"])
+    with busy_stream():
+        inputs = arguments | {"k": late.copy_(arguments["k"])}
+        results = differentiated(attnkit.linear_attention, inputs, upstream)
+    Expected(arguments, upstream).check(results)
+
+
+@on([Target("cpu", "fp32", 64), Target("cpu", "bf16", 64)])
+def test_the_tolerances_catch_small_faults(target):
+    arguments = draw(target, 200)
+    upstream = draw_upstream(arguments)
+    expected = Expected(arguments, upstream)
+    faults = [
+        {"slope": 1.25 * arguments["slope"]},
+        {"log_gate": arguments["log_gate"].roll(1, 1)},
+        {"state": 0 * arguments["state"]},
+    ]
+    for fault, name in itertools.product(faults, ["out", "d_q", "d_log_gate"]):
+        with pytest.raises(AssertionError, match=name):
+            expected.check({name: run_linear(arguments | fault, upstream)[name]})
+    if target.dtype == torch.float32:
+        with pytest.raises(AssertionError, match="d_slope"):
+            expected.check({"d_slope": 1.02 * run_linear(arguments, upstream)["d_slope"]})
