@@ -45,11 +45,12 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const std::int64_t slot = params.slots[sequence.index];
   const float log_decay = params.gates.log_decay(sequence, head, 0);
-  if (thread < params.dim)
-    q[thread] = row_of(params.q)[thread], k[thread] = row_of(params.k)[thread];
-  if (thread < params.v_dim) v[thread] = row_of(params.v)[thread];
+  const auto read = [&](const Rows& array) { return static_cast<float>(row_of(array)[thread]); };
+  const auto write = [&](float out) { row_of(params.out)[thread] = static_cast<Element>(out); };
+  if (thread < params.dim) q[thread] = read(params.q), k[thread] = read(params.k);
+  if (thread < params.v_dim) v[thread] = read(params.v);
   if (slot < 0 || slot >= params.slot_count) {
-    if (thread < params.v_dim) row_of(params.out)[thread] = slot == -1 ? 0.0F : NAN;
+    if (thread < params.v_dim) write(slot == -1 ? 0.0F : NAN);
     return;
   }
   __syncthreads();
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   for (int part = thread / kWidth; part < kThreads; part += params.threads_per_row) {
     sum += outs[part].of[thread % kWidth];
   }
-  row_of(params.out)[thread] = sum * params.scale;
+  write(sum * params.scale);
 }
 
 }  // namespace
