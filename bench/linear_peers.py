@@ -35,7 +35,7 @@ def chunked(chunk: int, chunks_at_once: int | None = None) -> Scan:
         def groups_of(x: Tensor) -> tuple[Tensor, ...]:
             """Each is [chunks, batch, heads, tokens, ...]."""
             by_chunk = x.reshape(len(x), count, chunk, *x.shape[2:]).movedim((1, 2), (0, 3))
-            return by_chunk.split(chunks_at_once or count)
+            return tuple(by_chunk.split(chunks_at_once or count))
 
         groups = [groups_of(x) for x in (q, k, v)]
         if slope is not None:

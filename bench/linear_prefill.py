@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,7 +98,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return worst_block_error(*(x.reshape(*x.shape[:3], -1) for x in (actual, expected)))
 
 
-def ours(**arrays: Tensor) -> Tensor:
+def ours(**arrays: Any) -> Tensor:
     out: Tensor = attnkit.linear_attention(**arrays)[0]
     return out
 

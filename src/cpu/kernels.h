@@ -67,10 +67,11 @@ struct TileKernels {
   void (*sum_over_earlier_keys)(const Tile<T>& weights, const Tile<T>* values, int dim, int tokens,
                                 Tile<T>* rows);
   /// results[row] = rows[row] . state
-  void (*read_state)(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results);
+  void (*read_state)(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results,
+                     Lookahead& ahead);
   /// state = kept * state + sum of the outer products of keys[key] and values[key]
   void (*write_state)(const Tile<T>* keys, const Tile<T>* values, int tokens, T kept,
-                      const StateTiles<T>& state);
+                      const StateTiles<T>& state, Lookahead& ahead);
   /// dots[row] = a[row] . b[row]
   void (*dot_rows)(const Tile<T>* a, const Tile<T>* b, int count, int dim, PerRow<T>& dots);
   /// rows[row] += factors[row] * terms[row]

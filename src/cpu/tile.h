@@ -108,6 +108,18 @@ struct StateTiles {
   }
 };
 
+/// Rows of the caller's arrays that will be needed soon. Products prefetch a few between their
+/// blocks: all at once, they would wait for memory as long as the loads themselves.
+struct Lookahead {
+  struct Row {
+    const std::byte* start;
+    int bytes;
+  };
+
+  Row rows[2 * kTileSize];
+  int count = 0, fetched = 0;
+};
+
 /// The log-decay from a chunk's start to each of its tokens, as the sum of two numbers, so that a
 /// steep fall does not blur the differences after it.
 template <class T>

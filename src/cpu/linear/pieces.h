@@ -2,6 +2,7 @@
 // enters each is known. Nothing here depends on the rule that updates the state.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/linear_problem.h"
@@ -10,6 +11,9 @@
 namespace attnkit::cpu::linear {
 
 inline constexpr int kBlockTokens = LinearArrays::kTokensPerBlock;
+/// The work inside a chunk grows with its square, while shorter ones update the state more often.
+inline constexpr int kChunkTokens = 32;
+static_assert(2 * kChunkTokens <= kTileSize && kBlockTokens % kChunkTokens == 0);
 
 /// One head of a run of tokens, which starts at a block. An empty sequence has one piece, which
 /// passes its state on.
@@ -32,11 +36,15 @@ struct Piece {
   }
 };
 
-/// Up to a tile of a piece's tokens, in the order in which a scan meets them.
+/// Some of a piece's tokens, in the order in which a scan meets them.
 struct Chunk {
   const Piece& piece;
   Range tokens;
   bool reverse = false;
+
+  static Chunk at(const Piece& piece, int first, bool reverse) {
+    return {piece, {first, std::min(first + kChunkTokens, piece.tokens.end)}, reverse};
+  }
 
   [[nodiscard]] int size() const { return tokens.size(); }
   [[nodiscard]] int token(int row) const {

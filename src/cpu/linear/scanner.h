@@ -11,9 +11,6 @@
 
 namespace attnkit::cpu::linear {
 
-inline constexpr int kChunkTokens = 32;
-static_assert(kChunkTokens <= kTileSize && kBlockTokens % kChunkTokens == 0);
-
 /// What a scan reports beside its results. Each part is optional.
 template <class T>
 struct Probes {
@@ -47,6 +44,7 @@ class Scanner {
     for_each_chunk(piece, scan.reverse, [&](const Chunk& chunk) {
       const int first = chunk.tokens.begin;
       const bool probed = probes.at_block && first % kBlockTokens == 0;
+      look_ahead(chunk, {&scan.k, &scan.v, &scan.q, &scan.out});
       if (probed && !scan.reverse) probes.at_block(first / kBlockTokens, state_);
       load_keys_and_values(scan, chunk);
       write_outputs(scan, chunk, probes);
@@ -61,6 +59,7 @@ class Scanner {
                  const TensorView& leaving) {
     start(scan, entering);
     for_each_chunk(piece, scan.reverse, [&](const Chunk& chunk) {
+      look_ahead(chunk, {&scan.k, &scan.v});
       load_keys_and_values(scan, chunk);
       update_state(chunk);
     });
@@ -73,7 +72,7 @@ class Scanner {
     const int count = ceil_div(piece.tokens.size(), kChunkTokens);
     for (int rank = 0; rank < count; ++rank) {
       const int first = piece.tokens.begin + (reverse ? count - 1 - rank : rank) * kChunkTokens;
-      visit(Chunk{piece, {first, std::min(first + kChunkTokens, piece.tokens.end)}, reverse});
+      visit(Chunk::at(piece, first, reverse));
     }
   }
 
@@ -82,6 +81,19 @@ class Scanner {
     state_.v_dim = static_cast<int>(scan.v.shape[3]);
     load_state(kernels_, entering, state_);
     decay_ = {};
+  }
+
+  /// Lists the next chunk's rows of up to four arrays.
+  void look_ahead(const Chunk& chunk, std::initializer_list<const TensorView*> arrays) {
+    const int first = chunk.tokens.begin + (chunk.reverse ? -kChunkTokens : kChunkTokens);
+    ahead_.count = ahead_.fetched = 0;
+    if (!chunk.piece.tokens.contains(first)) return;
+    for (const TensorView* array : arrays) {
+      const ArrayRows rows = Chunk::at(chunk.piece, first, chunk.reverse).rows_in(*array);
+      for (int row = 0; rows.step == 1 && row < rows.count; ++row) {
+        ahead_.rows[ahead_.count++] = {rows.starts[row], rows.length * size_of(rows.dtype)};
+      }
+    }
   }
 
   void load_keys_and_values(const Scan& scan, const Chunk& chunk) {
@@ -95,7 +107,7 @@ class Scanner {
     kernels_.load_rows(chunk.rows_in(scan.q), static_cast<T>(scan.read_scale), q_);
     kernels_.dot_earlier_keys(q_, k_, state_.dim, tokens, *weights_);
     kernels_.decay_scores(*weights_, tokens, decay_.levels);
-    kernels_.read_state(q_, state_, tokens, out_);
+    kernels_.read_state(q_, state_, tokens, out_, ahead_);
     kernels_.scale_rows(out_, tokens, state_.v_dim, decay_.reads);
     if (probes.partner == nullptr) {
       kernels_.sum_over_earlier_keys(*weights_, v_, state_.v_dim, tokens, out_);
@@ -122,10 +134,11 @@ class Scanner {
 
   void update_state(const Chunk& chunk) {
     kernels_.scale_rows(v_, chunk.size(), state_.v_dim, decay_.writes);
-    kernels_.write_state(k_, v_, chunk.size(), decay_.kept, state_);
+    kernels_.write_state(k_, v_, chunk.size(), decay_.kept, state_, ahead_);
   }
 
   ChunkDecay<T> decay_;
+  Lookahead ahead_{};
   const LinearProblem& problem_;
   const TileKernels<T>& kernels_;
   Buffer<Tile<T>> memory_;

@@ -24,7 +24,7 @@ class Stepper {
     const TensorView& slots = problem_.slots;
     const std::int64_t slot = read_index(slots.data, slots.dtype, offset_of(slots, {batch}));
     const Piece piece{{batch, 0, 1}, batch, head, {0, 1}};
-    const Chunk token{piece, piece.tokens};
+    const Chunk token = Chunk::at(piece, 0, false);
     Tile<T>*q = memory_.get(), *k = q + down_, *v = k + down_, *out = v + across_;
 
     for (int part = 0; part < across_; ++part) std::ranges::fill(out[part].at[0], 0);

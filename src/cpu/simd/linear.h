@@ -10,6 +10,9 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 /// Products with a triangle go through it in bands of so many rows.
 inline constexpr int kBandHeight = 16;
 
+template <class T, Update kUpdate>
+using StateProduct = Product<T, kUpdate, Read::kAsStored, /*kLooksAhead=*/true>;
+
 /// Gates above 0 may overflow, which has to show as infinity.
 template <class T>
 ATTNKIT_INLINE Vec<T> exp_or_infinity(Vec<T> x) {
@@ -66,17 +69,21 @@ void sum_over_earlier_keys(const Tile<T>& weights, const Tile<T>* values, int di
 }
 
 template <class T>
-void read_state(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results) {
+void read_state(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results,
+                Lookahead& ahead) {
   const Range height{0, tokens};
   for (int across = 0; across < tiles_for(state.v_dim); ++across) {
     const int width = part_of(state.v_dim, across).end;
+    Tile<T>& sums = results[across];
     for (int down = 0; down < tiles_for(state.dim); ++down) {
       const Tile<T>& part = state.band(down)[across];
       const Range depth = part_of(state.dim, down);
       if (down == 0) {
-        Product<T, Update::kAssign>{rows[down], part, results[across], height, depth, width}.run();
+        StateProduct<T, Update::kAssign>{rows[down], part, sums, height, depth, width, {}, &ahead}
+            .run();
       } else {
-        Product<T, Update::kAdd>{rows[down], part, results[across], height, depth, width}.run();
+        StateProduct<T, Update::kAdd>{rows[down], part, sums, height, depth, width, {}, &ahead}
+            .run();
       }
     }
   }
@@ -84,15 +91,15 @@ void read_state(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Til
 
 template <class T>
 void write_state(const Tile<T>* keys, const Tile<T>* values, int tokens, T kept,
-                 const StateTiles<T>& state) {
+                 const StateTiles<T>& state, Lookahead& ahead) {
   const PerRow<T> factors = for_every_row(kept);
   for (int across = 0; across < tiles_for(state.v_dim); ++across) {
     const int width = part_of(state.v_dim, across).end;
     for (int down = 0; down < tiles_for(state.dim); ++down) {
       Tile<T>& part = state.band(down)[across];
       const Range height = part_of(state.dim, down), depth{0, tokens};
-      using Writing = Product<T, Update::kRescaleAndAdd>;
-      Writing{keys[down], values[across], part, height, depth, width, &factors}.run();
+      using Writing = StateProduct<T, Update::kRescaleAndAdd>;
+      Writing{keys[down], values[across], part, height, depth, width, &factors, &ahead}.run();
     }
   }
 }

@@ -12,9 +12,18 @@ inline constexpr int kBlockHeight = 6;
 enum class Update : std::uint8_t { kAssign, kAdd, kRescaleAndAdd };
 enum class Read : std::uint8_t { kAsStored, kTransposed };
 
+ATTNKIT_INLINE void prefetch_some(Lookahead& ahead) {
+  constexpr int kBytesAtOnce = 8 * kLineBytes;
+  for (int bytes = 0; bytes < kBytesAtOnce && ahead.fetched < ahead.count;) {
+    const Lookahead::Row row = ahead.rows[ahead.fetched++];
+    for (int at = 0; at < row.bytes; at += kLineBytes) prefetch_line(row.start + at);
+    bytes += row.bytes;
+  }
+}
+
 /// C[i][j] is updated with the sum over k of A(i, k) * B[k][j]. A is only ever broadcast, so
 /// reading it transposed costs nothing.
-template <class T, Update kUpdate, Read kReadA = Read::kAsStored>
+template <class T, Update kUpdate, Read kReadA = Read::kAsStored, bool kLooksAhead = false>
 struct Product {
   const Tile<T>& a;
   const Tile<T>& b;
@@ -22,6 +31,7 @@ struct Product {
   Range height, depth;
   int width;
   const PerRow<T>* rescale = nullptr;
+  Lookahead* ahead = nullptr;
 
   void run() const { columns_from<kBlockVectors>(0); }
 
@@ -48,6 +58,7 @@ struct Product {
   /// Sums start from zero and join C at the end, which keeps long reductions accurate.
   template <int kHeight, int kVectors>
   ATTNKIT_INLINE void block(int i, int j) const {
+    if constexpr (kLooksAhead) prefetch_some(*ahead);
     Vec<T> sums[kHeight][kVectors] = {};
     const T* a_at = kTransposeA ? &a.at[depth.begin][i] : &a.at[i][depth.begin];
     const T* b_at = &b.at[depth.begin][j];
