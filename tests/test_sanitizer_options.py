@@ -34,6 +34,14 @@ def test_every_modifier(target):
     check_attention(q, k, v, softcap=5.0, kept=kept, **options, **dropout)
 
 
+@on(GPU)
+@pytest.mark.parametrize("q_len", [3, 150])
+def test_a_bias_under_a_tile_that_starts_before_the_first_row(target, q_len):
+    # Rows so far apart put a read before the first one outside any allocation.
+    bias = target.randn(q_len, 2**16)[:, :200]
+    check_attention(*target.qkv(q_len, 200, batch=1), bias=bias)
+
+
 @on(ONE_GPU)
 def test_wild_offsets(target, monkeypatch):
     monkeypatch.delenv("ATTNKIT_CHECK", raising=False)

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <random>
 #include <set>
@@ -134,6 +135,18 @@ TEST_F(Decoding, TakesEveryVisibleTileOnceAndMergesEveryCutUnit) {
           expect_whole(schedule, dealt, {sequence, kv_head, row}, slots);
         }
       }
+    }
+  }
+}
+
+TEST_F(Decoding, DividesAsAnIntDoes) {
+  constexpr int kLargest = std::numeric_limits<int>::max();
+  for (int trial = 0; trial < 20'000; ++trial) {
+    const int value = draw(1, kLargest >> draw(0, 30)),
+              multiple = draw(1, kLargest / value) * value;
+    for (const int dividend : {0, multiple - 1, multiple, draw(0, kLargest), kLargest}) {
+      ASSERT_EQ(dividend / Divisor(value), dividend / value);
+      ASSERT_EQ(dividend % Divisor(value), dividend % value);
     }
   }
 }

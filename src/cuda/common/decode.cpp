@@ -92,7 +92,7 @@ void decode_with(const DecodePlanning& planning, const AttentionProblem& problem
   const TensorView out = output_for(planning, arrays.out, queue);
   DecodeSchedule schedule =
       schedule_of(problem, prepare_sequences(problem, {}, queue), planning.blocks);
-  schedule.cache.page_size = problem.k_len();
+  schedule.page_size = schedule.cache.page_size = problem.k_len();
   DecodeParams params = params_of(planning, problem, schedule, {out, arrays.lse}, queue);
   launch(planning, problem, params, input_for(planning, problem.k, queue),
          input_for(planning, problem.v, queue), queue);
@@ -118,6 +118,7 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
   if (queries.count > 0) {
     DecodeSchedule schedule = schedule_of(attention, queries, planning.blocks);
     schedule.cache = CacheIndex::of(problem);
+    schedule.page_size = schedule.cache.page_size;
     if (problem.batch_invariant) {
       schedule.fixed_parts =
           std::clamp(ceil_div(problem.max_k_len, DecodeSchedule::kMinFixedTiles * kDecodeKeys), 1,

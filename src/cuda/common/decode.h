@@ -52,7 +52,7 @@ struct DecodeParams {
   };
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Query query_of(const Unit& unit, int row) const {
-    const int group = schedule.group;
+    const Divisor& group = schedule.group;
     return {(unit.first_row + row) / group, unit.kv_head * group + (unit.first_row + row) % group};
   }
 

@@ -1,14 +1,17 @@
 #include <algorithm>
-#include <bit>
 
 #include "cuda/common/decode.h"
+#include "cuda/common/element_types.cuh"
 #include "cuda/common/partial.cuh"
 
 namespace attnkit::gpu {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kMaxBlocksPerRecord = 16;
+constexpr int kWarps = 8, kMaxBlocksPerRecord = 16;
+/// A warp takes a piece of one row. Its lanes spread over the parts as well as the columns, and
+/// each reads several parts at once, as the time goes into waiting for memory.
+constexpr int kRunsPerPiece = 8, kPieceLength = kRunsPerPiece * Run::kLength;
+constexpr int kPartsPerRound = kWarpSize / kRunsPerPiece, kBatch = 4;
 
 /// Writes the first `count` elements of a run, or all of it.
 template <class Element>
@@ -20,63 +23,74 @@ ATTNKIT_DEVICE void store_within(const Run& run, Element* to, int count) {
   }
 }
 
-/// A block takes one row at a time. Its threads spread over the parts as well as the columns, as
-/// the time goes into waiting for memory. `runs` is a power of two that covers a row.
-template <class Element>
-__global__ void __launch_bounds__(kThreads)
-    merge_parts_kernel(const __grid_constant__ DecodeParams params, int dim, int runs,
-                       int blocks_per_record) {
-  __shared__ alignas(16) char memory[kThreads * sizeof(PartialRun)];
-  auto* merged = reinterpret_cast<PartialRun*>(memory);
-  const PartialResults& partials = params.partials;
-  const int column = threadIdx.x % runs * Run::kLength;
+ATTNKIT_DEVICE PartialRun merge_run(const PartialResults& partials, const UnitParts& parts, int row,
+                                    int column) {
+  PartialRun merged;
+#pragma unroll 1
+  for (int first = lane_index() / kRunsPerPiece; first < parts.count;
+       first += kBatch * kPartsPerRound) {
+    PartialRun batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int part = first + i * kPartsPerRound;
+      if (part >= parts.count) continue;
+      const std::int64_t at = std::int64_t{parts.slot(part)} * partials.rows + row;
+      batch[i] =
+          PartialRun::of(Run::load(partials.out + at * partials.width + column), partials.lse[at]);
+    }
+#pragma unroll
+    for (const PartialRun& part : batch) merged.absorb(part);
+  }
+#pragma unroll 1
+  for (int distance = kRunsPerPiece; distance < kWarpSize; distance *= 2) {
+    merged.absorb(merged.of_lane(lane_index() ^ distance));
+  }
+  return merged;
+}
 
+template <class Element>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    merge_parts_kernel(const __grid_constant__ DecodeParams params, int dim, Divisor pieces_per_row,
+                       Divisor blocks_per_record) {
+  const PartialResults& partials = params.partials;
+  const int block = blockIdx.x;
   await_previous_kernel();
-  const UnitParts parts = partials.records[blockIdx.x / blocks_per_record];
+  const UnitParts parts = partials.records[block / blocks_per_record];
   if (parts.count <= 1) return;
   const Sequence& sequence = parts.unit.sequence;
 
-  for (int row = blockIdx.x % blocks_per_record; row < partials.rows; row += blocks_per_record) {
+  const int pieces = min(partials.rows, params.rows_from(parts.unit)) * pieces_per_row;
+#pragma unroll 1
+  for (int piece = block % blocks_per_record * kWarps + threadIdx.x / kWarpSize; piece < pieces;
+       piece += blocks_per_record * kWarps) {
+    const int row = piece / pieces_per_row;
+    const int column =
+        piece % pieces_per_row * kPieceLength + lane_index() % kRunsPerPiece * Run::kLength;
+    const PartialRun merged = merge_run(partials, parts, row, column);
+    if (lane_index() >= kRunsPerPiece) continue;
+
     const auto [token, head] = params.query_of(parts.unit, row);
-    if (token >= sequence.q_len) return;
-    PartialRun own;
-    const int count = column < dim ? parts.count : 0;
-#pragma unroll 3
-    for (int part = threadIdx.x / runs; part < count; part += kThreads / runs) {
-      const std::int64_t at = std::int64_t{parts.slot(part)} * partials.rows + row;
-      own.absorb(
-          PartialRun::of(Run::load(partials.out + at * partials.width + column), partials.lse[at]));
-    }
-    for (int others = kThreads / 2; others >= runs; others /= 2) {
-      if (threadIdx.x >= others && threadIdx.x < 2 * others) merged[threadIdx.x] = own;
-      __syncthreads();
-      if (threadIdx.x < others) own.absorb(merged[threadIdx.x + others]);
-    }
-    if (threadIdx.x < runs) {
-      store_within(own.out(),
-                   params.out.at<Element>(sequence, Axis::kQueries, token, head) + column,
-                   dim - column);
-      float* lse = params.lse.at<float>(sequence, Axis::kQueries, token, head);
-      if (threadIdx.x == 0 && lse != nullptr) *lse = own.lse();
-    }
-    // With one level of merging, no barrier stands between its reads and the next row's writes.
-    if (2 * runs == kThreads) __syncthreads();
+    store_within(merged.out(),
+                 params.out.at<Element>(sequence, Axis::kQueries, token, head) + column,
+                 dim - column);
+    float* lse = params.lse.at<float>(sequence, Axis::kQueries, token, head);
+    if (column == 0 && lse != nullptr) *lse = merged.lse();
   }
 }
 
 }  // namespace
 
 void merge_parts(const DecodeParams& params, DType dtype, int dim, Queue& queue) {
-  const int blocks_per_record = std::min(params.partials.rows, kMaxBlocksPerRecord);
-  const auto runs = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(dim, Run::kLength)));
-  const auto kernel = dtype == DType::kFloat32   ? merge_parts_kernel<float>
-                      : dtype == DType::kFloat16 ? merge_parts_kernel<__half>
-                                                 : merge_parts_kernel<__nv_bfloat16>;
-  queue.launch(kernel,
-               {.blocks = std::int64_t{params.schedule.records()} * blocks_per_record,
-                .threads = kThreads,
-                .starts_early = true},
-               params, dim, runs, blocks_per_record);
+  const int pieces_per_row = params.partials.width / kPieceLength;
+  const int blocks_per_record =
+      std::min(ceil_div(params.partials.rows * pieces_per_row, kWarps), kMaxBlocksPerRecord);
+  with_element(dtype, [&]<class Element>(Element) {
+    queue.launch(merge_parts_kernel<Element>,
+                 {.blocks = std::int64_t{params.schedule.records()} * blocks_per_record,
+                  .threads = kWarps * kWarpSize,
+                  .starts_early = true},
+                 params, dim, Divisor(pieces_per_row), Divisor(blocks_per_record));
+  });
 }
 
 }  // namespace attnkit::gpu

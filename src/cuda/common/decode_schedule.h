@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "core/cache_problem.h"
+#include "cuda/common/divisor.h"
 #include "cuda/common/tiling.h"
 
 namespace attnkit::gpu {
@@ -69,8 +70,9 @@ struct DecodeSchedule {
   CacheIndex cache;             ///< with no lengths, every sequence has `queries.extent.k_len` keys
   const int* faulty = nullptr;  ///< for each sequence, if they were checked beforehand
   Band band;
-  int kv_heads = 1, group = 1;
-  int teams = 1, team_size = 1;
+  Divisor page_size;  ///< the cache's, again
+  int kv_heads = 1, teams = 1;
+  Divisor group, team_size;
   int fixed_parts = 0;  ///< the most that a unit has in a batch-invariant call; otherwise 0
 
   /// Takes the largest teams that leave almost none of `available` blocks idle. A few teams are
@@ -78,10 +80,9 @@ struct DecodeSchedule {
   /// places.
   void form_teams(int available) {
     constexpr int kBlocksForEachIdle = 32;
-    team_size = min_of(kv_heads, available);
-    while (kv_heads % team_size != 0 || available % team_size * kBlocksForEachIdle > available) {
-      --team_size;
-    }
+    int size = min_of(kv_heads, available);
+    while (kv_heads % size != 0 || available % size * kBlocksForEachIdle > available) --size;
+    team_size = size;
     teams = available / team_size;
     const std::int64_t units = std::int64_t{queries.count} * (kv_heads / team_size);
     for (int fewer = teams; (teams - fewer) * kBlocksForEachIdle <= teams && fewer > 0; --fewer) {
@@ -141,7 +142,7 @@ struct DecodeSchedule {
     for (int index = share.first_sequence; index < queries.count && start < end; ++index) {
       const Stretch of = stretch(index);
       const std::int64_t next_start = start + length_of(of);
-      auto number = static_cast<int>(max_of<std::int64_t>(begin - start, 0) / of.span());
+      auto number = begin > start ? static_cast<int>((begin - start) / of.span()) : 0;
       for (start += std::int64_t{number} * of.span(); start < min_of(end, next_start);
            start += of.span(), ++number) {
         const Range owned{static_cast<int>(max_of<std::int64_t>(begin - start, 0)),
@@ -194,6 +195,7 @@ struct DecodeSchedule {
 
   /// Late and early rows alternate, so that any stretch of a causal prefill costs about the same.
   [[nodiscard]] ATTNKIT_HOST_DEVICE Unit unit_of(const Stretch& of, int number, int member) const {
+    if (of.row_tiles == 1) return {of.sequence, number * team_size + member, 0};
     const int rank = number % of.row_tiles;
     const int row_tile = rank % 2 == 0 ? rank / 2 : of.row_tiles - 1 - rank / 2;
     return {of.sequence, number / of.row_tiles * team_size + member, row_tile * kUnitRows};

@@ -19,7 +19,7 @@ class ShareFinder {
 
     const auto [before, total] = scan_.exclusive(own);
     const std::int64_t quota = schedule.quota_for(total);
-    const std::int64_t begin = blockIdx.x / schedule.team_size * quota;
+    const std::int64_t begin = static_cast<int>(blockIdx.x) / schedule.team_size * quota;
     if (begin >= total && threadIdx.x == 0) share_ = {quota, total, count};
     if (before <= begin && begin < before + own) {
       DecodeSchedule::Share share{quota, before, first};

@@ -20,8 +20,9 @@ ATTNKIT_DEVICE void for_each_offset(Accumulator<kColumns>& scores, const ScoreTi
   const std::int64_t slice = array.offset(tile.sequence.index, tile.head);
   scores.for_each([&](float& score, int half, int offset) {
     const int row = tile.row(half), column = tile.column(offset);
-    visit(score, slice + min(row, last_row) * row_stride + min(column, last_column) * column_stride,
-          row <= last_row && column <= last_column);
+    const int nearest_row = clamp_to(row, 0, last_row);  // a tile may also start before row 0
+    visit(score, slice + nearest_row * row_stride + min(column, last_column) * column_stride,
+          row == nearest_row && column <= last_column);
   });
 }
 

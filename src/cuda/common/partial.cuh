@@ -27,6 +27,16 @@ struct PartialRun {
     }
   }
 
+  /// Called by the whole warp.
+  ATTNKIT_DEVICE PartialRun of_lane(int lane) const {
+    PartialRun other{__shfl_sync(kAllLanes, max, lane), __shfl_sync(kAllLanes, sum, lane)};
+#pragma unroll
+    for (int i = 0; i < Run::kLength; ++i) {
+      other.accumulator.values[i] = __shfl_sync(kAllLanes, accumulator.values[i], lane);
+    }
+    return other;
+  }
+
   ATTNKIT_DEVICE float lse() const { return max + logf(sum); }
 
   ATTNKIT_DEVICE Run out() const { return accumulator * (sum == 0.0F ? 0.0F : 1.0F / sum); }

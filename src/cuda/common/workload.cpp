@@ -37,6 +37,12 @@ Features features_of(const AttentionProblem& problem) {
   return problem.mask.empty() ? Features::kPlain : Features::kMasked;
 }
 
+std::int64_t backward_bytes_per_head(const AttentionProblem& problem) {
+  const int tokens =
+      problem.packing ? problem.q_len() / max_of(problem.sequences(), 1) : problem.q_len();
+  return std::int64_t{max_of(tokens, 1)} * (6 * problem.qk_dim() + 2 * problem.v_dim());
+}
+
 Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,
                        Queue& queue) {
   return {.sequences = sequences,
@@ -72,12 +78,16 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     return min_of(ceil_div(works, max_of(schedule.tiles_per_line, 1)), schedule.lines);
   };
   // Tiles that take turns must start apart, or each would wait for the one before it.
-  const int works_per_section = tiling.takes_turns ? 4 * blocks : 0;
-  schedule.lines_per_section =
-      max_of(lines_for(works_per_section), keeps_queries ? workload.group : 1);
+  // But a section's queries should stay in L2, unless many tiles read them at once.
+  const auto lines_in_l2 = static_cast<int>(
+      queue.info().l2_bytes / 2 / backward_bytes_per_head(problem) / workload.heads_per_work);
+  const int lines_apart =
+      tiling.takes_turns ? min_of(lines_for(4 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
+                         : 0;
+  schedule.lines_per_section = max_of(lines_apart, keeps_queries ? workload.group : 1);
   // Longest-first evens out a triangle once each block has two tiles.
   schedule.closing_lines = uneven ? lines_for(2 * blocks) : 0;
-  schedule.closing_lines = max_of(schedule.closing_lines, lines_for(works_per_section));
+  schedule.closing_lines = max_of(schedule.closing_lines, lines_apart);
   // Many masks show their first keys to every query, which makes that tile by far the longest.
   schedule.opens_with_first_tiles = !keeps_queries && workload.mask.exists();
 

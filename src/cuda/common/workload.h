@@ -48,6 +48,9 @@ bool converts_bias(const AttentionProblem& problem);
 
 ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue);
 
+/// The size of q, d_out and the fp32 sums of dq for one head of an average sequence.
+std::int64_t backward_bytes_per_head(const AttentionProblem& problem);
+
 /// Leaves the schedule to `schedule_workload`.
 Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,
                        Queue& queue);

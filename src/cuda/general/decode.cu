@@ -38,9 +38,9 @@ class CacheRoute {
     const int key = step.first + lane_row();
     if (!is_seen(key)) return {};
     const CacheIndex& cache = params_.schedule.cache;
-    const int page = cache.page(unit().sequence.index, key / cache.page_size);
+    const int page = cache.page(unit().sequence.index, key / params_.schedule.page_size);
     missed_a_page_ |= page < 0;
-    return {page, key % cache.page_size, unit().kv_head};
+    return {page, key % params_.schedule.page_size, unit().kv_head};
   }
 
   /// The whole block asks.

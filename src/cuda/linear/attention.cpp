@@ -99,13 +99,14 @@ void backward(const Scanner& scanner, const LinearProblem& given,
     Scans scans(scanner, problem, sequences,
                 trains_gates ? std::optional{kLongestGatePiece} : std::nullopt, queue);
     const auto [dq, dv, dk] = gradient_scans(problem, arrays);
-    const OptionalTensor states = scans.entering_states(dq);
-    scans.run(dq, states);
+    const OptionalTensor states = scans.entering_states(
+        forward_scan(problem, {.out = arrays.dv, .final_state = {}, .block_states = {}}));
+    scans.run(dq, transposed(states));
     const OptionalTensor d_states = scans.entering_states(dv);
     scans.run(dv, d_states);
     scans.run(dk, transposed(d_states));
     if (trains_gates) {
-      compute_gate_gradients(problem, arrays, scans.pieces(), transposed(states), d_states, queue);
+      compute_gate_gradients(problem, arrays, scans.pieces(), states, d_states, queue);
     }
   } else if (arrays.d_slope) {
     fill(*arrays.d_slope, 0.0F, queue);

@@ -10,7 +10,7 @@
 namespace attnkit::gpu::linear {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kBlocks = 3;
 static_assert(kThreads >= kMaxLinearDim);
 /// A thread reads so many rows before it uses any.
 constexpr int kBatch = 8;
@@ -28,12 +28,22 @@ struct StepParams {
 
 template <int kWidth>
 struct alignas(4 * kWidth) Columns {
+  using Vector = std::conditional_t<kWidth == 4, float4, float>;
+
   float of[kWidth];
+
+  // A state is not needed again before the next step, so it should be first to leave the caches.
+  ATTNKIT_DEVICE void load(const float* from) {
+    *reinterpret_cast<Vector*>(of) = __ldcs(reinterpret_cast<const Vector*>(from));
+  }
+  ATTNKIT_DEVICE void store(float* to) const {
+    __stcs(reinterpret_cast<Vector*>(to), *reinterpret_cast<const Vector*>(of));
+  }
 };
 
 /// A thread has `kWidth` neighbouring columns.
 template <class Element, int kWidth>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kBlocks)
     step_kernel(const __grid_constant__ StepParams params) {
   __shared__ float q[kMaxLinearDim], k[kMaxLinearDim], v[kMaxLinearDim];
   __shared__ Columns<kWidth> outs[kThreads];
@@ -59,15 +69,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int row_step = kThreads / params.threads_per_row;
   const int column = thread % params.threads_per_row * kWidth;
   const int rows = column < params.v_dim ? params.dim : 0;
-  const auto at = [&](int row) {
-    return reinterpret_cast<Columns<kWidth>*>(params.states.at(slot, head, row, column));
-  };
+  const auto at = [&](int row) { return params.states.at(slot, head, row, column); };
   Columns<kWidth> out{};
   for (int first = thread / params.threads_per_row; first < rows; first += kBatch * row_step) {
     Columns<kWidth> state[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * row_step < rows) state[i] = *at(first + i * row_step);
+      if (first + i * row_step < rows) state[i].load(at(first + i * row_step));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -78,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         state[i].of[j] = retention.update(state[i].of[j], k[row] * v[column + j]);
         out.of[j] = fmaf(q[row], state[i].of[j], out.of[j]);
       }
-      *at(row) = state[i];
+      state[i].store(at(row));
     }
   }
 

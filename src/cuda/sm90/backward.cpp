@@ -9,15 +9,16 @@ namespace attnkit::gpu::sm90 {
 namespace {
 
 /// A block sums dk and dv over all the query heads of a group in its registers, unless that would
-/// leave too little work to go round. Under a window or a mask, blocks do not pass over the queries
-/// in step, and those of several heads would outgrow L2.
-int heads_per_key_tile(const AttentionProblem& problem, int blocks) {
+/// leave too little work to go round, or their queries would outgrow L2. Under a window or a mask
+/// they always would, as blocks do not pass over the queries in step.
+int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device) {
   constexpr int kWorksPerBlock = 4;
   if (!problem.mask.empty() || problem.band.low > -problem.k_len()) return 1;
-  const int group = problem.heads() / problem.kv_heads();
+  const int group = problem.heads() / problem.kv_heads(), blocks = device.multiprocessors;
+  const std::int64_t heads_in_l2 = device.l2_bytes / 4 / backward_bytes_per_head(problem);
   const std::int64_t works = std::int64_t{problem.batch()} * problem.heads() *
                              ceil_div(problem.k_len(), kBackwardKeptRows);
-  int heads = group;
+  auto heads = static_cast<int>(clamp_to<std::int64_t>(heads_in_l2, 1, group));
   while (heads > 1 && (group % heads != 0 || works / heads / blocks < kWorksPerBlock)) {
     --heads;
   }
@@ -39,7 +40,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   const BackwardTuning tuning = backward_tuning(problem.qk_dim());
   const bool packed = problem.packing.has_value(), natural_lse = features == Features::kModified;
 
-  const int heads_per_work = heads_per_key_tile(problem, queue.info().multiprocessors);
+  const int heads_per_work = heads_per_key_tile(problem, queue.info());
   const TensorView dq = writable(arrays.dq, queue);
   const TensorView dk = key_gradient(arrays.dk, problem.heads() / heads_per_work, queue);
   const TensorView dv = key_gradient(arrays.dv, problem.heads() / heads_per_work, queue);

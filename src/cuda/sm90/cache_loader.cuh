@@ -36,7 +36,7 @@ class CacheLoader {
 
     const CacheIndex& cache = params.schedule.cache;
     const Rows& array = lane_index() < kKeysPerWarp ? params.k : params.v;
-    const int ordinal = key / cache.page_size;
+    const int ordinal = key / params.schedule.page_size;
     const int page = cache.page(unit.sequence.index, ordinal);
     source_ = page < 0 ? reinterpret_cast<const Stored*>(&kMissingRow)
                        : static_cast<const Stored*>(array.data) + page * array.batch_stride +

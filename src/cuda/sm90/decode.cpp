@@ -11,11 +11,13 @@ namespace {
 DecodePlanning ordinary_planning(const AttentionProblem& problem, const TensorView& k,
                                  Queue& queue) {
   const bool fp8 = k.dtype == DType::kFloat8E4M3;
-  const DecodeTuning tuning = decode_tuning(problem.qk_dim(), fp8);
-  return {queue.info().multiprocessors * tuning.blocks_per_multiprocessor,
-          [&, fp8](const DecodeParams& params, const TensorView&) {
-            kernels_for(problem).decode(fp8, params, queue);
-          }};
+  const int rows =
+      min_of(problem.q_len(), kUnitRows) * min_of(problem.heads() / problem.kv_heads(), kUnitRows);
+  return {
+      queue.info().multiprocessors * decode_blocks_per_multiprocessor(problem.qk_dim(), fp8, rows),
+      [&, fp8](const DecodeParams& params, const TensorView&) {
+        kernels_for(problem).decode(fp8, params, queue);
+      }};
 }
 
 DecodePlanning latent_planning(bool paged, Queue& queue) {
@@ -26,9 +28,7 @@ DecodePlanning latent_planning(bool paged, Queue& queue) {
             const auto launch = cache.dtype == DType::kFloat16
                                     ? launch_latent_decode<DType::kFloat16>
                                     : launch_latent_decode<DType::kBFloat16>;
-            launch({make_tensor_map(cache, false, run_length), run_length,
-                    run_length >= kShortestPrefetchedRun, params},
-                   queue);
+            launch({make_tensor_map(cache, false, run_length), run_length, params}, queue);
           }};
 }
 

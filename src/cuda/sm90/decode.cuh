@@ -53,7 +53,7 @@ struct Decode {
 
   struct Shared {
     CacheTile<Stored, kDim> k[kTuning.stages], v[kTuning.stages];
-    PartialRelay<kDim> relay;
+    PartialRelay<kDim> relays[kWarpsPerGroup - 1];  // from each warp but the first
     Ring<kTuning.stages> ring;
     ShareFinder<kThreads> finder;
   };
@@ -100,17 +100,16 @@ struct Decode {
         stages.release();
       }
 
+      meet_at(0, kThreadsPerGroup);  // the last segment's relays have been read
+      if (warp >= row_warps) shared.relays[warp - 1].put(softmax, out);
+      meet_at(0, kThreadsPerGroup);
+      if (warp >= row_warps) return;
 #pragma unroll 1
-      for (int giver = kWarpsPerGroup - 1; giver >= row_warps; --giver) {
-        meet_at(0, kThreadsPerGroup);
-        if (warp == giver) shared.relay.put(softmax, out);
-        meet_at(0, kThreadsPerGroup);
-        if (warp == giver - row_warps) shared.relay.merge_into(softmax, out);
+      for (int giver = warp + row_warps; giver < kWarpsPerGroup; giver += row_warps) {
+        shared.relays[giver - 1].merge_into(softmax, out);
       }
-      if (warp < row_warps) {
-        Products::put_in_order(out);
-        rows.write<Element>(out, rows.conclude(softmax));
-      }
+      Products::put_in_order(out);
+      rows.write<Element>(out, rows.conclude(softmax));
     });
   }
 };

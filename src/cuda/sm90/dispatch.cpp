@@ -121,8 +121,7 @@ std::string describe(const AttentionProblem& problem) {
 std::string describe(const CacheProblem& problem) {
   const bool latent = !has_tuned_dims(problem.attention);
   std::string text = (latent ? "sm90 latent decode: " : "sm90 decode: ") + describe_split(problem);
-  if (latent && problem.cache.block_table &&
-      problem.cache.k.shape[1] % kShortestPrefetchedRun != 0) {
+  if (latent && problem.cache.block_table && problem.cache.k.shape[1] % kShortestFastRun != 0) {
     text += "; pages of a multiple of 16 tokens are faster";
   }
   return text + copy_note("q", problem.attention.q) + copy_note("all of k_cache", problem.cache.k) +

@@ -50,7 +50,6 @@ inline constexpr int kLatentRank = 512, kLatentWidth = kLatentRank + 64;
 struct LatentDecodeParams {
   TensorMap cache;
   int run_length;  ///< the rows of one copy; it divides both a tile and a page
-  bool prefetches;
   DecodeParams decode;
 };
 

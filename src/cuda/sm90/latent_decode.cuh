@@ -12,6 +12,41 @@
 
 namespace attnkit::gpu::sm90 {
 
+/// Carries segments from the warps that load to those that compute, which then need no registers
+/// for the schedule.
+class SegmentQueue {
+ public:
+  ATTNKIT_DEVICE void init(int consumer_warps) { ring_.init(1, consumer_warps); }
+
+  /// Calls `load(segment)` for each of the block's segments. The first warp announces them.
+  template <class Load>
+  ATTNKIT_DEVICE void deal(const DecodeParams& params, const DecodeSchedule::Share& share, int warp,
+                           Load load) {
+    RingWriter slots(ring_);
+    const auto announce = [&](const Segment& segment) {
+      if (warp == 0) slots.fill(0, [&](int stage, Barrier&) { segments_[stage] = segment; });
+    };
+    for_each_own_segment(params, share, threadIdx.x == 0, [&](const Segment& segment) {
+      announce(segment);
+      load(segment);
+    });
+    announce({.part = -1});
+  }
+
+  template <class Compute>
+  ATTNKIT_DEVICE void take(Compute compute) {
+    for (RingReader slots(ring_);; slots.release()) {
+      const Segment& segment = segments_[slots.acquire()];
+      if (uniform(segment.part) < 0) return;
+      compute(segment, Range{uniform(segment.tiles.begin), uniform(segment.tiles.end)});
+    }
+  }
+
+ private:
+  Ring<2> ring_;
+  Segment segments_[2];
+};
+
 template <class Element>
 struct LatentDecode {
   static constexpr int kThreads = 3 * kThreadsPerGroup;
@@ -30,6 +65,7 @@ struct LatentDecode {
     int4 missed_a_page[kStages];  // one flag from each loading warp
     Ring<kStages> ring;
     Ring<1> handover;
+    SegmentQueue segments;
     ShareFinder<kThreads> finder;
   };
 
@@ -39,25 +75,21 @@ struct LatentDecode {
     const DecodeSchedule& schedule = params.decode.schedule;
     const CacheIndex& cache = schedule.cache;
     const int runs = kDecodeKeys / params.run_length, row = threadIdx.x % runs * params.run_length;
-    const auto for_each_panel = [&](auto visit) {
-      for (int at = threadIdx.x / runs; at < Tile::kPanels; at += kThreadsPerGroup / runs)
-        visit(at);
-    };
     const std::uint64_t policy = l2_policy(schedule.kv_heads > 1);
     RingWriter stages(shared.ring);
 
-    schedule.for_each_segment(blockIdx.x, share, [&](const Segment& segment) {
+    shared.segments.deal(params.decode, share, warp, [&](const Segment& segment) {
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const int key = tile * kDecodeKeys + row, ordinal = key / cache.page_size;
+        const int key = tile * kDecodeKeys + row, ordinal = key / schedule.page_size;
         const bool seen = key < segment.keys.end && key + params.run_length > segment.keys.begin;
         const int page = seen ? cache.page(segment.parts.unit.sequence.index, ordinal) : -1;
         const PageRows rows(params.cache, page, key - ordinal * cache.page_size, policy);
-        if (params.prefetches) for_each_panel([&](int panel) { rows.prefetch(panel); });
 
         const int stage = stages.acquire();
-        for_each_panel([&](int panel) {
+        for (int panel = threadIdx.x / runs; panel < Tile::kPanels;
+             panel += kThreadsPerGroup / runs) {
           rows.load(shared.cache[stage], panel, row, shared.ring.full[stage]);
-        });
+        }
         const bool missed = __any_sync(kAllLanes, seen && page < 0);
         stages.fill(warp == 0 ? sizeof(Tile) : 0,
                     [&](int, Barrier&) { (&shared.missed_a_page[stage].x)[warp] = missed; });
@@ -65,8 +97,7 @@ struct LatentDecode {
     });
   }
 
-  ATTNKIT_DEVICE static void lead(const DecodeParams& params, Shared& shared, const Share& share,
-                                  int warp) {
+  ATTNKIT_DEVICE static void lead(const DecodeParams& params, Shared& shared, int warp) {
     const int thread = threadIdx.x % kThreadsPerGroup;
     RingReader stages(shared.ring);
     RingWriter handover(shared.handover);
@@ -75,14 +106,14 @@ struct LatentDecode {
       handover.publish();
     };
 
-    for_each_own_segment(params, share, thread == 0, [&](const Segment& segment) {
+    shared.segments.take([&](const Segment& segment, Range tiles) {
       load_queries(params, shared, segment.parts.unit, thread);
       const DecodeRows rows(params, segment, warp * kRowsPerWarp);
       OnlineSoftmax softmax(params.modifiers.scale);
       Accumulator<kHalfRank> out{};
       bool missed_a_page = false;
 
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         const int stage = stages.acquire(), first_key = tile * kDecodeKeys;
         const int4 missed = shared.missed_a_page[stage];
         missed_a_page |= (missed.x | missed.y | missed.z | missed.w) != 0;
@@ -93,7 +124,7 @@ struct LatentDecode {
         multiply(scores, shared.q.rows(), cache.rows());
         await<0>(scores);
         rows.hide<true>(scores, first_key);
-        const PerRow rescale = softmax.absorb(scores);
+        const PerRow rescale = softmax.absorb</*kExact=*/false, /*kLazy=*/true>(scores);
         auto weights = narrow<Element>(scores);
         rescale_if_needed(out, rescale);
         multiply_add(out, weights, cache.template columns<kHalfRank>(0));
@@ -113,15 +144,14 @@ struct LatentDecode {
     });
   }
 
-  ATTNKIT_DEVICE static void follow(const DecodeParams& params, Shared& shared, const Share& share,
-                                    int warp) {
+  ATTNKIT_DEVICE static void follow(const DecodeParams& params, Shared& shared, int warp) {
     const PerRow& factors = shared.factors[threadIdx.x % kThreadsPerGroup / kLanesPerRow];
     RingReader stages(shared.ring);
     RingReader handover(shared.handover);
 
-    params.schedule.for_each_segment(blockIdx.x, share, [&](const Segment& segment) {
+    shared.segments.take([&](const Segment& segment, Range tiles) {
       Accumulator<kHalfRank> out{};
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+      for (int left = tiles.size(); left > 0; --left) {
         const Tile& cache = shared.cache[stages.acquire()];
         handover.acquire();
         rescale_if_needed(out, factors);
@@ -131,9 +161,9 @@ struct LatentDecode {
         handover.release();
       }
       handover.acquire();
-      const OnlineSoftmax::Result result{factors, {}};
+      DecodeRows(params, segment, warp * kRowsPerWarp)
+          .write<Element>(out, {factors, {}}, kHalfRank);
       handover.release();
-      DecodeRows(params, segment, warp * kRowsPerWarp).write<Element>(out, result, kHalfRank);
     });
   }
 
@@ -173,6 +203,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   if (threadIdx.x == 0) {
     shared.ring.init(kWarpsPerGroup, 2 * kWarpsPerGroup);
     shared.handover.init(kWarpsPerGroup, kWarpsPerGroup);
+    shared.segments.init(2 * kWarpsPerGroup);
     fence_for_async_readers();
   }
   let_next_kernel_start();
@@ -184,10 +215,10 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     Kernel::load(params, shared, share, warp);
   } else if (warp < 2 * kWarpsPerGroup) {
     take_registers<224>();
-    Kernel::lead(params.decode, shared, share, warp % kWarpsPerGroup);
+    Kernel::lead(params.decode, shared, warp % kWarpsPerGroup);
   } else {
     take_registers<208>();
-    Kernel::follow(params.decode, shared, share, warp % kWarpsPerGroup);
+    Kernel::follow(params.decode, shared, warp % kWarpsPerGroup);
   }
 }
 

@@ -104,13 +104,6 @@ class PageRows {
         : "memory");
   }
 
-  ATTNKIT_DEVICE void prefetch(int panel) const {
-    asm volatile(
-        "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, 0, %3}], %4;"
-        :
-        : "l"(map_), "r"(panel * kPanelColumns), "r"(row_), "r"(page_), "l"(policy_));
-  }
-
  private:
   const CUtensorMap* map_;
   int page_, row_;

@@ -53,19 +53,25 @@ constexpr BackwardTuning backward_tuning(int dim) {
 }
 
 struct DecodeTuning {
-  int blocks_per_multiprocessor;
+  int blocks_per_multiprocessor;  ///< at most
   int stages;
 };
 
-/// A second block computes while the first waits, and the stages fill the shared memory left.
+/// About 64 KB on their way to each multiprocessor cover the memory's latency. More only queue up,
+/// push other data out of L2 and make the blocks finish further apart.
 constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
-  if (dim == 64) return {.blocks_per_multiprocessor = 2, .stages = 6};
-  return {.blocks_per_multiprocessor = dim == 128 ? 2 : 1, .stages = fp8 ? 6 : 3};
+  const int row_bytes = fp8 ? dim : 2 * dim;
+  return {.blocks_per_multiprocessor = dim == 256 ? 1 : 2, .stages = row_bytes >= 256 ? 2 : 4};
 }
 
-/// The latent decode has only two stages, so it brings a third tile into L2, unless its copies are
-/// so small that their number limits the speed.
-inline constexpr int kShortestPrefetchedRun = 16;
+/// With more arithmetic for each byte, a second block computes while the first waits.
+constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows) {
+  const bool one_suffices = !fp8 && dim >= 128 && rows <= 32;
+  return one_suffices ? 1 : decode_tuning(dim, fp8).blocks_per_multiprocessor;
+}
+
+/// With shorter runs of a page, the number of the latent decode's copies limits its speed.
+inline constexpr int kShortestFastRun = 16;
 
 struct LinearTuning {
   int blocks_per_multiprocessor;
