@@ -80,7 +80,7 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
   // Tiles that take turns must start apart, or each would wait for the one before it.
   // But a section's queries should stay in L2, unless many tiles read them at once.
   const auto lines_in_l2 = static_cast<int>(
-      queue.info().l2_bytes / 2 / backward_bytes_per_head(problem) / workload.heads_per_work);
+      queue.info().l2_bytes / 4 / backward_bytes_per_head(problem) / workload.heads_per_work);
   const int lines_apart =
       tiling.takes_turns ? min_of(lines_for(4 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
                          : 0;

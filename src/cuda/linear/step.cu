@@ -10,10 +10,11 @@
 namespace attnkit::gpu::linear {
 namespace {
 
-constexpr int kThreads = 256, kBlocks = 3;
+constexpr int kThreads = 512, kBlocks = 2;
 static_assert(kThreads >= kMaxLinearDim);
-/// A thread reads so many rows before it uses any.
-constexpr int kBatch = 8;
+/// A thread reads so many rows before it uses any, which keeps 64 KB on their way to a
+/// multiprocessor.
+constexpr int kBatch = 4;
 
 struct StepParams {
   Rows q, k, v, out;
@@ -28,17 +29,7 @@ struct StepParams {
 
 template <int kWidth>
 struct alignas(4 * kWidth) Columns {
-  using Vector = std::conditional_t<kWidth == 4, float4, float>;
-
   float of[kWidth];
-
-  // A state is not needed again before the next step, so it should be first to leave the caches.
-  ATTNKIT_DEVICE void load(const float* from) {
-    *reinterpret_cast<Vector*>(of) = __ldcs(reinterpret_cast<const Vector*>(from));
-  }
-  ATTNKIT_DEVICE void store(float* to) const {
-    __stcs(reinterpret_cast<Vector*>(to), *reinterpret_cast<const Vector*>(of));
-  }
 };
 
 /// A thread has `kWidth` neighbouring columns.
@@ -69,13 +60,15 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const int row_step = kThreads / params.threads_per_row;
   const int column = thread % params.threads_per_row * kWidth;
   const int rows = column < params.v_dim ? params.dim : 0;
-  const auto at = [&](int row) { return params.states.at(slot, head, row, column); };
+  const auto at = [&](int row) {
+    return reinterpret_cast<Columns<kWidth>*>(params.states.at(slot, head, row, column));
+  };
   Columns<kWidth> out{};
   for (int first = thread / params.threads_per_row; first < rows; first += kBatch * row_step) {
     Columns<kWidth> state[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * row_step < rows) state[i].load(at(first + i * row_step));
+      if (first + i * row_step < rows) state[i] = *at(first + i * row_step);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -86,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
         state[i].of[j] = retention.update(state[i].of[j], k[row] * v[column + j]);
         out.of[j] = fmaf(q[row], state[i].of[j], out.of[j]);
       }
-      state[i].store(at(row));
+      *at(row) = state[i];
     }
   }
 

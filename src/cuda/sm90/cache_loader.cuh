@@ -25,10 +25,10 @@ class CacheLoader {
   using Tile = CacheTile<Stored, kDim>;
 
   /// The lower half of the warp finds the keys' rows and the upper half the values'.
-  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp)
-      : first_row_(warp * kKeysPerWarp) {
+  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp,
+                             std::uint64_t l2_policy)
+      : first_row_(warp * kKeysPerWarp), policy_(l2_policy) {
     const Unit& unit = segment.parts.unit;
-    policy_ = l2_policy(unit.sequence.q_len * params.schedule.group > kUnitRows);
     const int key = tile * kDecodeKeys + first_row_ + lane_index() % kKeysPerWarp;
     bool seen = segment.keys.contains(key);
     if (params.mask.step_count > 0) seen = seen_by_any_row(params, unit, key / 32) >> key % 32 & 1;

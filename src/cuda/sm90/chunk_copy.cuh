@@ -5,12 +5,12 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// What is read only once should not push anything else out of L2.
-ATTNKIT_DEVICE std::uint64_t l2_policy(bool read_again) {
-  std::uint64_t once, again;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
-  return read_again ? again : once;
+/// Whether L2 keeps what is read as long as anything else, or drops it first.
+ATTNKIT_DEVICE std::uint64_t l2_policy(bool keep) {
+  std::uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return keep ? normal : first;
 }
 
 /// Starts a copy of 16 bytes to shared memory. A null `row` gives zeros.

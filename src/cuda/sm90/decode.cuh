@@ -61,9 +61,13 @@ struct Decode {
   ATTNKIT_DEVICE static void load(const DecodeParams& params, Shared& shared,
                                   const DecodeSchedule::Share& share, int warp) {
     RingWriter stages(shared.ring);
+    const bool reads_much =
+        share.quota * (2 * kDecodeKeys * kDim * sizeof(Stored)) > kMostBytesEvictedFirst;
     params.schedule.for_each_segment(blockIdx.x, share, [&](const Segment& segment) {
+      const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
+      const std::uint64_t policy = l2_policy(reads_much || read_again);
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const CacheLoader<Stored, kDim> loader(params, segment, tile, warp);
+        const CacheLoader<Stored, kDim> loader(params, segment, tile, warp, policy);
         const int stage = stages.acquire();
         loader.start(shared.k[stage], shared.v[stage]);
         stages.publish_when_copied();

@@ -9,6 +9,7 @@
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
 
@@ -64,7 +65,7 @@ struct LatentDecode {
     PerRow factors[kThreadsPerGroup / kLanesPerRow];
     int4 missed_a_page[kStages];  // one flag from each loading warp
     Ring<kStages> ring;
-    Ring<1> handover;
+    Ring<1> queries, handover;
     SegmentQueue segments;
     ShareFinder<kThreads> finder;
   };
@@ -75,8 +76,10 @@ struct LatentDecode {
     const DecodeSchedule& schedule = params.decode.schedule;
     const CacheIndex& cache = schedule.cache;
     const int runs = kDecodeKeys / params.run_length, row = threadIdx.x % runs * params.run_length;
-    const std::uint64_t policy = l2_policy(schedule.kv_heads > 1);
+    const std::uint64_t policy =
+        l2_policy(schedule.kv_heads > 1 || share.quota * sizeof(Tile) > kMostBytesEvictedFirst);
     RingWriter stages(shared.ring);
+    RingWriter queries(shared.queries);
 
     shared.segments.deal(params.decode, share, warp, [&](const Segment& segment) {
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
@@ -93,13 +96,21 @@ struct LatentDecode {
         const bool missed = __any_sync(kAllLanes, seen && page < 0);
         stages.fill(warp == 0 ? sizeof(Tile) : 0,
                     [&](int, Barrier&) { (&shared.missed_a_page[stage].x)[warp] = missed; });
+
+        // The queries' place falls free later than the first tile's, but earlier than the second's.
+        if (tile > segment.tiles.begin) continue;
+        queries.acquire();
+        start_queries(params.decode, shared, segment.parts.unit);
+        queries.publish_when_copied();
       }
     });
+    await_chunks();
   }
 
   ATTNKIT_DEVICE static void lead(const DecodeParams& params, Shared& shared, int warp) {
     const int thread = threadIdx.x % kThreadsPerGroup;
     RingReader stages(shared.ring);
+    RingReader queries(shared.queries);
     RingWriter handover(shared.handover);
     const auto hand_over = [&](PerRow factors) {
       if (thread_column() == 0) shared.factors[thread / kLanesPerRow] = factors;
@@ -107,11 +118,12 @@ struct LatentDecode {
     };
 
     shared.segments.take([&](const Segment& segment, Range tiles) {
-      load_queries(params, shared, segment.parts.unit, thread);
       const DecodeRows rows(params, segment, warp * kRowsPerWarp);
       OnlineSoftmax softmax(params.modifiers.scale);
       Accumulator<kHalfRank> out{};
       bool missed_a_page = false;
+      if (tiles.size() > 0) queries.acquire();
+      fence_for_async_readers();
 
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         const int stage = stages.acquire(), first_key = tile * kDecodeKeys;
@@ -123,6 +135,7 @@ struct LatentDecode {
         Accumulator<kDecodeKeys> scores;
         multiply(scores, shared.q.rows(), cache.rows());
         await<0>(scores);
+        if (tile == tiles.end - 1) queries.release();
         rows.hide<true>(scores, first_key);
         const PerRow rescale = softmax.absorb</*kExact=*/false, /*kLazy=*/true>(scores);
         auto weights = narrow<Element>(scores);
@@ -167,19 +180,20 @@ struct LatentDecode {
     });
   }
 
-  ATTNKIT_DEVICE static void load_queries(const DecodeParams& params, Shared& shared,
-                                          const Unit& unit, int thread) {
-    const int row = thread / 2;
-    const auto [token, head] = params.query_of(unit, row);
-    const auto* source = params.q.at<Element>(unit.sequence, Axis::kQueries, token, head);
-    meet_at(0, kThreadsPerGroup);  // no warp is still reading the last ones
-#pragma unroll 4
-    for (int column = thread % 2 * 8; column < kLatentWidth; column += 16) {
-      copy_chunk(shared_address(&shared.q.chunk(row, column)), source, column, l2_policy(true));
+  /// Eight lanes take a row of a panel.
+  ATTNKIT_DEVICE static void start_queries(const DecodeParams& params, Shared& shared,
+                                           const Unit& unit) {
+    constexpr int kLanes = kPanelColumns / 8;
+#pragma unroll 1
+    for (int row = threadIdx.x / kLanes; row < kUnitRows; row += kThreadsPerGroup / kLanes) {
+      const auto [token, head] = params.query_of(unit, row);
+      const auto* source = params.q.at<Element>(unit.sequence, Axis::kQueries, token, head);
+#pragma unroll
+      for (int first = 0; first < kLatentWidth; first += kPanelColumns) {
+        const int column = first + threadIdx.x % kLanes * 8;
+        copy_chunk(shared_address(&shared.q.chunk(row, column)), source, column, l2_policy(true));
+      }
     }
-    await_chunks();
-    fence_for_async_readers();
-    meet_at(0, kThreadsPerGroup);
   }
 
   /// A run is copied whole, and a NaN in a hidden slot would survive its weight of 0.
@@ -202,6 +216,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   auto& shared = shared_memory<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
     shared.ring.init(kWarpsPerGroup, 2 * kWarpsPerGroup);
+    shared.queries.init(kThreadsPerGroup, kWarpsPerGroup);
     shared.handover.init(kWarpsPerGroup, kWarpsPerGroup);
     shared.segments.init(2 * kWarpsPerGroup);
     fence_for_async_readers();

@@ -60,8 +60,7 @@ struct DecodeTuning {
 /// About 64 KB on their way to each multiprocessor cover the memory's latency. More only queue up,
 /// push other data out of L2 and make the blocks finish further apart.
 constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
-  const int row_bytes = fp8 ? dim : 2 * dim;
-  return {.blocks_per_multiprocessor = dim == 256 ? 1 : 2, .stages = row_bytes >= 256 ? 2 : 4};
+  return {.blocks_per_multiprocessor = dim == 256 ? 1 : 2, .stages = fp8 && dim == 64 ? 4 : 2};
 }
 
 /// With more arithmetic for each byte, a second block computes while the first waits.
@@ -69,6 +68,10 @@ constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows) {
   const bool one_suffices = !fp8 && dim >= 128 && rows <= 32;
   return one_suffices ? 1 : decode_tuning(dim, fp8).blocks_per_multiprocessor;
 }
+
+/// A block that reads no more than this asks L2 to drop it first, which spares the rest of L2.
+/// Over longer reads that policy costs 4% of the bandwidth.
+inline constexpr int kMostBytesEvictedFirst = 3 << 19;
 
 /// With shorter runs of a page, the number of the latent decode's copies limits its speed.
 inline constexpr int kShortestFastRun = 16;
