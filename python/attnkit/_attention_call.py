@@ -24,7 +24,7 @@ class AttentionCall:
     """Holds the options from the forward pass to the backward.
 
     `inputs`, then `settings`, `plan` and `mask_words` follow the order of `read_options` in
-    src/binding/exports.cpp.
+    src/binding/export_attention.cpp.
     """
 
     __slots__ = ("framework", "inputs", "lse_dtype", "mask_words", "plan", "settings")

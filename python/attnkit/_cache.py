@@ -10,7 +10,7 @@ from attnkit._frameworks.host_arrays import host_array
 from attnkit._library import native
 from attnkit.masks import Mask, dense
 
-# What `_arguments` gives first, in the order of `CacheCall` in src/binding/exports.cpp.
+# What `_arguments` gives first, in the order of `CacheCall` in src/binding/export_cache.cpp.
 _ARRAY_NAMES = (
     *("q", "k", "v", "k_cache", "v_cache", "cache_lens", "block_table"),
     *("k_scale", "v_scale", "alibi_slopes", "sinks"),

@@ -35,6 +35,6 @@ def _module() -> Any:
 
 @cache
 def native(name: str) -> NativeFunction:
-    """One of the functions in src/binding/exports.cpp."""
+    """One of the functions that src/binding exports."""
     function: NativeFunction = _module()[name]
     return function

@@ -17,7 +17,7 @@ class LinearCall:
     """Holds the options from the forward pass to the backward.
 
     `inputs`, then `scale`, follow the order of `LinearCall` and `read_linear_options` in
-    src/binding/exports.cpp.
+    src/binding/export_linear.cpp.
     """
 
     __slots__ = ("framework", "inputs", "keeps_blocks", "scale")

@@ -21,7 +21,7 @@ _OPERANDS = len(Operands._fields)
 class MlaCall:
     """Holds the options and mask plans from the forward pass to the backward.
 
-    `inputs`, then `_settings`, follow the order of `MlaCall` in src/binding/exports.cpp.
+    `inputs`, then `_settings`, follow the order of `MlaCall` in src/binding/export_mla.cpp.
     """
 
     def __init__(

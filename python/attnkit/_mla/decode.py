@@ -72,7 +72,7 @@ def _arguments(
     block_table: Array | None = None,
     causal: bool = True,
 ) -> tuple[Any, ...]:
-    """In the order of `MlaDecodeCall` in src/binding/exports.cpp."""
+    """In the order of `MlaDecodeCall` in src/binding/export_mla.cpp."""
     try:
         rank = operator.index(rank)
     except TypeError:
