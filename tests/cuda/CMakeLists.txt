@@ -1,8 +1,6 @@
 add_executable(attnkit_cuda_tests decode_schedule_test.cpp tile_layer_test.cu tiling_test.cpp)
-    set_target_properties(attnkit_cuda_tests PROPERTIES CUDA_ARCHITECTURES OFF)
-        target_compile_options(
-            attnkit_cuda_tests PRIVATE
-                $<$<COMPILE_LANGUAGE : CUDA> : -gencode = arch = compute_90a, code = sm_90a>)
-            target_link_libraries(
-                attnkit_cuda_tests PRIVATE attnkit attnkit_cuda_options GTest::gtest_main)
-                gtest_discover_tests(attnkit_cuda_tests DISCOVERY_MODE PRE_TEST)
+set_target_properties(attnkit_cuda_tests PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(attnkit_cuda_tests PRIVATE
+  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+target_link_libraries(attnkit_cuda_tests PRIVATE attnkit attnkit_cuda_options GTest::gtest_main)
+gtest_discover_tests(attnkit_cuda_tests DISCOVERY_MODE PRE_TEST)
