@@ -7,10 +7,10 @@ namespace attnkit::gpu::linear {
 
 inline constexpr Scanner kRecurrence{scan_by_recurrence, 2};
 
-void forward(const Scanner& scanner, const LinearProblem& problem, const LinearArrays& arrays,
+void forward(const Scanner& scanner, const LinearProblem& given, const LinearArrays& arrays,
              Queue& queue);
 
-void backward(const Scanner& scanner, const LinearProblem& problem,
-              const LinearBackwardArrays& arrays, Queue& queue);
+void backward(const Scanner& scanner, const LinearProblem& given,
+              const LinearBackwardArrays& wanted, Queue& queue);
 
 }  // namespace attnkit::gpu::linear
