@@ -25,7 +25,9 @@ class Divisor {
   }  // NOLINT(google-explicit-constructor)
 
   ATTNKIT_HOST_DEVICE friend int operator/(int dividend, const Divisor& by) {
-    return static_cast<int>(std::uint64_t{2U * dividend} * by.multiplier_ >> 32) >> by.shift_;
+    const auto high =
+        static_cast<std::uint32_t>(std::uint64_t{2U * dividend} * by.multiplier_ >> 32);
+    return static_cast<int>(high >> by.shift_);
   }
 
   ATTNKIT_HOST_DEVICE friend int operator%(int dividend, const Divisor& by) {
