@@ -2,35 +2,20 @@
 
 #include "core/describe.h"
 #include "core/dispatch.h"
-#include "core/index_checks.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
 namespace {
 
-TensorView gradient_of(const Argument& input, const Argument& gradient) {
-  gradient.expect_like(input);
-  gradient.expect_writable();
-  return with_rank(gradient.view(), 4);
-}
-
 /// Gives the gradient of an optional array the axes that `described`, that array, has.
 OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
                                     const OptionalTensor& described, const Argument& gradient) {
   if (!input) refuse(name, text("an array to go with ", gradient.name()), "none");
-  gradient.expect_like({name, *input});
-  gradient.expect_writable();
-  TensorView view = with_rank(gradient.view(), described->rank);
+  TensorView view = gradient_of({name, *input}, gradient, described->rank);
   for (int axis = 0; axis < view.rank; ++axis) {
     if (view.shape[axis] == 1) view.strides[axis] = 0;
   }
   return view;
-}
-
-const Backend& checked_backend(const AttentionProblem& problem, const Context& context) {
-  const Backend& backend = backend_for(problem.q.device);
-  check_index_values(problem, backend, context);
-  return backend;
 }
 
 }  // namespace
@@ -39,7 +24,7 @@ void attention(const AttentionInputs& inputs, const AttentionResults& results,
                const AttentionOptions& options, const Context& context) {
   const AttentionProblem problem = describe(inputs, options);
   const ForwardArrays arrays = RowArrays(inputs.q, problem).results(results);
-  checked_backend(problem, context).attention(problem, arrays, context);
+  checked_backend(inputs.q.device, problem, context).attention(problem, arrays, context);
 }
 
 void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
@@ -64,7 +49,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
     arrays.d_sinks = optional_gradient_of("sinks", options.sinks, problem.sinks,
                                           {"d_sinks", *gradients.d_sinks});
   }
-  checked_backend(problem, context).attention_backward(problem, arrays, context);
+  checked_backend(inputs.q.device, problem, context).attention_backward(problem, arrays, context);
 }
 
 std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options) {
@@ -76,7 +61,7 @@ void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, v
                const Context& context) {
   AttentionProblem problem = describe(inputs, options);
   problem.mask_plan = nullptr;
-  const Backend& backend = checked_backend(problem, context);
+  const Backend& backend = checked_backend(inputs.q.device, problem, context);
   if (backend.mask_plan_bytes(problem) == 0) return;
   if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
     refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
@@ -87,11 +72,8 @@ void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, v
 std::string explain(const AttentionInputs& inputs, const AttentionOptions& options,
                     const Context& context) {
   const AttentionProblem problem = describe(inputs, options);
-  try {
-    return checked_backend(problem, context).explain(problem, context);
-  } catch (const Unsupported& reason) {
-    return text("unsupported: ", reason.what());
-  }
+  return explanation(
+      [&] { return checked_backend(inputs.q.device, problem, context).explain(problem, context); });
 }
 
 }  // namespace attnkit

@@ -2,7 +2,6 @@
 
 #include "core/describe.h"
 #include "core/dispatch.h"
-#include "core/index_checks.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
@@ -12,21 +11,14 @@ void attention_with_cache(const CacheInputs& inputs, const KvCache& cache,
                           const Context& context) {
   const CacheProblem problem = describe(inputs, cache, options);
   const ForwardArrays arrays = RowArrays(inputs.q, problem.attention).results(results);
-  const Backend& backend = backend_for(inputs.q.device);
-  check_index_values(problem, backend, context);
-  backend.attention_with_cache(problem, arrays, context);
+  checked_backend(inputs.q.device, problem, context).attention_with_cache(problem, arrays, context);
 }
 
 std::string explain(const CacheInputs& inputs, const KvCache& cache, const CacheOptions& options,
                     const Context& context) {
   const CacheProblem problem = describe(inputs, cache, options);
-  try {
-    const Backend& backend = backend_for(inputs.q.device);
-    check_index_values(problem, backend, context);
-    return backend.explain(problem, context);
-  } catch (const Unsupported& reason) {
-    return text("unsupported: ", reason.what());
-  }
+  return explanation(
+      [&] { return checked_backend(inputs.q.device, problem, context).explain(problem, context); });
 }
 
 }  // namespace attnkit

@@ -25,10 +25,7 @@ Packing describe_packing(const AttentionOptions& options, const Argument& q) {
   for (const Argument* offsets : {&of_q, &of_k}) {
     offsets->expect_indices();
     offsets->expect_device_of(q);
-    const TensorView& view = offsets->view();
-    if (view.rank != 1 || view.shape[0] < 1 || view.shape[0] > kMaxLength) {
-      offsets->refuse_shape("shape [sequences + 1]");
-    }
+    expect_offsets_shape(*offsets);
   }
   expect_same("length", 1, of_k, of_q);
   return {of_q.view(), of_k.view()};

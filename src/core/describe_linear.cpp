@@ -20,14 +20,6 @@ void check_tokens(const Argument& q, const Argument& k, const Argument& v, bool 
   expect_same("head dimension", kDimAxis, k, q);
 }
 
-Packing describe_packing(const Argument& offsets) {
-  const TensorView& view = offsets.view();
-  if (view.rank != 1 || view.shape[0] < 1 || view.shape[0] > kMaxLength) {
-    offsets.refuse_shape("shape [sequences + 1]");
-  }
-  return {view, view};
-}
-
 void describe_gates(const LinearInputs& inputs, const Argument& q, LinearProblem& problem) {
   if (inputs.slope) {
     const Argument slope = floats_beside(q, "slope", *inputs.slope);
@@ -66,7 +58,8 @@ LinearProblem describe(const LinearInputs& inputs, const LinearOptions& options)
   attention.scale = options.scale;
   attention.fp64_arithmetic = inputs.q.dtype == DType::kFloat64;
   if (options.cu_seqlens) {
-    attention.packing = describe_packing(indices_beside(q, "cu_seqlens", *options.cu_seqlens));
+    expect_offsets_shape(indices_beside(q, "cu_seqlens", *options.cu_seqlens));
+    attention.packing = Packing{*options.cu_seqlens, *options.cu_seqlens};
   }
   describe_gates(inputs, q, problem);
   if (options.state) {

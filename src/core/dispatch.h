@@ -1,8 +1,11 @@
-// Picks the backend for a device.
+// Picks the backend for a problem.
 #pragma once
+
+#include <string>
 
 #include "attnkit/error.h"
 #include "core/backend.h"
+#include "core/index_checks.h"
 
 namespace attnkit {
 
@@ -13,6 +16,24 @@ inline const Backend& backend_for(Device device) {
 #else
   throw Unsupported("this attnkit was built without CUDA; install it again with nvcc on the PATH");
 #endif
+}
+
+/// The backend of `device`, once the values in the problem's index arrays have been checked.
+template <class Problem>
+const Backend& checked_backend(Device device, const Problem& problem, const Context& context) {
+  const Backend& backend = backend_for(device);
+  check_index_values(problem, backend, context);
+  return backend;
+}
+
+/// What `explain()` returns, or the reason why the call that it explains is unsupported.
+template <class Explain>
+std::string explanation(Explain explain) {
+  try {
+    return explain();
+  } catch (const Unsupported& reason) {
+    return std::string("unsupported: ") + reason.what();
+  }
 }
 
 }  // namespace attnkit

@@ -13,6 +13,13 @@ inline std::int64_t extent(const Argument& array, int axis) {
   return array.view().shape[array.view().rank - axis];
 }
 
+inline void expect_offsets_shape(const Argument& offsets) {
+  const TensorView& view = offsets.view();
+  if (view.rank != 1 || view.shape[0] < 1 || view.shape[0] > kMaxLength) {
+    offsets.refuse_shape("shape [sequences + 1]");
+  }
+}
+
 /// `axes` describes the `rank` axes for the message.
 inline void expect_axes(const Argument& array, int rank, std::string_view axes) {
   if (array.view().rank != rank) array.refuse_shape(text(rank, " axes ", axes));

@@ -2,13 +2,13 @@
 
 #include "core/describe.h"
 #include "core/dispatch.h"
-#include "core/index_checks.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
 namespace {
 
-const Backend& backend_of(const AttentionProblem& problem) {
+/// Refuses what no GPU kernel takes.
+Device supported_device(const AttentionProblem& problem) {
   const bool on_gpu = problem.q.device.kind != Device::Kind::kCpu;
   if (on_gpu && problem.fp64_arithmetic) {
     refuse<Unsupported>("q", "dtype float16, bfloat16 or float32 on a GPU", "float64");
@@ -21,13 +21,7 @@ const Backend& backend_of(const AttentionProblem& problem) {
           text(dim));
     }
   }
-  return backend_for(problem.q.device);
-}
-
-const Backend& checked_backend(const LinearProblem& problem, const Context& context) {
-  const Backend& backend = backend_of(problem.attention);
-  check_index_values(problem, backend, context);
-  return backend;
+  return problem.q.device;
 }
 
 void check_block_states(const Argument& states, const AttentionProblem& problem) {
@@ -35,12 +29,6 @@ void check_block_states(const Argument& states, const AttentionProblem& problem)
   const std::int64_t blocks = ceil_div(problem.q_len(), LinearArrays::kTokensPerBlock);
   expect_states(states, problem.batch() * blocks, "[batch * blocks, heads, dim, v_dim]", problem);
   states.expect_writable();
-}
-
-TensorView gradient_of(const Argument& input, const Argument& gradient, int rank = 4) {
-  gradient.expect_like(input);
-  gradient.expect_writable();
-  return with_rank(gradient.view(), rank);
 }
 
 OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
@@ -64,7 +52,7 @@ void linear_attention(const LinearInputs& inputs, const LinearResults& results,
     final_state.expect_writable();
   }
   if (results.block_states) check_block_states({"block_states", *results.block_states}, of);
-  checked_backend(problem, context)
+  checked_backend(supported_device(of), problem, context)
       .linear_attention(problem, {out, results.final_state, results.block_states}, context);
 }
 
@@ -85,17 +73,17 @@ void linear_attention_backward(const LinearInputs& inputs, const LinearResultGra
       .d_state = optional_gradient_of("state", options.state, gradients.d_state, 4),
       .d_slope = optional_gradient_of("slope", inputs.slope, gradients.d_slope, 1),
       .d_log_gate = optional_gradient_of("log_gate", inputs.log_gate, gradients.d_log_gate, 3)};
-  checked_backend(problem, context).linear_attention_backward(problem, arrays, context);
+  checked_backend(supported_device(of), problem, context)
+      .linear_attention_backward(problem, arrays, context);
 }
 
 std::string explain_linear(const LinearInputs& inputs, const LinearOptions& options,
                            const Context& context) {
   const LinearProblem problem = describe(inputs, options);
-  try {
-    return checked_backend(problem, context).explain(problem, context);
-  } catch (const Unsupported& reason) {
-    return text("unsupported: ", reason.what());
-  }
+  return explanation([&] {
+    return checked_backend(supported_device(problem.attention), problem, context)
+        .explain(problem, context);
+  });
 }
 
 void linear_attention_decode(const LinearInputs& inputs, const StatePool& pool,
@@ -104,9 +92,8 @@ void linear_attention_decode(const LinearInputs& inputs, const StatePool& pool,
   const LinearStepProblem problem = describe(inputs, pool, options);
   const AttentionProblem& of = problem.tokens.attention;
   const TensorView written = RowArrays(inputs.q, of).like_out("out", out, Access::kWrite);
-  const Backend& backend = backend_of(of);
-  check_index_values(problem, backend, context);
-  backend.linear_attention_decode(problem, written, context);
+  checked_backend(supported_device(of), problem, context)
+      .linear_attention_decode(problem, written, context);
 }
 
 }  // namespace attnkit

@@ -1,4 +1,4 @@
-// Checks arrays that hold one value, or one vector, for each query row.
+// Checks arrays that hold one value, or one vector, for each query row, and gradients.
 #pragma once
 
 #include "attnkit/attention.h"
@@ -55,5 +55,12 @@ class RowArrays {
   std::array<std::int64_t, TensorView::kMaxRank> out_shape_;
   DType lse_dtype_;
 };
+
+/// Checks that `gradient` is like `input` and writable, and gives it `rank` axes.
+inline TensorView gradient_of(const Argument& input, const Argument& gradient, int rank = 4) {
+  gradient.expect_like(input);
+  gradient.expect_writable();
+  return with_rank(gradient.view(), rank);
+}
 
 }  // namespace attnkit
