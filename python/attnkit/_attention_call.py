@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from attnkit._frameworks import Array, framework_of
+from attnkit._frameworks import Array, framework_of, sum_dtype
 from attnkit._library import native
 from attnkit.masks import Mask, dense
 
@@ -74,7 +74,7 @@ class AttentionCall:
             bool(deterministic) or framework.wants_determinism(),
             fp64_arithmetic,
         )
-        self.lse_dtype = "float64" if fp64_arithmetic or q.itemsize == 8 else "float32"
+        self.lse_dtype = "float64" if fp64_arithmetic else sum_dtype(q)
         self.plan: Array | None = None
         self.mask_words: Sequence[object] = ()
         if mask is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._frameworks import Array, Framework, framework_of
+from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
 from attnkit._frameworks.host_arrays import host_array
 from attnkit._library import native
 from attnkit.masks import Mask, dense
@@ -74,13 +74,15 @@ def attention_with_cache(
         alibi_slopes, sinks, k_scale, v_scale, cu_seqlens_q, batch_invariant,
     )  # fmt: skip
     if framework.tracks(*arguments[: len(_ARRAY_NAMES)]):
-        raise _no_gradient(framework, arguments)
+        raise framework.missing_gradient(
+            "attention_with_cache", "attention", _ARRAY_NAMES, arguments
+        )
     q = arguments[0]
     rows = tuple(q.shape)[:-1]
     out = framework.empty(q, rows + tuple(v_cache.shape)[-1:])
     lse = None
     if return_lse:
-        lse = framework.empty(q, rows, "float64" if q.itemsize == 8 else "float32")
+        lse = framework.empty(q, rows, sum_dtype(q))
     words = () if mask is None else _mask_words(framework, mask, q)
     framework.call(native("attention_with_cache"), *arguments, out, lse, *words)
     if k is not None:
@@ -153,12 +155,3 @@ def _cache_scale(framework: Framework, name: str, value: object, like: Array) ->
 def _mask_words(framework: Framework, mask: Mask | Array, like: Array) -> Sequence[object]:
     mask = mask if isinstance(mask, Mask) else dense(mask)
     return mask.words if mask.is_band else mask.words_on(framework, like, framework.queue(like))
-
-
-def _no_gradient(framework: Framework, arguments: Sequence[Any]) -> NotImplementedError:
-    named = zip(_ARRAY_NAMES, arguments, strict=False)
-    name = next(name for name, array in named if framework.tracks(array))
-    return NotImplementedError(
-        f"{name}: requires a gradient, but attention_with_cache has none; "
-        "call it under torch.no_grad(), or use attention"
-    )

@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from attnkit._frameworks import Array, framework_of
+from attnkit._frameworks import Array, framework_of, sum_dtype
 from attnkit._library import native
 
 TOKENS_PER_BLOCK = 256
-
-
-def state_dtype(q: Array) -> str:
-    return "float64" if q.itemsize == 8 else "float32"
 
 
 class LinearCall:
@@ -66,11 +62,11 @@ class LinearCall:
             self.invoke("explain_linear", inputs)
         sequences = max((*cu_seqlens.shape, 0)[0] - 1, 0) if packed else shape[0]
         each_state = (*shape[-2:], v_shape[-1])
-        out, final_state = empty(q, v_shape), empty(q, (sequences, *each_state), state_dtype(q))
+        out, final_state = empty(q, v_shape), empty(q, (sequences, *each_state), sum_dtype(q))
         block_states = None
         if self.keeps_blocks:
             blocks = sequences * -(-shape[-3] // TOKENS_PER_BLOCK)
-            block_states = empty(q, (blocks, *each_state), state_dtype(q))
+            block_states = empty(q, (blocks, *each_state), sum_dtype(q))
         self.invoke("linear_attention", inputs, out, final_state, block_states)
         return out, final_state, block_states
 
@@ -213,11 +209,9 @@ def linear_attention_decode(
         framework.adopt_writable("states", states),
     )
     if framework.tracks(*arrays):
-        named = zip(("q", "k", "v", "slope", "log_gate", "states"), arrays, strict=True)
-        name = next(name for name, array in named if framework.tracks(array))
-        raise NotImplementedError(
-            f"{name}: requires a gradient, but linear_attention_decode has none; call it under "
-            "torch.no_grad(), or use linear_attention"
+        names = "q", "k", "v", "slope", "log_gate", "states"
+        raise framework.missing_gradient(
+            "linear_attention_decode", "linear_attention", names, arrays
         )
     out = framework.empty(q, v.shape)
     framework.call(native("linear_attention_decode"), *arrays, place("slots", slots, q), scale, out)

@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 
-from attnkit._frameworks.base import Array, Framework, Operation
+from attnkit._frameworks.base import Array, Framework, Operation, sum_dtype
 from attnkit._frameworks.host_arrays import copy_without_repeats, host_array
 from attnkit._frameworks.numpy_arrays import NUMPY
 
-__all__ = ["NUMPY", "Array", "Framework", "Operation", "framework_of", "own"]
+__all__ = ["NUMPY", "Array", "Framework", "Operation", "framework_of", "own", "sum_dtype"]
 
 _by_type: dict[type, Framework] = {}
 

@@ -13,6 +13,11 @@ Array: TypeAlias = Any
 Shape: TypeAlias = Sequence[int]
 
 
+def sum_dtype(like: Array) -> str:
+    """The dtype in which arrays like this are summed, which is that of lse and of states."""
+    return "float64" if like.itemsize == 8 else "float32"
+
+
 class Operation(Protocol):
     """A computation and its derivative, written once for every framework. Inputs may be None."""
 
@@ -127,3 +132,13 @@ class Framework(ABC):
 
         Without `keep_results` its backward gets none, and the caller may overwrite them.
         """
+
+    def missing_gradient(
+        self, function: str, instead: str, names: Sequence[str], arrays: Sequence[Array]
+    ) -> NotImplementedError:
+        """The error of a `function` with no derivative, for the first array that is tracked."""
+        name = next(name for name, array in zip(names, arrays, strict=False) if self.tracks(array))
+        return NotImplementedError(
+            f"{name}: requires a gradient, but {function} has none; "
+            f"call it under torch.no_grad(), or use {instead}"
+        )

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from attnkit._frameworks import Array, Framework
-from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, sum_dtype, zeros
+from attnkit._frameworks import Array, Framework, sum_dtype
+from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, zeros
 
 
 def _by_head(rows: Array) -> Array:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from attnkit._attention_call import AttentionCall
-from attnkit._frameworks import Array, framework_of
+from attnkit._frameworks import Array, framework_of, sum_dtype
 from attnkit._library import native
 from attnkit._mla.absorbed import Absorbed
 from attnkit._mla.cost import ABSORBED, EXPANDED, FUSED, Choice, choose_backward, choose_forward
 from attnkit._mla.expanded import Expanded
-from attnkit._mla.operands import HeadGroup, Operands, Results, sum_dtype
+from attnkit._mla.operands import HeadGroup, Operands, Results
 from attnkit._mla.sizes import Device, Sizes
 from attnkit.masks import Mask, dense
 

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from attnkit._frameworks import Array, Framework, framework_of
+from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
 from attnkit._library import native
 
 
@@ -40,16 +40,13 @@ def mla_decode(
     framework = framework_of("q", q)
     arguments = _arguments(framework, q, cache, cache_lens, rank, scale, block_table, causal)
     if framework.tracks(q, cache):
-        raise NotImplementedError(
-            f"{'q' if framework.tracks(q) else 'cache'}: requires a gradient, but mla_decode has "
-            "none; call it under torch.no_grad(), or use mla_attention"
-        )
+        raise framework.missing_gradient("mla_decode", "mla_attention", ("q", "cache"), (q, cache))
     shape = tuple(q.shape)
     # The native call refuses a rank out of range, which must not fail the allocation first.
     out = framework.empty(q, (*shape[:-1], rank if shape and 0 < rank <= shape[-1] else 0))
     lse = None
     if return_lse:
-        lse = framework.empty(q, shape[:-1], "float64" if q.itemsize == 8 else "float32")
+        lse = framework.empty(q, shape[:-1], sum_dtype(q))
     framework.call(native("mla_decode"), *arguments, out, lse)
     return (out, lse) if return_lse else out
 

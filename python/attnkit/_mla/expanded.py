@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkit._frameworks import Array, Framework
+from attnkit._frameworks import Array, Framework, sum_dtype
 from attnkit._mla import budget
-from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, sum_dtype, zeros
+from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, zeros
 
 
 class _KeysAndValues(NamedTuple):

@@ -75,7 +75,3 @@ def zeros(framework: Framework, like: Array, shape: Shape, dtype: str | None = N
     array = framework.empty(like, shape, dtype)
     array[...] = 0
     return array
-
-
-def sum_dtype(like: Array) -> str:
-    return "float64" if like.itemsize == 8 else "float32"

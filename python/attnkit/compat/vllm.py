@@ -1,7 +1,7 @@
 """vLLM's lightning attention, on `[batch, heads, seq, dim]` arrays."""
 
-from attnkit._frameworks import Array, Framework, framework_of
-from attnkit._linear import TOKENS_PER_BLOCK, LinearCall, linear_attention_decode, state_dtype
+from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
+from attnkit._linear import TOKENS_PER_BLOCK, LinearCall, linear_attention_decode
 
 __all__ = ["lightning_attention", "linear_decode_forward_triton"]
 
@@ -36,7 +36,7 @@ def _first_state(framework: Framework, history: Array, q: Array, v: Array) -> Ar
         )
     if not str(history.dtype).endswith("float16"):
         return history
-    widened = framework.empty(history, shape, state_dtype(q))
+    widened = framework.empty(history, shape, sum_dtype(q))
     widened[...] = history
     return widened
 
@@ -86,7 +86,7 @@ def linear_decode_forward_triton(
     framework = framework_of("q", q)
     q, k, v = _by_token(framework, q=q, k=k, v=v)
     slope = _slopes(framework, "slope_rate", slope_rate, q)
-    if not str(framework.adopt("kv_caches", kv_caches).dtype).endswith(state_dtype(q)):
-        raise TypeError(f"kv_caches: expected dtype {state_dtype(q)}, got {kv_caches.dtype}")
+    if not str(framework.adopt("kv_caches", kv_caches).dtype).endswith(sum_dtype(q)):
+        raise TypeError(f"kv_caches: expected dtype {sum_dtype(q)}, got {kv_caches.dtype}")
     out = linear_attention_decode(q, k, v, kv_caches, slot_idx, slope=slope)
     return out.reshape(len(out), out.shape[2] * out.shape[3])
