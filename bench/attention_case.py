@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bench.case import DTYPES, Settings
 from bench.problem import Attend, Inputs, Problem
-from bench.reference import TOLERANCE, SampledReference, worst_block_error
+from bench.reference import TOLERANCE, SampledReference, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row, Status
 from bench.timing import Call, interleaved_rounds, synchronize
 
@@ -123,10 +123,10 @@ class _Trial:
             errors |= {
                 f"{n} against {peer}": worst_block_error(x, theirs[n]) for n, x in results.items()
             }
-        faults = [f"{what} is off by {e:.2g}" for what, e in errors.items() if e > self._tolerance]
+        faults = faults_beyond(self._tolerance, errors)
         faults += [f"{n} is not finite" for n, x in results.items() if not x.isfinite().all()]
         if repeat is not None:
             faults += [
                 f"{n} differs between calls" for n, x in results.items() if not x.equal(repeat[n])
             ]
-        return Measurement("mismatch" if faults else "ok", "; ".join(faults), errors)
+        return Measurement.judged(errors, faults)

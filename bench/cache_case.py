@@ -10,7 +10,7 @@ from torch import Tensor
 from bench.attention_case import failure
 from bench.cache_step import Step, StepInputs
 from bench.case import DTYPES, Settings
-from bench.reference import TOLERANCE, worst_block_error
+from bench.reference import TOLERANCE, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row
 from bench.timing import captured, fastest, interleaved_rounds
 
@@ -105,9 +105,8 @@ def checked(call: Decode, inputs: Checkable, settings: Settings) -> Entry:
     except Exception as raised:
         return Entry(failure(raised, settings.device))
     errors = {"out against fp64": error}
-    if error > TOLERANCE[inputs.q.dtype]:
-        return Entry(Measurement("mismatch", f"out against fp64 is off by {error:.2g}", errors))
-    return Entry(Measurement(errors=errors), call)
+    faults = faults_beyond(TOLERANCE[inputs.q.dtype], errors)
+    return Entry(Measurement.judged(errors, faults), None if faults else call)
 
 
 def best_form(build: Callable[[Inputs], Forms], inputs: Inputs, settings: Settings) -> Entry:

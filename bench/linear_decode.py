@@ -13,7 +13,7 @@ from bench.cache_case import Entry, timed
 from bench.case import DTYPES, Settings
 from bench.linear_peers import fla_operations
 from bench.linear_prefill import lightning_slopes
-from bench.reference import TOLERANCE, worst_block_error
+from bench.reference import TOLERANCE, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row
 from bench.timing import captured
 
@@ -109,16 +109,11 @@ def _checked(
         )
     except Exception as raised:
         return Entry(failure(raised, settings.device))
-    errors = {"out against fp64": out_error, "states against fp64": state_error}
-    limits = TOLERANCE[inputs.q.dtype], TOLERANCE[torch.float32]
-    faults = [
-        f"{what} is off by {error:.2g}"
-        for (what, error), limit in zip(errors.items(), limits, strict=True)
-        if error > limit
-    ]
-    if faults:
-        return Entry(Measurement("mismatch", "; ".join(faults), errors))
-    return Entry(Measurement(errors=errors), lambda: step()[0])
+    of_out, of_states = {"out against fp64": out_error}, {"states against fp64": state_error}
+    faults = faults_beyond(TOLERANCE[inputs.q.dtype], of_out)
+    faults += faults_beyond(TOLERANCE[torch.float32], of_states)
+    measurement = Measurement.judged(of_out | of_states, faults)
+    return Entry(measurement, None if faults else lambda: step()[0])
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from bench import linear_peers
 from bench.attention_case import Results, failure
 from bench.case import DTYPES, Settings
 from bench.linear_peers import Scan
-from bench.reference import TOLERANCE, worst_block_error
+from bench.reference import TOLERANCE, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row
 from bench.timing import Call, fastest, interleaved_rounds, synchronize
 
@@ -162,6 +162,6 @@ class LinearCase:
         }
         errors |= {f"{n} against {self.peer}": _error(results[n], x) for n, x in witness.items()}
         tolerance = TOLERANCE[inputs.d_out.dtype]
-        faults = [f"{what} is off by {e:.2g}" for what, e in errors.items() if e > tolerance]
+        faults = faults_beyond(tolerance, errors)
         faults += [f"{n} is not finite" for n, x in results.items() if not x.isfinite().all()]
-        return Measurement("mismatch" if faults else "ok", "; ".join(faults), errors)
+        return Measurement.judged(errors, faults)

@@ -12,7 +12,7 @@ import attnkit
 from bench.attention_case import BACKWARD_PER_FORWARD, failure
 from bench.case import DTYPES, Settings
 from bench.problem import Attend
-from bench.reference import TOLERANCE, worst_block_error
+from bench.reference import TOLERANCE, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row
 from bench.timing import Call, back_to_back_ms, interleaved_rounds, synchronize
 
@@ -169,8 +169,8 @@ def _checked(
             measurements[name] = failure(error, settings.device)
             continue
         tolerance = TOLERANCE[inputs.d_out.dtype]
-        faults = [f"{what} is off by {e:.2g}" for what, e in errors.items() if e > tolerance]
-        measurements[name] = Measurement("mismatch" if faults else "ok", "; ".join(faults), errors)
+        faults = faults_beyond(tolerance, errors)
+        measurements[name] = Measurement.judged(errors, faults)
         if not faults:
             calls[name], witness = call, (name, results)
     return {name: measurements[name] for name in names}, calls

@@ -1,6 +1,7 @@
 """Attention in fp64 on a sample of heads, and how far a result is from another."""
 
 import random
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -12,6 +13,10 @@ from bench.problem import ROWS_PER_CHUNK, Inputs, Problem
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}
 
 _ROWS_PER_BLOCK = 64
+
+
+def faults_beyond(tolerance: float, errors: Mapping[str, float]) -> list[str]:
+    return [f"{what} is off by {error:.2g}" for what, error in errors.items() if error > tolerance]
 
 
 def worst_block_error(actual: Tensor, expected: Tensor) -> float:
