@@ -1,5 +1,8 @@
 """Exact attention with any mask, for PyTorch tensors and NumPy arrays, on GPUs and CPUs."""
 
+import importlib
+from types import ModuleType
+
 from attnkit import compat, masks
 from attnkit._attention import attention, attention_backward, explain
 from attnkit._cache import attention_with_cache, explain_with_cache
@@ -42,3 +45,10 @@ __all__ = [
     "mla_decode",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The modules that import PyTorch load on first use."""
+    if name in ("distributed", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
