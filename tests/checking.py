@@ -73,6 +73,14 @@ class Bounds:
             allowed = self.eps * (1 + size.max() + self.softcap)
         return {"lse": (error / allowed).max()}
 
+    def _score_rounding(self):
+        """The error of a large score is its weight's relative error, in any fp32 arithmetic.
+
+        Few keys then carry the weight, so the errors of two sound kernels differ by up to 4x.
+        """
+        lse = self.exact["lse"].nan_to_num(0, posinf=0, neginf=0)
+        return 8 * self.sum_eps * (lse.abs().max().clamp(8, 64) - 8) if lse.numel() else 0
+
     def _ratios(self, name, got):
         exact = self.exact[name]
         drift = self.drift.get(name, exact.new_zeros(()).expand_as(exact))
@@ -82,6 +90,8 @@ class Bounds:
             # A broadcast bias sums many scores' gradients, in the precision of lse.
             summed = self.score_count / got.numel()
             eps = max(eps, self.sum_eps * summed**0.5 / 2)
+        if not self.narrow:
+            eps += self._score_rounding()
         # The error of a few values says little about their spread.
         luck = 1 + 8 / got.numel()
         subnormal = torch.finfo(got.dtype).smallest_normal * torch.finfo(got.dtype).eps
