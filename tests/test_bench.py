@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import attnkit
+from attnkit._attention_call import AttentionCall
 from bench import cli, decode_peers, linear_peers, patterns, peers, timing
 from bench.attention_case import AttentionCase, Contest
 from bench.cache_case import BASELINE, DecodeCase, VariantsCase
 from bench.cache_step import Step, StepInputs
 from bench.case import Settings, Suite
+from bench.jax_case import JaxCase
 from bench.linear_decode import LinearDecodeCase, LinearStep
 from bench.linear_prefill import LinearCase, LinearInputs, LinearShape
 from bench.mla_decode import LatentDecodeCase, LatentStep
@@ -226,12 +228,12 @@ def test_flex_gets_the_blocks_that_pytorch_would_give_it(pattern):
 
 def test_planning_plans_afresh_on_every_timed_call(monkeypatch):
     plans = []
-    make_plan = planning.AttentionCall._make_plan
+    make_plan = AttentionCall._make_plan
     monkeypatch.setattr(timing, "HOST_CALLS", 3)
     monkeypatch.setattr(
-        planning.AttentionCall,
+        AttentionCall,
         "_make_plan",
-        lambda call: plans.append(make_plan(call)) or plans[-1],
+        lambda *arguments: plans.append(make_plan(*arguments)) or plans[-1],
     )
     host = measure(planning.PlanningCase(SMALL_PATTERNS[0]))["host"][OURS]
     assert (host.status, len(host.rounds_ms)) == ("ok", SETTINGS.rounds)
@@ -427,3 +429,23 @@ def test_a_step_that_leaves_its_states_unchanged_is_caught(monkeypatch):
     monkeypatch.setattr(attnkit, "linear_attention_decode", on_a_copy)
     ours = measure(LinearDecodeCase(LinearStep(5, heads=3, dim=8), "torch"))["step"][OURS]
     assert re.fullmatch("states against fp64 is off by [^;]*", ours.detail)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_host_and_jax_cases_pass_their_own_checks(device):
+    pytest.importorskip("jax_bridge")
+    settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
+    cases = [*SUITES["host"].cases(settings), JaxCase("small", Shape(2, 128, 128, 4, 2, 64), True)]
+    rows = [row for case in cases for row in case.measure("test", settings)]
+    assert len(rows) == 4 + 2
+    assert {(m.status, m.detail) for row in rows for m in row.measurements.values()} == {("ok", "")}
+    assert all(row.speedup() > 0 for row in rows)
+
+
+def test_host_and_jax_cases_catch_a_wrong_result(monkeypatch):
+    pytest.importorskip("jax_bridge")
+    attend = attnkit.attention
+    monkeypatch.setattr(attnkit, "attention", lambda *x, **options: 1.01 * attend(*x, **options))
+    for case in SUITES["host"].cases(SETTINGS)[0], JaxCase("small", SMALL, True):
+        ours = measure(case)["fwd"][OURS]
+        assert (ours.status, ours.rounds_ms) == ("mismatch", [])

@@ -336,12 +336,12 @@ def test_results_may_be_overwritten_before_the_backward(target):
 
 @on(ONE_CPU)
 def test_the_gates_gradients_are_computed_only_when_wanted(target, monkeypatch):
-    def spy(call, name, inputs, *arrays, invoke=attnkit._linear.LinearCall.invoke):
+    def spy(call, name, inputs, *arrays, invoke=attnkit._linear_call.LinearCall.invoke):
         asked[name] = [x is not None for x in arrays]
         return invoke(call, name, inputs, *arrays)
 
     asked = {}
-    monkeypatch.setattr(attnkit._linear.LinearCall, "invoke", spy)
+    monkeypatch.setattr(attnkit._linear_call.LinearCall, "invoke", spy)
     check_linear(draw(target, 20), trained=("q", "k", "v"))
     assert asked["linear_attention_backward"][-3:] == [False] * 3
 

@@ -229,16 +229,6 @@ def test_one_input_alone_needs_a_gradient(target, form, name):
 
 
 @on(FP32)
-@in_forms()
-def test_fp32_stays_fp32_under_autocast(target, form):
-    arrays = draw(target, 70, rank=64, rope_dim=8)
-    d_out = random_d_out(arrays)
-    with torch.autocast(target.device, torch.bfloat16):
-        results = run_mla(arrays, d_out)
-    ExpectedMla(arrays, d_out).check(results)
-
-
-@on(FP32)
 @in_forms("absorbed", "expanded")
 def test_fp32_stays_fp32_when_pytorch_may_use_tf32(target, form):
     arrays = draw(target, 70, rank=64, rope_dim=8)

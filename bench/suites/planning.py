@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attnkit._attention_call import AttentionCall
+from attnkit._attention_call import describe_attention
 from bench import patterns
 from bench.attention_case import failure
 from bench.case import DTYPES, Settings, Suite
@@ -47,7 +47,9 @@ class PlanningCase:
 
         def plan() -> object:
             # All that `attention` does before its kernel. A reused mask would keep its plan.
-            return AttentionCall(q, kv, kv, **self.pattern.options()).plan
+            call, inputs = describe_attention(q, kv, kv, **self.pattern.options())
+            call.apply_mask(inputs)
+            return call.plan
 
         if plan() is None:
             raise NotImplementedError("this backend makes no plan for this mask")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from attnkit._attention_call import AttentionCall
-from attnkit._frameworks import Array
+from attnkit._attention_call import describe_attention
+from attnkit._frameworks import Array, framework_of
 from attnkit._mla import explain_mla
 from attnkit.masks import Mask
 
@@ -21,7 +21,7 @@ def attention(
     bias: Array | None = None,
     sinks: Array | None = None,
     dropout_p: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
     deterministic: bool = False,
@@ -44,7 +44,8 @@ def attention(
         bias: Broadcasts to `[batch, heads, Sq, Sk]`, may hold -inf, and gets a gradient.
         sinks: `[heads]`; one more logit in each row's denominator. It gets a gradient.
         dropout_p: The chance, in [0, 1), that a probability is dropped.
-        seed: Fixes the dropout. By default it comes from the framework's generator.
+        seed: Fixes the dropout. By default it comes from the framework's generator; JAX has none,
+            and takes a key too.
         cu_seqlens_q: `[sequences + 1]` offsets of sequences packed along the token axis.
         cu_seqlens_k: The same for keys and values; `cu_seqlens_q` by default.
         deterministic: Gives gradients the same bits on every run.
@@ -53,7 +54,7 @@ def attention(
     Returns:
         `out`, shaped `[batch, Sq, heads, v_dim]`, or `(out, lse)`.
     """
-    results = AttentionCall(
+    call, inputs = describe_attention(
         q,
         k,
         v,
@@ -69,7 +70,8 @@ def attention(
         cu_seqlens_q,
         cu_seqlens_k,
         deterministic,
-    ).run(return_lse)
+    )
+    results = call.framework.run(call, inputs, return_lse)
     return results if return_lse else results[0]
 
 
@@ -96,15 +98,14 @@ def attention_backward(
     """
     if options.get("dropout_p") and options.get("seed") is None:
         raise ValueError("seed: expected the forward call's seed, to repeat its dropout, got None")
-    call = AttentionCall(q, k, v, **options)
-    adopt = call.framework.adopt
-    gradients = call.backward(
-        call.inputs,
-        (adopt("out", out), adopt("lse", lse)),
-        (adopt("d_out", d_out), None if d_lse is None else adopt("d_lse", d_lse)),
-        [return_modifier_grads and array is not None for array in call.inputs],
-    )
-    return gradients[: 5 if return_modifier_grads else 3]
+    framework = framework_of("q", q)
+    adopt = framework.adopt
+    results = adopt("out", out), adopt("lse", lse)
+    upstream = adopt("d_out", d_out), None if d_lse is None else adopt("d_lse", d_lse)
+    call, inputs = describe_attention(q, k, v, **options, out=results[0])
+    count = 5 if return_modifier_grads else 3
+    wanted = [at < count and array is not None for at, array in enumerate(inputs)]
+    return framework.run_backward(call, inputs, results, upstream, wanted)[:count]
 
 
 def explain(q: Array, k: Array, v: Array, w_up_v: Array | None = None, **options: Any) -> str:
@@ -116,4 +117,7 @@ def explain(q: Array, k: Array, v: Array, w_up_v: Array | None = None, **options
     if w_up_v is not None:
         return explain_mla(q, k, v, w_up_v, **options)
     options.pop("return_lse", None)
-    return AttentionCall(q, k, v, will_run=False, **options).explain()
+    if options.get("seed") is None:
+        options["seed"] = 0  # Explaining leaves the framework's generator alone.
+    call, inputs = describe_attention(q, k, v, **options)
+    return call.framework.explain(call, inputs)

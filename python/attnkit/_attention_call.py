@@ -1,107 +1,71 @@
 """One attention call in the form that the native library reads, which is also what checks it."""
 
-import operator
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, framework_of, sum_dtype
-from attnkit._library import native
-from attnkit.masks import Mask, dense
+from attnkit._frameworks import Array, Framework, MutableFramework, framework_of, sum_dtype
+from attnkit._operation import Operation
+from attnkit.masks import Mask
+from attnkit.masks._mask import as_mask
 
-# Where each array is in `AttentionCall.inputs`.
+# Where each array is among the inputs.
 _BIAS, _SINKS, _ALIBI_SLOPES = 3, 4, 5
 
 
-def _as_int64(seed: int) -> int:
-    try:
-        return (operator.index(seed) + 2**63) % 2**64 - 2**63
-    except TypeError:
-        raise TypeError(f"seed: expected an integer, got {type(seed).__name__}") from None
+class AttentionCall(Operation):
+    """Holds the options and the mask's plan from the forward pass to the backward.
 
-
-class AttentionCall:
-    """Holds the options from the forward pass to the backward.
-
-    `inputs`, then `settings`, `plan` and `mask_words` follow the order of `read_options` in
-    src/binding/export_attention.cpp.
+    The inputs after q, k and v, then `settings`, `plan` and the mask's words, follow the order of
+    `read_options` in src/binding/export_attention.cpp.
     """
 
-    __slots__ = ("framework", "inputs", "lse_dtype", "mask_words", "plan", "settings")
+    __slots__ = ("_given_offsets", "_mask_words", "plan")
+
+    name = "attention"
+    setting_types: ClassVar = {
+        "causal": bool,
+        "scale": float | None,
+        "softcap": float | None,
+        "dropout_p": float,
+        "seed": int,
+        "deterministic": bool,
+        "fp64_arithmetic": bool,
+    }
+    per_batch = 0, 1, 2
+    shared = (_SINKS,)
 
     def __init__(
         self,
-        q: Array,
-        k: Array,
-        v: Array,
-        causal: bool = False,
-        mask: Mask | Array | None = None,
-        scale: float | None = None,
-        softcap: float | None = None,
-        alibi_slopes: Array | None = None,
-        bias: Array | None = None,
-        sinks: Array | None = None,
-        dropout_p: float = 0.0,
-        seed: int | None = None,
-        cu_seqlens_q: Array | None = None,
-        cu_seqlens_k: Array | None = None,
-        deterministic: bool = False,
-        *,
-        fp64_arithmetic: bool = False,
-        will_run: bool = True,
+        framework: Framework,
+        settings: Sequence[Any],
+        mask: Mask | None = None,
+        given_offsets: Sequence[Array] = (),
     ) -> None:
-        framework = self.framework = framework_of("q", q)
-        adopt, place = framework.adopt, framework.place
-        q = adopt("q", q)
-        draws_seed = will_run and seed is None and dropout_p != 0
-        self.inputs: tuple[Array, ...] = (
-            q,
-            adopt("k", k),
-            adopt("v", v),
-            None if bias is None else place("bias", bias, q),
-            None if sinks is None else place("sinks", sinks, q),
-            None if alibi_slopes is None else place("alibi_slopes", alibi_slopes, q),
-            None if cu_seqlens_q is None else place("cu_seqlens_q", cu_seqlens_q, q),
-            None if cu_seqlens_k is None else place("cu_seqlens_k", cu_seqlens_k, q),
-            framework.draw_seed(q) if draws_seed else None,
-        )
-        self.settings = (
-            bool(causal),
-            scale,
-            softcap,
-            dropout_p,
-            0 if seed is None else _as_int64(seed),
-            bool(deterministic) or framework.wants_determinism(),
-            fp64_arithmetic,
-        )
-        self.lse_dtype = "float64" if fp64_arithmetic else sum_dtype(q)
+        """A kept plan knows `cu_seqlens` in the form that the user gave them."""
+        self.framework, self.settings, self.mask = framework, settings, mask
+        self._given_offsets = given_offsets
+        self._mask_words: Sequence[object] = ()
         self.plan: Array | None = None
-        self.mask_words: Sequence[object] = ()
-        if mask is not None:
-            mask = mask if isinstance(mask, Mask) else dense(mask)
-            self._apply_mask(mask, (cu_seqlens_q, cu_seqlens_k), will_run)
 
-    def run(self, return_lse: bool) -> tuple[Array, ...]:
-        """Gives out and lse; lse is None unless it is asked for or a gradient will need it."""
-        inputs = self.inputs
-        if not self.framework.tracks(*inputs):
-            return self.forward(inputs, return_lse)
-        if inputs[_ALIBI_SLOPES] is not None and self.framework.tracks(inputs[_ALIBI_SLOPES]):
-            raise NotImplementedError("alibi_slopes gets no gradient: detach it, or use a bias")
-        # The framework keeps the inputs from here on, so checkpointing can release them.
-        self.inputs = ()
-        return self.framework.differentiate(self, inputs)
-
-    def explain(self) -> str:
-        return str(self.invoke("explain", self.inputs))
+    def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        q, v, empty = inputs[0], inputs[2], self.framework.empty
+        rows = tuple(q.shape)[:-1]
+        out = empty(q, rows + tuple(v.shape)[-1:])
+        if not with_lse:
+            return out, None
+        fp64_arithmetic = self.settings[-1]
+        return out, empty(q, rows, "float64" if fp64_arithmetic else sum_dtype(q))
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        q, v = inputs[0], inputs[2]
-        rows = tuple(q.shape)[:-1]
-        out = self.framework.empty(q, rows + tuple(v.shape)[-1:])
-        lse = self.framework.empty(q, rows, self.lse_dtype) if with_lse else None
-        self.invoke("attention", inputs, out, lse)
-        return out, lse
+        self.apply_mask(inputs)
+        results = self.empty_results(inputs, with_lse)
+        self.invoke("attention", inputs, *results)
+        return results
+
+    def refuse_gradients(self, wanted: Sequence[bool]) -> None:
+        if wanted[_ALIBI_SLOPES]:
+            raise NotImplementedError("alibi_slopes gets no gradient: detach it, or use a bias")
 
     def backward(
         self,
@@ -110,6 +74,7 @@ class AttentionCall:
         upstream: Sequence[Array],
         wanted: Sequence[bool],
     ) -> tuple[Array, ...]:
+        self.apply_mask(inputs)
         empty_like = self.framework.empty_like
         d_out, d_lse = upstream
         if d_out is None:
@@ -124,26 +89,31 @@ class AttentionCall:
         self.invoke("attention_backward", inputs, *results, d_out, d_lse, *gradients)
         return gradients + (None,) * (len(inputs) - len(gradients))
 
+    def explain(self, inputs: Sequence[Array]) -> str:
+        self.apply_mask(inputs, with_plan=False)
+        return str(self.invoke("explain", inputs))
+
     def invoke(self, name: str, inputs: Sequence[Array], *arrays: Array) -> Any:
         """Calls a native function under these options. `arrays` follow q, k and v."""
         return self.framework.call(
-            native(name),
-            *inputs[:3],
-            *arrays,
-            *inputs[3:],
-            *self.settings,
-            self.plan,
-            *self.mask_words,
+            name, *inputs[:3], *arrays, *inputs[3:], *self.settings, self.plan, *self._mask_words
         )
 
-    def _apply_mask(self, mask: Mask, cu_seqlens: Sequence[Array], will_run: bool) -> None:
-        if mask.is_band:
-            self.mask_words = mask.words
+    def apply_mask(self, inputs: Sequence[Array], with_plan: bool = True) -> None:
+        """Only the first call has an effect, so the backward sees the mask as the forward did."""
+        framework, mask = self.framework, self.mask
+        if mask is None or self._mask_words:
             return
-        q, k, v, bias, _, alibi_slopes = self.inputs[:6]
-        queue = self.framework.queue(q)
-        self.mask_words = mask.words_on(self.framework, q, queue)
-        if not will_run:
+        if mask.is_band:
+            self._mask_words = mask.words
+            return
+        q, k, v, bias, _, alibi_slopes, *offsets, _ = inputs
+        queue = framework.queue(q)
+        self._mask_words = mask.words_on(framework, q, queue)
+        if not with_plan or not isinstance(framework, MutableFramework):
+            return
+        if queue is None:
+            self.plan = self._make_plan(framework, inputs)
             return
         causal, _, softcap, dropout_p, _, deterministic, _ = self.settings
         purpose = (
@@ -151,15 +121,55 @@ class AttentionCall:
             (None if bias is None else bias.shape, softcap is None, alibi_slopes is None),
             (dropout_p == 0, os.getenv("ATTNKIT_CPU_ISA"), os.getenv("ATTNKIT_BACKEND")),
         )
-        if queue is None:
-            self.plan = self._make_plan()
-        else:
-            self.plan = mask.plans.get(purpose, cu_seqlens, self._make_plan)
+        self.plan = mask.plans.get(
+            purpose, self._given_offsets or offsets, lambda: self._make_plan(framework, inputs)
+        )
 
-    def _make_plan(self) -> Array | None:
-        size = self.invoke("mask_plan_bytes", self.inputs)
+    def _make_plan(self, framework: MutableFramework, inputs: Sequence[Array]) -> Array | None:
+        size = self.invoke("mask_plan_bytes", inputs)
         if size == 0:
             return None
-        plan = self.framework.empty_bytes(self.inputs[0], size)
-        self.invoke("plan_mask", self.inputs, plan)
+        plan = framework.empty_bytes(inputs[0], size)
+        self.invoke("plan_mask", inputs, plan)
         return plan
+
+
+def describe_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    causal: bool = False,
+    mask: Mask | Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    bias: Array | None = None,
+    sinks: Array | None = None,
+    dropout_p: float = 0.0,
+    seed: Any = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    deterministic: bool = False,
+    *,
+    fp64_arithmetic: bool = False,
+    out: Array = None,
+) -> tuple[AttentionCall, tuple[Array, ...]]:
+    """The call and its inputs. An earlier `out` tells which dtype mixed precision gave them."""
+    framework = framework_of("q", q)
+    adopt, place = framework.adopt, framework.place
+    q, k, v = framework.autocast((adopt("q", q), adopt("k", k), adopt("v", v)), out)
+    seed, seed_offset = (0, None) if seed is None and dropout_p == 0 else framework.seed(seed, q)
+    inputs = (
+        q,
+        k,
+        v,
+        None if bias is None else place("bias", bias, q),
+        None if sinks is None else place("sinks", sinks, q),
+        None if alibi_slopes is None else place("alibi_slopes", alibi_slopes, q),
+        None if cu_seqlens_q is None else place("cu_seqlens_q", cu_seqlens_q, q),
+        None if cu_seqlens_k is None else place("cu_seqlens_k", cu_seqlens_k, q),
+        seed_offset,
+    )
+    deterministic = bool(deterministic) or framework.wants_determinism()
+    settings = bool(causal), scale, softcap, dropout_p, seed, deterministic, fp64_arithmetic
+    return AttentionCall(framework, settings, as_mask(mask), (cu_seqlens_q, cu_seqlens_k)), inputs

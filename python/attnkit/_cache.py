@@ -1,20 +1,69 @@
 """Attention over a KV cache."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
-from attnkit._frameworks.host_arrays import host_array
-from attnkit._library import native
-from attnkit.masks import Mask, dense
+from attnkit._operation import Inference
+from attnkit.masks import Mask
+from attnkit.masks._mask import as_mask
 
-# What `_arguments` gives first, in the order of `CacheCall` in src/binding/export_cache.cpp.
-_ARRAY_NAMES = (
-    *("q", "k", "v", "k_cache", "v_cache", "cache_lens", "block_table"),
-    *("k_scale", "v_scale", "alibi_slopes", "sinks"),
-)
+_NUMBERS = float, int, np.floating, np.integer
+
+
+class CacheCall(Inference):
+    """The inputs, then the settings, follow `CacheCall` in src/binding/export_cache.cpp."""
+
+    __slots__ = ()
+
+    name = "attention_with_cache"
+    instead = "attention"
+    input_names = (
+        *("q", "k", "v", "k_cache", "v_cache", "cache_lens", "block_table"),
+        *("k_scale", "v_scale", "alibi_slopes", "sinks", "cu_seqlens_q"),
+    )
+    setting_types: ClassVar = {
+        "k_scale": float | None,
+        "v_scale": float | None,
+        "causal": bool,
+        "scale": float | None,
+        "softcap": float | None,
+        "batch_invariant": bool,
+    }
+
+    def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        q, v_cache, empty = inputs[0], inputs[4], self.framework.empty
+        rows = tuple(q.shape)[:-1]
+        out = empty(q, rows + tuple(v_cache.shape)[-1:])
+        return out, empty(q, rows, sum_dtype(q)) if with_lse else None
+
+    def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        results = self.empty_results(inputs, with_lse)
+        self._invoke("attention_with_cache", inputs, *results)
+        return results
+
+    def explain(self, inputs: Sequence[Array]) -> str:
+        return str(self._invoke("explain_with_cache", inputs))
+
+    def _invoke(self, name: str, inputs: Sequence[Array], *results: Array) -> Any:
+        framework, mask, settings = self.framework, self.mask, self.settings
+        k_scale = settings[0] if inputs[7] is None else inputs[7]
+        v_scale = settings[1] if inputs[8] is None else inputs[8]
+        words: Sequence[object] = ()
+        if mask is not None:
+            q = inputs[0]
+            words = mask.words if mask.is_band else mask.words_on(framework, q, framework.queue(q))
+        return framework.call(
+            name, *inputs[:7], k_scale, v_scale, *inputs[9:], *settings[2:], *results, *words
+        )
+
+
+class AppendingCall(CacheCall):
+    __slots__ = ()
+
+    written = 3, 4
 
 
 def attention_with_cache(
@@ -66,28 +115,17 @@ def attention_with_cache(
         return_lse: Also returns each row's log-sum-exp.
 
     Returns:
-        `out`, shaped like `q` with the `dim` of the values, or `(out, lse)`.
+        `out`, shaped like `q` with the `dim` of the values, or `(out, lse)`. JAX arrays
+        are immutable, so when it appends to them the new `k_cache` and `v_cache` follow.
     """
-    framework = framework_of("q", q)
-    arguments = _arguments(
-        framework, q, k_cache, v_cache, cache_lens, k, v, block_table, causal, scale, softcap,
+    call, inputs = _describe(
+        q, k_cache, v_cache, cache_lens, k, v, block_table, causal, mask, scale, softcap,
         alibi_slopes, sinks, k_scale, v_scale, cu_seqlens_q, batch_invariant,
     )  # fmt: skip
-    if framework.tracks(*arguments[: len(_ARRAY_NAMES)]):
-        raise framework.missing_gradient(
-            "attention_with_cache", "attention", _ARRAY_NAMES, arguments
-        )
-    q = arguments[0]
-    rows = tuple(q.shape)[:-1]
-    out = framework.empty(q, rows + tuple(v_cache.shape)[-1:])
-    lse = None
+    results = call.framework.run(call, inputs, return_lse)
     if return_lse:
-        lse = framework.empty(q, rows, sum_dtype(q))
-    words = () if mask is None else _mask_words(framework, mask, q)
-    framework.call(native("attention_with_cache"), *arguments, out, lse, *words)
-    if k is not None:
-        framework.mark_written(k_cache, v_cache)
-    return (out, lse) if return_lse else out
+        return results
+    return (results[0], *results[2:]) if len(results) > 2 else results[0]
 
 
 def explain_with_cache(
@@ -95,15 +133,11 @@ def explain_with_cache(
 ) -> str:
     """As `explain`, for `attention_with_cache` with the same arguments. Nothing is appended."""
     options.pop("return_lse", None)
-    mask = options.pop("mask", None)
-    framework = framework_of("q", q)
-    arguments = _arguments(framework, q, k_cache, v_cache, cache_lens, **options)
-    words = () if mask is None else _mask_words(framework, mask, q)
-    return str(framework.call(native("explain_with_cache"), *arguments, *words))
+    call, inputs = _describe(q, k_cache, v_cache, cache_lens, **options)
+    return call.framework.explain(call, inputs)
 
 
-def _arguments(
-    framework: Framework,
+def _describe(
     q: Array,
     k_cache: Array,
     v_cache: Array,
@@ -112,6 +146,7 @@ def _arguments(
     v: Array | None = None,
     block_table: Array | None = None,
     causal: bool = True,
+    mask: Mask | Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
@@ -120,38 +155,39 @@ def _arguments(
     v_scale: float | Array | None = None,
     cu_seqlens_q: Array | None = None,
     batch_invariant: bool = False,
-) -> tuple[Any, ...]:
+) -> tuple[CacheCall, tuple[Array, ...]]:
+    framework = framework_of("q", q)
     adopt, place = framework.adopt, framework.place
     adopt_cache = adopt if k is None else framework.adopt_writable
     q = adopt("q", q)
-    return (
-        q,
-        None if k is None else adopt("k", k),
-        None if v is None else adopt("v", v),
-        adopt_cache("k_cache", k_cache),
-        adopt_cache("v_cache", v_cache),
+    tokens = q, None if k is None else adopt("k", k), None if v is None else adopt("v", v)
+    k_cache, v_cache = adopt_cache("k_cache", k_cache), adopt_cache("v_cache", v_cache)
+    k_scale, k_scales = _number_or_array(framework, "k_scale", k_scale, q)
+    v_scale, v_scales = _number_or_array(framework, "v_scale", v_scale, q)
+    inputs = (
+        *framework.autocast(tokens, k_cache),
+        k_cache,
+        v_cache,
         place("cache_lens", cache_lens, q),
         None if block_table is None else place("block_table", block_table, q),
-        None if k_scale is None else _cache_scale(framework, "k_scale", k_scale, q),
-        None if v_scale is None else _cache_scale(framework, "v_scale", v_scale, q),
+        k_scales,
+        v_scales,
         None if alibi_slopes is None else place("alibi_slopes", alibi_slopes, q),
         None if sinks is None else place("sinks", sinks, q),
         None if cu_seqlens_q is None else place("cu_seqlens_q", cu_seqlens_q, q),
-        bool(causal),
-        scale,
-        softcap,
-        bool(batch_invariant),
     )
+    settings = k_scale, v_scale, bool(causal), scale, softcap, bool(batch_invariant)
+    kind = CacheCall if k is None else AppendingCall
+    return kind(framework, settings, as_mask(mask)), inputs
 
 
-def _cache_scale(framework: Framework, name: str, value: object, like: Array) -> float | Array:
-    if isinstance(value, (float, int, np.floating, np.integer)):
-        return float(value)
-    if isinstance(value, (list, tuple)):
-        value = host_array(name, value).astype(np.float32)
-    return framework.place(name, value, like)
-
-
-def _mask_words(framework: Framework, mask: Mask | Array, like: Array) -> Sequence[object]:
-    mask = mask if isinstance(mask, Mask) else dense(mask)
-    return mask.words if mask.is_band else mask.words_on(framework, like, framework.queue(like))
+def _number_or_array(
+    framework: Framework, name: str, value: Any, like: Array
+) -> tuple[float | None, Array | None]:
+    if value is None:
+        return None, None
+    if isinstance(value, _NUMBERS):
+        return float(value), None
+    if isinstance(value, (list, tuple)) and all(isinstance(x, _NUMBERS) for x in value):
+        value = np.array(value, np.float32)
+    return None, framework.place(name, value, like)

@@ -1,24 +1,28 @@
 """Joins attention results over disjoint sets of keys."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 
-from attnkit._frameworks import Array, Framework, framework_of
-from attnkit._library import native
+from attnkit._frameworks import Array, framework_of
+from attnkit._operation import Operation
 
 _MAX_NATIVE_RANK = 4
 
 
-class _Merge:
+class MergeCall(Operation):
     """Its inputs are every out, then every lse."""
 
-    def __init__(self, framework: Framework) -> None:
-        self._framework = framework
+    name = "merge"
+    per_batch = range(sys.maxsize)
 
-    def forward(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        out, lse = self._framework.empty_like(inputs[0]), self._framework.empty_like(inputs[-1])
-        self._framework.call(native("merge"), len(inputs) // 2, *inputs, out, lse)
-        return out, lse
+    def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        return self.framework.empty_like(inputs[0]), self.framework.empty_like(inputs[-1])
+
+    def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        results = self.empty_results(inputs)
+        self.framework.call("merge", len(inputs) // 2, *inputs, *results)
+        return results
 
     def backward(
         self,
@@ -27,13 +31,13 @@ class _Merge:
         upstream: Sequence[Array],
         wanted: Sequence[bool],
     ) -> tuple[Array, ...]:
-        framework = self._framework
+        framework = self.framework
         d_merged = [
             framework.zeros_like(result) if gradient is None else gradient
             for result, gradient in zip(results, upstream, strict=True)
         ]
         gradients = tuple(framework.empty_like(array) for array in inputs)
-        framework.call(native("merge_backward"), len(inputs) // 2, *inputs, *d_merged, *gradients)
+        framework.call("merge_backward", len(inputs) // 2, *inputs, *d_merged, *gradients)
         return gradients
 
 
@@ -66,9 +70,5 @@ def merge(outs: Iterable[Array], lses: Iterable[Array]) -> tuple[Array, Array]:
         rows = shape[:-1]
         out, lse = merge(_flattened("outs", outs, rows, shape[-1]), _flattened("lses", lses, rows))
         return out.reshape(shape), lse.reshape(rows)
-    operation, inputs = _Merge(framework), outs + lses
-    if framework.tracks(*inputs):
-        out, lse = framework.differentiate(operation, inputs)
-    else:
-        out, lse = operation.forward(inputs)
+    out, lse = framework.run(MergeCall(framework), outs + lses)
     return out, lse

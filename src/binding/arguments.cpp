@@ -1,14 +1,20 @@
 #include "binding/arguments.h"
 
+#include <cstddef>
 #include <string>
 #include <vector>
 
 #include "core/checks.h"
+#include "core/dispatch.h"
 
 namespace attnkit::binding {
 namespace {
 
 using Kind = Mask::Node::Kind;
+
+bool is_array(int type_index) {
+  return type_index == kTVMFFITensor || type_index == kTVMFFIDLTensorPtr;
+}
 
 std::string kind_of(const TVMFFIAny& value) {
   switch (value.type_index) {
@@ -77,6 +83,18 @@ TensorView view_of(std::string_view name, const DLTensor& tensor, DLDataType dty
   return view;
 }
 
+TensorView view_without_memory(std::string_view name, TVMFFIShapeCell shape, DLDataType dtype) {
+  alignas(std::max_align_t) static char never_read;
+  DLTensor tensor{};
+  tensor.data = &never_read;
+  tensor.device = {kDLCPU, 0};
+  tensor.ndim = static_cast<int>(shape.size);
+  tensor.shape = const_cast<std::int64_t*>(shape.data);
+  TensorView view = view_of(name, tensor, dtype);
+  view.device = kNoDevice;
+  return view;
+}
+
 }  // namespace
 
 const TVMFFIAny& Arguments::next(std::string_view name) {
@@ -90,6 +108,12 @@ bool Arguments::skip_none() {
   const bool none = !values_.empty() && values_.front().type_index == kTVMFFINone;
   if (none) values_ = values_.subspan(1);
   return none;
+}
+
+Lender Arguments::lender() {
+  const TVMFFIAny& value = next("lender");
+  if (value.type_index == kTVMFFIOpaquePtr) return {static_cast<const Context*>(value.v_ptr)};
+  return {.has_torch_threads = value.v_int64 != 0};
 }
 
 bool Arguments::flag(std::string_view name) {
@@ -115,8 +139,13 @@ TensorView Arguments::tensor(std::string_view name) {
   const TVMFFIAny& first = next(name);
   const bool tagged = first.type_index == kTVMFFIDataType;
   const TVMFFIAny& value = tagged ? next(name) : first;
-  if (value.type_index != kTVMFFITensor) refuse<TypeError>(name, "an array", kind_of(value));
-  const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(value.v_obj);
+  if (tagged && value.type_index == kTVMFFIShape) {
+    return view_without_memory(name, *TVMFFIShapeGetCellPtr(value.v_obj), first.v_dtype);
+  }
+  if (!is_array(value.type_index)) refuse<TypeError>(name, "an array", kind_of(value));
+  const DLTensor& tensor = value.type_index == kTVMFFITensor
+                               ? *TVMFFITensorGetDLTensorPtr(value.v_obj)
+                               : *static_cast<const DLTensor*>(value.v_ptr);
   return view_of(name, tensor, tagged ? first.v_dtype : tensor.dtype);
 }
 
@@ -138,7 +167,7 @@ OptionalTensor Arguments::optional_tensor(std::string_view name) {
 CacheScale Arguments::cache_scale(std::string_view name) {
   if (skip_none()) return {};
   const int kind = values_.empty() ? kTVMFFINone : values_.front().type_index;
-  if (kind == kTVMFFITensor || kind == kTVMFFIDataType) return {.per_head = tensor(name)};
+  if (is_array(kind) || kind == kTVMFFIDataType) return {.per_head = tensor(name)};
   return {.factor = number(name)};
 }
 

@@ -11,6 +11,7 @@
 #include "attnkit/cache.h"
 #include "attnkit/mask.h"
 #include "attnkit/tensor.h"
+#include "binding/host.h"
 
 namespace attnkit::binding {
 
@@ -19,10 +20,13 @@ class Arguments {
  public:
   explicit Arguments(std::span<const TVMFFIAny> values) : values_(values) {}
 
+  /// A pointer to a `Context`, or a flag that lends PyTorch's threads.
+  Lender lender();
   bool flag(std::string_view name);
   std::int64_t integer(std::string_view name);
   double number(std::string_view name);
   /// A dtype before the array replaces its own: that is how ml_dtypes' types cross DLPack.
+  /// A dtype before a shape stands for an array that has no memory yet.
   TensorView tensor(std::string_view name);
 
   std::optional<std::int64_t> optional_integer(std::string_view name);

@@ -9,11 +9,11 @@ namespace {
 /// The arguments that every attention function starts with.
 struct AttentionCall {
   explicit AttentionCall(Arguments& arguments)
-      : use_torch_threads(arguments.flag("use_torch_threads")),
+      : lender(arguments.lender()),
         inputs{arguments.tensor("q"), arguments.tensor("k"), arguments.tensor("v")},
-        host(inputs.q.device, use_torch_threads) {}
+        host(inputs.q.device, lender) {}
 
-  bool use_torch_threads;
+  Lender lender;
   AttentionInputs inputs;
   HostResources host;
 };

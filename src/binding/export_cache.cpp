@@ -9,13 +9,13 @@ namespace {
 /// The arguments that a function on a KV cache starts with. Its mask comes last.
 struct CacheCall {
   explicit CacheCall(Arguments& arguments)
-      : use_torch_threads(arguments.flag("use_torch_threads")),
+      : lender(arguments.lender()),
         inputs{arguments.tensor("q"), arguments.optional_tensor("k"),
                arguments.optional_tensor("v")},
         cache{arguments.tensor("k_cache"),      arguments.tensor("v_cache"),
               arguments.tensor("cache_lens"),   arguments.optional_tensor("block_table"),
               arguments.cache_scale("k_scale"), arguments.cache_scale("v_scale")},
-        host(inputs.q.device, use_torch_threads) {
+        host(inputs.q.device, lender) {
     options.alibi_slopes = arguments.optional_tensor("alibi_slopes");
     options.sinks = arguments.optional_tensor("sinks");
     options.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
@@ -25,7 +25,7 @@ struct CacheCall {
     options.batch_invariant = arguments.flag("batch_invariant");
   }
 
-  bool use_torch_threads;
+  Lender lender;
   CacheInputs inputs;
   KvCache cache;
   HostResources host;

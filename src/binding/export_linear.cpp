@@ -9,12 +9,12 @@ namespace {
 /// The arguments that a function of linear attention starts with.
 struct LinearCall {
   explicit LinearCall(Arguments& arguments)
-      : use_torch_threads(arguments.flag("use_torch_threads")),
+      : lender(arguments.lender()),
         inputs{arguments.tensor("q"), arguments.tensor("k"), arguments.tensor("v"),
                arguments.optional_tensor("slope"), arguments.optional_tensor("log_gate")},
-        host(inputs.q.device, use_torch_threads) {}
+        host(inputs.q.device, lender) {}
 
-  bool use_torch_threads;
+  Lender lender;
   LinearInputs inputs;
   HostResources host;
 };

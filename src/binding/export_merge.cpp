@@ -16,20 +16,20 @@ std::vector<Partial> read_partials(Arguments& arguments, std::int64_t count) {
 }
 
 TVMFFIAny call_merge(Arguments& arguments) {
-  const bool use_torch_threads = arguments.flag("use_torch_threads");
+  const Lender lender = arguments.lender();
   const std::vector<Partial> parts = read_partials(arguments, arguments.integer("count"));
   const Partial merged{arguments.tensor("out"), arguments.tensor("lse")};
-  HostResources host(merged.out.device, use_torch_threads);
+  HostResources host(merged.out.device, lender);
   merge(parts, merged, host.context());
   return {};
 }
 
 TVMFFIAny call_merge_backward(Arguments& arguments) {
-  const bool use_torch_threads = arguments.flag("use_torch_threads");
+  const Lender lender = arguments.lender();
   const std::int64_t count = arguments.integer("count");
   const std::vector<Partial> parts = read_partials(arguments, count);
   const Partial d_merged{arguments.tensor("d_out"), arguments.tensor("d_lse")};
-  HostResources host(d_merged.out.device, use_torch_threads);
+  HostResources host(d_merged.out.device, lender);
   merge_backward(parts, d_merged, read_partials(arguments, count), host.context());
   return {};
 }

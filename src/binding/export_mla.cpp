@@ -14,21 +14,21 @@ namespace {
 /// The arguments that a function of latent attention starts with. Its mask comes last.
 struct MlaCall {
   explicit MlaCall(Arguments& arguments)
-      : use_torch_threads(arguments.flag("use_torch_threads")),
+      : lender(arguments.lender()),
         inputs{arguments.tensor("q"),
                arguments.tensor("kv_latent"),
                arguments.tensor("w_up_k"),
                arguments.tensor("w_up_v"),
                arguments.optional_tensor("q_rope"),
                arguments.optional_tensor("k_rope")},
-        host(inputs.q.device, use_torch_threads) {
+        host(inputs.q.device, lender) {
     options.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
     options.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
     options.causal = arguments.flag("causal");
     options.scale = arguments.optional_number("scale");
   }
 
-  bool use_torch_threads;
+  Lender lender;
   MlaInputs inputs;
   HostResources host;
   MlaOptions options;
@@ -37,17 +37,17 @@ struct MlaCall {
 /// The arguments that a function on a latent cache starts with.
 struct MlaDecodeCall {
   explicit MlaDecodeCall(Arguments& arguments)
-      : use_torch_threads(arguments.flag("use_torch_threads")),
+      : lender(arguments.lender()),
         q(arguments.tensor("q")),
         cache{.tokens = arguments.tensor("cache"), .lengths = arguments.tensor("cache_lens")},
-        host(q.device, use_torch_threads) {
+        host(q.device, lender) {
     cache.block_table = arguments.optional_tensor("block_table");
     cache.rank = arguments.integer("rank");
     options.scale = arguments.number("scale");
     options.causal = arguments.flag("causal");
   }
 
-  bool use_torch_threads;
+  Lender lender;
   TensorView q;
   LatentCache cache;
   HostResources host;

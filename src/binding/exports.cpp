@@ -1,9 +1,11 @@
 #include "binding/exports.h"
 
+#include <map>
 #include <new>
 
 #include "attnkit/error.h"
 #include "binding/host.h"
+#include "core/dispatch.h"
 
 namespace attnkit::binding {
 namespace {
@@ -18,7 +20,18 @@ void raise_in_python(std::string_view kind, std::string_view message) {
   TVMFFIObjectDecRef(error);
 }
 
+std::map<std::string_view, Function>& functions() {
+  static std::map<std::string_view, Function> by_name;
+  return by_name;
+}
+
 }  // namespace
+
+bool list_function(std::string_view name, Function function) {
+  return functions().emplace(name, function).second;
+}
+
+Function listed_function(std::string_view name) { return functions().at(name); }
 
 TVMFFIAny to_any(std::int64_t value) {
   TVMFFIAny result{};
@@ -34,9 +47,11 @@ TVMFFIAny to_any(const std::string& value) {
   return result;
 }
 
-int guarded(TVMFFIAny (*function)(Arguments&), Arguments arguments, TVMFFIAny* result) {
+int guarded(Function function, Arguments arguments, TVMFFIAny* result) {
   try {
     *result = function(arguments);
+    return 0;
+  } catch (const ArgumentsPassed&) {
     return 0;
   } catch (const AlreadyRaised&) {
     return -1;

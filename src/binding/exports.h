@@ -1,11 +1,11 @@
-// How a function reaches python/attnkit. Those that take arrays start with a flag that lends them
-// PyTorch's threads.
+// How a function reaches python/attnkit, and XLA. Those that take arrays start with a `Lender`.
 #pragma once
 
 #include <tvm/ffi/c_api.h>
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "binding/arguments.h"
 
@@ -14,13 +14,20 @@ namespace attnkit::binding {
 TVMFFIAny to_any(std::int64_t value);
 TVMFFIAny to_any(const std::string& value);
 
+using Function = TVMFFIAny (*)(Arguments&);
+
+/// Compiled XLA programs name their functions, since they may outlive the process.
+bool list_function(std::string_view name, Function function);
+Function listed_function(std::string_view name);
+
 /// Returns tvm-ffi's status, with any exception turned into the Python one of the same meaning.
-int guarded(TVMFFIAny (*function)(Arguments&), Arguments arguments, TVMFFIAny* result);
+int guarded(Function function, Arguments arguments, TVMFFIAny* result);
 
 }  // namespace attnkit::binding
 
 // tvm-ffi finds a module's functions by this prefix.
 #define ATTNKIT_EXPORT(name)                                                                    \
+  [[maybe_unused]] static const bool is_listed_##name = list_function(#name, call_##name);      \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void* /*module*/, const TVMFFIAny* values, \
                                                      std::int32_t count, TVMFFIAny* result) {   \
     return guarded(call_##name, Arguments({values, values + count}), result);                   \

@@ -55,11 +55,13 @@ class TorchThreads final : public ThreadPool {
 
 void* current_stream(Device device) { return TVMFFIEnvGetStream(kDLCUDA, device.index); }
 
-HostResources::HostResources(Device device, bool use_torch_threads) : device_(device) {
-  if (device.kind == Device::Kind::kCuda) {
+HostResources::HostResources(Device device, Lender lender) : device_(device) {
+  if (lender.context != nullptr) {
+    context_ = *lender.context;
+  } else if (device.kind == Device::Kind::kCuda) {
     context_.stream = current_stream(device);
     context_.allocate_scratch = [this](std::size_t bytes) { return allocate(bytes); };
-  } else if (use_torch_threads) {
+  } else if (lender.has_torch_threads) {
     context_.threads = TorchThreads::find();
   }
 }

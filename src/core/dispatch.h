@@ -9,7 +9,13 @@
 
 namespace attnkit {
 
+/// Of arrays that a tracing framework has yet to compute. A call on them ends in `ArgumentsPassed`,
+/// after every check that reads no value.
+inline constexpr Device kNoDevice{Device::Kind::kCpu, -1};
+struct ArgumentsPassed {};
+
 inline const Backend& backend_for(Device device) {
+  if (device == kNoDevice) throw ArgumentsPassed{};
   if (device.kind == Device::Kind::kCpu) return cpu_backend();
 #ifdef ATTNKIT_WITH_CUDA
   return cuda_backend();

@@ -1,16 +1,22 @@
 """What operations need from a framework: memory, a stream, products, seeds and gradients."""
 
+from __future__ import annotations
+
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from attnkit._library import NativeFunction
+if TYPE_CHECKING:
+    from attnkit._operation import Operation
 
 Array: TypeAlias = Any
 Shape: TypeAlias = Sequence[int]
+
+NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
 
 
 def sum_dtype(like: Array) -> str:
@@ -18,19 +24,13 @@ def sum_dtype(like: Array) -> str:
     return "float64" if like.itemsize == 8 else "float32"
 
 
-class Operation(Protocol):
-    """A computation and its derivative, written once for every framework. Inputs may be None."""
-
-    def forward(self, inputs: Sequence[Array]) -> tuple[Array, ...]: ...
-
-    def backward(
-        self,
-        inputs: Sequence[Array],
-        results: Sequence[Array],
-        upstream: Sequence[Array],
-        wanted: Sequence[bool],
-    ) -> tuple[Array, ...]:
-        """One gradient, or None, for each input. An unused result has None in `upstream`."""
+def as_int64(seed: int) -> int:
+    if isinstance(seed, int) and -(2**63) <= seed < 2**63:
+        return seed + 0
+    try:
+        return (operator.index(seed) + 2**63) % 2**64 - 2**63
+    except TypeError:
+        raise TypeError(f"seed: expected an integer, got {type(seed).__name__}") from None
 
 
 class Framework(ABC):
@@ -40,25 +40,54 @@ class Framework(ABC):
     def adopt(self, name: str, value: object) -> Array:
         """Refuses anything but this framework's arrays, and copies one that cannot be read."""
 
-    @abstractmethod
     def adopt_writable(self, name: str, value: object) -> Array:
-        """As `adopt`, but refuses an array that cannot be written in place."""
-
-    @abstractmethod
-    def mark_written(self, *arrays: Array) -> None:
-        """Tells the framework that a native function has changed these in place."""
+        """As `adopt`, but refuses an array that an operation cannot update."""
+        return self.adopt(name, value)
 
     @abstractmethod
     def place(self, name: str, value: object, like: Array) -> Array:
         """As `adopt`, but also brings lists and host arrays to the device, without waiting."""
 
+    def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
+        """Under mixed precision, the arrays in its dtype, or in that of `like`."""
+        return arrays
+
     @abstractmethod
-    def call(self, function: NativeFunction, *arguments: object) -> Any:
+    def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
+        """A number, and an array or None, whose sum seeds dropout. None asks for a fresh seed."""
+
+    def wants_determinism(self) -> bool:
+        return False
+
+    def run(
+        self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
+    ) -> tuple[Array, ...]:
+        """Runs the operation and registers its derivative.
+
+        Where arrays are immutable, the new values of the written inputs follow the results.
+        """
+        return operation.forward(inputs, with_lse)
+
+    def run_backward(
+        self,
+        operation: Operation,
+        inputs: Sequence[Array],
+        results: Sequence[Array],
+        upstream: Sequence[Array],
+        wanted: Sequence[bool],
+    ) -> tuple[Array, ...]:
+        return operation.backward(inputs, results, upstream, wanted)
+
+    def explain(self, operation: Operation, inputs: Sequence[Array]) -> str:
+        return operation.explain(inputs)
+
+    @abstractmethod
+    def call(self, function: str, *arguments: object) -> Any:
         """Calls a native function that takes arrays."""
 
     @abstractmethod
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
-        """A contiguous array, by default with the dtype of `like`."""
+        """A contiguous array for `call` to write, by default with the dtype of `like`."""
 
     @abstractmethod
     def empty_like(self, like: Array) -> Array:
@@ -66,6 +95,33 @@ class Framework(ABC):
 
     @abstractmethod
     def zeros_like(self, like: Array) -> Array: ...
+
+    @abstractmethod
+    def product_itemsize(self, like: Array) -> int:
+        """Of the dtype in which it multiplies matrices. If that is wider, it copies them."""
+
+    @abstractmethod
+    def compute_capability(self, like: Array) -> tuple[int, int] | None:
+        """None on the CPU."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """Waits for the device."""
+
+    @abstractmethod
+    def version(self, array: Array) -> Hashable | None:
+        """A value that differs once the array has changed; None if changes leave no trace."""
+
+    @abstractmethod
+    def queue(self, like: Array) -> Hashable | None:
+        """Names the device and stream, on which earlier results can be used again in order.
+
+        None while a graph is captured or traced, when nothing has run and nothing may be shared.
+        """
+
+
+class MutableFramework(Framework):
+    """Its arrays are memory, which views share and which can be written in place."""
 
     @abstractmethod
     def empty_bytes(self, like: Array, count: int) -> Array:
@@ -80,10 +136,6 @@ class Framework(ABC):
         """
 
     @abstractmethod
-    def product_itemsize(self, like: Array) -> int:
-        """Of the dtype that `matmul` works in. If that is wider, it copies its operands."""
-
-    @abstractmethod
     def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         """Joins arrays along their last axis: contiguously, unless it shares their memory."""
 
@@ -92,53 +144,4 @@ class Framework(ABC):
         """In fp32, or in fp64 for fp64."""
 
     @abstractmethod
-    def compute_capability(self, like: Array) -> tuple[int, int] | None:
-        """None on the CPU."""
-
-    @abstractmethod
-    def to_numpy(self, array: Array) -> NDArray[Any]:
-        """Waits for the device."""
-
-    @abstractmethod
-    def draw_seed(self, like: Array) -> Array:
-        """One int64 from the framework's own generator."""
-
-    @abstractmethod
-    def version(self, array: Array) -> Hashable | None:
-        """A value that differs once the array has changed; None if changes leave no trace."""
-
-    @abstractmethod
-    def queue(self, like: Array) -> Hashable | None:
-        """Names the device and stream, on which earlier results can be used again in order.
-
-        None while a CUDA graph is captured, when nothing has run yet and nothing may be shared.
-        """
-
-    @abstractmethod
-    def wants_determinism(self) -> bool: ...
-
-    @abstractmethod
-    def tracks(self, *arrays: Array) -> bool:
-        """Whether any of the arrays, which may be None or numbers, needs a gradient."""
-
-    @abstractmethod
     def without_gradients(self) -> AbstractContextManager[object]: ...
-
-    @abstractmethod
-    def differentiate(
-        self, operation: Operation, inputs: Sequence[Array], keep_results: bool = True
-    ) -> tuple[Array, ...]:
-        """Runs the operation and registers its derivative.
-
-        Without `keep_results` its backward gets none, and the caller may overwrite them.
-        """
-
-    def missing_gradient(
-        self, function: str, instead: str, names: Sequence[str], arrays: Sequence[Array]
-    ) -> NotImplementedError:
-        """The error of a `function` with no derivative, for the first array that is tracked."""
-        name = next(name for name, array in zip(names, arrays, strict=False) if self.tracks(array))
-        return NotImplementedError(
-            f"{name}: requires a gradient, but {function} has none; "
-            f"call it under torch.no_grad(), or use {instead}"
-        )

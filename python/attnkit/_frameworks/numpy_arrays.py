@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnkit._frameworks.base import Array, Framework, Operation, Shape
+from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import host_array
-from attnkit._library import NativeFunction
+from attnkit._library import native
 
 
-class NumPyFramework(Framework):
+class NumPyFramework(MutableFramework):
     def adopt(self, name: str, value: object) -> Array:
         if not isinstance(value, np.ndarray):
             raise TypeError(
@@ -32,14 +32,11 @@ class NumPyFramework(Framework):
             raise ValueError(f"{name}: expected a writable array, got a read-only one")
         return array
 
-    def mark_written(self, *arrays: Array) -> None:
-        pass
-
     def place(self, name: str, value: object, like: Array) -> Array:
         array = host_array(name, value)
         return array if array.flags.aligned else array.copy()
 
-    def call(self, function: NativeFunction, *arguments: object) -> Any:
+    def call(self, function: str, *arguments: object) -> Any:
         import tvm_ffi
 
         exported: list[object] = []
@@ -52,7 +49,7 @@ class NumPyFramework(Framework):
                 argument = tvm_ffi.from_dlpack(argument.__dlpack__(max_version=(1, 0)))
             exported.append(argument)
         use_torch_threads = False
-        return function(use_torch_threads, *exported)
+        return native(function)(use_torch_threads, *exported)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return np.empty(shape, dtype or like.dtype)
@@ -95,8 +92,8 @@ class NumPyFramework(Framework):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
 
-    def draw_seed(self, like: Array) -> Array:
-        return np.random.randint(2**63 - 1, size=1, dtype=np.int64)
+    def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
+        return as_int64(np.random.randint(2**63 - 1) if seed is None else seed), None
 
     def version(self, array: Array) -> Hashable:
         return array.dtype, array.shape, array.tobytes()
@@ -104,19 +101,8 @@ class NumPyFramework(Framework):
     def queue(self, like: Array) -> Hashable:
         return "numpy"
 
-    def wants_determinism(self) -> bool:
-        return False
-
-    def tracks(self, *arrays: Array) -> bool:
-        return False
-
     def without_gradients(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def differentiate(
-        self, operation: Operation, inputs: Sequence[Array], keep_results: bool = True
-    ) -> tuple[Array, ...]:
-        return operation.forward(inputs)
 
 
 NUMPY = NumPyFramework()

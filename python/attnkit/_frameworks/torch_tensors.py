@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,49 +11,19 @@ from numpy.typing import NDArray
 
 from attnkit import _threads
 from attnkit._frameworks import torch_products
-from attnkit._frameworks.base import Array, Framework, Operation, Shape
+from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
-from attnkit._library import NativeFunction, native
+from attnkit._frameworks.torch_autograd import differentiate
+from attnkit._library import native
+from attnkit._operation import Operation
 
 if torch.__version__ < "2.10":
     raise ImportError(f"attnkit needs PyTorch 2.10 or later, got {torch.__version__}")
 
+_AUTOCAST_DTYPES = torch.float32, torch.bfloat16, torch.float16
+
 # A captured upload reads its host buffer again on every replay, and a graph's end is not announced.
 _buffers_of_graphs: list[torch.Tensor] = []
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, operation: Operation, keep_results: bool, *inputs: Array
-    ) -> tuple[Array, ...]:
-        results = operation.forward(inputs)
-        ctx.operation = operation
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *(results if keep_results else ()))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Array) -> tuple[Array, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        inputs, results = saved[: len(wanted)], saved[len(wanted) :]
-        upstream = tuple(d if d is None else d.resolve_neg() for d in upstream)
-        gradients = ctx.operation.backward(inputs, results, upstream, wanted)
-        if torch.is_grad_enabled():
-            gradients = _NoSecondDerivative.apply(gradients, *inputs, *upstream)
-        return None, None, *gradients
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """Ties gradients to all they depend on, so that differentiating them cannot give a silent 0."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: tuple[Array, ...], *sources: Array) -> tuple[Array, ...]:
-        return gradients
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Array) -> NoReturn:
-        raise NotImplementedError("attnkit has no double backward: its gradients are first-order")
 
 
 def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -88,7 +58,7 @@ def _compute_capability(device_index: int) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device_index)
 
 
-class TorchFramework(Framework):
+class TorchFramework(MutableFramework):
     def adopt(self, name: str, value: object) -> Array:
         if not isinstance(value, torch.Tensor):
             raise TypeError(
@@ -106,9 +76,6 @@ class TorchFramework(Framework):
             )
         return value
 
-    def mark_written(self, *arrays: Array) -> None:
-        torch.autograd.graph.increment_version(arrays)
-
     def place(self, name: str, value: object, like: Array) -> Array:
         if not isinstance(value, torch.Tensor):
             return _from_host(host_array(name, value), like.device)
@@ -116,8 +83,18 @@ class TorchFramework(Framework):
             return _upload(value, like.device)
         return self.adopt(name, value)
 
-    def call(self, function: NativeFunction, *arguments: object) -> Any:
-        return function(_threads.openmp_is_safe, *arguments)
+    def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
+        device = "cuda" if arrays[0].is_cuda else "cpu"
+        if not torch.is_autocast_enabled(device):
+            return arrays
+        follows_like = like is not None and like.dtype in _AUTOCAST_DTYPES
+        dtype = like.dtype if follows_like else torch.get_autocast_dtype(device)
+        return tuple(
+            x.to(dtype) if x is not None and x.dtype in _AUTOCAST_DTYPES else x for x in arrays
+        )
+
+    def call(self, function: str, *arguments: object) -> Any:
+        return native(function)(_threads.openmp_is_safe, *arguments)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         # PyTorch parses separate extents a microsecond faster than a tuple of them.
@@ -161,8 +138,10 @@ class TorchFramework(Framework):
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.detach().cpu().numpy())
 
-    def draw_seed(self, like: Array) -> Array:
-        return torch.randint(2**63 - 1, (1,), device=like.device)
+    def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
+        if seed is None:
+            return 0, torch.randint(2**63 - 1, (1,), device=like.device)
+        return as_int64(seed), None
 
     def version(self, array: Array) -> Hashable | None:
         return None if array.is_inference() else (id(array), array.data_ptr(), array._version)
@@ -177,20 +156,19 @@ class TorchFramework(Framework):
     def wants_determinism(self) -> bool:
         return torch.are_deterministic_algorithms_enabled()
 
-    def tracks(self, *arrays: Array) -> bool:
-        if torch.is_grad_enabled():
-            for array in arrays:
-                if array is not None and getattr(array, "requires_grad", False):
-                    return True
-        return False
-
     def without_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()
 
-    def differentiate(
-        self, operation: Operation, inputs: Sequence[Array], keep_results: bool = True
+    def run(
+        self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
     ) -> tuple[Array, ...]:
-        results: tuple[Array, ...] = _Differentiable.apply(operation, keep_results, *inputs)
+        if torch.is_grad_enabled():
+            for array in inputs:
+                if array is not None and array.requires_grad:
+                    return differentiate(operation, inputs)
+        results = operation.forward(inputs, with_lse)
+        if operation.written:
+            torch.autograd.graph.increment_version([inputs[at] for at in operation.written])
         return results
 
 

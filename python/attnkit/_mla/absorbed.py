@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from attnkit._frameworks import Array, Framework, sum_dtype
+from attnkit._frameworks import Array, MutableFramework, sum_dtype
 from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, zeros
 
 
@@ -14,7 +14,7 @@ def _by_head(rows: Array) -> Array:
 class Absorbed:
     """All heads share one KV head, whose values are the first columns of its keys' own memory."""
 
-    def __init__(self, framework: Framework, inputs: Operands) -> None:
+    def __init__(self, framework: MutableFramework, inputs: Operands) -> None:
         self._framework, self._inputs = framework, inputs
         keys = inputs.kv_latent
         if inputs.k_rope is not None:

@@ -1,10 +1,12 @@
 """Attention straight from latents and up-projections, and its gradients."""
 
+import os
 from typing import Any
 
-from attnkit._frameworks import Array
-from attnkit._mla.call import MlaCall
+from attnkit._frameworks import Array, framework_of
+from attnkit._mla.call import OPERANDS, MlaCall
 from attnkit.masks import Mask
+from attnkit.masks._mask import as_mask
 
 
 def mla_attention(
@@ -46,10 +48,11 @@ def mla_attention(
     Returns:
         `out`, shaped `[batch, Sq, heads, v_dim]`, or `(out, lse)`.
     """
-    results = MlaCall(
+    call, inputs = _describe(
         q, kv_latent, w_up_k, w_up_v, q_rope, k_rope, causal, mask, scale, cu_seqlens_q,
         cu_seqlens_k, deterministic,
-    ).run(return_lse)  # fmt: skip
+    )  # fmt: skip
+    results = call.framework.run(call, inputs, return_lse)
     return results if return_lse else results[0]
 
 
@@ -71,8 +74,14 @@ def mla_attention_backward(
         The gradients of `q`, `kv_latent`, `w_up_k` and `w_up_v`, then those of `q_rope` and
         `k_rope` if they are given.
     """
-    call = MlaCall(q, kv_latent, w_up_k, w_up_v, **options)
-    return call.run_backward(out, lse, d_out, d_lse)
+    framework = framework_of("q", q)
+    adopt = framework.adopt
+    results = adopt("out", out), adopt("lse", lse)
+    upstream = adopt("d_out", d_out), None if d_lse is None else adopt("d_lse", d_lse)
+    call, inputs = _describe(q, kv_latent, w_up_k, w_up_v, **options, out=results[0])
+    wanted = [at < OPERANDS and array is not None for at, array in enumerate(inputs)]
+    gradients = framework.run_backward(call, inputs, results, upstream, wanted)
+    return tuple(gradient for gradient in gradients if gradient is not None)
 
 
 def explain_mla(q: Array, kv_latent: Array, w_up_k: Array, w_up_v: Array, **options: Any) -> str:
@@ -82,4 +91,42 @@ def explain_mla(q: Array, kv_latent: Array, w_up_k: Array, w_up_v: Array, **opti
     and the cost model's estimate for every form that it weighed.
     """
     options.pop("return_lse", None)
-    return MlaCall(q, kv_latent, w_up_k, w_up_v, **options).explain()
+    call, inputs = _describe(q, kv_latent, w_up_k, w_up_v, **options)
+    return call.framework.explain(call, inputs)
+
+
+def _describe(
+    q: Array,
+    kv_latent: Array,
+    w_up_k: Array,
+    w_up_v: Array,
+    q_rope: Array | None = None,
+    k_rope: Array | None = None,
+    causal: bool = True,
+    mask: Mask | Array | None = None,
+    scale: float | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    deterministic: bool = False,
+    *,
+    out: Array = None,
+) -> tuple[MlaCall, tuple[Array, ...]]:
+    framework = framework_of("q", q)
+    adopt, place = framework.adopt, framework.place
+    q = adopt("q", q)
+    operands = (
+        q,
+        adopt("kv_latent", kv_latent),
+        adopt("w_up_k", w_up_k),
+        adopt("w_up_v", w_up_v),
+        None if q_rope is None else adopt("q_rope", q_rope),
+        None if k_rope is None else adopt("k_rope", k_rope),
+    )
+    inputs = (
+        *framework.autocast(operands, out),
+        None if cu_seqlens_q is None else place("cu_seqlens_q", cu_seqlens_q, q),
+        None if cu_seqlens_k is None else place("cu_seqlens_k", cu_seqlens_k, q),
+    )
+    deterministic = bool(deterministic) or framework.wants_determinism()
+    settings = bool(causal), scale, deterministic, os.environ.get("ATTNKIT_MLA_FORM", "")
+    return MlaCall(framework, settings, as_mask(mask), (cu_seqlens_q, cu_seqlens_k)), inputs

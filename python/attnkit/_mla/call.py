@@ -1,121 +1,78 @@
 """One call of latent attention: checks it, picks the form of each pass, and runs them."""
 
-import os
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, ClassVar
 
 from attnkit._attention_call import AttentionCall
-from attnkit._frameworks import Array, framework_of, sum_dtype
-from attnkit._library import native
+from attnkit._frameworks import Array, Framework, MutableFramework, sum_dtype
 from attnkit._mla.absorbed import Absorbed
-from attnkit._mla.cost import ABSORBED, EXPANDED, FUSED, Choice, choose_backward, choose_forward
+from attnkit._mla.cost import ABSORBED, FUSED, Choice, choose_backward, choose_forward
 from attnkit._mla.expanded import Expanded
 from attnkit._mla.operands import HeadGroup, Operands, Results
-from attnkit._mla.sizes import Device, Sizes
-from attnkit.masks import Mask, dense
+from attnkit._mla.sizes import Sizes, measure
+from attnkit._operation import Operation
+from attnkit.masks import Mask
 
-_FORMS: dict[str, type[Absorbed | Expanded]] = {ABSORBED: Absorbed, EXPANDED: Expanded}
-_OPERANDS = len(Operands._fields)
+OPERANDS = len(Operands._fields)
 
 
-class MlaCall:
+class MlaCall(Operation):
     """Holds the options and mask plans from the forward pass to the backward.
 
-    `inputs`, then `_settings`, follow the order of `MlaCall` in src/binding/export_mla.cpp.
+    The inputs, then two settings, follow the order of `MlaCall` in src/binding/export_mla.cpp.
+    The methods that take groups of heads write in place, so JAX has its own.
     """
+
+    name = "mla_attention"
+    setting_types: ClassVar = {
+        "causal": bool,
+        "scale": float | None,
+        "deterministic": bool,
+        "forced_form": str,
+    }
+    per_batch = 0, 1, 4, 5
+    shared = 2, 3
+
+    sizes: Sizes
 
     def __init__(
         self,
-        q: Array,
-        kv_latent: Array,
-        w_up_k: Array,
-        w_up_v: Array,
-        q_rope: Array | None = None,
-        k_rope: Array | None = None,
-        causal: bool = True,
-        mask: Mask | Array | None = None,
-        scale: float | None = None,
-        cu_seqlens_q: Array | None = None,
-        cu_seqlens_k: Array | None = None,
-        deterministic: bool = False,
+        framework: Framework,
+        settings: Sequence[Any],
+        mask: Mask | None = None,
+        given_offsets: Sequence[Array] = (),
     ) -> None:
-        framework = self.framework = framework_of("q", q)
-        adopt, place = framework.adopt, framework.place
-        q = adopt("q", q)
-        self.inputs: tuple[Array, ...] = (
-            q,
-            adopt("kv_latent", kv_latent),
-            adopt("w_up_k", w_up_k),
-            adopt("w_up_v", w_up_v),
-            None if q_rope is None else adopt("q_rope", q_rope),
-            None if k_rope is None else adopt("k_rope", k_rope),
-            None if cu_seqlens_q is None else place("cu_seqlens_q", cu_seqlens_q, q),
-            None if cu_seqlens_k is None else place("cu_seqlens_k", cu_seqlens_k, q),
-        )
-        self._mask = mask if mask is None or isinstance(mask, Mask) else dense(mask)
+        super().__init__(framework, settings, mask)
+        self._causal, self._scale, self._deterministic, self._forced = settings
+        self._given_offsets = given_offsets
+        self._is_checked = False
         self._mask_words: Sequence[object] = ()
-        if self._mask is not None:
-            self._mask_words = self._mask.words_on(framework, q, framework.queue(q))
-        framework.call(native("check_mla"), *self.inputs, bool(causal), scale, *self._mask_words)
-
-        self._sizes = self._measure(bool(causal))
-        self._settings = bool(causal), self._sizes.qk_dim**-0.5 if scale is None else scale
-        self._deterministic = deterministic
-        self._given_offsets = cu_seqlens_q, cu_seqlens_k
-        self._forced = os.environ.get("ATTNKIT_MLA_FORM", "")
-        self._forward = choose_forward(self._sizes, self._forced)
         self._calls: dict[tuple[int, int], AttentionCall] = {}
 
-    def run(self, return_lse: bool) -> tuple[Array, ...]:
-        """Gives out and lse; lse is None unless it is asked for or a gradient will need it."""
-        inputs = self.inputs
-        if not self.framework.tracks(*inputs):
-            return self.forward(inputs, return_lse)
-        if self._mask is not None:
-            # Plans made now keep the backward from seeing later changes to the mask's arrays.
-            self._groups(choose_backward(self._sizes, self._forced), inputs)
-        # The framework keeps the inputs from here on, so checkpointing can release them.
-        self.inputs = ()
-        return self.framework.differentiate(self, inputs)
+    def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        q, w_up_v, empty = inputs[0], inputs[3], self.framework.empty
+        rows = tuple(q.shape)[:-1]
+        out = empty(q, (*rows, w_up_v.shape[-1]))
+        return out, empty(q, rows, sum_dtype(q)) if with_lse else None
 
-    def run_backward(
-        self, out: Array, lse: Array, d_out: Array, d_lse: Array | None
-    ) -> tuple[Array, ...]:
-        adopt, inputs = self.framework.adopt, self.inputs
-        results = adopt("out", out), adopt("lse", lse)
-        upstream = adopt("d_out", d_out), None if d_lse is None else adopt("d_lse", d_lse)
-        self.framework.call(
-            native("check_mla_backward"), *inputs, *self._settings, *results, *upstream
-        )
-        gradients = self.backward(inputs, results, upstream, [x is not None for x in inputs])
-        return tuple(gradient for gradient in gradients if gradient is not None)
-
-    def explain(self) -> str:
-        framework, inputs = self.framework, self.inputs
-        if self._forward.form == FUSED:
-            arguments = *inputs, *self._settings, *self._mask_words
-            kernel = str(framework.call(native("explain_mla"), *arguments))
-        else:
-            with framework.without_gradients():
-                form = _FORMS[self._forward.form](framework, Operands(*inputs[:_OPERANDS]))
-                kernel = form.explain(self._groups(self._forward, inputs, plan=False)[0])
-        backward = choose_backward(self._sizes, self._forced)
-        passes = f"forward: {self._describe(self._forward)}\nbackward: {self._describe(backward)}"
-        return f"{kernel}\n{passes}"
+    def empty_gradient(self, like: Array) -> Array:
+        return self.framework.empty(like, like.shape)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        framework, sizes, q = self.framework, self._sizes, inputs[0]
-        rows = tuple(q.shape)[:-1]
-        out = framework.empty(q, (*rows, sizes.v_dim))
-        lse = framework.empty(q, rows, sum_dtype(q)) if with_lse else None
-        if self._forward.form == FUSED:
-            plan = None if self._mask is None else self._attention(0, sizes.heads, inputs).plan
-            arguments = *inputs, *self._settings, out, lse, plan, *self._mask_words
-            framework.call(native("mla_attention"), *arguments)
-        else:
-            form = _FORMS[self._forward.form](framework, Operands(*inputs[:_OPERANDS]))
-            form.forward(self._groups(self._forward, inputs), Results(out, lse))
-        return out, lse
+        self._check(inputs)
+        choice = choose_forward(self.sizes, self._forced)
+        if choice.form != FUSED:
+            return self.forward_in_groups(choice, inputs, with_lse)
+        results = self.empty_results(inputs, with_lse)
+        plan = None if self.mask is None else self._attention(0, self.sizes.heads, inputs).plan
+        self._invoke("mla_attention", inputs, *results, plan, *self._mask_words)
+        return results
+
+    def expect_backward(self, inputs: Sequence[Array]) -> None:
+        if self.mask is not None:
+            # Plans made now keep the backward from seeing later changes to the mask's arrays.
+            self._groups(choose_backward(self.sizes, self._forced), inputs)
 
     def backward(
         self,
@@ -124,82 +81,105 @@ class MlaCall:
         upstream: Sequence[Array],
         wanted: Sequence[bool],
     ) -> tuple[Array, ...]:
-        framework, operands = self.framework, Operands(*inputs[:_OPERANDS])
         d_out, d_lse = upstream
         if d_out is None:
-            d_out = framework.zeros_like(results[0])
-        choice = choose_backward(self._sizes, self._forced)
+            d_out = self.framework.zeros_like(results[0])
+        if not self._is_checked:
+            self._check(inputs)
+            self._invoke("check_mla_backward", inputs, *results, d_out, d_lse)
+        choice = choose_backward(self.sizes, self._forced)
         # Each form rounds the scores in its own way, so one's lse would not normalise another's.
-        own_results = Results(*results) if choice.form == self._forward.form else None
-        groups, needs = self._groups(choice, inputs), Operands(*wanted[:_OPERANDS])
-        with framework.without_gradients():
-            form = _FORMS[choice.form](framework, operands)
-            gradients = form.backward(groups, own_results, Results(d_out, d_lse), needs)
-        return *gradients, None, None
+        same_form = choice.form == choose_forward(self.sizes, self._forced).form
+        own_results, needs = Results(*results) if same_form else None, Operands(*wanted[:OPERANDS])
+        found = self.backward_in_groups(choice, inputs, own_results, Results(d_out, d_lse), needs)
+        return *found, None, None
 
-    def _measure(self, causal: bool) -> Sizes:
-        q, kv_latent, w_up_k, w_up_v, q_rope, _, offsets, _ = self.inputs
-        rank, heads, dim = w_up_k.shape
-        q_tokens, k_tokens = q.shape[-3], kv_latent.shape[-2]
-        if offsets is None:
-            sequences = q.shape[0]
-            q_tokens, k_tokens = sequences * q_tokens, sequences * k_tokens
+    def explain(self, inputs: Sequence[Array]) -> str:
+        self._check(inputs)
+        forward = choose_forward(self.sizes, self._forced)
+        backward = choose_backward(self.sizes, self._forced)
+        if forward.form == FUSED:
+            kernel = self._invoke("explain_mla", inputs, *self._mask_words)
         else:
-            sequences = offsets.shape[0] - 1
-        capability = self.framework.compute_capability(q)
-        device: Device = "cpu"
-        if capability is not None:
-            tuned = capability == (9, 0) and os.environ.get("ATTNKIT_BACKEND") != "sm80"
-            device = "hopper" if tuned else "other gpu"
-        return Sizes(
-            sequences,
-            q_tokens,
-            k_tokens,
-            heads,
-            dim,
-            w_up_v.shape[2],
-            rank,
-            0 if q_rope is None else q_rope.shape[-1],
-            q.itemsize,
-            self.framework.product_itemsize(q),
-            device,
-            causal,
-            regular=offsets is None and (self._mask is None or self._mask.is_band),
-        )
+            kernel = self.explain_group(forward, inputs)
+        return f"{kernel}\nforward: {self._describe(forward)}\nbackward: {self._describe(backward)}"
+
+    def forward_in_groups(self, choice: Choice, inputs: Sequence[Array], with_lse: bool) -> Results:
+        results = Results(*self.empty_results(inputs, with_lse))
+        self._form(choice, inputs).forward(self._groups(choice, inputs), results)
+        return results
+
+    def backward_in_groups(
+        self,
+        choice: Choice,
+        inputs: Sequence[Array],
+        results: Results | None,
+        upstream: Results,
+        wanted: Operands,
+    ) -> Operands:
+        """Without `results`, it makes them again."""
+        groups = self._groups(choice, inputs)
+        with self._mutable.without_gradients():
+            return self._form(choice, inputs).backward(groups, results, upstream, wanted)
+
+    def explain_group(self, choice: Choice, inputs: Sequence[Array]) -> str:
+        group = self._groups(choice, inputs, with_plan=False)[0]
+        with self._mutable.without_gradients():
+            return self._form(choice, inputs).explain(group)
+
+    def plain_attention(self, mask: Mask | None) -> AttentionCall:
+        """What a form runs on its queries, keys and values."""
+        scale = self.sizes.qk_dim**-0.5 if self._scale is None else self._scale
+        settings = self._causal, scale, None, 0.0, 0, self._deterministic, False
+        return AttentionCall(self.framework, settings, mask, self._given_offsets)
+
+    @property
+    def _mutable(self) -> MutableFramework:
+        assert isinstance(self.framework, MutableFramework)
+        return self.framework
+
+    def _invoke(self, name: str, inputs: Sequence[Array], *rest: object) -> Any:
+        return self.framework.call(name, *inputs, self._causal, self._scale, *rest)
+
+    def _check(self, inputs: Sequence[Array]) -> None:
+        framework, mask, q = self.framework, self.mask, inputs[0]
+        if mask is not None:
+            self._mask_words = mask.words_on(framework, q, framework.queue(q))
+        self._invoke("check_mla", inputs, *self._mask_words)
+        self.sizes = measure(framework, inputs, self._causal, mask is None or mask.is_band)
+        self._is_checked = True
+
+    def _form(self, choice: Choice, inputs: Sequence[Array]) -> Absorbed | Expanded:
+        form = Absorbed if choice.form == ABSORBED else Expanded
+        return form(self._mutable, Operands(*inputs[:OPERANDS]))
 
     def _groups(
-        self, choice: Choice, inputs: Sequence[Array], plan: bool = True
+        self, choice: Choice, inputs: Sequence[Array], with_plan: bool = True
     ) -> list[HeadGroup]:
         """The first few have one more head than the others."""
-        size, larger = divmod(self._sizes.heads, choice.groups)
+        size, larger = divmod(self.sizes.heads, choice.groups)
         bounds = pairwise(at * size + min(at, larger) for at in range(choice.groups + 1))
         return [
-            HeadGroup(slice(*ends), self._attention(*ends, inputs, plan), inputs[_OPERANDS:])
+            HeadGroup(slice(*ends), self._attention(*ends, inputs, with_plan), inputs[OPERANDS:])
             for ends in bounds
         ]
 
     def _attention(
-        self, first: int, end: int, inputs: Sequence[Array], plan: bool = True
+        self, first: int, end: int, inputs: Sequence[Array], with_plan: bool = True
     ) -> AttentionCall:
         """The options and mask plan of these heads. All heads share them if the mask allows."""
-        mask = self._mask
+        mask = self.mask
         if mask is None or not mask.has_heads:
-            first, end = 0, self._sizes.heads
+            first, end = 0, self.sizes.heads
         call = self._calls.get((first, end))
-        if call is not None:
-            return call
-        q = k = inputs[0]
-        offsets: Sequence[Array] = None, None
-        if mask is not None and not mask.is_band:
-            # A plan does not depend on the head dimension.
-            q, k = q[..., first:end, :1], inputs[1][..., None, :1]
-            mask, offsets = mask.for_heads(first, end), self._given_offsets
-        causal, scale = self._settings
-        call = self._calls[first, end] = AttentionCall(
-            q, k, k, causal, mask, scale, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1],
-            deterministic=self._deterministic, will_run=plan,
-        )  # fmt: skip
-        call.inputs = ()
+        if call is None:
+            call = self.plain_attention(None if mask is None else mask.for_heads(first, end))
+            if mask is not None:
+                # A plan does not depend on the head dimension.
+                q, k = inputs[0][..., first:end, :1], inputs[1][..., None, :1]
+                group = HeadGroup(slice(first, end), call, inputs[OPERANDS:])
+                call.apply_mask(group.inputs((q, k, k)), with_plan)
+            self._calls[first, end] = call
         return call
 
     def _describe(self, choice: Choice) -> str:
@@ -207,7 +187,7 @@ class MlaCall:
         if choice.form == FUSED:
             text += ", absorbed in one call"
         elif choice.groups > 1:
-            most = -(-self._sizes.heads // choice.groups)
+            most = -(-self.sizes.heads // choice.groups)
             text += f", in {choice.groups} groups of up to {most} heads"
         if self._forced:
             text += ", forced by ATTNKIT_MLA_FORM"

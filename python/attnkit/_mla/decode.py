@@ -1,10 +1,37 @@
 """Decoding from a cache of latents."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
-from attnkit._library import native
+from attnkit._frameworks import Array, framework_of, sum_dtype
+from attnkit._operation import Inference
+
+
+class MlaStep(Inference):
+    """The inputs, then the settings, follow `MlaDecodeCall` in src/binding/export_mla.cpp."""
+
+    __slots__ = ()
+
+    name = "mla_decode"
+    instead = "mla_attention"
+    input_names = "q", "cache", "cache_lens", "block_table"
+    setting_types: ClassVar = {"rank": int, "scale": float, "causal": bool}
+
+    def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        q, rank, empty = inputs[0], self.settings[0], self.framework.empty
+        shape = tuple(q.shape)
+        # The native call refuses a rank out of range, which must not fail the allocation first.
+        out = empty(q, (*shape[:-1], rank if shape and 0 < rank <= shape[-1] else 0))
+        return out, empty(q, shape[:-1], sum_dtype(q)) if with_lse else None
+
+    def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        results = self.empty_results(inputs, with_lse)
+        self.framework.call("mla_decode", *inputs, *self.settings, *results)
+        return results
+
+    def explain(self, inputs: Sequence[Array]) -> str:
+        return str(self.framework.call("explain_mla_decode", *inputs, *self.settings))
 
 
 def mla_decode(
@@ -37,30 +64,19 @@ def mla_decode(
         `out`, shaped `[batch, Sq, heads, rank]` and still to be multiplied by `w_up_v`, or
         `(out, lse)`.
     """
-    framework = framework_of("q", q)
-    arguments = _arguments(framework, q, cache, cache_lens, rank, scale, block_table, causal)
-    if framework.tracks(q, cache):
-        raise framework.missing_gradient("mla_decode", "mla_attention", ("q", "cache"), (q, cache))
-    shape = tuple(q.shape)
-    # The native call refuses a rank out of range, which must not fail the allocation first.
-    out = framework.empty(q, (*shape[:-1], rank if shape and 0 < rank <= shape[-1] else 0))
-    lse = None
-    if return_lse:
-        lse = framework.empty(q, shape[:-1], sum_dtype(q))
-    framework.call(native("mla_decode"), *arguments, out, lse)
-    return (out, lse) if return_lse else out
+    call, inputs = _describe(q, cache, cache_lens, rank, scale, block_table, causal)
+    results = call.framework.run(call, inputs, return_lse)
+    return results if return_lse else results[0]
 
 
 def explain_mla_decode(q: Array, cache: Array, cache_lens: Array, **options: Any) -> str:
     """As `explain`, for `mla_decode` with the same arguments."""
     options.pop("return_lse", None)
-    framework = framework_of("q", q)
-    arguments = _arguments(framework, q, cache, cache_lens, **options)
-    return str(framework.call(native("explain_mla_decode"), *arguments))
+    call, inputs = _describe(q, cache, cache_lens, **options)
+    return call.framework.explain(call, inputs)
 
 
-def _arguments(
-    framework: Framework,
+def _describe(
     q: Array,
     cache: Array,
     cache_lens: Array,
@@ -68,19 +84,17 @@ def _arguments(
     scale: float,
     block_table: Array | None = None,
     causal: bool = True,
-) -> tuple[Any, ...]:
-    """In the order of `MlaDecodeCall` in src/binding/export_mla.cpp."""
+) -> tuple[MlaStep, tuple[Array, ...]]:
+    framework = framework_of("q", q)
     try:
         rank = operator.index(rank)
     except TypeError:
         raise TypeError(f"rank: expected an integer, got {type(rank).__name__}") from None
-    q = framework.adopt("q", q)
-    return (
-        q,
-        framework.adopt("cache", cache),
+    q, cache = framework.adopt("q", q), framework.adopt("cache", cache)
+    inputs = (
+        *framework.autocast((q,), cache),
+        cache,
         framework.place("cache_lens", cache_lens, q),
         None if block_table is None else framework.place("block_table", block_table, q),
-        rank,
-        scale,
-        bool(causal),
     )
+    return MlaStep(framework, (rank, scale, bool(causal))), inputs

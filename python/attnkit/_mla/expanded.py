@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkit._frameworks import Array, Framework, sum_dtype
+from attnkit._frameworks import Array, MutableFramework, sum_dtype
 from attnkit._mla import budget
 from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, zeros
 
@@ -19,7 +19,7 @@ class _KeysAndValues(NamedTuple):
 class Expanded:
     """Groups take turns with one array of keys and values, which a single product fills."""
 
-    def __init__(self, framework: Framework, inputs: Operands) -> None:
+    def __init__(self, framework: MutableFramework, inputs: Operands) -> None:
         self._framework, self._inputs = framework, inputs
         self._latents = by_token(inputs.kv_latent, 1)
         self._rank, self._heads, self._dim = inputs.w_up_k.shape

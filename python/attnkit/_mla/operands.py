@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnkit._attention_call import AttentionCall
-from attnkit._frameworks import Array, Framework
+from attnkit._frameworks import Array, MutableFramework
 from attnkit._frameworks.base import Shape
 
 
@@ -19,7 +19,7 @@ class Operands(NamedTuple):
     q_rope: Array
     k_rope: Array
 
-    def empty_gradients(self, framework: Framework, wanted: "Operands") -> "Operands":
+    def empty_gradients(self, framework: MutableFramework, wanted: "Operands") -> "Operands":
         """None for each that is not wanted, but for q's, which the kernels write in any case."""
         needs = zip(self, (True, *wanted[1:]), strict=True)
         return Operands(*(framework.empty(x, x.shape) if need else None for x, need in needs))
@@ -47,21 +47,21 @@ class HeadGroup(NamedTuple):
         return int(self.heads.stop - self.heads.start)
 
     def attend(self, qkv: Sequence[Array], results: Results) -> None:
-        self.call.invoke("attention", self._inputs(qkv), *results)
+        self.call.invoke("attention", self.inputs(qkv), *results)
 
     def attend_afresh(self, qkv: Sequence[Array]) -> Results:
-        return Results(*self.call.forward(self._inputs(qkv)))
+        return Results(*self.call.forward(self.inputs(qkv)))
 
     def differentiate(
         self, qkv: Sequence[Array], results: Results, upstream: Results, d_qkv: Sequence[Array]
     ) -> None:
         arrays = *results, *upstream, *d_qkv, None, None
-        self.call.invoke("attention_backward", self._inputs(qkv), *arrays)
+        self.call.invoke("attention_backward", self.inputs(qkv), *arrays)
 
     def explain(self, qkv: Sequence[Array]) -> str:
-        return str(self.call.invoke("explain", self._inputs(qkv)))
+        return self.call.explain(self.inputs(qkv))
 
-    def _inputs(self, qkv: Sequence[Array]) -> tuple[Array, ...]:
+    def inputs(self, qkv: Sequence[Array]) -> tuple[Array, ...]:
         return *qkv, None, None, None, *self.cu_seqlens, None
 
 
@@ -71,7 +71,9 @@ def by_token(array: Array, inner_axes: int) -> Array:
     return array.reshape(math.prod(shape[:-inner_axes]), *shape[-inner_axes:])
 
 
-def zeros(framework: Framework, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+def zeros(
+    framework: MutableFramework, like: Array, shape: Shape, dtype: str | None = None
+) -> Array:
     array = framework.empty(like, shape, dtype)
     array[...] = 0
     return array

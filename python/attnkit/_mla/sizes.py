@@ -1,6 +1,10 @@
 """All that the cost model knows about a call."""
 
+import os
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+from attnkit._frameworks import Array, Framework
 
 Device = Literal["cpu", "hopper", "other gpu"]
 
@@ -46,3 +50,34 @@ class Sizes(NamedTuple):
             rows = min(self.q_len, self.k_len)
             pairs = rows * self.k_len - rows * (rows - 1) / 2
         return self.sequences * self.heads * pairs
+
+
+def measure(framework: Framework, inputs: Sequence[Array], causal: bool, is_band: bool) -> Sizes:
+    q, kv_latent, w_up_k, w_up_v, q_rope, _, offsets, _ = inputs
+    rank, heads, dim = w_up_k.shape
+    q_tokens, k_tokens = q.shape[-3], kv_latent.shape[-2]
+    if offsets is None:
+        sequences = q.shape[0]
+        q_tokens, k_tokens = sequences * q_tokens, sequences * k_tokens
+    else:
+        sequences = offsets.shape[0] - 1
+    capability = framework.compute_capability(q)
+    device: Device = "cpu"
+    if capability is not None:
+        tuned = capability == (9, 0) and os.environ.get("ATTNKIT_BACKEND") != "sm80"
+        device = "hopper" if tuned else "other gpu"
+    return Sizes(
+        sequences,
+        q_tokens,
+        k_tokens,
+        heads,
+        dim,
+        w_up_v.shape[2],
+        rank,
+        0 if q_rope is None else q_rope.shape[-1],
+        q.itemsize,
+        framework.product_itemsize(q),
+        device,
+        causal,
+        regular=offsets is None and is_band,
+    )

@@ -2,7 +2,7 @@
 
 from attnkit import masks
 from attnkit._attention import attention
-from attnkit._frameworks import Array, Framework, framework_of
+from attnkit._frameworks import Array, Framework, mutable_framework_of
 
 __all__ = ["flash_attention_mask"]
 
@@ -51,7 +51,7 @@ def flash_attention_mask(
     causal. Only the first `seq_len_encoder[b]` queries of sequence `b` are real: the rest give 0.
     V may have more tokens than K. The last three arguments only size FastDeploy's launch.
     """
-    framework = framework_of("q_input", q_input)
+    framework = mutable_framework_of("q_input", q_input)
     q = _by_head(framework, "q_input", q_input, head_num, head_dim)
     k = _by_head(framework, "k_input", k_input, kv_head_num, head_dim)
     v = _by_head(framework, "v_input", v_input, kv_head_num, head_dim)[: len(k)]

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from attnkit import masks
-from attnkit._attention_call import AttentionCall
+from attnkit._attention_call import AttentionCall, describe_attention
 from attnkit._frameworks import NUMPY
 
 __all__ = ["flash_attention_bwd", "flash_attention_fwd"]
@@ -26,12 +26,14 @@ def _seq_first(name: str, value: object) -> _Array:
     return array.swapaxes(1, 2)
 
 
-def _describe(arrays: Mapping[str, _Array], tile_size: int, causal: bool) -> AttentionCall:
+def _describe(
+    arrays: Mapping[str, _Array], tile_size: int, causal: bool
+) -> tuple[AttentionCall, tuple[_Array, ...]]:
     if tile_size < 1:
         raise ValueError(f"tile_size: expected a positive size, got {tile_size}")
     q, k, v = (_seq_first(name, arrays[name]) for name in "QKV")
     mask = masks.causal("top_left") if causal else None
-    return AttentionCall(q, k, v, mask=mask, fp64_arithmetic=q.itemsize >= 4)
+    return describe_attention(q, k, v, mask=mask, fp64_arithmetic=q.itemsize >= 4)
 
 
 def flash_attention_fwd(
@@ -42,7 +44,8 @@ def flash_attention_fwd(
     The result does not depend on `tile_size`, so the kernels keep to the tiles that suit the CPU.
     """
     cache = {"Q": Q, "K": K, "V": V}
-    out, lse = _describe(cache, tile_size, causal).run(return_lse=True)
+    call, inputs = _describe(cache, tile_size, causal)
+    out, lse = call.forward(inputs)
     cache.update(O=out.swapaxes(1, 2), L=lse.swapaxes(1, 2))
     return cache["O"], cache
 
@@ -51,8 +54,8 @@ def flash_attention_bwd(
     dO: _Array, cache: Mapping[str, _Array], tile_size: int, causal: bool = True
 ) -> tuple[_Array, _Array, _Array]:
     """Returns dQ, dK and dV."""
-    call = _describe(cache, tile_size, causal)
+    call, inputs = _describe(cache, tile_size, causal)
     results = _seq_first("O", cache["O"]), NUMPY.adopt("L", cache["L"]).swapaxes(1, 2)
     d_out = _seq_first("dO", dO).astype(results[0].dtype, copy=False)
-    dq, dk, dv, *_ = call.backward(call.inputs, results, (d_out, None), [False] * len(call.inputs))
+    dq, dk, dv, *_ = call.backward(inputs, results, (d_out, None), [False] * len(inputs))
     return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)

@@ -1,7 +1,8 @@
 """vLLM's lightning attention, on `[batch, heads, seq, dim]` arrays."""
 
-from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
-from attnkit._linear import TOKENS_PER_BLOCK, LinearCall, linear_attention_decode
+from attnkit._frameworks import Array, Framework, mutable_framework_of, sum_dtype
+from attnkit._linear import linear_attention_decode
+from attnkit._linear_call import TOKENS_PER_BLOCK, describe_linear
 
 __all__ = ["lightning_attention", "linear_decode_forward_triton"]
 
@@ -55,11 +56,12 @@ def lightning_attention(
     head's rate of decay, and `kv_history`, which is not changed, is the state before the first
     token. As in vLLM, `block_size` has no effect.
     """
-    framework = framework_of("q", q)
+    framework = mutable_framework_of("q", q)
     q, k, v = _by_token(framework, q=q, k=k, v=v)
     state = None if kv_history is None else _first_state(framework, kv_history, q, v)
-    call = LinearCall(q, k, v, slope=_slopes(framework, "ed", ed, q), state=state)
-    out, final_state, block_states = call.run(keep_blocks=True)
+    slope = _slopes(framework, "ed", ed, q)
+    call, inputs = describe_linear(q, k, v, slope=slope, state=state, keeps_blocks=True)
+    out, final_state, block_states = framework.run(call, inputs)
 
     batch, heads, *matrix = final_state.shape
     blocks = -(-q.shape[1] // TOKENS_PER_BLOCK)
@@ -83,7 +85,7 @@ def linear_decode_forward_triton(
     It updates `kv_caches[slot_idx[b]]` in place; slot -1 touches nothing and gives a zero row.
     `BLOCK_SIZE` only sizes vLLM's launch.
     """
-    framework = framework_of("q", q)
+    framework = mutable_framework_of("q", q)
     q, k, v = _by_token(framework, q=q, k=k, v=v)
     slope = _slopes(framework, "slope_rate", slope_rate, q)
     if not str(framework.adopt("kv_caches", kv_caches).dtype).endswith(sum_dtype(q)):

@@ -6,10 +6,10 @@ a mask follows when they change in place, or lists and NumPy arrays, which it co
 
 from typing import Literal
 
-from attnkit._frameworks import Array
+from attnkit._frameworks import Array, torch_is_compiling
 from attnkit._library import native
 from attnkit.masks._mask import Mask
-from attnkit.masks._nodes import Kind, MaskArray
+from attnkit.masks._nodes import Kind, given_array
 
 __all__ = [
     "Mask",
@@ -29,12 +29,12 @@ Alignment = Literal["bottom_right", "top_left"]
 
 def ranges(start: Array, end: Array) -> Mask:
     """`start[i] <= j < end[i]`, with arrays `[Sq]`, `[B, Sq]` or `[B, H, Sq]` of any values."""
-    return Mask([(Kind.RANGES, MaskArray("mask start", start), MaskArray("mask end", end))])
+    return Mask([(Kind.RANGES, given_array("mask start", start), given_array("mask end", end))])
 
 
 def row_ends(end: Array) -> Mask:
     """`j < end[i]`: for example, causal text around images whose tokens all see each other."""
-    return Mask([(Kind.RANGES, None, MaskArray("mask end", end))])
+    return Mask([(Kind.RANGES, None, given_array("mask end", end))])
 
 
 def causal(align: Alignment = "bottom_right") -> Mask:
@@ -47,23 +47,24 @@ def window(left: int | None, right: int | None = 0, *, align: Alignment = "botto
     if align not in ("bottom_right", "top_left"):
         raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {align!r}")
     mask = Mask([(Kind.WINDOW, left, right, align == "top_left")])
-    native("check_mask")(*mask.words)
+    if not torch_is_compiling():
+        native("check_mask")(*mask.words)
     return mask
 
 
 def documents(ids: Array) -> Mask:
     """`ids[p] == ids[j]`, with ids `[Sk]` or `[B, Sk]` in which each document is one run."""
-    return Mask([(Kind.DOCUMENTS, MaskArray("mask ids", ids))])
+    return Mask([(Kind.DOCUMENTS, given_array("mask ids", ids))])
 
 
 def prefix_lm(lengths: Array) -> Mask:
     """`j < lengths[b]` or `j <= p`. One number serves the whole batch."""
-    return Mask([(Kind.PREFIX, MaskArray("mask lengths", lengths))])
+    return Mask([(Kind.PREFIX, given_array("mask lengths", lengths))])
 
 
 def blocks(visible: Array, block_size: int) -> Mask:
     """`visible[b, h, i // block_size, j // block_size]`, broadcasting."""
-    return Mask([(Kind.BLOCKS, MaskArray("mask", visible), block_size)])
+    return Mask([(Kind.BLOCKS, given_array("mask", visible), block_size)])
 
 
 def dense(visible: Array) -> Mask:
@@ -77,4 +78,4 @@ def tree(visible: Array) -> Mask:
     `visible` broadcasts to `[B, H, T, T]` for any `T >= Sq`. It suits a tree of draft tokens at the
     end of sequences of different lengths.
     """
-    return Mask([(Kind.TREE, MaskArray("mask tree", visible))])
+    return Mask([(Kind.TREE, given_array("mask tree", visible))])

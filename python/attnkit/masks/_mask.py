@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnkit._frameworks import NUMPY, Array, Framework
+from attnkit._frameworks import NUMPY, Array, Framework, torch_is_compiling
 from attnkit.masks._dense import evaluate
-from attnkit.masks._nodes import Kind, MaskArray, Node
+from attnkit.masks._flat import flatten, unflatten
+from attnkit.masks._nodes import Kind, MaskArray, Node, given_array
 from attnkit.masks._plans import PlanCache
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ class Mask:
         self.is_band = all(node[0] in (Kind.WINDOW, Kind.BOTH) for node in nodes)
         self.plans = PlanCache(self._arrays)
         self._parts: dict[tuple[int, int], tuple[list[Hashable | None], Mask]] = {}
+        if not torch_is_compiling() and sys.modules.get("jax") is not None:
+            _register_as_pytree()
 
     def __and__(self, other: Mask | Array) -> Mask:
         return self._join(other, Kind.BOTH)
@@ -91,6 +96,14 @@ class Mask:
             for word in self.words
         ]
 
+    def flat(self) -> tuple[list[int], list[MaskArray]]:
+        """`from_flat` makes the same mask from these codes and the arrays' values."""
+        return flatten(self._nodes)
+
+    @staticmethod
+    def from_flat(codes: Sequence[int], arrays: Sequence[Array]) -> Mask:
+        return Mask(unflatten(codes, arrays))
+
     @property
     def has_heads(self) -> bool:
         """Whether any of its arrays has a slice for each head."""
@@ -101,22 +114,27 @@ class Mask:
         if not self.has_heads:
             return self
 
-        def part_of(kind: int, word: Any) -> Any:
-            if not (axis := _head_axis(kind, word)):
-                return word
-            later_axes = (slice(None),) * (-axis - 1)
-            return MaskArray(word.name, word.value[(..., slice(first, end), *later_axes)])
+        def part_of(array: Array, axis: int) -> Array:
+            return array[(..., slice(first, end), *(slice(None),) * (-axis - 1))]
 
         versions = [array.version() for array in self._arrays]
         kept = self._parts.get((first, end))
         if kept is None or kept[0] != versions or None in versions:
-            nodes = [tuple(part_of(node[0], word) for word in node) for node in self._nodes]
-            kept = self._parts[first, end] = versions, Mask(nodes)
+            kept = self._parts[first, end] = versions, self.map_heads(part_of)
         return kept[1]
+
+    def map_heads(self, function: Callable[[Array, int], Array]) -> Mask:
+        """Replaces each array that has a slice for each head with `function(array, head_axis)`."""
+
+        def mapped(kind: int, word: Any) -> Any:
+            axis = _head_axis(kind, word)
+            return MaskArray(word.name, function(word.value, axis)) if axis else word
+
+        return Mask([tuple(mapped(node[0], word) for word in node) for node in self._nodes])
 
     def _join(self, other: Mask | Array, kind: int) -> Mask:
         if not isinstance(other, Mask):
-            other = Mask([(Kind.BLOCKS, MaskArray("mask", other), 1)])
+            other = _of_booleans(other)
         return Mask([*self._nodes, *other._nodes, (kind,)])
 
     def _booleans(self, q_len: int, k_len: int) -> NDArray[np.bool_]:
@@ -124,6 +142,25 @@ class Mask:
             return word.framework.to_numpy(word.value) if isinstance(word, MaskArray) else word
 
         return evaluate([tuple(map(on_host, node)) for node in self._nodes], q_len, k_len)
+
+
+def as_mask(mask: Mask | Array | None) -> Mask | None:
+    return mask if mask is None or isinstance(mask, Mask) else _of_booleans(mask)
+
+
+def _of_booleans(visible: Array) -> Mask:
+    return Mask([(Kind.BLOCKS, given_array("mask", visible), 1)])
+
+
+@cache
+def _register_as_pytree() -> None:
+    """Lets a mask be an argument of a transformed function."""
+
+    def leaves_and_codes(mask: Mask) -> tuple[list[Array], tuple[int, ...]]:
+        codes, arrays = mask.flat()
+        return [array.value for array in arrays], tuple(codes)
+
+    sys.modules["jax"].tree_util.register_pytree_node(Mask, leaves_and_codes, Mask.from_flat)
 
 
 def _head_axis(kind: int, word: object) -> int | None:

@@ -27,17 +27,20 @@ class Kind:
 class MaskArray:
     """An array of a mask, with the copies of it that were sent to devices."""
 
-    def __init__(self, name: str, value: object) -> None:
-        self.name = name
-        self.value = own(name, value)
-        self.framework = framework_of(name, self.value)
+    def __init__(self, name: str, value: Array) -> None:
+        self.name, self.value = name, value
         self._copies: dict[Hashable, tuple[Hashable, Array]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return MaskArray, (self.name, self.value)
 
+    @property
+    def framework(self) -> Framework:
+        return framework_of(self.name, self.value)
+
     def version(self) -> Hashable | None:
-        return "a private copy" if self.framework is NUMPY else self.framework.version(self.value)
+        framework = self.framework
+        return "a private copy" if framework is NUMPY else framework.version(self.value)
 
     def on(self, framework: Framework, like: Array, queue: Hashable | None) -> Array:
         version = self.version()
@@ -49,3 +52,7 @@ class MaskArray:
                 self._copies.clear()
             kept = self._copies[queue] = version, framework.place(self.name, self.value, like)
         return kept[1]
+
+
+def given_array(name: str, value: object) -> MaskArray:
+    return MaskArray(name, own(name, value))

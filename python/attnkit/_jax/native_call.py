@@ -1,0 +1,112 @@
+"""Turns a native call that writes into its arguments into an XLA call that returns them."""
+
+import ctypes
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+import tvm_ffi
+
+from attnkit._frameworks import Array
+from attnkit._jax.manual_axes import varying_like
+from attnkit._library import native
+
+_TARGET = "attnkit"
+_LENDS_TORCH_THREADS = False
+
+
+class _Word(IntEnum):
+    """As in src/binding/xla/handlers.cpp."""
+
+    NONE = 0
+    BOOL = 1
+    INTEGER = 2
+    FLOAT = 3
+    OPERAND = 4
+    RESULT = 5
+
+
+class Output:
+    """Stands for an array until a call has written it. It may begin with the values of another."""
+
+    def __init__(self, shape: Sequence[int], dtype: Any, value: Array = None) -> None:
+        self.shape, self.dtype, self.value = tuple(shape), np.dtype(dtype), value
+
+
+def value_of(array: Array | Output | None) -> Array:
+    return array.value if isinstance(array, Output) else array
+
+
+def call(function: str, arguments: Sequence[object]) -> Any:
+    """A function with no outputs, such as a check, runs at once. Others are only checked now."""
+    outputs = [x for x in arguments if isinstance(x, Output)]
+    has_memory = not outputs and not any(isinstance(x, jax.core.Tracer) for x in arguments)
+    if has_memory:
+        return native(function)(
+            _LENDS_TORCH_THREADS, *(None if _is_seed(x) else x for x in arguments)
+        )
+    native(function)(_LENDS_TORCH_THREADS, *(x for each in arguments for x in _outline(each)))
+    if outputs:
+        _emit(function, arguments, outputs)
+    return None
+
+
+def _is_seed(argument: object) -> bool:
+    """It comes as its two halves, which XLA's handler reads as one int64."""
+    return isinstance(argument, jax.Array) and argument.dtype == np.uint32
+
+
+def _outline(argument: object) -> tuple[object, ...]:
+    if not isinstance(argument, Output | jax.Array):
+        return (argument,)
+    if _is_seed(argument):
+        return tvm_ffi.dtype("int64"), tvm_ffi.Shape(())
+    return tvm_ffi.dtype(argument.dtype.name), tvm_ffi.Shape(argument.shape)
+
+
+def _emit(function: str, arguments: Sequence[Any], outputs: Sequence[Output]) -> None:
+    operands: list[Array] = []
+    aliases, words = {}, []
+    for argument in arguments:
+        if isinstance(argument, Output):
+            words += [_Word.RESULT, outputs.index(argument)]
+            if argument.value is not None:
+                aliases[len(operands)] = words[-1]
+                operands.append(argument.value)
+        elif isinstance(argument, jax.Array):
+            words += [_Word.OPERAND, len(operands)]
+            operands.append(argument)
+        else:
+            words += _scalar_word(argument)
+    _register_handlers()
+    types = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
+    xla_call = jax.ffi.ffi_call(_TARGET, types, input_output_aliases=aliases)
+    values = xla_call(*operands, function=function, words=np.array(words, np.int64))
+    for output, value in zip(outputs, varying_like(values, operands), strict=True):
+        output.value = value
+
+
+def _scalar_word(value: Any) -> list[int]:
+    if value is None:
+        return [_Word.NONE, 0]
+    if isinstance(value, bool):
+        return [_Word.BOOL, value]
+    if isinstance(value, int | np.integer):
+        return [_Word.INTEGER, int(value)]
+    return [_Word.FLOAT, int(np.float64(value).view(np.int64))]
+
+
+@cache
+def _register_handlers() -> None:
+    try:
+        handler_address = native("xla_handler")
+    except AttributeError:
+        raise NotImplementedError(
+            "this attnkit was built without XLA's headers; build it again with jaxlib installed"
+        ) from None
+    for platform in ("cpu", "CUDA"):
+        handler = ctypes.CFUNCTYPE(None)(handler_address(platform == "CUDA"))
+        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform)

@@ -1,0 +1,168 @@
+// Lets XLA call the exported functions on its own buffers, stream and allocator.
+//
+// A call's `words` attribute holds a (Word, value) pair for each argument after the lender.
+#include <xla/ffi/api/ffi.h>
+
+#include <cstdint>
+#include <new>
+#include <vector>
+
+#include "binding/exports.h"
+#include "core/checks.h"
+
+namespace attnkit::binding {
+namespace {
+
+namespace ffi = xla::ffi;
+using Words = ffi::Span<const std::int64_t>;
+
+/// As in python/attnkit/_jax/native_call.py. The value of a float is its bits.
+enum class Word : std::uint8_t { kNone, kBool, kInteger, kFloat, kOperand, kResult };
+
+constexpr std::size_t kScratchAlignment = 256;
+
+DLDataType dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::DataType::PRED:
+      return {kDLBool, 8, 1};
+    case ffi::DataType::S32:
+      return {kDLInt, 32, 1};
+    case ffi::DataType::S64:
+      return {kDLInt, 64, 1};
+    case ffi::DataType::F8E4M3FN:
+      return {kDLFloat8_e4m3fn, 8, 1};
+    case ffi::DataType::BF16:
+      return {kDLBfloat, 16, 1};
+    case ffi::DataType::F16:
+      return {kDLFloat, 16, 1};
+    case ffi::DataType::F32:
+      return {kDLFloat, 32, 1};
+    case ffi::DataType::F64:
+      return {kDLFloat, 64, 1};
+    default:
+      refuse<TypeError>("array", "a dtype that attnkit takes", text("XLA's ", type));
+  }
+}
+
+DLTensor tensor_of(const ffi::AnyBuffer& buffer, DLDevice device) {
+  DLTensor tensor{};
+  tensor.data = buffer.untyped_data();
+  tensor.device = device;
+  // JAX usually has no 64-bit integers, so a seed comes as its two halves.
+  if (buffer.element_type() == ffi::DataType::U32 && buffer.element_count() == 2) {
+    tensor.dtype = dtype_of(ffi::DataType::S64);
+    return tensor;
+  }
+  tensor.dtype = dtype_of(buffer.element_type());
+  tensor.ndim = static_cast<int>(buffer.dimensions().size());
+  tensor.shape = const_cast<std::int64_t*>(buffer.dimensions().begin());
+  return tensor;
+}
+
+/// What XLA gives a handler, as the argument list of an exported function.
+class Call {
+ public:
+  Call(Words words, ffi::RemainingArgs operands, ffi::RemainingRets results, DLDevice device,
+       Context& context) {
+    tensors_.reserve(words.size() / 2);
+    add(kTVMFFIOpaquePtr).v_ptr = &context;
+    for (std::size_t at = 0; at + 1 < words.size(); at += 2) {
+      const std::int64_t value = words[at + 1];
+      switch (static_cast<Word>(words[at])) {
+        case Word::kNone:
+          add(kTVMFFINone);
+          break;
+        case Word::kBool:
+          add(kTVMFFIBool).v_int64 = value;
+          break;
+        case Word::kInteger:
+          add(kTVMFFIInt).v_int64 = value;
+          break;
+        case Word::kFloat:
+          add(kTVMFFIFloat).v_int64 = value;
+          break;
+        case Word::kOperand:
+          add(operands.get<ffi::AnyBuffer>(value).value(), device);
+          break;
+        case Word::kResult:
+          add(*results.get<ffi::AnyBuffer>(value).value(), device);
+          break;
+      }
+    }
+  }
+
+  [[nodiscard]] Arguments arguments() const { return Arguments(values_); }
+
+ private:
+  TVMFFIAny& add(int type_index) {
+    values_.emplace_back().type_index = type_index;
+    return values_.back();
+  }
+
+  void add(const ffi::AnyBuffer& buffer, DLDevice device) {
+    add(kTVMFFIDLTensorPtr).v_ptr = &tensors_.emplace_back(tensor_of(buffer, device));
+  }
+
+  std::vector<DLTensor> tensors_;
+  std::vector<TVMFFIAny> values_;
+};
+
+ffi::Error run(std::string_view function, Words words, ffi::RemainingArgs operands,
+               ffi::RemainingRets results, DLDevice device, Context context) {
+  try {
+    const Call call(words, operands, results, device, context);
+    Arguments arguments = call.arguments();
+    listed_function(function)(arguments);
+    return ffi::Error::Success();
+  } catch (const ValueError& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  } catch (const Unsupported& error) {
+    return {ffi::ErrorCode::kUnimplemented, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "attnkit ran out of scratch memory"};
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(error.what());
+  }
+}
+
+ffi::Error run_on_cpu(std::string_view function, Words words, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results) {
+  return run(function, words, operands, results, {kDLCPU, 0}, {});
+}
+
+ffi::Error run_on_gpu(std::string_view function, Words words, ffi::RemainingArgs operands,
+                      ffi::RemainingRets results, std::int32_t ordinal, void* stream,
+                      ffi::ScratchAllocator scratch) {
+  const auto allocate = [&scratch](std::size_t bytes) {
+    const std::optional<void*> memory = scratch.Allocate(bytes, kScratchAlignment);
+    if (!memory) throw std::bad_alloc();
+    return *memory;
+  };
+  return run(function, words, operands, results, {kDLCUDA, ordinal},
+             {.stream = stream, .allocate_scratch = allocate});
+}
+
+auto common_binding() {
+  return ffi::Ffi::Bind()
+      .Attr<std::string_view>("function")
+      .Attr<Words>("words")
+      .RemainingArgs()
+      .RemainingRets();
+}
+
+XLA_FFI_DEFINE_HANDLER(kCpuHandler, run_on_cpu, common_binding());
+XLA_FFI_DEFINE_HANDLER(kGpuHandler, run_on_gpu,
+                       common_binding()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Ctx<ffi::PlatformStream<void*>>()
+                           .Ctx<ffi::ScratchAllocator>());
+
+TVMFFIAny call_xla_handler(Arguments& arguments) {
+  return to_any(reinterpret_cast<std::intptr_t>(arguments.flag("gpu") ? kGpuHandler : kCpuHandler));
+}
+
+}  // namespace
+
+ATTNKIT_EXPORT(xla_handler)
+
+}  // namespace attnkit::binding

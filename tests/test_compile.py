@@ -1,0 +1,208 @@
+"""Every operation as a PyTorch operator: torch.compile, torch.export and dispatch modes."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import attnkit
+import attnkit.torch_ops
+import linear_cases
+import mla_cases
+import operation_checks
+from attnkit import masks
+from checking import Expected, check_attention, random_d_out
+from mla_cases import forced_form, in_forms  # noqa: F401
+from operation_checks import for_checks, wrap_functions
+from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, on
+
+compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # The caches do not see changes to an operator's Python code. The judges keep their graphs.
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False),
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+    ):
+        yield
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "attnkit":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
+
+
+@on(EACH_DEVICE)
+@for_checks()
+def test_one_graph_serves_every_length(target, check, monkeypatch):
+    wrap_functions(monkeypatch, functools.partial(compiled, dynamic=True))
+    check(target, 71)
+    if check is not operation_checks.dropout:  # whose reference is a second kind of call
+        torch.compiler.set_stance("fail_on_recompile")
+    try:
+        check(target, 93)
+    finally:
+        torch.compiler.set_stance("default")
+
+
+@on(EACH_DEVICE)
+@for_checks(operation_checks.causal, operation_checks.appended, operation_checks.linear_step)
+def test_inductor(target, check, monkeypatch):
+    wrap_functions(monkeypatch, functools.partial(compiled, backend="inductor"))
+    check(target, 70)
+
+
+@on(EACH_DEVICE)
+@in_forms("expanded")
+def test_inductor_gets_the_layouts_that_it_was_promised(target, form, monkeypatch):
+    wrap_functions(monkeypatch, functools.partial(compiled, backend="inductor"))
+    operation_checks.latent(target, 70)
+
+
+@on(ONE_GPU)
+@for_checks(operation_checks.causal, operation_checks.masked, operation_checks.linear)
+def test_cuda_graphs(target, check, monkeypatch):
+    def replayed(function):
+        graph = torch.compile(function, fullgraph=True, mode="reduce-overhead")
+
+        def step(*arguments, **options):
+            torch.compiler.cudagraph_mark_step_begin()
+            return graph(*arguments, **options)
+
+        return step
+
+    wrap_functions(monkeypatch, replayed)
+    for _ in range(4):
+        check(target, 70)
+
+
+def finite_leaf(trains, x):
+    """opcheck takes a NaN for a difference."""
+    if not x.is_floating_point():
+        return x
+    return x.detach().nan_to_num(0, neginf=-9).requires_grad_(trains and x.requires_grad)
+
+
+@on(EACH_DEVICE)
+@for_checks()
+def test_opcheck(target, check):
+    with Recorder() as recorder:
+        check(target, 23)
+    assert recorder.calls
+    for operator, arguments in dict(recorder.calls).items():
+        trains = check in operation_checks.TRAINING and "backward" not in str(operator)
+        leaves = tree_map_only(torch.Tensor, functools.partial(finite_leaf, trains), arguments)
+        torch.library.opcheck(operator, leaves)
+
+
+@on(EACH_DEVICE)
+def test_masks_made_inside_the_graph_and_outside(target):
+    first_keys = masks.row_ends([2] * 40)
+
+    @compiled
+    def attend(q, k, v, ids):
+        local = masks.window(q.shape[1] // 8) | first_keys | masks.prefix_lm([3, 5])
+        mask = masks.documents(ids) & local & masks.dense(ids >= 0)
+        return attnkit.attention(q, k, v, mask=mask)
+
+    def sees(at):
+        local = ((at.j <= at.i) & (at.i - at.j <= 5)) | (at.j < 3 + 2 * at.b) | (at.j <= at.i)
+        return (at.i // 16 == at.j // 16) & local
+
+    q, k, v = target.qkv(40)
+    out = attend(q, k, v, torch.arange(40, device=q.device) // 16)
+    Expected(q, k, v, torch.ones_like(q), sees=sees).check({"out": out})
+
+
+@on(EACH_DEVICE)
+def test_dropout_draws_afresh_and_checkpointing_repeats_it(target):
+    @compiled
+    def attend(q, k, v):
+        block = functools.partial(attnkit.attention, dropout_p=0.5)
+        return checkpoint.checkpoint(block, q, k, v, use_reentrant=False)
+
+    q, k, _ = target.qkv(target.dim, batch=1, heads=1)
+    identity = torch.eye(target.dim).to(q)[None, :, None].requires_grad_()
+    weights, d_out = attend(q, k, identity), random_d_out(q, q)
+    weights.backward(d_out)
+    kept = weights.detach().transpose(1, 2) != 0
+    expected = Expected(q, k, identity, d_out, dropout_p=0.5, kept=kept)
+    expected.check({"out": weights.detach(), "d_v": identity.grad})
+    assert not torch.equal(attend(q, k, identity), weights)
+
+
+@on(ONE_CPU)
+def test_the_explicit_backward_passes(target):
+    def gradients(q, k, v, d_out, latent):
+        out, lse = attnkit.attention(q, k, v, return_lse=True)
+        mla_out, mla_lse = attnkit.mla_attention(**latent, return_lse=True)
+        return (
+            *attnkit.attention_backward(d_out, q, k, v, out, lse),
+            *attnkit.linear_attention_backward(d_out, q, k, v)[:3],
+            *attnkit.mla_attention_backward(d_out, **latent, out=mla_out, lse=mla_lse),
+        )
+
+    q, k, v = target.qkv(30)
+    d_out, latent = random_d_out(q, v), mla_cases.draw(target, 30, heads=2)
+    found = iter(compiled(gradients)(q.requires_grad_(), k, v, d_out, latent))
+    linear = linear_cases.Expected({"q": q, "k": k, "v": v}, (d_out, None))
+    mla = mla_cases.ExpectedMla(latent, d_out)
+    for expected, names in ((Expected(q, k, v, d_out), "qkv"), (linear, "qkv"), (mla, latent)):
+        expected.check({f"d_{name}": next(found) for name in names})
+
+
+@on(ONE_CPU)
+def test_bad_arguments_raise_as_in_eager_mode(target, monkeypatch):
+    wrap_functions(monkeypatch, compiled)
+    q, k, v = target.qkv(5)
+    with pytest.raises(ValueError, match=r"v: .*5.*6"):
+        attnkit.attention(q, k, target.qkv(6)[2])
+    check_attention(q, k, v)
+
+
+@on(ONE_CPU)
+def test_an_operators_double_backward_raises(target):
+    q, k, v = (x.requires_grad_() for x in target.qkv(9))
+    with Recorder():
+        (d_q,) = torch.autograd.grad(attnkit.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no double backward"):
+        (d_q.square().sum() + q.sum()).backward()
+
+
+@on(ONE_CPU)
+def test_selective_checkpointing_can_keep_the_results(target):
+    q, k, v = (x.requires_grad_() for x in target.qkv(30))
+    d_out, kept = random_d_out(q, v), [torch.ops.attnkit.attention.default]
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, kept)
+    with Recorder() as recorder:
+        out = checkpoint.checkpoint(
+            attnkit.attention, q, k, v, use_reentrant=False, context_fn=contexts
+        )
+        out.backward(d_out)
+    assert [call[0] for call in recorder.calls].count(*kept) == 1
+    Expected(q, k, v, d_out).check({"d_q": q.grad, "d_k": k.grad, "d_v": v.grad})
+
+
+@on(ONE_CPU)
+def test_export_with_a_dynamic_length(target):
+    class Local(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attnkit.attention(q, k, v, mask=masks.window(4))
+
+    length = {1: torch.export.Dim("length")}
+    program = torch.export.export(Local(), target.qkv(20), dynamic_shapes=[length] * 3)
+    q, k, v = target.qkv(33)
+    expected = Expected(q, k, v, q, sees=lambda at: (at.j <= at.i) & (at.i - at.j <= 4))
+    expected.check({"out": program.module()(q, k, v)})
