@@ -1,4 +1,4 @@
-"""Exact attention with any mask, for PyTorch tensors and NumPy arrays, on GPUs and CPUs."""
+"""Exact attention with any mask, for PyTorch, JAX and NumPy, on GPUs and CPUs."""
 
 import importlib
 from types import ModuleType
@@ -21,6 +21,7 @@ from attnkit._mla import (
     mla_decode,
 )
 from attnkit._threads import get_num_threads, set_num_threads
+from attnkit.compat._sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "mla_attention",
     "mla_attention_backward",
     "mla_decode",
+    "scaled_dot_product_attention",
     "set_num_threads",
 ]
 

@@ -1,5 +1,15 @@
 """Drop-in replacements for other libraries' attention functions."""
 
+import importlib
+from types import ModuleType
+
 from attnkit.compat import fastdeploy, tiled, vllm
 
 __all__ = ["fastdeploy", "tiled", "vllm"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`flash_attn` imports PyTorch, so it loads on first use."""
+    if name == "flash_attn":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

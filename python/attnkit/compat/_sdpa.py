@@ -1,0 +1,102 @@
+"""PyTorch's `scaled_dot_product_attention`. It uses only the arrays' own methods, not PyTorch."""
+
+from typing import Any
+
+from attnkit import masks
+from attnkit._attention import attention
+from attnkit._frameworks import Array
+from attnkit.compat._sdpa_layout import Layout, Shape, check_mask_shape, shape_of
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """Stands in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    The axes before the last two broadcast. A row that sees no key gives 0.
+
+    Args:
+        query: `[..., heads, Sq, dim]`.
+        key: `[..., kv_heads, Sk, dim]`.
+        value: `[..., kv_heads, Sk, v_dim]`.
+        attn_mask: Broadcasts to `[..., heads, Sq, Sk]`. Booleans are true where a key is seen;
+            floats are added to the scores and get a gradient. It may also be the result of
+            PyTorch's `causal_lower_right` or `causal_upper_left`.
+        dropout_p: The chance, in [0, 1], that a probability is dropped.
+        is_causal: Hides keys `j > i`, aligned top-left. It excludes `attn_mask`.
+        scale: Any finite number; `dim ** -0.5` by default.
+        enable_gqa: Lets `kv_heads` be any divisor of `heads`.
+
+    Returns:
+        `[..., heads, Sq, v_dim]`, with the heads of one query next to each other in memory.
+    """
+    q, k, v = shape_of("query", query), shape_of("key", key), shape_of("value", value)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p: expected a probability in [0, 1], got {dropout_p}")
+    is_usual = (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1] > 0
+        and (q[1] == k[1] or (enable_gqa and q[1] > k[1] and q[1] % k[1] == 0))
+        and k[2] == v[2]
+        and q[3] == k[3] > 0
+        and v[3] > 0
+    )
+    layout = None if is_usual else Layout(q, k, v, enable_gqa)
+    if layout is not None:
+        query, key, value = layout.fold_inputs(query, key, value)
+
+    if attn_mask is None:
+        options = _top_left(q, k) if is_causal else {}
+    elif is_causal:
+        raise ValueError("attn_mask: expected None with is_causal=True, got a mask")
+    elif hasattr(attn_mask, "variant"):
+        options = _causal_bias(attn_mask, q, k)
+    else:
+        leading = (q[0], q[1]) if layout is None else layout.leading
+        check_mask_shape(shape_of("attn_mask", attn_mask), (*leading, q[-2], k[-2]))
+        options = _mask_or_bias(attn_mask if layout is None else layout.fold_mask(attn_mask))
+
+    out = attention(
+        query.swapaxes(1, 2),
+        key.swapaxes(1, 2),
+        value.swapaxes(1, 2),
+        scale=scale,
+        dropout_p=0.0 if dropout_p == 1 else dropout_p,
+        **options,
+    ).swapaxes(1, 2)
+    if dropout_p == 1:
+        # A product, so that every input still gets its gradient of zero.
+        out = out * 0
+    return out if layout is None else layout.unfold(out)
+
+
+def _top_left(q: Shape, k: Shape) -> dict[str, Any]:
+    # The alignments agree on a square, which saves making a mask.
+    return {"causal": True} if q[-2] == k[-2] else {"mask": masks.causal("top_left")}
+
+
+def _causal_bias(bias: Any, q: Shape, k: Shape) -> dict[str, Any]:
+    """PyTorch's `CausalBias` is a tensor whose shape and values mean nothing."""
+    if bias.seq_len_q != q[-2] or bias.seq_len_kv != k[-2]:
+        raise ValueError(
+            f"attn_mask: expected a causal bias for {q[-2]} queries and {k[-2]} keys, "
+            f"got one for {bias.seq_len_q} and {bias.seq_len_kv}"
+        )
+    return {"causal": True} if bias.variant.name == "LOWER_RIGHT" else _top_left(q, k)
+
+
+def _mask_or_bias(attn_mask: Array) -> dict[str, Any]:
+    dtype = str(attn_mask.dtype)
+    if "bool" in dtype:
+        return {"mask": attn_mask}
+    if "float" in dtype:
+        return {"bias": attn_mask}
+    raise TypeError(f"attn_mask: expected a boolean or float dtype, got {dtype}")
