@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers_adapter
 from attention_timing import record_layers, time_attention
 from pretrained import TEXT, load_chosen, model_parser, use_attention
 from torch import Tensor
+
+import attnkit.transformers
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ def continue_text(model: Any, implementation: str, tokens: Tensor, new_tokens: i
 
 
 def run(model: Any, tokenizer: Any, prompt_tokens: int, new_tokens: int) -> Outcome:
-    transformers_adapter.register()
-    ours = transformers_adapter.NAME
+    attnkit.transformers.register()
+    ours = attnkit.transformers.NAME
     encoded = tokenizer(TEXT.read_text(), truncation=True, max_length=prompt_tokens)
     tokens = torch.tensor([encoded.input_ids], device=model.device)
 

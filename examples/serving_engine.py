@@ -11,9 +11,9 @@ import torch
 from pretrained import use_attention
 from torch import Tensor
 from transformers import AttentionInterface
-from transformers_adapter import refuse_unhandled
 
 import attnkit
+from attnkit.transformers import refuse_extras
 
 NAME = "attnkit_serving"
 
@@ -198,6 +198,6 @@ def _layer_attention(
     **extras: object,
 ) -> tuple[Tensor, None]:
     """What each layer calls. transformers hands `attend` down from the call of the model."""
-    refuse_unhandled(attention_mask, dropout, extras)
+    refuse_extras({"attention_mask": attention_mask, "dropout": dropout or None, **extras})
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     return attend(module.layer_idx, q, k, v, scaling)[None], None

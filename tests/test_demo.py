@@ -35,7 +35,7 @@ def small_llama(demo):
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2}
     config = LlamaConfig(**sizes, num_attention_heads=6, num_key_value_heads=2)
-    demo.transformers_adapter.register()
+    attnkit.transformers.register()
     return LlamaForCausalLM(config).eval()
 
 
@@ -67,20 +67,7 @@ def test_gpt2_with_attnkit_matches_the_stock_model(demo, gpt2, monkeypatch, caps
 def test_grouped_query_model_matches_the_stock_model(demo, small_llama):
     tokens = torch.randint(50, (1, 37))
     stock = demo.training_step(small_llama, "eager", tokens)
-    ours = demo.training_step(small_llama, demo.transformers_adapter.NAME, tokens)
+    ours = demo.training_step(small_llama, attnkit.transformers.NAME, tokens)
     difference = demo.difference(ours, stock)
     assert difference.logits < 1e-5
     assert difference.gradients < 1e-4
-
-
-def test_padding_is_refused_rather_than_ignored(demo, small_llama):
-    demo.use_attention(small_llama, demo.transformers_adapter.NAME)
-    with pytest.raises(NotImplementedError, match="padding"):
-        small_llama(torch.tensor([[1, 2, 3]]), attention_mask=torch.tensor([[0, 1, 1]]))
-
-
-@pytest.mark.parametrize("extra", [{"softcap": 30.0}, {"sliding_window": 2}, {"dropout": 0.1}])
-def test_unhandled_options_are_refused(demo, extra):
-    x = torch.ones(1, 2, 4, 8)
-    with pytest.raises(NotImplementedError, match=next(iter(extra))):
-        demo.transformers_adapter.attention(torch.nn.Identity(), x, x, x, None, **extra)

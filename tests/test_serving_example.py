@@ -27,7 +27,7 @@ def serve():
 def random_model(family, device="cpu", dtype=torch.float32):
     """Fixed weights: with fresh ones, two logits would now and then tie even in fp32."""
     torch.manual_seed(0)
-    extras = {"gpt2": {}, "llama": {"num_key_value_heads": 1, "intermediate_size": 64}}
+    extras = {} if family == "gpt2" else {"num_key_value_heads": 1, "intermediate_size": 64}
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=VOCABULARY,
@@ -37,7 +37,7 @@ def random_model(family, device="cpu", dtype=torch.float32):
         initializer_range=WEIGHT_SPREAD,
         bos_token_id=None,
         eos_token_id=None,
-        **extras[family],
+        **extras,
     )
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
 
@@ -111,6 +111,12 @@ def test_a_mixed_step_makes_one_call_of_each_kind_in_each_layer(serve, monkeypat
         watch(name)
     assert [len(chunk) for chunk in engine.step().values()] == [1, 8]
     assert calls == {(name, 1 + 8): len(engine.layers) for name in names}
+
+
+def test_attention_that_the_engine_lacks_is_refused(serve):
+    model = random_model("gemma2")
+    with pytest.raises(NotImplementedError, match=r"softcap|sliding_window"):
+        serve.Engine(model, random_tokens(5), pages=4, page_size=4, chunk=8)
 
 
 def test_a_request_ends_at_the_stop_token(serve):

@@ -1,0 +1,28 @@
+"""attnkit as the attention of Hugging Face transformers' models."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnkit.transformers._extras import refuse_extras
+from attnkit.transformers._layer import layer_attention
+from attnkit.transformers._model_mask import model_mask
+
+__all__ = ["NAME", "refuse_extras", "register"]
+
+NAME = "attnkit"
+
+
+def register(*, ignore: Iterable[str] = ()) -> None:
+    """Makes `attn_implementation="attnkit"` available. A later call replaces an earlier one.
+
+    Args:
+        ignore: Names of more keyword arguments that reach the attention function but have no
+            bearing on it. One that attnkit does not know raises `NotImplementedError` otherwise.
+    """
+    if isinstance(ignore, str):
+        raise TypeError(f"ignore: expected a collection of names, got the string {ignore!r}")
+    AttentionInterface.register(NAME, partial(layer_attention, ignore=tuple(ignore)))
+    # Without a mask function, transformers would drop padding silently.
+    AttentionMaskInterface.register(NAME, model_mask)
