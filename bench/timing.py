@@ -43,9 +43,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def interleaved_rounds(calls: Mapping[str, Call], settings: Settings) -> dict[str, list[float]]:
+def interleaved_rounds(
+    calls: Mapping[str, Call], settings: Settings, by_wall_clock: bool = False
+) -> dict[str, list[float]]:
     """Milliseconds for each call in each round. Taking turns spreads any drift over all of them."""
-    time_once = _gpu_ms if settings.on_gpu else _cpu_ms
+    time_once = _gpu_ms if settings.on_gpu and not by_wall_clock else _cpu_ms
     rounds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(settings.rounds):
         for name, call in calls.items():

@@ -5,6 +5,8 @@ from bench.suites import (
     decode,
     dense,
     deterministic,
+    host,
+    jax,
     linear,
     masks,
     mla,
@@ -12,5 +14,5 @@ from bench.suites import (
     planning,
 )
 
-_MODULES = (dense, masks, deterministic, planning, modifiers, decode, cache, mla, linear)
+_MODULES = (dense, masks, deterministic, planning, modifiers, decode, cache, mla, linear, host, jax)
 SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}
