@@ -12,13 +12,13 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
 	-DATTNKIT_CUDA=$(CUDA) -DPython_EXECUTABLE=$(PYTHON)
-NATIVE_SOURCES = $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' \
-	-o -name '*.cuh')
+NATIVE_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' \
+	-o -name '*.cu' -o -name '*.cuh')
 # The C++ files of this configuration, which leaves out src/cuda where there is no nvcc.
 HOST_SOURCES = grep -oP '"file": "$(CURDIR)/\K(src|tests)/.*\.cpp' \
 	$(BUILD)/compile_commands.json | sort -u
 
-.PHONY: setup build demo bench test lint format clean
+.PHONY: setup build demo bench wheel cpp-example test sanitize lint format clean
 
 $(PYTHON):
 	@echo "There is no $(PYTHON): run 'make setup' first." >&2; exit 1
@@ -40,16 +40,41 @@ demo: build
 bench: build
 	$(PYTHON) -m bench $(ARGS)
 
-test: build
+# This takes the compiled kernels from $(BUILD).
+wheel: build
+	rm -rf dist
+	$(PYTHON) -m pip wheel . --quiet --no-deps --no-build-isolation --wheel-dir dist \
+		--config-settings=build-dir=$(BUILD)
+
+# Builds and runs examples/cpp against the installed package alone.
+cpp-example: build
+	rm -rf $(BUILD)/installed $(BUILD)/example
+	cmake --install $(BUILD) --prefix $(BUILD)/installed --component cpp
+	cmake -S examples/cpp -B $(BUILD)/example -G Ninja \
+		-DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
+	cmake --build $(BUILD)/example
+	$(BUILD)/example/decode
+
+test: wheel cpp-example
 	$(CONFIGURE) -DATTNKIT_TESTS=ON
 	cmake --build $(BUILD) --parallel $(JOBS)
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=6 $(ARGS)
+	ATTNKIT_TEST_WHEEL=$$(echo dist/*.whl) \
+		$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=6 $(ARGS)
+
+# The C++ tests under ASan with UBSan, then under TSan.
+sanitize: sanitize-address,undefined sanitize-thread
+sanitize-%: | $(PYTHON)
+	cmake -S . -B $(BUILD)/$@ -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_PYTHON=OFF -DATTNKIT_TESTS=ON \
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$* -fno-sanitize-recover=all'
+	cmake --build $(BUILD)/$@ --parallel $(JOBS) --target attnkit_tests
+	$(BUILD)/$@/tests/cpp/attnkit_tests --gtest_brief=1
 
 lint: | $(PYTHON)
 	$(CONFIGURE) -DATTNKIT_TESTS=ON
 	@clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(HOST_SOURCES) | xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet
+	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy python bench examples
@@ -60,4 +85,4 @@ format: | $(PYTHON)
 	$(PYTHON) -m ruff format .
 
 clean:
-	rm -rf $(BUILD) python/attnkit/_native.so
+	rm -rf $(BUILD) dist python/attnkit/_native.so

@@ -52,7 +52,11 @@ def test_wrong_shapes(target, shapes, message):
         ),
         ("q", torch.Tensor.char, "q: expected dtype .* got int8"),
         ("v", torch.Tensor.cfloat, "v: expected dtype .* got complex64"),
-        ("q", torch.Tensor.tolist, "q: expected a PyTorch tensor or a NumPy array, got list"),
+        (
+            "q",
+            torch.Tensor.tolist,
+            "q: expected a PyTorch tensor, a NumPy array or a JAX array, got list",
+        ),
         ("k", torch.Tensor.numpy, "k: expected a PyTorch tensor .* got ndarray"),
         ("q", torch.Tensor.numpy, "k: expected a NumPy array .* got Tensor"),
         ("v", lambda _: None, "v: expected a PyTorch tensor .* got NoneType"),

@@ -1,8 +1,9 @@
-// Streams and threads, for Python.
+// Streams, threads and the build, for Python.
 #include <limits>
 
 #include "binding/exports.h"
 #include "binding/host.h"
+#include "core/backend.h"
 #include "core/checks.h"
 
 namespace attnkit::binding {
@@ -23,8 +24,17 @@ TVMFFIAny call_set_num_threads(Arguments& arguments) {
 
 TVMFFIAny call_num_threads(Arguments& /*arguments*/) { return to_any(num_threads()); }
 
+TVMFFIAny call_inventory(Arguments& /*arguments*/) {
+#ifdef ATTNKIT_WITH_CUDA
+  return to_any(cpu_backend().inventory() + cuda_backend().inventory());
+#else
+  return to_any(cpu_backend().inventory() + "CUDA\tnot in this build\n");
+#endif
+}
+
 }  // namespace
 
+ATTNKIT_EXPORT(inventory)
 ATTNKIT_EXPORT(current_stream)
 ATTNKIT_EXPORT(set_num_threads)
 ATTNKIT_EXPORT(num_threads)

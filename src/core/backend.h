@@ -17,6 +17,9 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
+  /// Lines of a label, a tab and a value, on the kernels that were built and the devices in reach.
+  [[nodiscard]] virtual std::string inventory() const = 0;
+
   virtual void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                          const Context& context) const = 0;
   virtual void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,

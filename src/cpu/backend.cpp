@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "core/checks.h"
 #include "core/mask_lowering.h"
 #include "cpu/instruction_set.h"
 #include "cpu/key_source.h"
@@ -61,6 +62,11 @@ bool needs_fp64(const MergeProblem& problem) {
 
 class CpuBackend final : public Backend {
  public:
+  [[nodiscard]] std::string inventory() const override {
+    return text("compiler\t", __VERSION__, "\ninstruction set\t", chosen_instruction_set().name,
+                "\nthreads\t", num_threads(), "\n");
+  }
+
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
     (problem.fp64_arithmetic ? forward<double> : forward<float>)(problem, arrays, context);

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "attnkit/error.h"
+#include "core/checks.h"
 #include "cuda/common/arrays.h"
 #include "cuda/common/mask_plan.h"
 #include "cuda/common/merge.h"
@@ -77,8 +78,30 @@ void require_kernel(const MergeProblem& problem) {
   }
 }
 
+std::string list_devices() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return text("GPUs\tnone: ", cudaGetErrorString(status), "\n");
+  }
+  std::string lines;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp device{};
+    check(cudaGetDeviceProperties(&device, index), "querying a GPU");
+    lines += text("cuda:", index, "\t", device.name, ", compute capability ", device.major, ".",
+                  device.minor, "\n");
+  }
+  return lines;
+}
+
 class CudaBackend final : public Backend {
  public:
+  [[nodiscard]] std::string inventory() const override {
+    return text("CUDA\t", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
+                ", tuned kernels for sm_90a, general ones for compute capability 8.0 and later\n",
+                list_devices());
+  }
+
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
     const auto run = why_general(problem, Direction::kForward) ? general::forward : sm90::forward;

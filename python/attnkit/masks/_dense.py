@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnkit._frameworks import NUMPY
-from attnkit._library import native
 from attnkit.masks._nodes import Kind, Node
 
 Booleans = NDArray[np.bool_]
@@ -27,7 +26,7 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
     batch = max((extent[0] for extent in extents), default=1)
     heads = max((extent[1] for extent in extents), default=1)
     q, k = (np.broadcast_to(0.0, (batch, length, heads, 1)) for length in (q_len, k_len))
-    NUMPY.call(native("check_mask_fits"), q, k, k, *(word for node in nodes for word in node))
+    NUMPY.call("check_mask_fits", q, k, k, *(word for node in nodes for word in node))
 
     stack: list[Booleans] = []
     for kind, *arguments in nodes:
