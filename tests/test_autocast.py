@@ -25,7 +25,7 @@ def widening(function):
 
     @functools.wraps(function)
     def call(q, *arrays, **options):
-        with torch.autocast(q.device.type, q.dtype):
+        with torch.autocast(q.device.type, torch.bfloat16, enabled=q.dtype == torch.bfloat16):
             return function(q.float(), *arrays, **options)
 
     return call

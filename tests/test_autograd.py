@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import attnkit
-from checking import Expected, random_d_out
+from checking import Expected, check_attention, random_d_out
 from targets import EACH_DEVICE, ONE_CPU, Target, on
 
 
@@ -76,3 +77,32 @@ def test_a_lazily_negated_view_is_read_as_negated(target):
     negated = torch.complex(v, v).conj().imag
     assert negated.is_neg()
     assert torch.equal(attnkit.attention(q, k, negated), attnkit.attention(q, k, -v))
+
+
+def tangent_of(function, x):
+    with forward_ad.dual_level():
+        return function(forward_ad.make_dual(x, x))
+
+
+OTHER_TRANSFORMS = {
+    "dual": tangent_of,
+    "grad": lambda function, x: torch.func.grad(function)(x),
+    "vmap": lambda function, x: torch.func.vmap(function)(x[None]),
+}
+
+
+@on(ONE_CPU)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("transform", OTHER_TRANSFORMS)
+@pytest.mark.parametrize("name", ["attention", "linear_attention"])
+def test_other_transforms_are_refused_rather_than_dropped(target, name, transform):
+    q, k, v = target.qkv(5)
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
+        OTHER_TRANSFORMS[transform](lambda x: getattr(attnkit, name)(q, x, v)[0].sum(), k)
+
+
+@on(ONE_CPU)
+def test_a_call_on_constants_may_stand_inside_a_transform(target):
+    q, k, v = target.qkv(5)
+    with forward_ad.dual_level():
+        check_attention(q, k, v)

@@ -15,7 +15,7 @@ from torch import Tensor
 from attnkit._attention_call import AttentionCall
 from attnkit._cache import AppendingCall, CacheCall
 from attnkit._frameworks import Array, torch_is_compiling
-from attnkit._frameworks.torch_autograd import refuse_double_backward
+from attnkit._frameworks.torch_autograd import refuse_double_backward, refuse_other_transforms
 from attnkit._frameworks.torch_tensors import TORCH, TorchFramework
 from attnkit._linear_call import LinearCall, LinearStep
 from attnkit._merge import MergeCall
@@ -169,6 +169,8 @@ class TorchOpsFramework(TorchFramework):
     def run(
         self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
     ) -> tuple[Array, ...]:
+        if not torch_is_compiling():
+            refuse_other_transforms(inputs)
         if torch.is_grad_enabled():
             operation.refuse_gradients([x is not None and x.requires_grad for x in inputs])
         read, given = _gathered(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array
 from attnkit._operation import Operation
@@ -43,6 +44,21 @@ class _NoSecondDerivative(torch.autograd.Function):
         return gradients
 
     backward = staticmethod(refuse_double_backward)
+
+
+def refuse_other_transforms(inputs: Sequence[Array]) -> None:
+    """A native call would drop a tangent silently, and cannot read the wrappers of torch.func."""
+    if forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
+        return
+    for x in inputs:
+        if x is not None and (
+            torch._C._functorch.is_functorch_wrapped_tensor(x)
+            or forward_ad.unpack_dual(x).tangent is not None
+        ):
+            raise NotImplementedError(
+                "attnkit has no forward-mode derivatives and takes no torch.func transform; "
+                "use backward or torch.autograd.grad"
+            )
 
 
 def differentiate(operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:

@@ -13,7 +13,7 @@ from attnkit import _threads
 from attnkit._frameworks import torch_products
 from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
-from attnkit._frameworks.torch_autograd import differentiate
+from attnkit._frameworks.torch_autograd import differentiate, refuse_other_transforms
 from attnkit._library import native
 from attnkit._operation import Operation
 
@@ -162,6 +162,7 @@ class TorchFramework(MutableFramework):
     def run(
         self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
     ) -> tuple[Array, ...]:
+        refuse_other_transforms(inputs)
         if torch.is_grad_enabled():
             for array in inputs:
                 if array is not None and array.requires_grad:
