@@ -23,6 +23,12 @@ settings.register_profile(
 settings.load_profile("attnkit")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--random-calls", type=int, default=200, help="how many calls test_random_calls.py draws"
+    )
+
+
 def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(2)
