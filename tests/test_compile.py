@@ -14,6 +14,7 @@ import linear_cases
 import mla_cases
 import operation_checks
 from attnkit import masks
+from cache_cases import CacheCase
 from checking import Expected, check_attention, random_d_out
 from mla_cases import forced_form, in_forms  # noqa: F401
 from operation_checks import for_checks, wrap_functions
@@ -44,10 +45,30 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
+def splitting_inside(compile_function):
+    """The judges' caches are views of one tensor, which the compiled function should get whole."""
+
+    def wrap(function):
+        if function is not attnkit.attention_with_cache:
+            return compile_function(function)
+        step = compile_function(lambda q, kv, **rest: function(q, kv[0], kv[1], **rest))
+
+        def call(q, k_cache, v_cache, **rest):
+            both = torch.stack([k_cache, v_cache])
+            results = step(q, both, **rest)
+            k_cache.copy_(both[0])
+            v_cache.copy_(both[1])
+            return results
+
+        return call
+
+    return wrap
+
+
 @on(EACH_DEVICE)
 @for_checks()
 def test_one_graph_serves_every_length(target, check, monkeypatch):
-    wrap_functions(monkeypatch, functools.partial(compiled, dynamic=True))
+    wrap_functions(monkeypatch, splitting_inside(functools.partial(compiled, dynamic=True)))
     check(target, 71)
     if check is not operation_checks.dropout:  # whose reference is a second kind of call
         torch.compiler.set_stance("fail_on_recompile")
@@ -60,8 +81,22 @@ def test_one_graph_serves_every_length(target, check, monkeypatch):
 @on(EACH_DEVICE)
 @for_checks(operation_checks.causal, operation_checks.appended, operation_checks.linear_step)
 def test_inductor(target, check, monkeypatch):
-    wrap_functions(monkeypatch, functools.partial(compiled, backend="inductor"))
+    wrap_functions(monkeypatch, splitting_inside(functools.partial(compiled, backend="inductor")))
     check(target, 70)
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("is_old", sorted({torch.__version__ < "2.16", True}))
+def test_caches_that_enter_as_views_of_one_tensor_are_right_or_refused(target, is_old, monkeypatch):
+    monkeypatch.setattr(attnkit.torch_ops, "_MISPLACES_COPIES_OF_VIEWS", is_old)
+    wrap_functions(monkeypatch, functools.partial(compiled, backend="inductor"))
+    case = CacheCase(target, [70, 3], append=True)
+    if not is_old:
+        case.check()
+        return
+    with pytest.raises(RuntimeError, match="split it inside the compiled function"):
+        case.run()
+    case.assert_appended([])
 
 
 @on(EACH_DEVICE)

@@ -33,6 +33,8 @@ _SCHEMA_TYPES: dict[object, str] = {
     float | None: "float?",
     str: "str",
 }
+# Inductor copies the second of two written inputs that share memory, and ignored its offset there.
+_MISPLACES_COPIES_OF_VIEWS = torch.__version__ < "2.16"
 _Tensors = Sequence[Tensor]
 _Flags = Sequence[bool]
 
@@ -145,6 +147,21 @@ def _spread(present: Sequence[Any], given: _Flags) -> list[Any]:
     return [next(remaining) if is_given else None for is_given in given]
 
 
+def _refuse_inputs_that_share_memory(k_cache: Tensor, v_cache: Tensor) -> None:
+    from torch._dynamo.comptime import comptime
+
+    def while_tracing(context: Any) -> None:
+        caches = [context.get_local(name) for name in ("k_cache", "v_cache")]
+        first, second = (cache.as_fake().untyped_storage() for cache in caches)
+        if first is second and all(x.as_proxy().node.op == "placeholder" for x in caches):
+            raise NotImplementedError(
+                "v_cache: shares a tensor with k_cache, which torch.compile would corrupt before "
+                "PyTorch 2.16; pass that whole tensor and split it inside the compiled function"
+            )
+
+    comptime(while_tracing)
+
+
 _OPERATORS: dict[type[Operation], _Operators] = {
     kind: _Operators(kind, kind.name)
     for kind in (AttentionCall, CacheCall, LinearCall, LinearStep, MergeCall, MlaCall, MlaStep)
@@ -177,6 +194,8 @@ class TorchOpsFramework(TorchFramework):
             [None if at in operation.written else x for at, x in enumerate(inputs)]
         )
         written = [inputs[at] for at in operation.written]
+        if len(written) == 2 and torch_is_compiling() and _MISPLACES_COPIES_OF_VIEWS:
+            _refuse_inputs_that_share_memory(*written)
         options = self._options(operation, inputs[0])
         results = _OPERATORS[type(operation)].forward(read, written, given, *options)
         return tuple(results) if operation.result_count > 1 else (results,)
