@@ -68,7 +68,7 @@ sanitize-%: | $(PYTHON)
 	cmake -S . -B $(BUILD)/$@ -G Ninja -DATTNKIT_CUDA=OFF -DATTNKIT_PYTHON=OFF -DATTNKIT_TESTS=ON \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$* -fno-sanitize-recover=all'
 	cmake --build $(BUILD)/$@ --parallel $(JOBS) --target attnkit_tests
-	$(BUILD)/$@/tests/cpp/attnkit_tests --gtest_brief=1
+	TSAN_OPTIONS=die_after_fork=0 $(BUILD)/$@/tests/cpp/attnkit_tests --gtest_brief=1
 
 lint: | $(PYTHON)
 	$(CONFIGURE) -DATTNKIT_TESTS=ON

@@ -1,5 +1,7 @@
 """Dense and causal attention against the reference, over shapes."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -44,6 +46,11 @@ def test_unequal_lengths(target, causal, q_len, k_len):
 @pytest.mark.parametrize(("q_len", "causal"), [(3, False), (140, True)])
 def test_grouped_queries(target, heads, kv_heads, q_len, causal):
     check_attention(*target.qkv(q_len, 150, batch=1, heads=heads, kv_heads=kv_heads), causal=causal)
+
+
+@on([dataclasses.replace(target, dim=120) for target in EACH_DEVICE])
+def test_21_heads_on_7_at_an_odd_dimension(target):
+    check_attention(*target.qkv(70, 150, batch=1, heads=21, kv_heads=7), causal=True)
 
 
 @on(EVERY_GPU)

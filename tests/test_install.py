@@ -70,10 +70,3 @@ def test_the_installed_wheel_passes_its_self_check_with_numpy_alone(wheel, tmp_p
     assert {"torch not installed", "jax not installed"} <= set(report)
     assert report[-2].startswith("numpy cpu float32 ok")
     assert report[-1] == "OK"
-
-
-def test_importing_attnkit_imports_no_framework():
-    script = "import sys, attnkit; print(*sys.modules)"
-    imported = set(run(sys.executable, "-c", script, folder=SOURCES).split())
-    assert "attnkit" in imported
-    assert not imported & {"torch", "jax", "transformers", "tvm_ffi", "matplotlib"}

@@ -1,10 +1,6 @@
 """Thread counts, concurrent callers, forks and imports."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +9,7 @@ import torch
 import attnkit
 from checking import Expected, check_attention, random_d_out
 from graphs import differentiated
+from processes import run_python
 from targets import ONE_CPU, on
 
 
@@ -20,15 +17,6 @@ from targets import ONE_CPU, on
 def _default_threads():
     yield
     attnkit.set_num_threads(0)
-
-
-def run_python(script):
-    package_root = str(Path(attnkit.__file__).parents[1])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([package_root, *sys.path])}
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 @on(ONE_CPU)
@@ -102,8 +90,8 @@ def test_a_forked_child_does_not_hang():
 
 
 def test_importing_attnkit_imports_no_framework():
-    script = "import sys, attnkit; print(*{'torch', 'jax', 'matplotlib'} & set(sys.modules))"
-    assert run_python(script) == []
+    imported = set(run_python("import sys, attnkit; print(*sys.modules)"))
+    assert imported & {"attnkit", "torch", "jax", "tvm_ffi", "matplotlib"} == {"attnkit"}
 
 
 def test_numpy_calls_work_where_pytorch_is_not_installed():
