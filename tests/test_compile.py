@@ -16,22 +16,10 @@ import operation_checks
 from attnkit import masks
 from cache_cases import CacheCase
 from checking import Expected, check_attention, random_d_out
+from compiling import compiled, fresh_compiler  # noqa: F401
 from mla_cases import forced_form, in_forms  # noqa: F401
 from operation_checks import for_checks, wrap_functions
 from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, on
-
-compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # The caches do not see changes to an operator's Python code. The judges keep their graphs.
-    with (
-        torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False),
-        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
-    ):
-        yield
 
 
 class Recorder(TorchDispatchMode):

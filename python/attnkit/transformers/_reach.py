@@ -15,6 +15,7 @@ MaskFunction = Callable[..., Any]
 # A number of keys: the same for all queries, one for each as [batch, queries], or no limit.
 Limit = int | Tensor | None
 
+_COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 _CLOSURES = {
     "and_masks": ("mask_functions",),
     "chunked_overlay": ("chunk_size", "left_padding"),
@@ -69,6 +70,8 @@ def _read(function: MaskFunction, positions: Callable[[], Tensor]) -> Reach | No
 
 def _opened(function: Any) -> tuple[str | None, list[Any]]:
     """The known factory that made a function, and the values it holds."""
+    if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
+        return None, []
     code = getattr(function, "__code__", None)
     if code is None or code.co_filename != masking_utils.__file__:
         return None, []
