@@ -197,3 +197,13 @@ def test_bad_index_values_raise_when_the_call_runs(target):
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="cu_seqlens_q: "):
         attnkit.attention(q, k, v, cu_seqlens_q=[0, 10]).block_until_ready()
     assert jnp.isfinite(attnkit.attention(q, k, v, cu_seqlens_q=[0, 9])).all()
+
+
+@on(ONE_CPU)
+def test_pytorchs_signature_with_keys_that_broadcast(target):
+    q, k, v = target.qkv(9, 20)
+    k, v = k[:1], v[:1]
+    attend = jax.jit(lambda *x: attnkit.scaled_dot_product_attention(*x, is_causal=True))
+    out = to_torch(attend(*to_jax([x.transpose(1, 2) for x in (q, k, v)]))).transpose(1, 2)
+    k, v = (x.expand(2, -1, -1, -1) for x in (k, v))
+    Expected(q, k, v, q, sees=lambda at: at.j <= at.i).check({"out": out})
