@@ -1,10 +1,6 @@
 """FlashAttention-2's training functions. Their decoding step has a file of its own."""
 
 import inspect
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +10,7 @@ import targets
 from attnkit.compat import flash_attn
 from checking import Expected, ExpectedForward, random_d_out
 from dropout_masks import kept_on_the_cpu
+from processes import run_python
 
 FP64 = [targets.Target("cpu", "fp64", 12)]
 TARGETS = FP64 + targets.ONE_GPU
@@ -50,9 +47,7 @@ def test_signatures():
 
 def test_importing_attnkit_does_not_import_pytorch():
     script = "import sys, attnkit; attnkit.scaled_dot_product_attention; print(*sys.modules)"
-    environment = os.environ | {"PYTHONPATH": str(Path(attnkit.__file__).parents[1])}
-    modules = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert "torch" not in modules.split()
+    assert "torch" not in run_python(script)
 
 
 def test_the_module_is_an_attribute_before_it_is_imported(monkeypatch):

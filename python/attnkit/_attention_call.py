@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, Framework, MutableFramework, framework_of, sum_dtype
+from attnkit._frameworks import Array, Framework, MutableFramework, framework_of
 from attnkit._operation import Operation
 from attnkit.masks import Mask
 from attnkit.masks._mask import as_mask
@@ -49,13 +49,9 @@ class AttentionCall(Operation):
         self.plan: Array | None = None
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        q, v, empty = inputs[0], inputs[2], self.framework.empty
-        rows = tuple(q.shape)[:-1]
-        out = empty(q, rows + tuple(v.shape)[-1:])
-        if not with_lse:
-            return out, None
-        fp64_arithmetic = self.settings[-1]
-        return out, empty(q, rows, "float64" if fp64_arithmetic else sum_dtype(q))
+        q, v, fp64_arithmetic = inputs[0], inputs[2], self.settings[-1]
+        lse_dtype = "float64" if fp64_arithmetic else None
+        return self.empty_out_and_lse(q, tuple(v.shape)[-1:], with_lse, lse_dtype)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         self.apply_mask(inputs)

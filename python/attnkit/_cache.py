@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from attnkit._frameworks import Array, Framework, framework_of, sum_dtype
+from attnkit._frameworks import Array, Framework, framework_of
 from attnkit._operation import Inference
 from attnkit.masks import Mask
 from attnkit.masks._mask import as_mask
@@ -34,10 +34,8 @@ class CacheCall(Inference):
     }
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        q, v_cache, empty = inputs[0], inputs[4], self.framework.empty
-        rows = tuple(q.shape)[:-1]
-        out = empty(q, rows + tuple(v_cache.shape)[-1:])
-        return out, empty(q, rows, sum_dtype(q)) if with_lse else None
+        q, v_cache = inputs[0], inputs[4]
+        return self.empty_out_and_lse(q, tuple(v_cache.shape)[-1:], with_lse)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         results = self.empty_results(inputs, with_lse)

@@ -49,7 +49,7 @@ class _Operators:
     """
 
     def __init__(self, kind: type[Operation], name: str) -> None:
-        self._kind, self._results = kind, kind.result_count
+        self._kind = kind
         settings = (f"{_SCHEMA_TYPES[of]} {setting}" for setting, of in kind.setting_types.items())
         options = ", ".join(["Tensor[] mask_arrays", "SymInt[] mask_codes", *settings])
         written = "Tensor(a!)[]" if kind.written else "Tensor[]"
@@ -96,7 +96,8 @@ class _Operators:
     def _run_backward(
         self, present: _Tensors, given: _Flags, wanted: _Flags, *options: Any
     ) -> list[Tensor]:
-        arrays, inputs_end, upstream_start = _spread(present, given), len(wanted), -self._results
+        arrays = _spread(present, given)
+        inputs_end, upstream_start = len(wanted), -self._kind.result_count
         parts = arrays[:inputs_end], arrays[inputs_end:upstream_start], arrays[upstream_start:]
         gradients = self._operation(*options).backward(*parts, wanted)
         return [_unshared(x) for x in compress(gradients, wanted)]
@@ -215,8 +216,8 @@ class TorchOpsFramework(TorchFramework):
         return tuple(_spread(found, wanted))
 
     def _options(self, operation: Operation, like: Tensor) -> tuple[Any, ...]:
-        codes, arrays = ([], []) if operation.mask is None else operation.mask.flat()
-        return [self.place(x.name, x.value, like) for x in arrays], codes, *operation.settings
+        codes, arrays = operation.flat_mask(like)
+        return arrays, codes, *operation.settings
 
 
 TORCH_OPS = TorchOpsFramework()

@@ -49,15 +49,13 @@ class _Wanted:
 
 
 def split(operation: Operation, inputs: Sequence[Array]) -> tuple[Recipe, Arrays]:
-    framework = operation.framework
     for name, setting in zip(operation.setting_types, operation.settings, strict=True):
         if not isinstance(setting, int | float | str | np.generic | None):
             raise TypeError(f"{name}: expected a static number, got {type(setting).__name__}")
-    codes, arrays = ([], []) if operation.mask is None else operation.mask.flat()
-    of_mask = tuple(framework.place(array.name, array.value, inputs[0]) for array in arrays)
+    codes, of_mask = operation.flat_mask(inputs[0])
     kind = JaxMlaCall if isinstance(operation, MlaCall) else type(operation)
-    recipe = Recipe(kind, framework, tuple(operation.settings), tuple(codes))
-    return recipe, Arrays(tuple(inputs), of_mask)
+    recipe = Recipe(kind, operation.framework, tuple(operation.settings), tuple(codes))
+    return recipe, Arrays(tuple(inputs), tuple(of_mask))
 
 
 def _forward(recipe: Recipe, arrays: Arrays) -> Results:

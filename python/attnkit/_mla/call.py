@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from attnkit._attention_call import AttentionCall
-from attnkit._frameworks import Array, Framework, MutableFramework, sum_dtype
+from attnkit._frameworks import Array, Framework, MutableFramework
 from attnkit._mla.absorbed import Absorbed
 from attnkit._mla.cost import ABSORBED, FUSED, Choice, choose_backward, choose_forward
 from attnkit._mla.expanded import Expanded
@@ -51,10 +51,8 @@ class MlaCall(Operation):
         self._calls: dict[tuple[int, int], AttentionCall] = {}
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        q, w_up_v, empty = inputs[0], inputs[3], self.framework.empty
-        rows = tuple(q.shape)[:-1]
-        out = empty(q, (*rows, w_up_v.shape[-1]))
-        return out, empty(q, rows, sum_dtype(q)) if with_lse else None
+        q, w_up_v = inputs[0], inputs[3]
+        return self.empty_out_and_lse(q, (w_up_v.shape[-1],), with_lse)
 
     def empty_gradient(self, like: Array) -> Array:
         return self.framework.empty(like, like.shape)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, framework_of, sum_dtype
+from attnkit._frameworks import Array, framework_of
 from attnkit._operation import Inference
 
 
@@ -19,11 +19,10 @@ class MlaStep(Inference):
     setting_types: ClassVar = {"rank": int, "scale": float, "causal": bool}
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        q, rank, empty = inputs[0], self.settings[0], self.framework.empty
-        shape = tuple(q.shape)
+        q, rank = inputs[0], self.settings[0]
         # The native call refuses a rank out of range, which must not fail the allocation first.
-        out = empty(q, (*shape[:-1], rank if shape and 0 < rank <= shape[-1] else 0))
-        return out, empty(q, shape[:-1], sum_dtype(q)) if with_lse else None
+        width = rank if q.ndim and 0 < rank <= q.shape[-1] else 0
+        return self.empty_out_and_lse(q, (width,), with_lse)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         results = self.empty_results(inputs, with_lse)

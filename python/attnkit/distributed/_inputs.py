@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from attnkit._frameworks import framework_of
 from attnkit._frameworks.torch_tensors import TORCH
 from attnkit.distributed._sharding import Sharding
 
@@ -47,11 +47,12 @@ def refuse_options(function: str, options: Mapping[str, Any], advice: Mapping[st
             raise NotImplementedError(f"{name}: {function} does not take it; {advice[name]}")
 
 
-def as_tensor(value: Any, like: Tensor) -> Tensor:
+def as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
     """Brings a list or NumPy array to the device of `like`."""
     if isinstance(value, Tensor):
         return value
-    return torch.from_numpy(np.array(value)).to(like.device, non_blocking=True)
+    placed: Tensor = framework_of("q", like).place(name, value, like)
+    return placed
 
 
 def sum_dtype(like: Tensor) -> torch.dtype:

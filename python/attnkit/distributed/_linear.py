@@ -63,10 +63,10 @@ def linear_attention(
     q, k, v = (_chunks_as_batch(x, chunks) for x in (q, k, v))
     log_decay = q.new_zeros(q.shape[:-1], dtype=sum_dtype(q))
     if log_gate is not None:
-        log_gate = _chunks_as_batch(as_tensor(log_gate, q), chunks)
+        log_gate = _chunks_as_batch(as_tensor("log_gate", log_gate, q), chunks)
         log_decay = log_decay + log_gate.to(log_decay.dtype)
     if slope is not None:
-        slope = as_tensor(slope, q)
+        slope = as_tensor("slope", slope, q)
         log_decay = log_decay - slope.to(log_decay.dtype)
 
     # A chunk turns a state S into `kept * S + written`, whatever came before it.

@@ -75,7 +75,7 @@ def ring_attention(
         q,
         k,
         v,
-        None if sinks is None else as_tensor(sinks, q).to(sum_dtype(q)),
+        None if sinks is None else as_tensor("sinks", sinks, q).to(sum_dtype(q)),
         None if document_ids is None else _checked_ids(document_ids, q, k, sharding),
         sharding.group_name,
         sharding.zigzag,
@@ -100,7 +100,7 @@ def _checked_window(window: Window | None) -> Window:
 
 
 def _checked_ids(document_ids: Any, q: Tensor, k: Tensor, sharding: Sharding) -> Tensor:
-    ids, length = as_tensor(document_ids, q), k.shape[1] * sharding.size
+    ids, length = as_tensor("document_ids", document_ids, q), k.shape[1] * sharding.size
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"document_ids: expected dtype int32 or int64, got {ids.dtype}")
     if ids.shape != (length,) and ids.shape != (len(q), length):

@@ -87,7 +87,7 @@ def _options_of_rank(options: dict[str, Any], q: Tensor, sharding: Sharding) -> 
         if isinstance(value, Mask):
             own[name] = value.for_heads(first, first + count)
         elif value is not None:
-            array = as_tensor(value, q)
+            array = as_tensor(name, value, q)
             has_heads = array.ndim >= -axis and array.shape[axis] > 1
             own[name] = array.narrow(axis, first, count) if has_heads else array
     if options.get("dropout_p"):
