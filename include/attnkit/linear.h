@@ -47,7 +47,7 @@ struct LinearInputGradients {
   OptionalTensor d_state{}, d_slope{}, d_log_gate{};
 };
 
-/// On a GPU, dim and v_dim are at most 256.
+/// On a GPU, dim and v_dim are at most 576.
 void linear_attention(const LinearInputs& inputs, const LinearResults& results,
                       const LinearOptions& options = {}, const Context& context = {});
 

@@ -59,6 +59,9 @@ class Backend {
   /// Copies an index array to the host so that its values can be checked. Waits for the stream.
   [[nodiscard]] virtual std::vector<std::int64_t> read_indices(const TensorView& indices,
                                                                const Context& context) const = 0;
+
+  virtual void copy_bytes(void* to, const void* from, std::size_t bytes, Device device,
+                          const Context& context) const = 0;
 };
 
 const Backend& cpu_backend();

@@ -7,7 +7,7 @@
 
 namespace attnkit {
 
-inline constexpr int kMaxLinearDim = 256;
+inline constexpr int kMaxLinearDim = 576;
 
 /// S = exp(log_gate - slope) * S + kᵀ · v, then out = scale * q · S, for each token in turn.
 struct LinearProblem {

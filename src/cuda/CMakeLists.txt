@@ -1,4 +1,5 @@
 option(ATTNKIT_TRAP_DEADLOCKS "Make a stuck barrier wait trap; always on in Debug builds" OFF)
+option(ATTNKIT_RACECHECK "Build slow Hopper kernels that compute-sanitizer's racecheck can follow" OFF)
 
 find_package(CUDAToolkit REQUIRED)
 include(sm90/generate.cmake)
@@ -13,7 +14,8 @@ target_include_directories(attnkit_cuda_options INTERFACE
 target_compile_options(attnkit_cuda_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
 target_compile_definitions(attnkit_cuda_options INTERFACE
-  $<$<OR:$<BOOL:${ATTNKIT_TRAP_DEADLOCKS}>,$<CONFIG:Debug>>:ATTNKIT_TRAP_DEADLOCKS>)
+  $<$<OR:$<BOOL:${ATTNKIT_TRAP_DEADLOCKS}>,$<CONFIG:Debug>>:ATTNKIT_TRAP_DEADLOCKS>
+  $<$<BOOL:${ATTNKIT_RACECHECK}>:ATTNKIT_RACECHECK>)
 target_link_libraries(attnkit_cuda_options INTERFACE CUDA::cudart_static)
 
 file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp common/*.cu)
@@ -21,7 +23,8 @@ add_library(attnkit_cuda_common OBJECT backend.cpp ${common_sources})
 # Later GPUs need the PTX of 9.0, as only that waits for a kernel which it was allowed to overlap.
 set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90")
 
-file(GLOB general_sources CONFIGURE_DEPENDS general/*.cpp general/*.cu linear/*.cpp linear/*.cu)
+file(GLOB general_sources CONFIGURE_DEPENDS
+  general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu)
 add_library(attnkit_cuda_general OBJECT ${general_sources})
 # One pass of the front end serves Hopper and, through the PTX, every other GPU.
 set_target_properties(attnkit_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)

@@ -13,6 +13,7 @@
 #include "cuda/common/packing.h"
 #include "cuda/general/attention.h"
 #include "cuda/linear/attention.h"
+#include "cuda/sm80/attention.h"
 #include "cuda/sm90/attention.h"
 
 namespace attnkit {
@@ -32,9 +33,8 @@ void require_kernel(const AttentionProblem& problem) {
   }
 }
 
-/// Why a call takes the general kernels, or nothing if it takes the tuned ones. Throws if it can
-/// take neither.
-Reason why_general(const AttentionProblem& problem, Reason tuned_obstacle) {
+/// Nothing if a call takes the Hopper kernels. Throws if it can take no kernel.
+Reason why_not_sm90(const AttentionProblem& problem, Reason tuned_obstacle) {
   const char* setting = std::getenv("ATTNKIT_BACKEND");
   const std::string_view forced = setting != nullptr ? setting : "";
   if (!forced.empty() && forced != "sm80" && forced != "sm90") {
@@ -48,28 +48,39 @@ Reason why_general(const AttentionProblem& problem, Reason tuned_obstacle) {
   return tuned_obstacle;
 }
 
-Reason why_general(const AttentionProblem& problem, Direction direction) {
-  return why_general(problem, sm90::obstacle(problem, direction, device_of(problem)));
+Reason why_not_sm90(const AttentionProblem& problem, Direction direction) {
+  return why_not_sm90(problem, sm90::obstacle(problem, direction, device_of(problem)));
 }
 
-Reason why_general(const CacheProblem& problem) {
-  return why_general(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
+Reason why_not_sm90(const CacheProblem& problem) {
+  return why_not_sm90(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
 }
 
-Reason why_general(const MlaProblem& problem) {
-  return why_general(problem.attention, "no tuned kernel fuses the projections");
+Reason why_not_sm90(const MlaProblem& problem) {
+  return why_not_sm90(problem.attention, "no tuned kernel fuses the projections");
 }
 
-Reason why_general(const LinearProblem& problem) {
-  return why_general(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
+Reason why_not_sm90(const LinearProblem& problem) {
+  return why_not_sm90(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
 }
 
 linear::Scanner scanner_for(const LinearProblem& problem) {
-  return why_general(problem) ? linear::kRecurrence : sm90::linear_scanner(problem.attention);
+  return why_not_sm90(problem) ? linear::kRecurrence : sm90::linear_scanner(problem.attention);
 }
 
 std::string with_reason(const std::string& description, const std::string& reason) {
   return description + "; not sm90, because " + reason;
+}
+
+std::string describe_portable(const AttentionProblem& problem) {
+  const Reason forward = sm80::forward_obstacle(problem);
+  const Reason backward = sm80::backward_obstacle(problem);
+  if (!forward) {
+    return sm80::describe(problem) +
+           (backward ? "; the backward is general, because sm80 " + *backward : "");
+  }
+  return general::describe(problem, /*with_backward=*/backward.has_value()) +
+         "; not sm80, because sm80 " + *forward + (backward ? "" : "; the backward is sm80");
 }
 
 void require_kernel(const MergeProblem& problem) {
@@ -98,35 +109,36 @@ class CudaBackend final : public Backend {
  public:
   [[nodiscard]] std::string inventory() const override {
     return text("CUDA\t", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
-                ", tuned kernels for sm_90a, general ones for compute capability 8.0 and later\n",
+                ", tuned kernels for sm_90a, portable ones for compute capability 8.0 and later\n",
                 list_devices());
   }
 
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
-    const auto run = why_general(problem, Direction::kForward) ? general::forward : sm90::forward;
+    const auto portable = sm80::forward_obstacle(problem) ? general::forward : sm80::forward;
+    const auto run = why_not_sm90(problem, Direction::kForward) ? portable : sm90::forward;
     Queue queue(problem.q.device, context);
     run(problem, arrays, queue);
   }
 
   void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
                           const Context& context) const override {
-    const auto run =
-        why_general(problem, Direction::kBackward) ? general::backward : sm90::backward;
+    const auto portable = sm80::backward_obstacle(problem) ? general::backward : sm80::backward;
+    const auto run = why_not_sm90(problem, Direction::kBackward) ? portable : sm90::backward;
     Queue queue(problem.q.device, context);
     run(problem, arrays, queue);
   }
 
   void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
                             const Context& context) const override {
-    const auto run = why_general(problem) ? general::decode : sm90::decode;
+    const auto run = why_not_sm90(problem) ? general::decode : sm90::decode;
     Queue queue(problem.attention.q.device, context);
     run(problem, arrays, queue);
   }
 
   void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
                      const Context& context) const override {
-    why_general(problem);  // only to refuse
+    why_not_sm90(problem);  // only to refuse
     Queue queue(problem.attention.q.device, context);
     general::latent_forward(problem, arrays, queue);
   }
@@ -177,8 +189,8 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const AttentionProblem& problem,
                                     const Context& /*context*/) const override {
-    if (const Reason reason = why_general(problem, Direction::kForward)) {
-      return with_reason(general::describe(problem), *reason);
+    if (const Reason reason = why_not_sm90(problem, Direction::kForward)) {
+      return with_reason(describe_portable(problem), *reason);
     }
     const Reason reason = sm90::obstacle(problem, Direction::kBackward, device_of(problem));
     return sm90::describe(problem) +
@@ -187,18 +199,18 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const CacheProblem& problem,
                                     const Context& /*context*/) const override {
-    const Reason reason = why_general(problem);
+    const Reason reason = why_not_sm90(problem);
     return reason ? with_reason(general::describe(problem), *reason) : sm90::describe(problem);
   }
 
   [[nodiscard]] std::string explain(const MlaProblem& problem,
                                     const Context& /*context*/) const override {
-    return with_reason(general::describe(problem), why_general(problem).value_or(""));
+    return with_reason(general::describe(problem), why_not_sm90(problem).value_or(""));
   }
 
   [[nodiscard]] std::string explain(const LinearProblem& problem,
                                     const Context& /*context*/) const override {
-    const Reason reason = why_general(problem);
+    const Reason reason = why_not_sm90(problem);
     return reason ? with_reason("general: a scan token by token, in fp32", *reason)
                   : sm90::describe(problem);
   }
@@ -207,6 +219,12 @@ class CudaBackend final : public Backend {
                                                        const Context& context) const override {
     Queue queue(indices.device, context);
     return indices_on_host(indices, queue);
+  }
+
+  void copy_bytes(void* to, const void* from, std::size_t bytes, Device device,
+                  const Context& context) const override {
+    const Queue queue(device, context);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue.stream()), "copying");
   }
 };
 

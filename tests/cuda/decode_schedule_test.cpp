@@ -37,14 +37,16 @@ Dealt deal(const DecodeSchedule& schedule) {
       share.sequence_start = starts[++share.first_sequence];
     }
     int tiles = 0;
-    schedule.for_each_segment(block, share, [&](const Segment& segment) {
+    const auto take = [&](const Segment& segment) {
       dealt.segments[name_of(segment.parts.unit)].push_back(segment);
       tiles += segment.tiles.size();
       if (const int record = schedule.record_of(segment, block); record >= 0) {
         EXPECT_LT(record, schedule.records());
         EXPECT_TRUE(dealt.records.emplace(record, segment.parts).second);
       }
-    });
+    };
+    schedule.is_plain() ? schedule.for_each_segment<true>(block, share, take)
+                        : schedule.for_each_segment(block, share, take);
     dealt.most_tiles = std::max(dealt.most_tiles, tiles);
     dealt.all_tiles += tiles;
   }
@@ -66,7 +68,7 @@ class Decoding : public testing::Test {
     DecodeSchedule schedule;
     schedule.queries = {static_cast<int>(lengths.size()), {}, queries_.data()};
     schedule.cache.lengths = {keys_.data(), DType::kInt32, 1};
-    schedule.cache.max_k_len = kMaxLength;
+    schedule.cache.max_k_len = 1 << 20;
     schedule.band.high = 0;
     schedule.kv_heads = kv_heads;
     schedule.group = group;
@@ -122,6 +124,10 @@ TEST_F(Decoding, TakesEveryVisibleTileOnceAndMergesEveryCutUnit) {
     DecodeSchedule schedule = schedule_for(lengths, draw(1, 6), draw(1, 7), draw(1, 100));
     if (draw(0, 2) == 0) schedule.band = {-draw(-3, 500), draw(0, 1) * draw(0, 70)};
     if (trial % 2 == 0) schedule.fixed_parts = DecodeSchedule::kMaxFixedParts;
+    if (trial % 4 == 1) {
+      schedule.queries = {schedule.queries.count, {.q_len = draw(0, 4)}};
+      ASSERT_TRUE(schedule.is_plain());
+    }
 
     const Dealt dealt = deal(schedule);
     if (schedule.fixed_parts > 0) {

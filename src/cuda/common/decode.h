@@ -46,6 +46,13 @@ struct DecodeParams {
   DecodeSchedule schedule;
   MaskProgram mask;
 
+  /// Whether the schedule is plain, and there is nothing but a band and scales that are numbers.
+  [[nodiscard]] bool is_plain() const {
+    return schedule.is_plain() && mask.step_count == 0 && modifiers.softcap == 0.0F &&
+           modifiers.alibi_slopes.data == nullptr && sinks.data == nullptr &&
+           k_scale.per_head.data == nullptr && v_scale.per_head.data == nullptr;
+  }
+
   /// A unit's row as a token and a query head. Rows past the last token pad the unit.
   struct Query {
     int token, head;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cuda/common/decode.h"
+#include "cuda/common/decode_share.cuh"
 #include "cuda/common/element_types.cuh"
 #include "cuda/common/partial.cuh"
 
@@ -48,14 +49,30 @@ ATTNKIT_DEVICE PartialRun merge_run(const PartialResults& partials, const UnitPa
   return merged;
 }
 
+/// Waits for the decode kernel. A plain schedule is worked out again meanwhile, which is sooner
+/// done than reading the record afterwards.
+ATTNKIT_DEVICE UnitParts await_record(const DecodeParams& params, int record, bool plain) {
+  const DecodeSchedule& schedule = params.schedule;
+  UnitParts parts;
+  if (plain) {
+    const DecodeSchedule::Share share = find_plain_share(schedule, record);
+    schedule.for_each_segment<true>(record, share, [&](const Segment& segment) {
+      if (schedule.record_of(segment, record) >= 0) parts = segment.parts;
+    });
+    // One block's wait keeps later work behind the decode kernel.
+    if (parts.count <= 1 && blockIdx.x > 0) return parts;
+  }
+  await_previous_kernel();
+  return plain ? parts : params.partials.records[record];
+}
+
 template <class Element>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     merge_parts_kernel(const __grid_constant__ DecodeParams params, int dim, Divisor pieces_per_row,
-                       Divisor blocks_per_record) {
+                       Divisor blocks_per_record, bool plain) {
   const PartialResults& partials = params.partials;
   const int block = blockIdx.x;
-  await_previous_kernel();
-  const UnitParts parts = partials.records[block / blocks_per_record];
+  const UnitParts parts = await_record(params, block / blocks_per_record, plain);
   if (parts.count <= 1) return;
   const Sequence& sequence = parts.unit.sequence;
 
@@ -89,7 +106,8 @@ void merge_parts(const DecodeParams& params, DType dtype, int dim, Queue& queue)
                  {.blocks = std::int64_t{params.schedule.records()} * blocks_per_record,
                   .threads = kWarps * kWarpSize,
                   .starts_early = true},
-                 params, dim, Divisor(pieces_per_row), Divisor(blocks_per_record));
+                 params, dim, Divisor(pieces_per_row), Divisor(blocks_per_record),
+                 params.schedule.is_plain());
   });
 }
 

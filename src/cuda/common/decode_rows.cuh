@@ -7,7 +7,8 @@
 
 namespace attnkit::gpu {
 
-/// Whole warps call everything here.
+/// Whole warps call everything here. `kPlain` is for a call that `DecodeParams` calls so.
+template <bool kPlain = false>
 class DecodeRows {
  public:
   /// The warp holds the unit's rows from `first_row` on.
@@ -16,7 +17,7 @@ class DecodeRows {
         segment_(segment),
         first_(first_row + thread_row()),
         queries_{params.query_of(unit(), first_), params.query_of(unit(), first_ + 8)} {
-    if (params.mask.step_count > 0) return;
+    if (!kPlain && params.mask.step_count > 0) return;
     const Band& band = params.mask.band;
     open_ = {band.keys_of(sequence(), sequence().q_len - 1).begin,
              band.keys_of(sequence(), params.query_of(unit(), first_row).token).end};
@@ -35,8 +36,9 @@ class DecodeRows {
   };
 
   ATTNKIT_DEVICE Scaling scaling() const {
-    Scaling result{params_.modifiers.scale * params_.k_scale[unit().kv_head]};
-    if (const ScoreArray& alibi = params_.modifiers.alibi_slopes; alibi.data != nullptr) {
+    Scaling result{params_.modifiers.scale * of_head(params_.k_scale)};
+    if (const ScoreArray& alibi = params_.modifiers.alibi_slopes;
+        !kPlain && alibi.data != nullptr) {
       result.slopes = {alibi.value(sequence().index, queries_[0].head),
                        alibi.value(sequence().index, queries_[1].head)};
     }
@@ -47,8 +49,9 @@ class DecodeRows {
   ATTNKIT_DEVICE void to_logits(Accumulator<kKeys>& scores, const Scaling& scaling,
                                 int first_key) const {
     Accumulator<kKeys> unused_slopes;
-    scale_and_cap<kExact>(scores, unused_slopes, scaling.scale, params_.modifiers.softcap);
-    if (params_.modifiers.alibi_slopes.data == nullptr) return;
+    scale_and_cap<kExact>(scores, unused_slopes, scaling.scale,
+                          kPlain ? 0.0F : params_.modifiers.softcap);
+    if (kPlain || params_.modifiers.alibi_slopes.data == nullptr) return;
     const auto lead = [&](int half) {
       return static_cast<float>(sequence().position(queries_[half].token) - first_key -
                                 thread_column());
@@ -57,7 +60,7 @@ class DecodeRows {
   }
 
   /// `first_key` is a multiple of `kKeys`.
-  template <bool kBandOnly = false, int kKeys>
+  template <bool kBandOnly = kPlain, int kKeys>
   ATTNKIT_DEVICE void hide(Accumulator<kKeys>& scores, int first_key) const {
     static_assert(kKeys == 16 || kKeys == 32 || kKeys == 64);
     if (open_.begin <= first_key && first_key + kKeys <= open_.end) return;
@@ -81,34 +84,37 @@ class DecodeRows {
   }
 
   /// Adds the sinks and the values' scale. A faulty sequence gets NaN.
-  ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const OnlineSoftmax& softmax,
+  template <class Softmax>
+  ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const Softmax& softmax,
                                                 bool missed_a_page = false) const {
     if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}};
     PerRow sinks{-kInfinity, -kInfinity};
-    if (params_.sinks.data != nullptr && segment_.part == 0) {
+    if (!kPlain && params_.sinks.data != nullptr && segment_.part == 0) {
       sinks = {params_.sinks[queries_[0].head], params_.sinks[queries_[1].head]};
     }
     OnlineSoftmax::Result result = softmax.finish(sinks);
-    for (float& factor : result.normaliser.of) factor *= params_.v_scale[unit().kv_head];
+    for (float& factor : result.normaliser.of) factor *= of_head(params_.v_scale);
     return result;
   }
 
-  /// Writes some columns of the output, or of a partial result if the unit was cut.
+  /// Writes some columns of the output, or of a partial result if the unit was cut. A partial
+  /// result has all of those columns or none.
   template <class Element, int kColumns>
   ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
                             int first_column = 0) const {
     out *= result.normaliser;
     const bool whole = segment_.parts.count == 1;
     if (whole) {
-      store_rows(narrow<Element>(out), [&](int half) {
+      const auto row_at = [&](int half) {
         Element* row = row_of<Element>(params_.out, half);
         return row != nullptr ? row + first_column : nullptr;
-      });
+      };
+      store_rows(narrow<Element>(out), row_at, params_.out.columns - first_column);
     }
     const PartialResults& partials = params_.partials;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (queries_[half].token >= sequence().q_len) continue;
+      if (queries_[half].token >= sequence().q_len || first_column >= partials.width) continue;
       float* lse = row_of<float>(params_.lse, half);
       if (!whole) {
         const std::int64_t at =
@@ -128,6 +134,9 @@ class DecodeRows {
  private:
   ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
   ATTNKIT_DEVICE const Sequence& sequence() const { return unit().sequence; }
+  ATTNKIT_DEVICE float of_head(const HeadScale& scale) const {
+    return kPlain ? scale.factor : scale[unit().kv_head];
+  }
 
   const DecodeParams& params_;
   const Segment& segment_;
@@ -138,13 +147,13 @@ class DecodeRows {
 
 /// Calls `visit(segment)` for each of the block's segments. One thread of the block also tells
 /// the merge about them.
-template <class Visit>
+template <bool kPlain = false, class Visit>
 ATTNKIT_DEVICE void for_each_own_segment(const DecodeParams& params,
                                          const DecodeSchedule::Share& share, bool keeps_records,
                                          Visit visit) {
   const DecodeSchedule& schedule = params.schedule;
   if (keeps_records && schedule.fixed_parts == 0) params.partials.records[blockIdx.x].count = 0;
-  schedule.for_each_segment(blockIdx.x, share, [&](const Segment& segment) {
+  schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
     const int record = schedule.record_of(segment, blockIdx.x);
     if (keeps_records && record >= 0) params.partials.records[record] = segment.parts;
     visit(segment);

@@ -4,9 +4,13 @@
 // key tiles of all units are laid end to end on a line, and each team of blocks takes an equal
 // stretch. A team's blocks take the same tokens of neighbouring KV heads, which lie side by side in
 // memory. A unit that is cut leaves partial results, which a second kernel merges.
+//
+// A short step spends microseconds on fetching and running this code, so `kPlain` leaves out all
+// that `is_plain` rules out.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/cache_problem.h"
 #include "cuda/common/divisor.h"
@@ -47,6 +51,7 @@ struct DecodeSchedule {
   /// A batch-invariant call cuts a unit at places that depend on its own sequence alone. It cuts
   /// only those of a few tokens, which bounds the memory for partial results.
   static constexpr int kMaxFixedParts = 16, kMinFixedTiles = 16, kMaxFixedTokens = 4;
+  static constexpr int kMaxPlainSequences = 32;
 
   /// One sequence's stretch of the line.
   struct Stretch {
@@ -71,8 +76,8 @@ struct DecodeSchedule {
   const int* faulty = nullptr;  ///< for each sequence, if they were checked beforehand
   Band band;
   Divisor page_size;  ///< the cache's, again
-  int kv_heads = 1, teams = 1;
-  Divisor group, team_size;
+  int kv_heads = 1;
+  Divisor group, teams, team_size;
   int fixed_parts = 0;  ///< the most that a unit has in a batch-invariant call; otherwise 0
 
   /// Takes the largest teams that leave almost none of `available` blocks idle. A few teams are
@@ -93,6 +98,15 @@ struct DecodeSchedule {
     }
   }
 
+  /// Whether the sequences are few, unpacked and of one unit for each KV head, and the line is
+  /// short.
+  [[nodiscard]] bool is_plain() const {
+    const int longest = cache.lengths.data != nullptr ? cache.max_k_len : queries.extent.k_len;
+    return queries.count <= kMaxPlainSequences && queries.packed == nullptr && fixed_parts == 0 &&
+           queries.extent.q_len * group <= kUnitRows &&
+           std::int64_t{queries.count} * kv_heads * (longest / kDecodeKeys + 2) <= kMaxLength;
+  }
+
   [[nodiscard]] ATTNKIT_HOST_DEVICE int blocks() const { return teams * team_size; }
 
   /// The schedule writes this many `UnitParts`: one for each block, or each sequence and KV head.
@@ -104,8 +118,9 @@ struct DecodeSchedule {
     return std::int64_t{records()} * (fixed_parts > 0 ? fixed_parts : 2);
   }
 
+  template <bool kPlain = false>
   [[nodiscard]] ATTNKIT_HOST_DEVICE Stretch stretch(int index) const {
-    Stretch result{queries[index]};
+    Stretch result{kPlain ? queries.unpacked(index) : queries[index]};
     if (cache.lengths.data != nullptr) {
       const CacheIndex::Entry entry = cache.entry(result.sequence);
       result.sequence = entry.sequence;
@@ -114,7 +129,7 @@ struct DecodeSchedule {
     }
     const Sequence& sequence = result.sequence;
     const int band_tiles = max_of(band.high - band.low + kUnitRows, 0) / kDecodeKeys + 2;
-    result.row_tiles = max_of(ceil_div(sequence.q_len * group, kUnitRows), 1);
+    if (!kPlain) result.row_tiles = max_of(ceil_div(sequence.q_len * group, kUnitRows), 1);
     result.width =
         clamp_to(tiles_of(seen_keys(sequence, {0, sequence.q_len})).size(), 1, band_tiles);
     return result;
@@ -124,8 +139,9 @@ struct DecodeSchedule {
     return std::int64_t{stretch.row_tiles} * (kv_heads / team_size) * stretch.span();
   }
 
-  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t quota_for(std::int64_t line_length) const {
-    return max_of<std::int64_t>(ceil_div(line_length, teams), 2);
+  template <class Place>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Place quota_for(Place line_length) const {
+    return max_of<Place>((line_length + teams - 1) / teams, 2);
   }
 
   /// The keys that the band shows to any of `tokens`.
@@ -134,31 +150,33 @@ struct DecodeSchedule {
     return {band.keys_of(sequence, tokens.begin).begin, band.keys_of(sequence, tokens.end - 1).end};
   }
 
-  template <class Visit>
+  template <bool kPlain = false, class Visit>
   ATTNKIT_HOST_DEVICE void for_each_segment(int block, const Share& share, Visit visit) const {
     const int team = block / team_size;
-    const std::int64_t begin = team * share.quota, end = begin + share.quota;
-    std::int64_t start = share.sequence_start;
+    using Place = std::conditional_t<kPlain, int, std::int64_t>;
+    const auto quota = static_cast<Place>(share.quota);
+    const Place begin = team * quota, end = begin + quota;
+    auto start = static_cast<Place>(share.sequence_start);
     for (int index = share.first_sequence; index < queries.count && start < end; ++index) {
-      const Stretch of = stretch(index);
-      const std::int64_t next_start = start + length_of(of);
+      const Stretch of = stretch<kPlain>(index);
+      const Place next_start = start + static_cast<Place>(length_of(of));
       auto number = begin > start ? static_cast<int>((begin - start) / of.span()) : 0;
-      for (start += std::int64_t{number} * of.span(); start < min_of(end, next_start);
+      for (start += Place{number} * of.span(); start < min_of(end, next_start);
            start += of.span(), ++number) {
-        const Range owned{static_cast<int>(max_of<std::int64_t>(begin - start, 0)),
-                          static_cast<int>(min_of<std::int64_t>(end - start, of.width))};
+        const Range owned{static_cast<int>(max_of<Place>(begin - start, 0)),
+                          static_cast<int>(min_of<Place>(end - start, of.width))};
         UnitParts parts{unit_of(of, number, block % team_size)};
         Range taken;  // which of the unit's parts this block takes
-        const int fixed_tiles = fixed_parts > 0 ? fixed_part_tiles(of) : 0;
+        const int fixed_tiles = !kPlain && fixed_parts > 0 ? fixed_part_tiles(of) : 0;
         if (fixed_tiles > 0) {
           parts.count = ceil_div(of.width, fixed_tiles);
           parts.first_slot = (index * kv_heads + parts.unit.kv_head) * fixed_parts;
           parts.second_slot = parts.first_slot + 1;
           taken = {ceil_div(owned.begin, fixed_tiles), ceil_div(owned.end, fixed_tiles)};
         } else if (owned.size() > 0) {
-          const int part = team - static_cast<int>(start / share.quota);
+          const int part = team - static_cast<int>(start / quota);
           const int first_block = block - part * team_size;
-          parts.count = static_cast<int>((start + of.width - 1) / share.quota) - team + part + 1;
+          parts.count = static_cast<int>((start + of.width - 1) / quota) - team + part + 1;
           parts.first_slot = blocks() + first_block;
           parts.second_slot = first_block + team_size;
           parts.slot_stride = team_size;

@@ -6,6 +6,18 @@
 
 namespace attnkit::gpu {
 
+/// For a plain schedule, whose sequences a warp holds one to a lane.
+ATTNKIT_DEVICE DecodeSchedule::Share find_plain_share(const DecodeSchedule& schedule, int block) {
+  static_assert(DecodeSchedule::kMaxPlainSequences == kWarpSize);
+  const bool exists = lane_index() < schedule.queries.count;
+  const int own = exists ? schedule.length_of(schedule.stretch<true>(lane_index())) : 0;
+  const int quota = schedule.quota_for(__reduce_add_sync(kAllLanes, own));
+  const int begin = block / schedule.team_size * quota;
+  const bool precedes = sum_through_lane(own) <= begin;
+  return {quota, __reduce_add_sync(kAllLanes, precedes ? own : 0),
+          __popc(__ballot_sync(kAllLanes, precedes))};
+}
+
 template <int kThreads>
 class ShareFinder {
  public:

@@ -30,6 +30,10 @@ class Divisor {
     return static_cast<int>(high >> by.shift_);
   }
 
+  ATTNKIT_HOST_DEVICE friend std::int64_t operator/(std::int64_t dividend, const Divisor& by) {
+    return dividend / by.value_;
+  }
+
   ATTNKIT_HOST_DEVICE friend int operator%(int dividend, const Divisor& by) {
     return dividend - dividend / by * by.value_;
   }

@@ -80,9 +80,10 @@ ATTNKIT_DEVICE void transpose_in_row(std::uint32_t (&words)[4]) {
 }
 
 /// Writes a warp's rows to global memory, 16 bytes a lane. `row_at(half)` gives the address of
-/// each of the thread's rows, or null to skip it.
+/// each of the thread's rows, or null to skip it. Only the first `columns`, a multiple of 8, exist.
 template <class Element, int kColumns, class RowAt>
-ATTNKIT_DEVICE void store_rows(const RegisterOperand<Element, kColumns>& tile, RowAt row_at) {
+ATTNKIT_DEVICE void store_rows(const RegisterOperand<Element, kColumns>& tile, RowAt row_at,
+                               int columns = kColumns) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     Element* row = row_at(half);
@@ -91,7 +92,7 @@ ATTNKIT_DEVICE void store_rows(const RegisterOperand<Element, kColumns>& tile, R
       const std::uint32_t* pairs = &tile.pairs[column / 4 + half];
       std::uint32_t words[4] = {pairs[0], pairs[2], pairs[4], pairs[6]};
       transpose_in_row(words);
-      if (row != nullptr) {
+      if (row != nullptr && column + 4 * thread_column() < columns) {
         __stwb(reinterpret_cast<uint4*>(row + column + 4 * thread_column()),
                make_uint4(words[0], words[1], words[2], words[3]));
       }

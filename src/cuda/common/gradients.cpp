@@ -11,6 +11,12 @@ void clear_gradients(const BackwardArrays& arrays, Queue& queue) {
   }
 }
 
+TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
+  if (gradient.shape[2] == heads) return writable(gradient, queue);
+  gradient.shape[2] = heads;
+  return queue.scratch_like(gradient, gradient.dtype);
+}
+
 TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
                             Queue& queue) {
   TensorView sums = d_bias;

@@ -9,6 +9,9 @@ namespace attnkit::gpu {
 /// The whole backward of a call with no queries.
 void clear_gradients(const BackwardArrays& arrays, Queue& queue);
 
+/// Where a kernel writes dk or dv if it makes `heads` of them, for `deliver` to sum by group.
+TensorView key_gradient(TensorView gradient, int heads, Queue& queue);
+
 /// The fp32 array that a kernel adds the bias's gradient to. Additions to one element come in any
 /// order, so a deterministic call gives each score an element of its own.
 TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,

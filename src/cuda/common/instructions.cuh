@@ -13,6 +13,18 @@ ATTNKIT_DEVICE unsigned unhoisted_thread() {
   return thread;
 }
 
+/// Hides how an address was made, so that the compiler keeps it and adds constants to it for free.
+ATTNKIT_DEVICE std::uint32_t opaque(std::uint32_t address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <class T>
+ATTNKIT_DEVICE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 /// Starts a copy of `kBytes`, 4 or 16, to shared memory. All but the first `bytes` become zeros.
 template <int kBytes>
 ATTNKIT_DEVICE void start_copy(void* to, const void* from, int bytes) {
@@ -28,6 +40,17 @@ ATTNKIT_DEVICE void start_copy(void* to, const void* from, int bytes) {
                  : "r"(address), "l"(from), "r"(bytes)
                  : "memory");
   }
+}
+
+/// The same for all of 16 bytes or none, which takes fewer instructions.
+ATTNKIT_DEVICE void start_copy_or_clear(uint4* to, const void* from, bool copies) {
+  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(to));
+  asm volatile(
+      "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, clears; }"
+      :
+      : "r"(address), "l"(from), "r"(static_cast<int>(copies))
+      : "memory");
 }
 
 ATTNKIT_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

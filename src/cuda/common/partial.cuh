@@ -17,7 +17,8 @@ struct PartialRun {
   ATTNKIT_DEVICE void absorb(const PartialRun& other) {
     if (other.max == -kInfinity) return;
     const float top = other.max <= max || max != max ? max : other.max;  // keeps a NaN
-    const float own_weight = expf(max - top), other_weight = expf(other.max - top);
+    const float own_weight = fast_exp2((max - top) * kLog2E);
+    const float other_weight = fast_exp2((other.max - top) * kLog2E);
     max = top;
     sum = sum * own_weight + other.sum * other_weight;
 #pragma unroll

@@ -9,6 +9,7 @@
 
 #include "attnkit/error.h"
 #include "core/host_device.h"
+#include "cuda/common/driver.h"
 
 namespace attnkit::gpu {
 namespace {
@@ -29,6 +30,13 @@ std::vector<DeviceInfo> query_devices() {
                        .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
   }
   return devices;
+}
+
+/// A new thread has none until it has set a device.
+bool has_context() {
+  static const auto current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return current(&context) == CUDA_SUCCESS && context != nullptr;
 }
 
 void allow_shared_memory(const void* kernel, int device, int bytes) {
@@ -59,8 +67,9 @@ const DeviceInfo& device_info(int device) {
 
 Queue::Queue(Device device, const Context& context) : device_(device), context_(context) {
   check(cudaGetDevice(&previous_device_), "reading the current GPU");
-  // Also on the same device: a new thread has no current context until it has set one.
-  check(cudaSetDevice(device.index), "selecting the GPU");
+  if (previous_device_ != device.index || !has_context()) {
+    check(cudaSetDevice(device.index), "selecting the GPU");
+  }
 }
 
 Queue::~Queue() {

@@ -11,11 +11,13 @@ namespace attnkit::gpu {
 struct Rows {
   void* data = nullptr;
   std::int64_t batch_stride = 0, row_stride = 0, head_stride = 0;
+  int columns = 1;
 
   /// `array` is [batch, seq, heads, ...]. A batch of one serves every packed sequence.
   static Rows of(const TensorView& array) {
-    return {array.data, array.shape[0] == 1 ? 0 : array.strides[0], array.strides[1],
-            array.strides[2]};
+    const auto stride = [&](int axis) { return array.shape[axis] == 1 ? 0 : array.strides[axis]; };
+    return {array.data, stride(0), stride(1), array.strides[2],
+            array.rank > 3 ? static_cast<int>(array.shape[3]) : 1};
   }
 
   static Rows of(const OptionalTensor& array) { return array ? of(*array) : Rows{}; }

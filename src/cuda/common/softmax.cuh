@@ -18,9 +18,8 @@ class OnlineSoftmax {
   ATTNKIT_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
   /// Turns `scores` into weights. Returns the factor by which all earlier weights shrink.
-  /// `kExact` keeps the offset's rounding error out of fp32 results. With `kLazy`, a row keeps its
-  /// maximum until that is outgrown 16-fold, so most steps need no rescale.
-  template <bool kExact = false, bool kLazy = false, int kColumns>
+  /// `kExact` keeps the offset's rounding error out of fp32 results.
+  template <bool kExact = false, int kColumns>
   ATTNKIT_DEVICE PerRow absorb(Accumulator<kColumns>& scores) {
     const float to_exponent = scale_ * kLog2E;
     PerRow top = max_, rescale, offset;
@@ -28,8 +27,6 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       top.of[half] = max_over<kLanesPerRow>(top.of[half]);
-      if (kLazy && (top.of[half] - max_.of[half]) * to_exponent < 4.0F)
-        top.of[half] = max_.of[half];
       rescale.of[half] = fast_exp2((max_.of[half] - top.of[half]) * to_exponent);
       offset.of[half] = top.of[half] * to_exponent;
       sum_.of[half] *= rescale.of[half];
@@ -87,7 +84,7 @@ class OnlineSoftmax {
     return result;
   }
 
- private:
+ protected:
   /// The fused multiply-add sees the offset's rounding error, which past this size shows in the
   /// weights and in the end overflows them.
   static constexpr float kLargestFusedOffset = 4096.0F;

@@ -29,6 +29,22 @@ struct StatisticsByColumn {
   }
 };
 
+/// The same with each lse read at once, into registers.
+template <int kColumns>
+struct HeldStatisticsByColumn : StatisticsByColumn<kColumns> {
+  float held[kColumns / 8][2];
+
+  ATTNKIT_DEVICE explicit HeldStatisticsByColumn(const TileStatistics<kColumns>& statistics)
+      : StatisticsByColumn<kColumns>{statistics} {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) {
+      held[i / 2][i % 2] = this->read(statistics.lse, i / 2 * 8 + i % 2);
+    }
+  }
+
+  ATTNKIT_DEVICE float lse(int, int column) const { return held[column / 8][column % 2]; }
+};
+
 template <int kColumns, class Statistics>
 ATTNKIT_DEVICE void to_weights(Accumulator<kColumns>& scores, float scale,
                                const Statistics& statistics) {

@@ -35,7 +35,11 @@ struct SequenceTable {
   const Sequence* packed = nullptr;  ///< checked: in bounds, in order and disjoint
 
   ATTNKIT_HOST_DEVICE Sequence operator[](int index) const {
-    return packed != nullptr ? packed[index] : Sequence{index, 0, extent.q_len, 0, extent.k_len};
+    return packed != nullptr ? packed[index] : unpacked(index);
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Sequence unpacked(int index) const {
+    return {index, 0, extent.q_len, 0, extent.k_len};
   }
 };
 
@@ -118,6 +122,9 @@ class BandWalk {
     if (tile < tiles_.begin) return {};
     return {tile * kPassingRows, !full_.contains(tile)};
   }
+
+  /// Where the full tiles start, if there are any.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int first_full() const { return full_.begin * kPassingRows; }
 
   /// How many earlier kept tiles also meet the passing tile that starts at `passing`.
   [[nodiscard]] ATTNKIT_HOST_DEVICE int turn(int passing) const {

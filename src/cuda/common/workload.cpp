@@ -58,7 +58,7 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
   const bool packed = problem.packing.has_value();
   const bool keeps_queries = tiling.kept == Axis::kQueries;
   const int length = length_of(sequences.extent, tiling.kept);
-  const int blocks = queue.info().multiprocessors;
+  const int blocks = queue.info().multiprocessors * tiling.blocks_per_multiprocessor;
 
   Schedule schedule;
   schedule.heads = problem.heads() / workload.heads_per_work;
@@ -82,7 +82,7 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
   const auto lines_in_l2 = static_cast<int>(
       queue.info().l2_bytes / 4 / backward_bytes_per_head(problem) / workload.heads_per_work);
   const int lines_apart =
-      tiling.takes_turns ? min_of(lines_for(4 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
+      tiling.takes_turns ? min_of(lines_for(8 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
                          : 0;
   schedule.lines_per_section = max_of(lines_apart, keeps_queries ? workload.group : 1);
   // Longest-first evens out a triangle once each block has two tiles.
@@ -95,7 +95,8 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     order_packed_tiles(schedule, sequences, tiling.kept, queue);
   } else if (tiling.zeroed_counter != nullptr) {
     schedule.next_number = tiling.zeroed_counter;
-  } else if (uneven && std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
+  } else if (tiling.persistent && uneven &&
+             std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
     schedule.next_number = queue.zeroed_scratch<int>(1);
   }
   workload.schedule = schedule;

@@ -39,6 +39,8 @@ struct Tiling {
   bool may_overhang = false;
   /// Makes blocks claim their work in order. When null, a counter is made only if it pays.
   int* zeroed_counter = nullptr;
+  int blocks_per_multiprocessor = 1;
+  bool persistent = true;  ///< or else each work has a block of its own
 };
 
 Features features_of(const AttentionProblem& problem);

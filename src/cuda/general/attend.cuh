@@ -1,9 +1,8 @@
 // The main loop of every forward kernel. A block keeps 64 queries while keys and values pass by.
 #pragma once
 
-#include "cuda/common/rows.h"
-#include "cuda/common/schedule.h"
 #include "cuda/common/softmax.cuh"
+#include "cuda/common/store_lse.cuh"
 #include "cuda/general/stream.cuh"
 
 namespace attnkit::gpu::general {
@@ -22,15 +21,6 @@ ATTNKIT_DEVICE auto attend(const Operands& operands, Route& route, Range slab, W
     stream.accumulate(out, scores, rescale);
   }
   return out;
-}
-
-ATTNKIT_DEVICE void store_lse(PerRow lse, const Rows& array, const Work& work) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = work.first + warp_row() + thread_row() + 8 * half;
-    float* target = array.at<float>(work.sequence, Axis::kQueries, row, work.head);
-    if (thread_column() == 0 && target != nullptr) *target = lse.of[half];
-  }
 }
 
 }  // namespace attnkit::gpu::general

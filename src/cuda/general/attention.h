@@ -15,7 +15,7 @@ namespace attnkit::gpu::general {
 std::optional<std::string> obstacle(const AttentionProblem& problem, const DeviceInfo& device);
 
 /// How the kernels would run a call: a phrase, and notes on what slows it down.
-std::string describe(const AttentionProblem& problem);
+std::string describe(const AttentionProblem& problem, bool with_backward);
 std::string describe(const CacheProblem& problem);
 std::string describe(const MlaProblem& problem);
 

@@ -76,8 +76,8 @@ template <class Element>
 ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArrays& arrays,
                                    const Segment& segment, Range slab) {
   constexpr bool kExact = std::is_same_v<Element, float>;
-  const DecodeRows rows(params, segment, warp_row());
-  const DecodeRows::Scaling scaling = rows.scaling();
+  const DecodeRows<> rows(params, segment, warp_row());
+  const auto scaling = rows.scaling();
   CacheRoute<Element> route(params, segment);
   OnlineSoftmax softmax(1.0F);
   auto out = attend<Element>(arrays.operands, route, slab, [&](Scores& scores, auto step) {

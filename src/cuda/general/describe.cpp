@@ -33,11 +33,11 @@ std::optional<std::string> obstacle(const AttentionProblem& problem, const Devic
   return std::nullopt;
 }
 
-std::string describe(const AttentionProblem& problem) {
+std::string describe(const AttentionProblem& problem, bool with_backward) {
   std::string text = suits_decoding(problem)
                          ? "general decode: forward with the keys split over all blocks"
                          : "general: forward in tiles of 64 x 64";
-  text += ", backward with a pass for each gradient";
+  if (with_backward) text += ", backward with a pass for each gradient";
   if (!problem.mask.empty()) text += "; the mask's plan picks the tiles";
   text += layout_note("q", problem.q) + layout_note("k", problem.k) + layout_note("v", problem.v);
   if (converts_bias(problem)) text += "; bias is copied to float32 first";

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const auto [normaliser, lse] = softmax.finish({sink, sink});
   out *= normaliser;
   Workspace<Element>::of_block().store(out, params.out, params.out.row(route.kept_place()), slab);
-  if (slab.begin == 0) store_lse(lse, params.lse, work);
+  if (slab.begin == 0) store_lse(lse, params.lse, work, work.first + warp_row());
 }
 
 }  // namespace

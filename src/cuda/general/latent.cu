@@ -77,7 +77,7 @@ ATTNKIT_DEVICE void mix_latents(const LatentParams& params, const Work& work, Ra
   const auto [normaliser, lse] = softmax.finish({-kInfinity, -kInfinity});
   mixed *= normaliser;
   Workspace<float>::of_block().store(mixed, params.mixed, params.mixed.row(scratch_place()), slab);
-  if (slab.begin == 0) store_lse(lse, params.lse, work);
+  if (slab.begin == 0) store_lse(lse, params.lse, work, work.first + warp_row());
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)

@@ -1,6 +1,7 @@
 // The two products of attention, for one warp's 16 rows and one chunk.
 #pragma once
 
+#include "cuda/common/tf32.cuh"
 #include "cuda/general/chunk.cuh"
 
 namespace attnkit::gpu::general {
@@ -16,28 +17,6 @@ ATTNKIT_DEVICE void with_columns(Accumulator<kColumns>& tile, int first, Use use
     if (place == first) use(tile.template columns<kWidth>(place));
   }
 }
-
-/// Floats as sums of TF32 values. Two keep all bits but the last, which is in `rest`.
-template <int kCount>
-struct Split {
-  std::uint32_t high[kCount], low[kCount], rest[kCount];
-
-  ATTNKIT_DEVICE explicit Split(const std::uint32_t* floats) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      high[i] = (floats[i] + kHalfUnit) & kTf32Bits;  // a NaN that this loses survives in `low`
-      low[i] = difference(floats[i], high[i]);
-      rest[i] = difference(low[i], low[i] & kTf32Bits);
-    }
-  }
-
- private:
-  static constexpr std::uint32_t kTf32Bits = 0xFFFFE000, kHalfUnit = 0x1000;
-
-  ATTNKIT_DEVICE static std::uint32_t difference(std::uint32_t a, std::uint32_t b) {
-    return __float_as_uint(__uint_as_float(a) - __uint_as_float(b));
-  }
-};
 
 /// `mma` at the full precision of `Element`. Floats take three products of their parts, and a
 /// fourth where it counts: the softmax magnifies the error of a large score, and with `kAllOfB` a

@@ -1,8 +1,7 @@
 // The tiles that pass by a kept tile of plain attention, under a band or a planned mask.
 #pragma once
 
-#include "cuda/common/plan_walk.cuh"
-#include "cuda/common/score_tile.cuh"
+#include "cuda/common/tile_walk.cuh"
 #include "cuda/common/workload.h"
 #include "cuda/general/chunk.cuh"
 
@@ -63,23 +62,17 @@ class TileRoute {
   }
 
   ATTNKIT_DEVICE Visibility<kTileRows> visibility_of(Step step) const {
-    const MaskPlan& mask = workload_.mask;
     if (!step.partial) return Visibility<kTileRows>::everything();
-    return mask.exists() ? Visibility<kTileRows>::of(mask.program, tile_of(step))
-                         : Visibility<kTileRows>::of(mask.program.band, tile_of(step));
+    return visibility_under<kTileRows>(workload_.mask, tile_of(step));
   }
 
  private:
   ATTNKIT_DEVICE int heads() const { return kKept == Axis::kKeys ? workload_.group : 1; }
 
   ATTNKIT_DEVICE Step last_before(int end, int head) const {
-    using Planned = PlanWalk<kKept, kTileRows, kTileRows>;
-    using Banded = BandWalk<kKept, kTileRows, kTileRows>;
-    const MaskPlan& mask = workload_.mask;
+    using Walk = TileWalk<kKept, kTileRows, kTileRows>;
     for (;; ++head, end = kMaxLength) {
-      const PassingTile tile =
-          mask.exists() ? Planned(mask, work_.sequence, head, work_.first).last_before(end)
-                        : Banded(mask.program.band, work_.sequence, work_.first).last_before(end);
+      const PassingTile tile = Walk(workload_.mask, work_, head).last_before(end);
       if (tile.exists() || kKept == Axis::kQueries || head + 1 == (work_.head + 1) * heads()) {
         return {tile, head};
       }

@@ -7,7 +7,8 @@ namespace attnkit::gpu::linear {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kQuads = kMaxLinearDim / 4 / kWarps;
+/// Up to this dim, a variant with fewer registers runs.
+constexpr int kUsualDim = 256;
 /// Each warp fetches one token of a batch, and later adds up that token's output.
 constexpr int kBatch = kWarps;
 
@@ -17,17 +18,19 @@ struct RecurrenceParams {
   int dim, v_dim;
 };
 
+template <int kMaxDim>
 struct Batch {
-  alignas(16) float q[kBatch][kMaxLinearDim], k[kBatch][kMaxLinearDim];
+  alignas(16) float q[kBatch][kMaxDim], k[kBatch][kMaxDim];
   float v[kBatch][kWarpSize];
   float outs[kBatch][kWarps][kWarpSize];
   float2 retentions[kBatch];
 };
 
-template <class Element>
+template <class Element, int kMaxDim>
 __global__ void __launch_bounds__(kThreads)
     recurrence_kernel(const __grid_constant__ RecurrenceParams params) {
-  __shared__ Batch batch;
+  constexpr int kQuads = kMaxDim / 4 / kWarps;
+  __shared__ Batch<kMaxDim> batch;
   const ScanPlan& plan = params.plan;
   const int slabs = ceil_div(params.v_dim, kWarpSize);
   const Piece piece = plan.pieces[blockIdx.x / slabs];
@@ -57,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
     if (warp < count) {
       const Element *q = row_of(params.q, token), *k = row_of(params.k, token);
 #pragma unroll
-      for (int at = lane; at < kMaxLinearDim; at += kWarpSize) {
+      for (int at = lane; at < kMaxDim; at += kWarpSize) {
         batch.q[warp][at] = at < params.dim ? static_cast<float>(q[at]) : 0.0F;
         batch.k[warp][at] = at < params.dim ? static_cast<float>(k[at]) : 0.0F;
       }
@@ -67,9 +70,9 @@ __global__ void __launch_bounds__(kThreads)
               : 0.0F;
       // In reverse, a token's decay waits for the next token's turn.
       const bool decays = !plan.reverse || done + warp > 0;
-      const auto [high, low] = Retention::of(
+      const Retention kept = Retention::of(
           decays ? plan.gates.log_decay(piece.sequence, piece.head, token + plan.reverse) : 0.0F);
-      if (lane == 0) batch.retentions[warp] = {high, low};
+      if (lane == 0) batch.retentions[warp] = {kept.high, kept.low};
     }
     __syncthreads();
 
@@ -126,7 +129,8 @@ void scan_by_recurrence(const Scan& scan, const ScanPlan& plan, Queue& queue) {
                                 static_cast<int>(scan.k.shape[3]),
                                 static_cast<int>(scan.v.shape[3])};
   with_element(scan.q.dtype, [&]<class Element>(Element) {
-    queue.launch(recurrence_kernel<Element>,
+    queue.launch(params.dim <= kUsualDim ? recurrence_kernel<Element, kUsualDim>
+                                         : recurrence_kernel<Element, kMaxLinearDim>,
                  {plan.pieces.count() * ceil_div(params.v_dim, kWarpSize), kThreads}, params);
   });
 }

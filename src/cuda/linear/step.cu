@@ -1,5 +1,5 @@
 // One token for each sequence. A block reads and writes one head's state once, and nothing else
-// is large.
+// is large. A state with more columns than a block has threads is cut into slabs.
 #include <bit>
 
 #include "core/sequences.h"
@@ -11,7 +11,6 @@ namespace attnkit::gpu::linear {
 namespace {
 
 constexpr int kThreads = 512, kBlocks = 2;
-static_assert(kThreads >= kMaxLinearDim);
 /// A thread reads so many rows before it uses any, which keeps 64 KB on their way to a
 /// multiprocessor.
 constexpr int kBatch = 4;
@@ -36,7 +35,7 @@ struct alignas(4 * kWidth) Columns {
 template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     step_kernel(const __grid_constant__ StepParams params) {
-  __shared__ float q[kMaxLinearDim], k[kMaxLinearDim], v[kMaxLinearDim];
+  __shared__ float q[kMaxLinearDim], k[kMaxLinearDim], v[kThreads];
   __shared__ Columns<kWidth> outs[kThreads];
   const Sequence sequence{static_cast<int>(blockIdx.x / params.heads), 0, 1};
   const int head = blockIdx.x % params.heads, thread = threadIdx.x;
@@ -46,10 +45,15 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 
   const std::int64_t slot = params.slots[sequence.index];
   const float log_decay = params.gates.log_decay(sequence, head, 0);
-  const auto read = [&](const Rows& array) { return static_cast<float>(row_of(array)[thread]); };
+  const auto read = [&](const Rows& array, int at) {
+    return static_cast<float>(row_of(array)[at]);
+  };
   const auto write = [&](float out) { row_of(params.out)[thread] = static_cast<Element>(out); };
-  if (thread < params.dim) q[thread] = read(params.q), k[thread] = read(params.k);
-  if (thread < params.v_dim) v[thread] = read(params.v);
+  const float value = thread < params.v_dim ? read(params.v, thread) : 0.0F;
+  for (int at = thread; at < params.dim; at += kThreads) {
+    q[at] = read(params.q, at), k[at] = read(params.k, at);
+  }
+  v[thread] = value;
   if (slot < 0 || slot >= params.slot_count) {
     if (thread < params.v_dim) write(slot == -1 ? 0.0F : NAN);
     return;
@@ -93,6 +97,12 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   write(sum * params.scale);
 }
 
+TensorView from_column(TensorView array, int first) {
+  array.data = static_cast<char*>(array.data) + first * array.strides[3] * size_of(array.dtype);
+  array.shape[3] -= first;
+  return array;
+}
+
 }  // namespace
 
 void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue) {
@@ -101,24 +111,28 @@ void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue)
   const bool in_quads = has_aligned_rows(states) && of.v_dim() % 4 == 0;
   // All memory is in hand before a state changes.
   const TensorView written = writable(out, queue);
-  const StepParams params{
-      .q = Rows::of(readable(of.q, queue)),
-      .k = Rows::of(readable(of.k, queue)),
-      .v = Rows::of(readable(of.v, queue)),
-      .out = Rows::of(written),
-      .gates = Gates::of(problem.tokens),
-      .states = States::of(states),
-      .slots = {problem.slots.data, problem.slots.dtype, problem.slots.strides[0]},
-      .slot_count = states.shape[0],
-      .heads = of.heads(),
-      .dim = of.qk_dim(),
-      .v_dim = of.v_dim(),
-      .threads_per_row = static_cast<int>(std::bit_ceil<unsigned>(of.v_dim() / (in_quads ? 4 : 1))),
-      .scale = static_cast<float>(of.scale)};
-  with_element(of.q.dtype, [&]<class Element>(Element) {
-    queue.launch(in_quads ? step_kernel<Element, 4> : step_kernel<Element, 1>,
-                 {std::int64_t{of.batch()} * of.heads(), kThreads}, params);
-  });
+  const TensorView q = readable(of.q, queue), k = readable(of.k, queue), v = readable(of.v, queue);
+  for (int first = 0; first < of.v_dim(); first += kThreads) {
+    const int columns = min_of(of.v_dim() - first, kThreads);
+    const StepParams params{
+        .q = Rows::of(q),
+        .k = Rows::of(k),
+        .v = Rows::of(from_column(v, first)),
+        .out = Rows::of(from_column(written, first)),
+        .gates = Gates::of(problem.tokens),
+        .states = States::of(from_column(states, first)),
+        .slots = {problem.slots.data, problem.slots.dtype, problem.slots.strides[0]},
+        .slot_count = states.shape[0],
+        .heads = of.heads(),
+        .dim = of.qk_dim(),
+        .v_dim = columns,
+        .threads_per_row = static_cast<int>(std::bit_ceil<unsigned>(columns / (in_quads ? 4 : 1))),
+        .scale = static_cast<float>(of.scale)};
+    with_element(of.q.dtype, [&]<class Element>(Element) {
+      queue.launch(in_quads ? step_kernel<Element, 4> : step_kernel<Element, 1>,
+                   {std::int64_t{of.batch()} * of.heads(), kThreads}, params);
+    });
+  }
   deliver(out, written, queue);
 }
 

@@ -25,19 +25,12 @@ int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device
   return heads;
 }
 
-/// Where dk or dv is written: one head for each bundle of query heads, to be summed afterwards.
-TensorView key_gradient(TensorView gradient, int bundles, Queue& queue) {
-  if (gradient.shape[2] == bundles) return writable(gradient, queue);
-  gradient.shape[2] = bundles;
-  return queue.scratch_like(gradient, gradient.dtype);
-}
-
 }  // namespace
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
   if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
   const Features features = features_of(problem);
-  const BackwardTuning tuning = backward_tuning(problem.qk_dim());
+  const BackwardTuning tuning = backward_tuning(kernel_dim(problem));
   const bool packed = problem.packing.has_value(), natural_lse = features == Features::kModified;
 
   const int heads_per_work = heads_per_key_tile(problem, queue.info());
@@ -58,16 +51,11 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
       TileSlots::of(sequences.count, packed, Axis::kQueries, problem.q_len(), tuning.passing_rows);
   const std::int64_t tiles = std::int64_t{slots.count} * problem.heads();
   params.statistics = {queue.scratch<float>(tiles * 2 * tuning.passing_rows), slots};
-  Clearing clearing{.counters = queue.scratch<int>(tiles + Clearing::kSpareCounters)};
+  const Clearing clearing{.counters = queue.scratch<int>(tiles + Clearing::kSpareCounters)};
   if (tuning.fused) {
-    const int floats_per_tile = tuning.passing_rows * problem.qk_dim();
-    params.query_sums.tiles = queue.scratch<float>(tiles * floats_per_tile);
-    if (problem.deterministic) {
-      params.query_sums.turns = clearing.counters;
-    } else {
-      clearing.per_tile = params.query_sums.tiles;
-      clearing.floats_per_tile = floats_per_tile;
-    }
+    const int floats_per_tile = tuning.passing_rows * kernel_dim(problem);
+    params.query_sums = {queue.scratch<float>(tiles * floats_per_tile), clearing.counters,
+                         problem.deterministic};
   }
 
   BackwardArrays inputs = arrays;
@@ -87,7 +75,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
     schedule_workload(params.workload, problem,
                       {.kept = kept_axis(pass),
                        .kept_rows = kBackwardKeptRows,
-                       .takes_turns = params.query_sums.turns != nullptr,
+                       .takes_turns = params.query_sums.ordered,
                        .zeroed_counter = clearing.counters + tiles + static_cast<int>(pass)},
                       queue);
     kernels_for(problem).backward(pass, params, queue);

@@ -36,6 +36,9 @@ struct Backward {
   using PassingVo = SharedTile<Element, kPassingRows, value_dim(kDim)>;
   using Scores = Accumulator<kPassingRows>;
   using Statistics = TileStatistics<kPassingRows>;
+  using ByColumn =
+      std::conditional_t<kTuning.holds_lse && !kModified, HeldStatisticsByColumn<kPassingRows>,
+                         StatisticsByColumn<kPassingRows>>;
 
   struct alignas(16) Step {
     int first;
@@ -113,7 +116,7 @@ struct Backward {
     shared.works.follow(
         params.workload, [&](const Work& work, const auto& walk, auto for_each_step) {
           for_each_step([&](int first, bool partial) {
-            const int turn = kFused && params.query_sums.turns != nullptr ? walk.turn(first) : 0;
+            const int turn = kFused && params.query_sums.ordered ? walk.turn(first) : 0;
         // Heads are the inner loop, so that all key tiles reach a query tile at about one time.
 #pragma unroll 1
             for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
@@ -156,6 +159,8 @@ struct Backward {
         Scores weights, gradients{};
         const int stage = qk.acquire();
         const Step step = shared.steps[stage];  // now, as reads queue behind the products
+        const auto statistics =
+            either<kKept == Axis::kQueries>(by_row, ByColumn{shared.statistics[stage]});
         const PassingQk& passing_qk = shared.passing_qk[stage];
         const PassingVo& passing_vo = shared.passing_vo[vo.stage()];
         multiply(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
@@ -165,8 +170,6 @@ struct Backward {
         }
 
         const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
-        const auto statistics = either<kKept == Axis::kQueries>(
-            by_row, StatisticsByColumn<kPassingRows>{shared.statistics[stage]});
         if constexpr (kModified) {
           auto visible = Visibility<kPassingRows>::everything();
           await<0>(weights, gradients);
@@ -192,6 +195,7 @@ struct Backward {
           Accumulator<64> dq;
           shares.start(dq);
           multiply_add(d_qk, ds, passing_qk.columns());
+          shares.await_room();
           await<1>(dq, d_vo);
           vo.release();
           shares.hand_over(dq, step.share);
@@ -241,6 +245,8 @@ struct Backward {
       multiply(dq, shared_.ds[buffer_].template columns<64>(Piece::first_row(group)),
                shared_.kept_qk.template columns<64>(Piece::first_column(group)));
     }
+
+    ATTNKIT_DEVICE void await_room() { sums_.acquire(); }
 
     ATTNKIT_DEVICE void hand_over(const Accumulator<64>& dq, const QueryShare& share) {
       shared_.query_sums.hand_over(sums_, dq, share);

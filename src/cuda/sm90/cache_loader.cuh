@@ -18,8 +18,9 @@ struct alignas(16) MissingRow {
 static __device__ const MissingRow kMissingRow;
 
 /// Each of four warps takes 16 keys of a tile. Keys that no row of the unit sees become zeros
-/// without being read, as their slots and table entries may hold anything.
-template <class Stored, int kDim>
+/// without being read, as their slots and table entries may hold anything. So do the columns that
+/// pad a row to `kDim`.
+template <class Stored, int kDim, bool kPlain>
 class CacheLoader {
  public:
   using Tile = CacheTile<Stored, kDim>;
@@ -27,11 +28,13 @@ class CacheLoader {
   /// The lower half of the warp finds the keys' rows and the upper half the values'.
   ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp,
                              std::uint64_t l2_policy)
-      : first_row_(warp * kKeysPerWarp), policy_(l2_policy) {
+      : params_(params), first_row_(warp * kKeysPerWarp), policy_(l2_policy) {
     const Unit& unit = segment.parts.unit;
     const int key = tile * kDecodeKeys + first_row_ + lane_index() % kKeysPerWarp;
     bool seen = segment.keys.contains(key);
-    if (params.mask.step_count > 0) seen = seen_by_any_row(params, unit, key / 32) >> key % 32 & 1;
+    if (!kPlain && params.mask.step_count > 0) {
+      seen = seen_by_any_row(params, unit, key / 32) >> key % 32 & 1;
+    }
     if (!seen) return;
 
     const CacheIndex& cache = params.schedule.cache;
@@ -45,8 +48,8 @@ class CacheLoader {
   }
 
   ATTNKIT_DEVICE void start(Tile& k, Tile& v) const {
-    copy_rows(k, 0);
-    copy_rows(v, kKeysPerWarp);
+    copy_rows(k, 0, params_.k.columns);
+    copy_rows(v, kKeysPerWarp, params_.v.columns);
   }
 
  private:
@@ -65,18 +68,19 @@ class CacheLoader {
     return __reduce_or_sync(kAllLanes, seen);
   }
 
-  ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane) const {
-    const int chunk = lane_index() % kLanesPerKey;
+  ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane, int columns) const {
+    const int chunk = lane_index() % kLanesPerKey, column = chunk * kChunkLength;
 #pragma unroll
     for (int first = 0; first < kKeysPerWarp; first += kWarpSize / kLanesPerKey) {
       const int key = first + lane_index() / kLanesPerKey;
       const auto* row = reinterpret_cast<const Stored*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
-      copy_chunk(shared_address(&tile.chunk(first_row_ + key, chunk * 8)), row,
-                 chunk * kChunkLength, policy_);
+      copy_chunk(shared_address(&tile.chunk(first_row_ + key, chunk * 8)),
+                 column < columns ? row : nullptr, column, policy_);
     }
   }
 
+  const DecodeParams& params_;
   int first_row_;
   std::uint64_t policy_;
   const Stored* source_ = nullptr;

@@ -27,16 +27,19 @@ class CacheProducts {
   using Tile = CacheTile<Stored, kDim>;
   using Scores = Accumulator<kKeysPerSlice>;
 
-  ATTNKIT_DEVICE CacheProducts(const DecodeRows& rows, const Rows& q) {
+  template <bool kPlain>
+  ATTNKIT_DEVICE CacheProducts(const DecodeRows<kPlain>& rows, const Rows& q) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Element* row = rows.row_of<Element>(q, half);
+      const Element* row = rows.template row_of<Element>(q, half);
+      const int columns = row != nullptr ? q.columns : 0;
 #pragma unroll
       for (int pair = 0; pair < kDim / 8; ++pair) {
         const int column =
             kFp8 ? pair / 2 * 16 + 2 * thread_column() + pair % 2 * 2 : pair * 8 + thread_column();
+        const bool exists = (kFp8 ? pair / 2 * 16 : pair * 8) < columns;
         q_.pairs[2 * pair + half] =
-            row != nullptr ? __ldg(reinterpret_cast<const std::uint32_t*>(row + column)) : 0;
+            exists ? __ldg(reinterpret_cast<const std::uint32_t*>(row + column)) : 0;
       }
     }
   }
@@ -86,11 +89,12 @@ class CacheProducts {
     }
   }
 
-  ATTNKIT_DEVICE static void put_in_order(Accumulator<kDim>& out) {
+  template <int kWidth>
+  ATTNKIT_DEVICE static void put_in_order(Accumulator<kWidth>& out) {
     if constexpr (kFp8) {
       const int lane = lane_index() % kLanesPerRow, source = lane % 2 * 2 + lane / 2;
 #pragma unroll
-      for (int column = 0; column < kDim; column += 16) {
+      for (int column = 0; column < kWidth; column += 16) {
         Accumulator<16> held = out.template columns<16>(column);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

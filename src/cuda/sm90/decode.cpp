@@ -13,11 +13,11 @@ DecodePlanning ordinary_planning(const AttentionProblem& problem, const TensorVi
   const bool fp8 = k.dtype == DType::kFloat8E4M3;
   const int rows =
       min_of(problem.q_len(), kUnitRows) * min_of(problem.heads() / problem.kv_heads(), kUnitRows);
-  return {
-      queue.info().multiprocessors * decode_blocks_per_multiprocessor(problem.qk_dim(), fp8, rows),
-      [&, fp8](const DecodeParams& params, const TensorView&) {
-        kernels_for(problem).decode(fp8, params, queue);
-      }};
+  return {queue.info().multiprocessors *
+              decode_blocks_per_multiprocessor(decode_dim(kernel_dim(problem)), fp8, rows),
+          [&, fp8](const DecodeParams& params, const TensorView&) {
+            kernels_for(problem).decode(fp8, params, queue);
+          }};
 }
 
 DecodePlanning latent_planning(bool paged, Queue& queue) {
@@ -49,7 +49,7 @@ AttentionProblem with_a_unit_for_each_head(AttentionProblem problem) {
 
 bool has_few_queries(const AttentionProblem& problem) {
   if (is_latent(problem, problem.k, problem.v)) return problem.q_len() <= kMostDecodedQueries;
-  return suits_decoding(problem) && problem.qk_dim() == problem.v_dim();
+  return suits_decoding(problem);
 }
 
 bool is_latent(const AttentionProblem& problem, const TensorView& k, const TensorView& v) {

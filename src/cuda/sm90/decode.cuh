@@ -12,7 +12,7 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// Carries a partial softmax from one warp to another that has the same rows.
+/// Carries a partial softmax from one warp to those that have the same rows.
 template <int kDim>
 class PartialRelay {
  public:
@@ -25,11 +25,13 @@ class PartialRelay {
     }
   }
 
-  ATTNKIT_DEVICE void merge_into(OnlineSoftmax& softmax, Accumulator<kDim>& out) const {
+  template <int kWidth>
+  ATTNKIT_DEVICE void merge_into(OnlineSoftmax& softmax, Accumulator<kWidth>& out,
+                                 int first_column) const {
     const OnlineSoftmax::Rescales by = softmax.merge(softmaxes_[lane_index()]);
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 quad = quads_[i][lane_index()];
+    for (int i = 0; i < kWidth / 8; ++i) {
+      const float4 quad = quads_[first_column / 8 + i][lane_index()];
       Accumulator<8> other{{quad.x, quad.y, quad.z, quad.w}};
       out.template columns<8>(8 * i).for_each([&](float& value, int half, int column) {
         value = value * by.own.of[half] + other.at(half, column) * by.other.of[half];
@@ -44,7 +46,7 @@ class PartialRelay {
   OnlineSoftmax softmaxes_[kWarpSize];
 };
 
-template <class Element, class Stored, int kDim>
+template <class Element, class Stored, int kDim, bool kPlain>
 struct Decode {
   static constexpr DecodeTuning kTuning = decode_tuning(kDim, sizeof(Stored) == 1);
   static constexpr int kThreads = 2 * kThreadsPerGroup;
@@ -53,21 +55,32 @@ struct Decode {
 
   struct Shared {
     CacheTile<Stored, kDim> k[kTuning.stages], v[kTuning.stages];
-    PartialRelay<kDim> relays[kWarpsPerGroup - 1];  // from each warp but the first
+    PartialRelay<kDim> relays[kWarpsPerGroup];
     Ring<kTuning.stages> ring;
     ShareFinder<kThreads> finder;
   };
+
+  /// The whole block calls it, and meets in it.
+  ATTNKIT_DEVICE static decltype(auto) find_share(const DecodeParams& params, Shared& shared) {
+    if constexpr (kPlain) {
+      const DecodeSchedule::Share share = find_plain_share(params.schedule, blockIdx.x);
+      __syncthreads();
+      return share;
+    } else {
+      return shared.finder.find(params.schedule);
+    }
+  }
 
   ATTNKIT_DEVICE static void load(const DecodeParams& params, Shared& shared,
                                   const DecodeSchedule::Share& share, int warp) {
     RingWriter stages(shared.ring);
     const bool reads_much =
         share.quota * (2 * kDecodeKeys * kDim * sizeof(Stored)) > kMostBytesEvictedFirst;
-    params.schedule.for_each_segment(blockIdx.x, share, [&](const Segment& segment) {
+    params.schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
       const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
       const std::uint64_t policy = l2_policy(reads_much || read_again);
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const CacheLoader<Stored, kDim> loader(params, segment, tile, warp, policy);
+        const CacheLoader<Stored, kDim, kPlain> loader(params, segment, tile, warp, policy);
         const int stage = stages.acquire();
         loader.start(shared.k[stage], shared.v[stage]);
         stages.publish_when_copied();
@@ -79,13 +92,13 @@ struct Decode {
   ATTNKIT_DEVICE static void compute(const DecodeParams& params, Shared& shared,
                                      const DecodeSchedule::Share& share, int warp) {
     RingReader stages(shared.ring);
-    const bool keeps_records = threadIdx.x == kThreadsPerGroup;
-    for_each_own_segment(params, share, keeps_records, [&](const Segment& segment) {
+    const bool keeps_records = !kPlain && threadIdx.x == kThreadsPerGroup;
+    for_each_own_segment<kPlain>(params, share, keeps_records, [&](const Segment& segment) {
       const int row_count = params.rows_from(segment.parts.unit);
       const int row_warps = row_count <= kRowsPerWarp ? 1 : row_count <= 2 * kRowsPerWarp ? 2 : 4;
       const int first_slice = warp & -row_warps;
-      const DecodeRows rows(params, segment, (warp - first_slice) * kRowsPerWarp);
-      const DecodeRows::Scaling scaling = rows.scaling();
+      const DecodeRows<kPlain> rows(params, segment, (warp - first_slice) * kRowsPerWarp);
+      const auto scaling = rows.scaling();
       const Products products(rows, params.q);
 
       OnlineSoftmax softmax(1.0F);
@@ -105,16 +118,28 @@ struct Decode {
       }
 
       meet_at(0, kThreadsPerGroup);  // the last segment's relays have been read
-      if (warp >= row_warps) shared.relays[warp - 1].put(softmax, out);
+      shared.relays[warp].put(softmax, out);
       meet_at(0, kThreadsPerGroup);
-      if (warp >= row_warps) return;
+      join(shared, rows, warp, row_warps);
+    });
+  }
+
+  /// The warps that shared the keys of some rows now share their columns.
+  ATTNKIT_DEVICE static void join(const Shared& shared, const DecodeRows<kPlain>& rows, int warp,
+                                  int row_warps) {
+    constexpr int kWidth = 32;
+    const int sharers = kWarpsPerGroup >> row_warps / 2, rank = warp >> row_warps / 2;
 #pragma unroll 1
-      for (int giver = warp + row_warps; giver < kWarpsPerGroup; giver += row_warps) {
-        shared.relays[giver - 1].merge_into(softmax, out);
+    for (int first = rank * kWidth; first < kDim; first += sharers * kWidth) {
+      OnlineSoftmax softmax(1.0F);
+      Accumulator<kWidth> out{};
+#pragma unroll 1
+      for (int giver = warp & (row_warps - 1); giver < kWarpsPerGroup; giver += row_warps) {
+        shared.relays[giver].merge_into(softmax, out, first);
       }
       Products::put_in_order(out);
-      rows.write<Element>(out, rows.conclude(softmax));
-    });
+      rows.template write<Element>(out, rows.conclude(softmax), first);
+    }
   }
 };
 
@@ -123,9 +148,9 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
     decode_kernel(const __grid_constant__ DecodeParams params) {
   constexpr bool kSharesRegisters = Kernel::kTuning.blocks_per_multiprocessor == 2;
   auto& shared = shared_memory<typename Kernel::Shared>();
-  if (threadIdx.x == 0) shared.ring.init(kThreadsPerGroup, kWarpsPerGroup);
+  if (threadIdx.x == 0) shared.ring.init_for_copies(kThreadsPerGroup, kWarpsPerGroup);
   let_next_kernel_start();
-  const DecodeSchedule::Share& share = shared.finder.find(params.schedule);
+  const DecodeSchedule::Share& share = Kernel::find_share(params, shared);
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
@@ -146,7 +171,11 @@ void launch_decode(bool fp8, const DecodeParams& params, Queue& queue) {
     queue.launch(decode_kernel<Kernel>, {params.schedule.blocks(), Kernel::kThreads, kBytes},
                  params);
   };
-  fp8 ? launch(Decode<Element, std::uint8_t, kDim>{}) : launch(Decode<Element, Element, kDim>{});
+  const auto launch_on = [&]<class Stored>(Stored) {
+    params.is_plain() ? launch(Decode<Element, Stored, kDim, true>{})
+                      : launch(Decode<Element, Stored, kDim, false>{});
+  };
+  fp8 ? launch_on(std::uint8_t{}) : launch_on(Element{});
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -9,10 +9,8 @@ namespace {
 
 template <DType kDType, int kDim, Features kFeatures>
 Kernels kernels_for() {
-  Kernels kernels{launch_forward<kDType, kDim, kFeatures>,
-                  launch_backward<kDType, kDim, kFeatures>};
-  if constexpr (value_dim(kDim) == kDim) kernels.decode = launch_decode<kDType, kDim>;
-  return kernels;
+  return {launch_forward<kDType, kDim, kFeatures>, launch_backward<kDType, kDim, kFeatures>,
+          launch_decode<kDType, decode_dim(kDim)>};
 }
 
 template <DType kDType, int kDim>
@@ -46,9 +44,16 @@ std::optional<std::string> obstacle_for_any_shape(const AttentionProblem& proble
   return std::nullopt;
 }
 
-bool has_tuned_dims(const AttentionProblem& problem) {
-  const int dim = problem.qk_dim();
-  return dim % 64 == 0 && dim <= 256 && problem.v_dim() == value_dim(dim);
+/// Rows are copied 16 bytes at a time.
+bool has_tuned_dims(const AttentionProblem& problem, DType stored = DType::kFloat16) {
+  const auto fits = [&](int dim) { return dim <= kWidestDim && dim * size_of(stored) % 16 == 0; };
+  return fits(problem.qk_dim()) && fits(problem.v_dim());
+}
+
+std::string padding_note(const AttentionProblem& problem, int dim) {
+  if (problem.qk_dim() == dim && problem.v_dim() == value_dim(dim)) return "";
+  return "; the head dims are padded to " + std::to_string(dim) + " and " +
+         std::to_string(value_dim(dim));
 }
 
 std::string dims_of(const AttentionProblem& problem) {
@@ -60,8 +65,8 @@ std::string dims_of(const AttentionProblem& problem) {
 
 Kernels kernels_for(const AttentionProblem& problem) {
   return problem.q.dtype == DType::kFloat16
-             ? kernels_for<DType::kFloat16>(problem.qk_dim(), features_of(problem))
-             : kernels_for<DType::kBFloat16>(problem.qk_dim(), features_of(problem));
+             ? kernels_for<DType::kFloat16>(kernel_dim(problem), features_of(problem))
+             : kernels_for<DType::kBFloat16>(kernel_dim(problem), features_of(problem));
 }
 
 std::optional<std::string> obstacle(const AttentionProblem& problem, Direction direction,
@@ -70,16 +75,16 @@ std::optional<std::string> obstacle(const AttentionProblem& problem, Direction d
   const bool decodes_latents = direction == Direction::kForward && has_few_queries(problem) &&
                                is_latent(problem, problem.k, problem.v);
   if (decodes_latents || has_tuned_dims(problem)) return std::nullopt;
-  return "the tuned kernels take head dims 64, 128 and 256, or 192 with values of 128" +
-         dims_of(problem);
+  return "the tuned kernels take head dims up to 256 that are multiples of 8" + dims_of(problem);
 }
 
 std::optional<std::string> obstacle(const CacheProblem& problem, const DeviceInfo& device) {
   const AttentionProblem& attention = problem.attention;
   if (auto reason = obstacle_for_any_shape(attention, device)) return reason;
-  if (has_tuned_dims(attention) && attention.qk_dim() == attention.v_dim()) return std::nullopt;
+  if (has_tuned_dims(attention, problem.cache.k.dtype)) return std::nullopt;
   if (attention.qk_dim() != kLatentWidth) {
-    return "the tuned kernels decode at head dims 64, 128 and 256, or from latents of 512 + 64" +
+    return "the tuned kernels decode at head dims up to 256 that are multiples of 16 bytes, or "
+           "from latents of 512 + 64" +
            dims_of(attention);
   }
   if (is_latent(attention, problem.cache.k, problem.cache.v) && !problem.new_k) return std::nullopt;
@@ -101,13 +106,14 @@ std::string describe(const AttentionProblem& problem) {
            copy_note("q", problem.q);
   }
   const Features features = features_of(problem);
-  const ForwardTuning forward = forward_tuning(problem.qk_dim(), features);
+  const int dim = kernel_dim(problem);
+  const ForwardTuning forward = forward_tuning(dim, features);
   std::string text = has_few_queries(problem)
                          ? "sm90 decode: forward with the keys split over all blocks"
                          : "sm90: forward in tiles of " + std::to_string(forward.queries()) +
                                " x " + std::to_string(forward.keys);
-  text += backward_tuning(problem.qk_dim()).fused ? ", backward in one pass"
-                                                  : ", backward in three passes";
+  text += backward_tuning(dim).fused ? ", backward in one pass" : ", backward in three passes";
+  text += padding_note(problem, has_few_queries(problem) ? decode_dim(dim) : dim);
   if (!problem.mask.empty()) text += "; the mask's plan picks the tiles";
   if (features == Features::kModified) {
     text += problem.modifies_scores() ? "; score modifiers take a slower variant"
@@ -121,6 +127,7 @@ std::string describe(const AttentionProblem& problem) {
 std::string describe(const CacheProblem& problem) {
   const bool latent = !has_tuned_dims(problem.attention);
   std::string text = (latent ? "sm90 latent decode: " : "sm90 decode: ") + describe_split(problem);
+  if (!latent) text += padding_note(problem.attention, decode_dim(kernel_dim(problem.attention)));
   if (latent && problem.cache.block_table && problem.cache.k.shape[1] % kShortestFastRun != 0) {
     text += "; pages of a multiple of 16 tokens are faster";
   }

@@ -11,7 +11,7 @@ namespace attnkit::gpu::sm90 {
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   if (arrays.out.elements() == 0) return;
   if (has_few_queries(problem)) return forward_few_queries(problem, arrays, queue);
-  const ForwardTuning tuning = forward_tuning(problem.qk_dim(), features_of(problem));
+  const ForwardTuning tuning = forward_tuning(kernel_dim(problem), features_of(problem));
   const auto map_of = [&](const TensorView& input, int tile_rows) {
     return make_tensor_map(readable(input, queue), problem.packing.has_value(), tile_rows);
   };

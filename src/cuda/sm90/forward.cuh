@@ -1,8 +1,9 @@
 // The forward pass. A block keeps a tile of queries while the keys and values pass by.
 #pragma once
 
+#include "cuda/common/lazy_softmax.cuh"
 #include "cuda/common/modifiers.cuh"
-#include "cuda/common/softmax.cuh"
+#include "cuda/common/store_lse.cuh"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/persistent.cuh"
 #include "cuda/sm90/tuning.h"
@@ -35,7 +36,7 @@ struct Forward {
 
   static constexpr ForwardTuning kTuning = forward_tuning(kDim, kFeatures);
   static constexpr int kConsumers = kTuning.consumers;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
   static constexpr int kQueries = kTuning.queries();
   static constexpr int kKeys = kTuning.keys;
   static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;
@@ -44,6 +45,11 @@ struct Forward {
   using QueryTile = SharedTile<Element, kQueries, kDim>;
   using KeyTile = SharedTile<Element, kKeys, kDim>;
   using ValueTile = SharedTile<Element, kKeys, value_dim(kDim)>;
+  /// ALiBi moves the maximum at every step.
+  using Softmax = std::conditional_t<kModified, OnlineSoftmax, LazySoftmax>;
+  using Tile = ScoreTile<Axis::kQueries>;
+  using Scores = Accumulator<kKeys>;
+  using Weights = RegisterOperand<Element, kKeys>;
   using Output = Accumulator<value_dim(kDim)>;
 
   struct alignas(8) Step {
@@ -113,74 +119,86 @@ struct Forward {
 
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
-      OnlineSoftmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
+      Softmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
       Output out{};
       if (steps > 0) {
         const auto q = shared.q[queries.acquire()].template rows<64>(group * kRowsPerGroup);
-        Accumulator<kKeys> scores;
-        const auto take_scores = [&](Step step, bool last) {
+        Scores scores;
+        const auto release_keys = [&](bool last) {
           keys.release();
           if (last) queries.release();
-          return weigh(scores, softmax, params.workload, step.partial,
-                       {work.sequence, work.head, first_row, step.first_key});
+        };
+        const auto await_out = [&] {
+          await<0>(out);
+          values.release();
+        };
+        const auto tile_of = [&](Step step) {
+          return Tile{work.sequence, work.head, first_row, step.first_key};
         };
 
-        multiply(scores, q, shared.k[keys.acquire()].rows());
+        const Step first = shared.steps[keys.acquire()];
+        multiply(scores, q, shared.k[keys.stage()].rows());
         await<0>(scores);
-        take_scores(shared.steps[keys.stage()], steps == 1);
-        auto weights = narrow<Element>(scores);
-        if (!kTuning.take_turns && steps > 1) keys.acquire();
+        release_keys(steps == 1);
+        to_logits(scores, params.workload, tile_of(first), first.partial);
+        softmax.absorb(scores);
+        Weights weights = after_dropout(scores, params.workload, tile_of(first));
 
-        // The previous step's P·V runs on the tensor cores while this step's softmax runs.
+        // Each step's scores are issued together with the last step's P·V.
         for (int left = steps - 1; left > 0; --left) {
-          if constexpr (kTuning.take_turns) keys.acquire();
+          const Step step = shared.steps[keys.acquire()];
           turns.wait();
           multiply(scores, q, shared.k[keys.stage()].rows());
           multiply_add(out, weights, shared.v[values.acquire()].columns());
           turns.pass();
-          const Step step = shared.steps[keys.stage()];
           await<1>(scores);
-          const PerRow rescale = take_scores(step, left == 1);
-          // ptxas hoists the next await over the exponentials, unless a barrier wait stands
-          // between.
-          if constexpr (!kTuning.take_turns) {
-            pin(scores);
-            if (left > 1) keys.acquire();
+          release_keys(left == 1);
+          to_logits(scores, params.workload, tile_of(step), step.partial);
+
+          if constexpr (!kTuning.overlaps) await_out();
+          if constexpr (!kModified) {
+            Weights spare;
+            Weights& next = kTuning.overlaps ? spare : weights;
+            if (softmax.try_absorb(scores, next)) {
+              if constexpr (kTuning.overlaps) await_out();
+              weights = next;
+              continue;
+            }
           }
-          await<0>(out);
-          values.release();
+          const PerRow rescale = softmax.absorb(scores);
+          if constexpr (kTuning.overlaps) await_out();
           out *= rescale;
-          weights = narrow<Element>(scores);
+          weights = after_dropout(scores, params.workload, tile_of(step));
         }
 
         multiply_add(out, weights, shared.v[values.acquire()].columns());
-        await<0>(out);
-        values.release();
+        await_out();
       }
       finish(out, softmax, params, shared, work, warp);
     });
     if constexpr (kTuning.spare_memory) await_stores_read();
   }
 
-  /// Turns products into weights, and returns the factor by which earlier weights shrink.
-  ATTNKIT_DEVICE static PerRow weigh(Accumulator<kKeys>& scores, OnlineSoftmax& softmax,
-                                     const Workload& workload, bool partial,
-                                     const ScoreTile<Axis::kQueries>& tile) {
+  ATTNKIT_DEVICE static void to_logits(Scores& scores, const Workload& workload, const Tile& tile,
+                                       bool partial) {
     if constexpr (kModified) {
-      Accumulator<kKeys> unused_slopes;
+      Scores unused_slopes;
       modify<Element>(scores, unused_slopes, tile, workload.modifiers);
     }
     if (partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
-    const PerRow rescale = softmax.absorb(scores);
-    if constexpr (kModified) {
-      for_each_dropout_factor<kKeys>(tile, workload.modifiers, [&](int half, int column, float by) {
-        scores.at(half, column) *= by;
-      });
-    }
-    return rescale;
   }
 
-  ATTNKIT_DEVICE static void finish(Output& out, const OnlineSoftmax& softmax, const Params& params,
+  ATTNKIT_DEVICE static Weights after_dropout(Scores& weights, const Workload& workload,
+                                              const Tile& tile) {
+    if constexpr (kModified) {
+      for_each_dropout_factor<kKeys>(tile, workload.modifiers, [&](int half, int column, float by) {
+        weights.at(half, column) *= by;
+      });
+    }
+    return narrow<Element>(weights);
+  }
+
+  ATTNKIT_DEVICE static void finish(Output& out, const Softmax& softmax, const Params& params,
                                     Shared& shared, const Work& work, int warp) {
     const int first_row = work.first + warp * kRowsPerWarp;
     const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
@@ -192,12 +210,7 @@ struct Forward {
     } else {
       store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
     }
-
-    // The first two lanes of a row's four take one of its two rows each.
-    const int half = lane_index() % kLanesPerRow;
-    const int row = first_row + thread_row() + 8 * half;
-    float* lse = params.lse.at<float>(work.sequence, Axis::kQueries, row, work.head);
-    if (half < 2 && lse != nullptr) __stwb(lse, half == 0 ? result.lse.of[0] : result.lse.of[1]);
+    store_lse(result.lse, params.lse, work, first_row);
   }
 };
 

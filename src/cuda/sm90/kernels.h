@@ -31,8 +31,8 @@ ATTNKIT_HOST_DEVICE constexpr Axis kept_axis(Pass pass) {
 /// The fp32 sums that become dq, one tile for each index of the statistics table.
 struct QuerySums {
   float* tiles = nullptr;
-  /// When set, counts the additions to each tile so that they happen in a fixed order.
-  int* turns = nullptr;
+  int* progress = nullptr;  ///< for each tile; 0 until a share has been written to it
+  bool ordered = false;     ///< the shares are added in the order of their keys
 };
 
 /// "qk" is the array that makes scores on an axis, and "vo" its partner: q with d_out, k with v.
@@ -78,7 +78,7 @@ void launch_linear_scan(const LinearParams& params, Queue& queue);
 struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);
   void (*backward)(Pass, const BackwardParams&, Queue&);
-  void (*decode)(bool fp8, const DecodeParams&, Queue&) = nullptr;
+  void (*decode)(bool fp8, const DecodeParams&, Queue&);
 };
 
 Kernels kernels_for(const AttentionProblem& problem);

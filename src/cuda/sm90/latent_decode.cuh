@@ -5,6 +5,7 @@
 
 #include "cuda/common/decode_rows.cuh"
 #include "cuda/common/decode_share.cuh"
+#include "cuda/common/lazy_softmax.cuh"
 #include "cuda/sm90/chunk_copy.cuh"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/roles.cuh"
@@ -118,8 +119,8 @@ struct LatentDecode {
     };
 
     shared.segments.take([&](const Segment& segment, Range tiles) {
-      const DecodeRows rows(params, segment, warp * kRowsPerWarp);
-      OnlineSoftmax softmax(params.modifiers.scale);
+      const DecodeRows<> rows(params, segment, warp * kRowsPerWarp);
+      LazySoftmax softmax(params.modifiers.scale);
       Accumulator<kHalfRank> out{};
       bool missed_a_page = false;
       if (tiles.size() > 0) queries.acquire();
@@ -137,9 +138,13 @@ struct LatentDecode {
         await<0>(scores);
         if (tile == tiles.end - 1) queries.release();
         rows.hide<true>(scores, first_key);
-        const PerRow rescale = softmax.absorb</*kExact=*/false, /*kLazy=*/true>(scores);
-        auto weights = narrow<Element>(scores);
-        rescale_if_needed(out, rescale);
+        RegisterOperand<Element, kDecodeKeys> weights;
+        PerRow rescale{1.0F, 1.0F};
+        if (!softmax.try_absorb(scores, weights)) {
+          rescale = softmax.absorb(scores);
+          weights = narrow<Element>(scores);
+          out *= rescale;
+        }
         multiply_add(out, weights, cache.template columns<kHalfRank>(0));
 
         handover.acquire();
@@ -174,7 +179,7 @@ struct LatentDecode {
         handover.release();
       }
       handover.acquire();
-      DecodeRows(params, segment, warp * kRowsPerWarp)
+      DecodeRows<>(params, segment, warp * kRowsPerWarp)
           .write<Element>(out, {factors, {}}, kHalfRank);
       handover.release();
     });
@@ -216,7 +221,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   auto& shared = shared_memory<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
     shared.ring.init(kWarpsPerGroup, 2 * kWarpsPerGroup);
-    shared.queries.init(kThreadsPerGroup, kWarpsPerGroup);
+    shared.queries.init_for_copies(kThreadsPerGroup, kWarpsPerGroup);
     shared.handover.init(kWarpsPerGroup, kWarpsPerGroup);
     shared.segments.init(2 * kWarpsPerGroup);
     fence_for_async_readers();

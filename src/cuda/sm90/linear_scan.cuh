@@ -1,6 +1,6 @@
 // Linear attention in chunks of 64 tokens:
-//   out = (q · kᵀ, weighed by the decays) · v  +  reads * (q · S),   S = kept * S + kᵀ · (writes *
-//   v).
+//   out = (q · kᵀ, weighed by the decays) · v  +  reads * (q · S),
+//   S = kept * S + kᵀ · (writes * v).
 // A warpgroup keeps 64 columns of S in its registers, transposed, for the whole piece. The tensor
 // cores need a third of the time that memory does, so one product simply follows another.
 #pragma once

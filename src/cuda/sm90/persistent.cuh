@@ -146,9 +146,10 @@ ATTNKIT_DEVICE Visibility<kColumns> visibility_of(const Workload& workload,
 template <class Element, int kColumns>
 ATTNKIT_DEVICE void store_result(const Accumulator<kColumns>& result, const Rows& array,
                                  const Sequence& sequence, Axis axis, int first_row, int head) {
-  store_rows(narrow<Element>(result), [&](int half) {
+  const auto row_at = [&](int half) {
     return array.at<Element>(sequence, axis, first_row + thread_row() + 8 * half, head);
-  });
+  };
+  store_rows(narrow<Element>(result), row_at, array.columns);
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -59,14 +59,12 @@ struct QuerySumStages {
 
   ATTNKIT_DEVICE void init() { ring.init(QuerySumTile::kThreads / kWarpSize, 1); }
 
-  /// Called by both consumers.
+  /// Called by both consumers, once they have acquired the stage.
   ATTNKIT_DEVICE void hand_over(RingWriter<kStages>& writer, const Accumulator<64>& piece,
                                 const QueryShare& share) {
     const int thread = threadIdx.x - kThreadsPerGroup;
-    const int stage = writer.acquire();
-    tiles[stage].write(thread, piece);
-    if (thread == 0) shares[stage] = share;
-    fence_for_async_readers();
+    tiles[writer.stage()].write(thread, piece);
+    if (thread == 0) shares[writer.stage()] = share;
     writer.publish();
   }
 
@@ -84,22 +82,29 @@ struct QuerySumStages {
       ring.full[stage].wait(lap);
       const QueryShare share = shares[stage];
       if (share.index < 0) return;
-      const bool ordered = sums.turns != nullptr;
+      int* progress = sums.progress + share.index;
+      bool first = false;
       if (is_leader()) {
-        if (ordered) await_turn(sums.turns + share.index, share.turn);
+        fence_for_async_readers();  // here, where the wait for it holds no consumer up
+        if (sums.ordered) {
+          first = share.turn == 0;
+          await_progress(progress, share.turn);
+        } else {
+          first = claim_or_await(progress);
+        }
         store_block(reinterpret_cast<QuerySumTile*>(sums.tiles) + share.index, tiles[stage],
-                    !ordered || share.turn > 0);
+                    !first);
         await_stores_read();
       }
       ring.empty[stage].arrive();
-      if (ordered && is_leader()) pass_turn(sums.turns + share.index);
+      if (is_leader() && (first || sums.ordered)) advance(progress);
     }
   }
 
  private:
   // No deadlock: earlier turns belong to work with lower numbers, which running blocks have
-  // claimed.
-  ATTNKIT_DEVICE static void await_turn(const int* counter, int turn) {
+  // claimed, and a first share waits for nothing.
+  ATTNKIT_DEVICE static void await_progress(const int* counter, int turn) {
     spin_until([&] {
       int passed;
       asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(passed) : "l"(counter) : "memory");
@@ -108,7 +113,20 @@ struct QuerySumStages {
     fence_global_copies();
   }
 
-  ATTNKIT_DEVICE static void pass_turn(int* counter) {
+  /// In no fixed order, whoever comes first writes the sum, so that nothing need clear it. Progress
+  /// is then 1 until that write is complete, and 2 after.
+  ATTNKIT_DEVICE static bool claim_or_await(int* counter) {
+    int before;
+    asm volatile("atom.acquire.gpu.global.max.s32 %0, [%1], 1;"
+                 : "=r"(before)
+                 : "l"(counter)
+                 : "memory");
+    if (before == 1) await_progress(counter, 2);
+    fence_global_copies();
+    return before == 0;
+  }
+
+  ATTNKIT_DEVICE static void advance(int* counter) {
     await_stores_written();
     fence_global_copies();
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
@@ -125,14 +143,15 @@ __global__ void __launch_bounds__(QuerySumTile::kThreads)
   const TileSlots::Tile tile = slots.find(sequences, index % slots.count);
   if (tile.first >= tile.sequence.q_len) return;
 
-  // Ordered sums are not cleared first, so one that had no turn holds nothing.
+  // A sum that had no share holds nothing.
   Accumulator<64> piece{};
-  if (sums.turns == nullptr || sums.turns[index] > 0) {
+  if (sums.progress[index] > 0) {
     piece = reinterpret_cast<const QuerySumTile*>(sums.tiles)[index].read(threadIdx.x);
   }
   piece *= PerRow{scale, scale};
   const int warp = threadIdx.x / kWarpSize, group = warp / kWarpsPerGroup;
   dq.data = static_cast<Element*>(dq.data) + Piece::first_column(group);
+  dq.columns -= Piece::first_column(group);
   store_result<Element>(piece, dq, tile.sequence, Axis::kQueries,
                         tile.first + Piece::first_row(group) + warp % kWarpsPerGroup * kRowsPerWarp,
                         index / slots.count);

@@ -6,6 +6,14 @@
 
 namespace attnkit::gpu::sm90 {
 
+/// Racecheck does not see that a warp's leader arrives for the other lanes too. A build for it lets
+/// each lane arrive.
+#ifdef ATTNKIT_RACECHECK
+inline constexpr bool kForRacecheck = true;
+#else
+inline constexpr bool kForRacecheck = false;
+#endif
+
 /// True in one lane of the warp, always the same one.
 ATTNKIT_DEVICE bool is_leader() {
   int elected;
@@ -36,16 +44,22 @@ ATTNKIT_DEVICE void spin_until(Done done) {
 
 class Barrier {
  public:
-  ATTNKIT_DEVICE void init(int arrivals) {
+  ATTNKIT_DEVICE void init(int warps) {
+    init_for_threads(kForRacecheck ? warps * kWarpSize : warps);
+  }
+
+  ATTNKIT_DEVICE void init_for_threads(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
   }
 
   ATTNKIT_DEVICE void arrive() {
     __syncwarp();
-    if (is_leader()) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-    }
+    if (kForRacecheck || is_leader()) arrive_alone();
+  }
+
+  ATTNKIT_DEVICE void arrive_alone() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   /// The leader's arrival, which also holds the phase open until `bytes` have been copied.
@@ -83,6 +97,14 @@ struct Ring {
   ATTNKIT_DEVICE void init(int writers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(writers);
+      empty[stage].init(readers);
+    }
+  }
+
+  /// For writers that `publish_when_copied`.
+  ATTNKIT_DEVICE void init_for_copies(int writing_threads, int readers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init_for_threads(writing_threads);
       empty[stage].init(readers);
     }
   }
@@ -161,6 +183,8 @@ class RingWriter : public RingCursor<kStages> {
     if (is_leader()) {
       start(stage, this->ring_.full[stage]);
       this->ring_.full[stage].arrive_expecting(bytes);
+    } else if constexpr (kForRacecheck) {
+      this->ring_.full[stage].arrive_alone();
     }
     this->advance();
   }

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "attnkit/tensor.h"
+#include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -36,14 +37,15 @@ ATTNKIT_DEVICE Shared& shared_memory() {
 }
 
 /// Lowers a warpgroup's registers per thread to `kCount`, so that another can take them.
+/// Racecheck's probes need registers of their own, so its build moves none.
 template <int kCount>
 ATTNKIT_DEVICE void give_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+  if constexpr (!kForRacecheck) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
 ATTNKIT_DEVICE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  if constexpr (!kForRacecheck) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 /// The hardware barriers that __syncthreads leaves free.

@@ -1,33 +1,18 @@
 #include "cuda/sm90/tensor_map.h"
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
-
 #include <array>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 
-#include "cuda/common/queue.h"
+#include "cuda/common/driver.h"
 #include "cuda/sm90/swizzle.h"
 
 namespace attnkit::gpu::sm90 {
-namespace {
-
-// Found through the runtime, so that the library loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault, nullptr),
-        "looking up cuTensorMapEncodeTiled");
-  if (function == nullptr) throw std::runtime_error("the CUDA driver has no tensor maps");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 TensorMap make_tensor_map(const TensorView& array, bool packed, int tile_rows) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
 
   TensorMap result{};
   if (array.elements() == 0) return result;  // no tile of it is ever loaded

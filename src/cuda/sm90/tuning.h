@@ -12,12 +12,26 @@ inline constexpr int kClaimAheadSteps = 2;
 /// Head dims 64, 128 and 256 serve q, k and v alike. 192 is latent attention's, with values of 128.
 constexpr int value_dim(int dim) { return dim == 192 ? 128 : dim; }
 
+inline constexpr int kWidestDim = 256;
+
+/// The head dim of the narrowest kernel that holds a problem. The loads pad its rows with zeros.
+inline int kernel_dim(const AttentionProblem& problem) {
+  int dim = round_up(problem.qk_dim(), 64);
+  while (value_dim(dim) < problem.v_dim()) dim += 64;
+  return dim;
+}
+
+/// The decode kernels' keys and values are equally wide.
+constexpr int decode_dim(int dim) { return dim == 192 ? kWidestDim : dim; }
+
 struct ForwardTuning {
   int consumers;  ///< warpgroups, of 64 queries each
   int keys;       ///< per step
   int stages = 2;
   /// Consumers take turns at the tensor cores, so that one's softmax meets another's products.
   bool take_turns = true;
+  /// A step's softmax runs beside the last step's P·V, which takes registers for both weights.
+  bool overlaps = true;
   /// There is room for the next queries, and to pass the output to the copy engine.
   bool spare_memory = true;
 
@@ -27,11 +41,16 @@ struct ForwardTuning {
 constexpr ForwardTuning forward_tuning(int dim, Features features) {
   const bool plain = features == Features::kPlain;
   // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
-  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3};
+  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3, .overlaps = !plain};
   if (dim == 128) return {.consumers = 2, .keys = 128};
   if (dim == 192) return {.consumers = 2, .keys = 128, .spare_memory = false};
-  // 80 keys fill shared memory, but a plan needs whole cells. P·V alone hides the softmax.
-  return {.consumers = 2, .keys = plain ? 80 : 64, .take_turns = false, .spare_memory = false};
+  // 80 keys fill shared memory, but a plan needs whole cells. The other consumer's products
+  // hide the softmax with no help.
+  return {.consumers = 2,
+          .keys = plain ? 80 : 64,
+          .take_turns = false,
+          .overlaps = false,
+          .spare_memory = false};
 }
 
 /// Two consumers keep 64 rows each.
@@ -41,11 +60,14 @@ struct BackwardTuning {
   int passing_rows;  ///< per step
   /// One pass makes dq, dk and dv. Otherwise each takes a pass of its own.
   bool fused = true;
+  /// A step reads its queries' lse before it starts the products, which leave shared memory no time
+  /// for other reads.
+  bool holds_lse = true;
 };
 
 constexpr BackwardTuning backward_tuning(int dim) {
-  // S and dP take the registers that dk and dv leave.
-  if (dim == 64) return {.passing_rows = 128};
+  // S and dP take the registers that dk and dv leave, and at 64 there are none for 128 of lse.
+  if (dim == 64) return {.passing_rows = 128, .holds_lse = false};
   if (dim == 128) return {.passing_rows = 64};
   // Registers hold one gradient. Eight products in place of five still match a fused pass, whose
   // additions to dq would be twice as many as at 128.

@@ -1,0 +1,75 @@
+// The passing tiles that a kept tile meets, under a band or a planned mask as the call has it.
+#pragma once
+
+#include "cuda/common/plan_walk.cuh"
+#include "cuda/common/schedule.h"
+#include "cuda/common/score_tile.cuh"
+
+namespace attnkit::gpu {
+
+/// Goes from the last tile down, and looks at the mask only between runs of like tiles. A tile
+/// smaller than a plan's cell counts as its cell does.
+template <Axis kKept, int kKeptRows, int kPassingRows>
+class TileWalk {
+ public:
+  struct Step : PassingTile {
+    int run_begin = 0;  ///< the tiles down to this one follow without a gap, and are as partial
+  };
+
+  /// `head` is that of the queries.
+  ATTNKIT_DEVICE TileWalk(const MaskPlan& mask, const Work& work, int head)
+      : mask_(mask), work_(work), head_(head) {}
+
+  ATTNKIT_DEVICE Step start() const { return last_before(kMaxLength); }
+
+  ATTNKIT_DEVICE Step after(Step step) const {
+    if (step.first <= step.run_begin) [[unlikely]] {
+      return last_before(step.first);
+    }
+    step.first -= kPassingRows;
+    return step;
+  }
+
+  /// `end` is where a run begins.
+  ATTNKIT_DEVICE Step last_before(int end) const {
+    const Sequence& sequence = work_.sequence;
+    if (!mask_.exists()) {
+      const Banded band(mask_.program.band, sequence, work_.first);
+      const PassingTile tile = band.last_before(end);
+      return {tile, tile.partial ? tile.first : band.first_full()};
+    }
+    const PassingTile cell = Planned(mask_, sequence, head_, work_.first).last_before(end);
+    if (kPassingRows == kCellRows || !cell.exists()) return {cell, cell.first};
+    const int last_row = min(cell.first + kCellRows, length_of(sequence, other(kKept))) - 1;
+    return {{last_row / kPassingRows * kPassingRows, cell.partial}, cell.first};
+  }
+
+ private:
+  static constexpr int kCellRows = max_of(kPassingRows, kKeysPerCell);
+  using Banded = BandWalk<kKept, kKeptRows, kPassingRows>;
+  using Planned = PlanWalk<kKept, max_of(kKeptRows, kKeysPerCell), kCellRows>;
+
+  const MaskPlan& mask_;
+  const Work& work_;
+  int head_;
+};
+
+/// For a tile that starts at a multiple of `kColumns`.
+template <int kColumns, Axis kRows>
+ATTNKIT_DEVICE Visibility<kColumns> visibility_under(const MaskPlan& mask,
+                                                     const ScoreTile<kRows>& tile) {
+  if (!mask.exists()) return Visibility<kColumns>::of(mask.program.band, tile);
+  if constexpr (kRows == Axis::kKeys || kColumns >= kKeysPerCell) {
+    return Visibility<kColumns>::of(mask.program, tile);
+  } else {
+    // A warp evaluates the program for a whole cell of keys at once.
+    const int offset = tile.first_column % kKeysPerCell;
+    const auto cell = Visibility<kKeysPerCell>::of(mask.program, tile.shifted(-offset));
+    const auto part = [&](int half) {
+      return (offset < 32 ? cell.words[half][0] : cell.words[half][1]) >> offset % 32;
+    };
+    return {{{part(0)}, {part(1)}}};
+  }
+}
+
+}  // namespace attnkit::gpu

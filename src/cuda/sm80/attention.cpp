@@ -1,0 +1,85 @@
+// What happens before and after the kernels.
+#include "cuda/sm80/attention.h"
+
+#include <limits>
+
+#include "cuda/common/arrays.h"
+#include "cuda/common/gradients.h"
+#include "cuda/common/packing.h"
+#include "cuda/sm80/kernels.h"
+
+namespace attnkit::gpu::sm80 {
+namespace {
+
+/// A block sums dk and dv over the query heads of a group in its registers. Where that would
+/// leave too few blocks for the GPU, groups are cut into parts that are summed afterwards.
+int parts_of_group(const AttentionProblem& problem, const DeviceInfo& device) {
+  const BackwardTuning tuning = backward_tuning(element_bytes(problem), padded_dim(problem));
+  const int wanted = kFewestWaves * device.multiprocessors * tuning.blocks_per_multiprocessor();
+  const std::int64_t blocks =
+      std::int64_t{problem.batch()} * problem.kv_heads() * ceil_div(problem.k_len(), tuning.keys());
+  const int group = problem.heads() / problem.kv_heads();
+  int parts = 1;
+  while (parts < group && (group % parts != 0 || blocks * parts < wanted)) ++parts;
+  return parts;
+}
+
+}  // namespace
+
+void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
+  if (arrays.out.elements() == 0) return;
+  const TensorView out = writable(arrays.out, queue);
+  const TokenResult lse{arrays.lse, Axis::kQueries, -std::numeric_limits<float>::infinity()};
+  ForwardParams params{
+      .q = Rows::of(problem.q),
+      .k = Rows::of(problem.k),
+      .v = Rows::of(problem.v),
+      .out = Rows::of(out),
+      .lse = Rows::of(arrays.lse),
+      .sinks = HeadValues::of(problem.sinks),
+      .workload = make_workload(problem, prepare_sequences(problem, {{out}, lse}, queue), queue)};
+  if (problem.sequences() > 0) launch_forward(problem, params, queue);
+  deliver(arrays.out, out, queue);
+}
+
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
+  if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
+  const int parts = parts_of_group(problem, queue.info());
+  BackwardArrays used = arrays;
+  used.d_out = readable(arrays.d_out, queue);
+  used.dq = writable(arrays.dq, queue);
+  used.dk = key_gradient(arrays.dk, problem.kv_heads() * parts, queue);
+  used.dv = key_gradient(arrays.dv, problem.kv_heads() * parts, queue);
+  const SequenceTable sequences = prepare_sequences(
+      problem, {{used.dq}, {used.dk, Axis::kKeys}, {used.dv, Axis::kKeys}}, queue);
+
+  const TileSlots slots = TileSlots::of(sequences.count, problem.packing.has_value(),
+                                        Axis::kQueries, problem.q_len(), kQueriesPerSlot);
+  const std::int64_t rows = std::int64_t{slots.count} * problem.heads() * kQueriesPerSlot;
+  const int dim = padded_dim(problem);
+  BackwardParams params{.q = Rows::of(problem.q),
+                        .k = Rows::of(problem.k),
+                        .v = Rows::of(problem.v),
+                        .d_out = Rows::of(used.d_out),
+                        .dq = Rows::of(used.dq),
+                        .dk = Rows::of(used.dk),
+                        .dv = Rows::of(used.dv),
+                        .statistics = {queue.scratch<float>(2 * rows), slots},
+                        .query_sums = queue.scratch<float>(rows * dim),
+                        .workload = make_workload(problem, sequences, queue)};
+  params.workload.heads_per_work = params.workload.group / parts;
+
+  const bool natural_lse = problem.q.dtype == DType::kFloat32;
+  compute_statistics(params.statistics, sequences, used, natural_lse,
+                     {params.query_sums, kQueriesPerSlot * dim}, queue);
+  launch_backward(problem, params, queue);
+
+  deliver(arrays.dq, used.dq, queue);
+  deliver(arrays.dk, used.dk, queue);
+  deliver(arrays.dv, used.dv, queue);
+  if (arrays.d_sinks && problem.sinks) {
+    compute_sink_gradients(params.statistics, natural_lse, *problem.sinks, *arrays.d_sinks, queue);
+  }
+}
+
+}  // namespace attnkit::gpu::sm80

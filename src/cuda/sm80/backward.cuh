@@ -1,0 +1,240 @@
+// The backward pass. A block keeps a tile of keys and values while the queries pass by, and forms
+//   S = k · qᵀ   and   dP = v · d_outᵀ.
+// Both have keys as rows, so P and dS feed  dv += P · d_out  and  dk += dS · q  from registers.
+// The block's share of dq comes from dS in shared memory.
+#pragma once
+
+#include "cuda/common/softmax_gradient.cuh"
+#include "cuda/sm80/frame.cuh"
+#include "cuda/sm80/query_sums.cuh"
+#include "cuda/sm80/slices.cuh"
+
+namespace attnkit::gpu::sm80 {
+
+template <class Element, BackwardTuning kTuning>
+class Backward {
+  static constexpr int kWarps = kTuning.warps, kWarpKeys = kTuning.warp_keys;
+  static constexpr int kDim = kTuning.dim, kKeys = kTuning.keys(), kQueries = kTuning.queries;
+  static constexpr int kStrip = kQueries / kTuning.strips;
+  static constexpr int kSlices = kTuning.slices, kSliceDim = kDim / kSlices;
+  static_assert(kSlices == 1 || kTuning.strips == 1, "slices are added once between barriers");
+
+  using KeptTile = SharedTile<Element, kKeys, kDim>;
+  using Walk = TileWalk<Axis::kKeys, kKeys, kQueries>;
+
+  template <bool kPresent, class Member>
+  using Maybe = std::conditional_t<kPresent, Member, char>;
+
+  struct Stage {
+    SharedTile<Element, kQueries, kDim> q, d_out;
+    Transposer<Element, kKeys, kQueries> ds;
+    TileStatistics<kStrip> statistics[kTuning.strips];
+  };
+
+ public:
+  using Params = BackwardParams;
+
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr Tiling kTiling{.kept = Axis::kKeys,
+                                  .kept_rows = kKeys,
+                                  .blocks_per_multiprocessor = kTuning.blocks_per_multiprocessor(),
+                                  .persistent = false};
+
+  struct Shared {
+    KeptTile k;
+    Stage stages[kTuning.stages()];
+    Maybe<!kTuning.holds_values, KeptTile> v;
+    Maybe<(kSlices > 1), SliceAdder<kWarps, kSlices, kStrip>> slices;
+    Work work;
+  };
+
+  ATTNKIT_DEVICE static void run(const Params& params, Shared& shared, const Work& work) {
+    Backward block{params, shared, work};
+    const int heads = params.workload.heads_per_work;
+    block.load_kept(work.head * heads / params.workload.group);
+    for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
+      const Queries queries{{params.q, work.sequence, Axis::kQueries, head},
+                            {params.d_out, work.sequence, Axis::kQueries, head},
+                            head,
+                            params.statistics.index_of(work.sequence, head, 0)};
+      const Walk walk(params.workload.mask, work, head);
+      if constexpr (kTuning.stages() == 1) {
+        block.take_in_one_stage(queries, walk);
+      } else {
+        block.take_in_two_stages(queries, walk);
+      }
+    }
+    block.write(params.dv, block.dv_, 1.0F);
+    block.write(params.dk, block.dk_, params.workload.modifiers.scale);
+  }
+
+ private:
+  using Gradient = Sums<kWarpKeys, kSliceDim>;
+  template <bool kHeld>
+  using Kept = std::conditional_t<kHeld, RegisterTile<Element, kWarpKeys, kSliceDim>,
+                                  TileView<Element, kKeys>>;
+
+  /// What passes by for one head.
+  struct Queries {
+    GlobalRows<Element> q, d_out;
+    int head, first_slot;
+  };
+
+  ATTNKIT_DEVICE Backward(const Params& params, Shared& shared, const Work& work)
+      : params_(params), shared_(shared), work_(work) {}
+
+  /// The next queries load while dq is made.
+  ATTNKIT_DEVICE void take_in_one_stage(const Queries& queries, const Walk& walk) {
+    Stage& stage = shared_.stages[0];
+    auto step = walk.start();
+    load(stage, queries, step);
+    await_tiles();
+    while (step.exists()) {
+      const auto next = walk.after(step);
+      add_key_gradients(stage, queries, step);
+      __syncthreads();
+      load(stage, queries, next);
+      add_query_share(stage, queries, step.first);
+      await_tiles();
+      step = next;
+    }
+  }
+
+  /// A step's dq is made during the next. Half of the warps start with it and half end with it, so
+  /// that one's exponentials and waits meet another's products.
+  ATTNKIT_DEVICE void take_in_two_stages(const Queries& queries, const Walk& walk) {
+    const bool starts_with_dq = warp_ < kWarps / 2;
+    auto step = walk.start();
+    load(shared_.stages[0], queries, step);
+    await_tiles();
+    for (int at = 0, previous = -1; step.exists() || previous >= 0; at ^= 1) {
+      Stage &stage = shared_.stages[at], &other = shared_.stages[at ^ 1];
+      const auto next = step.exists() ? walk.after(step) : step;
+      load(other, queries, next);
+      if (previous >= 0 && starts_with_dq) add_query_share(other, queries, previous);
+      if (step.exists()) add_key_gradients(stage, queries, step);
+      if (previous >= 0 && !starts_with_dq) add_query_share(other, queries, previous);
+      await_tiles();
+      previous = step.first;
+      step = next;
+    }
+  }
+
+  /// Also leaves dS in the stage.
+  ATTNKIT_DEVICE void add_key_gradients(Stage& stage, const Queries& queries, PassingTile step) {
+#pragma unroll 1
+    for (int strip = 0; strip < kQueries; strip += kStrip) {
+      const auto q = stage.q.view(strip, column()), d_out = stage.d_out.view(strip, column());
+      Sums<kWarpKeys, kStrip> weights{}, gradients{};
+      add_product_with_rows<kSliceDim>(weights, k_, q);
+      add_product_with_rows<kSliceDim>(gradients, v_, d_out);
+      if constexpr (kSlices > 1) shared_.slices.add_up(weights, gradients, warp_);
+      if (step.partial) {
+        hide<Axis::kKeys>(weights, params_.workload.mask,
+                          {work_.sequence, queries.head, work_.first + key(), step.first + strip});
+      }
+      const StatisticsByColumn<kStrip> statistics{stage.statistics[strip / kStrip]};
+      weights.for_each_part([&](auto& part, int index) {
+        weigh(part, statistics);
+        to_score_gradients(gradients.parts[index], part, statistics);
+      });
+
+      const auto p = as_left_side<Element>(weights), ds = as_left_side<Element>(gradients);
+      if (column() == 0) stage.ds.write(ds, key(), strip);
+      add_product<kStrip>(dv_, p, d_out);
+      add_product<kStrip>(dk_, ds, q);
+    }
+  }
+
+  /// Turns scores into weights. With floats, lse stays in base e, which spares it a rounding.
+  ATTNKIT_DEVICE void weigh(Accumulator<kStrip>& scores,
+                            const StatisticsByColumn<kStrip>& statistics) const {
+    const float scale = params_.workload.modifiers.scale;
+    if constexpr (kIsFloat<Element>) {
+      scores.for_each([&](float& score, int half, int query) {
+        score = fast_exp2(fmaf(score, scale, -statistics.lse(half, query)) * kLog2E);
+      });
+    } else {
+      to_weights(scores, scale, statistics);
+    }
+    // These scores may round otherwise than the forward's, which at huge sizes would overflow.
+    if constexpr (kIsFloat<Element> || kSlices > 1) {
+      scores.for_each([](float& weight, int, int) { weight = weight > 1.0F ? 1.0F : weight; });
+    }
+  }
+
+  /// Each warp makes a piece of the step's dq, 32 columns wide if the step has rows enough.
+  ATTNKIT_DEVICE void add_query_share(const Stage& stage, const Queries& queries, int first) const {
+    constexpr int kArea = kQueries * kDim / kWarps;
+    constexpr int kRows = min_of(kQueries, kArea / 32), kColumns = kArea / kRows;
+    const int down = warp_ / (kDim / kColumns) * kRows,
+              right = warp_ % (kDim / kColumns) * kColumns;
+    Sums<kRows, kColumns> share{};
+    add_product<kKeys>(share, stage.ds.view(down), shared_.k.view(0, right));
+    QuerySums<kDim>(params_.query_sums, queries.first_slot).add(share, first + down, right);
+  }
+
+  ATTNKIT_DEVICE void load_kept(int kv_head) {
+    const GlobalRows<Element> k(params_.k, work_.sequence, Axis::kKeys, kv_head);
+    const GlobalRows<Element> v(params_.v, work_.sequence, Axis::kKeys, kv_head);
+    shared_.k.template load<kThreads>(k, work_.first);
+    if constexpr (kTuning.holds_keys) {
+      k.read(k_, work_.first + key(), column());
+    } else {
+      k_ = shared_.k.view(key(), column());
+    }
+    if constexpr (kTuning.holds_values) {
+      v.read(v_, work_.first + key(), column());
+    } else {
+      shared_.v.template load<kThreads>(v, work_.first);
+      v_ = shared_.v.view(key(), column());
+    }
+  }
+
+  ATTNKIT_DEVICE void load(Stage& stage, const Queries& queries, PassingTile step) const {
+    if (!step.exists()) return;
+    stage.q.template load<kThreads>(queries.q, step.first);
+    stage.d_out.template load<kThreads>(queries.d_out, step.first);
+
+    // The first threads copy four of the strips' statistics each.
+    const unsigned value = 4 * threadIdx.x, first = step.first;
+    if (value >= 2 * kQueries) return;
+    const auto& slot =
+        params_.statistics.tile<kQueriesPerSlot>(queries.first_slot + first / kQueriesPerSlot);
+    const unsigned query = first % kQueriesPerSlot + value / (2 * kStrip) * kStrip + value % kStrip;
+    start_copy_or_clear(reinterpret_cast<uint4*>(stage.statistics) + threadIdx.x,
+                        (value / kStrip % 2 == 0 ? slot.lse : slot.delta) + query, true);
+  }
+
+  ATTNKIT_DEVICE void write(const Rows& array, Gradient& gradient, float factor) const {
+    const GlobalRows<Element> rows(array, work_.sequence, Axis::kKeys, work_.head);
+    gradient.for_each_part([&](auto& part, int index) {
+      part *= PerRow{factor, factor};
+      rows.write(part, work_.first + key() + index * kRowsPerWarp, column());
+    });
+  }
+
+  /// Where the warp's part of the kept tile starts.
+  ATTNKIT_DEVICE int key() const { return warp_ / kSlices * kWarpKeys; }
+  ATTNKIT_DEVICE int column() const { return warp_ % kSlices * kSliceDim; }
+
+  const Params& params_;
+  Shared& shared_;
+  const Work& work_;
+  const int warp_ = uniform(threadIdx.x / kWarpSize);
+  Kept<kTuning.holds_keys> k_;
+  Kept<kTuning.holds_values> v_;
+  Gradient dk_{}, dv_{};
+};
+
+template <class Element, BackwardTuning kTuning>
+void launch_backward(const AttentionProblem& problem, BackwardParams& params, Queue& queue) {
+  launch_tiles<Backward<Element, kTuning>>(problem, params, queue);
+  const TileSlots& slots = params.statistics.slots;
+  queue.launch(round_query_sums<Element, kTuning.dim>,
+               {std::int64_t{slots.count} * problem.heads(), kRoundingThreads<kTuning.dim>},
+               params.query_sums, slots, params.workload.sequences, params.dq,
+               params.workload.modifiers.scale);
+}
+
+}  // namespace attnkit::gpu::sm80

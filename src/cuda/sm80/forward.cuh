@@ -1,0 +1,100 @@
+// The forward pass. A block keeps a tile of queries while the keys and values pass by.
+#pragma once
+
+#include "cuda/common/softmax.cuh"
+#include "cuda/common/store_lse.cuh"
+#include "cuda/sm80/frame.cuh"
+#include "cuda/sm80/shared_tile.cuh"
+
+namespace attnkit::gpu::sm80 {
+
+template <class Element, ForwardTuning kTuning>
+struct Forward {
+  using Params = ForwardParams;
+
+  static constexpr int kThreads = ForwardTuning::kWarps * kWarpSize;
+  static constexpr int kDim = kTuning.dim, kQueries = kTuning.queries(), kKeys = kTuning.keys;
+  static constexpr int kWarpQueries = kTuning.warp_queries;
+  static constexpr Tiling kTiling{.kept = Axis::kQueries,
+                                  .kept_rows = kQueries,
+                                  .blocks_per_multiprocessor = kTuning.blocks_per_multiprocessor,
+                                  .persistent = false};
+
+  struct Shared {
+    SharedTile<Element, kKeys, kDim> k, v;
+    SharedTile<Element, kQueries, kDim> q;
+    Work work;
+  };
+
+  ATTNKIT_DEVICE static void run(const Params& params, Shared& shared, const Work& work) {
+    const Workload& workload = params.workload;
+    const Sequence& sequence = work.sequence;
+    const int warp_row = uniform(threadIdx.x / kWarpSize) * kWarpQueries;
+    const int first_row = work.first + warp_row;
+    const GlobalRows<Element> k(params.k, sequence, Axis::kKeys, work.head / workload.group);
+    const GlobalRows<Element> v(params.v, sequence, Axis::kKeys, work.head / workload.group);
+    const TileWalk<Axis::kQueries, kQueries, kKeys> walk(workload.mask, work, work.head);
+    const OnlineSoftmax fresh(workload.modifiers.scale);
+    OnlineSoftmax softmax[] = {fresh, fresh};  // one for each 16 of the warp's queries
+    Sums<kWarpQueries, kDim> out{};
+
+    if (auto step = walk.start(); step.exists()) {
+      shared.k.template load<kThreads>(k, step.first);
+      shared.q.template load<kThreads>({params.q, sequence, Axis::kQueries, work.head}, work.first);
+      // The values load while the keys are multiplied, and the next keys while the values are.
+      do {
+        await_tiles();
+        shared.v.template load<kThreads>(v, step.first);
+        Sums<kWarpQueries, kKeys> scores{};
+        add_scores(scores, shared, warp_row);
+        if (step.partial) {
+          hide<Axis::kQueries>(scores, workload.mask, {sequence, work.head, first_row, step.first});
+        }
+        step = walk.after(step);
+
+        await_tiles();
+        if (step.exists()) shared.k.template load<kThreads>(k, step.first);
+        scores.for_each_part([&](auto& part, int index) {
+          out.parts[index] *= softmax[index].template absorb<kIsFloat<Element>>(part);
+        });
+        add_product<kKeys, /*kAllOfRight=*/true>(out, as_left_side<Element>(scores),
+                                                 shared.v.view());
+      } while (step.exists());
+    }
+
+    out.for_each_part([&](auto& part, int index) {
+      finish(part, softmax[index], params, work, first_row + index * kRowsPerWarp);
+    });
+  }
+
+  /// Floats are summed slice by slice, to round as the backward's do. Otherwise its weights would
+  /// not fit the output, and keys with a large common part would magnify that in dq.
+  ATTNKIT_DEVICE static void add_scores(Sums<kWarpQueries, kKeys>& scores, const Shared& shared,
+                                        int warp_row) {
+    if constexpr (kIsFloat<Element> && kDim > kFloatSliceDim) {
+      static_assert(kWarpQueries == kRowsPerWarp);
+#pragma unroll 1
+      for (int column = 0; column < kDim; column += kFloatSliceDim) {
+        Sums<kRowsPerWarp, kKeys> slice{};
+        add_product_with_rows<kFloatSliceDim>(slice, shared.q.view(warp_row, column),
+                                              shared.k.view(0, column));
+        slice.parts[0].for_each(
+            [&](float sum, int half, int key) { scores.parts[0].at(half, key) += sum; });
+      }
+    } else {
+      add_product_with_rows<kDim>(scores, shared.q.view(warp_row), shared.k.view());
+    }
+  }
+
+  ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
+                                    const Params& params, const Work& work, int first_row) {
+    const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
+    const auto [normaliser, lse] = softmax.finish({sink, sink});
+    out *= normaliser;
+    GlobalRows<Element>(params.out, work.sequence, Axis::kQueries, work.head)
+        .write(out, first_row, 0);
+    store_lse(lse, params.lse, work, first_row);
+  }
+};
+
+}  // namespace attnkit::gpu::sm80

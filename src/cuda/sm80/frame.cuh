@@ -1,0 +1,55 @@
+// What both kernels have in common: a block for each kept tile, in the order of the schedule.
+#pragma once
+
+#include "cuda/common/element_types.cuh"
+#include "cuda/common/tile_walk.cuh"
+#include "cuda/sm80/kernels.h"
+#include "cuda/sm80/products.cuh"
+
+namespace attnkit::gpu::sm80 {
+
+/// Sets the scores that the mask hides to -inf.
+template <Axis kAxis, int kRows, int kColumns>
+ATTNKIT_DEVICE void hide(Sums<kRows, kColumns>& scores, const MaskPlan& mask,
+                         ScoreTile<kAxis> tile) {
+  scores.for_each_part([&](Accumulator<kColumns>& part, int) {
+    visibility_under<kColumns>(mask, tile).apply(part);
+    tile.first_row += kRowsPerWarp;
+  });
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTiling.blocks_per_multiprocessor)
+    tile_kernel(const __grid_constant__ typename Kernel::Params params) {
+  extern __shared__ __align__(128) char memory[];
+  const Schedule& schedule = params.workload.schedule;
+  if (blockIdx.x >= schedule.lines * schedule.tiles()) return;
+  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+  // The main loop seldom reads the work, and has no registers to spare for it.
+  if (threadIdx.x == 0) shared.work = schedule.work(params.workload.sequences, blockIdx.x);
+  __syncthreads();
+  Kernel::run(params, shared, shared.work);
+}
+
+template <class Kernel>
+void launch_tiles(const AttentionProblem& problem, typename Kernel::Params& params, Queue& queue) {
+  static_assert(sizeof(typename Kernel::Shared) <= kMostSharedBytes);
+  schedule_workload(params.workload, problem, Kernel::kTiling, queue);
+  const Schedule& schedule = params.workload.schedule;
+  queue.launch(tile_kernel<Kernel>,
+               {std::int64_t{schedule.lines} * schedule.tiles_per_line, Kernel::kThreads,
+                sizeof(typename Kernel::Shared)},
+               params);
+}
+
+/// Calls `use.operator()<Element, kDim>()` for the problem's dtype and padded head dim.
+template <class Use>
+void with_element_and_dim(const AttentionProblem& problem, Use use) {
+  with_element(problem.q.dtype, [&]<class Element>(Element) {
+    if (padded_dim(problem) == 64) return use.template operator()<Element, 64>();
+    if (padded_dim(problem) == 128) return use.template operator()<Element, 128>();
+    use.template operator()<Element, kWidestDim>();
+  });
+}
+
+}  // namespace attnkit::gpu::sm80
