@@ -12,6 +12,7 @@ target_sources(attnkit PRIVATE
   merge.cpp
   mla.cpp
   modifier_gradients.cpp
+  pages.cpp
   schedule.cpp
   thread_pool.cpp
   visibility.cpp
@@ -19,7 +20,11 @@ target_sources(attnkit PRIVATE
 
 # Compiles the tile kernels for one instruction set; further arguments are its compiler flags.
 function(attnkit_add_tile_kernels target isa)
-  add_library(${target} OBJECT simd/kernels.cpp)
+  if(isa STREQUAL "amx")
+    add_library(${target} OBJECT simd/amx/kernels.cpp)
+  else()
+    add_library(${target} OBJECT simd/kernels.cpp)
+  endif()
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE ATTNKIT_ISA=${isa})
   # Vectors never cross the library's boundary, so warnings about their calling convention are noise.
@@ -33,18 +38,37 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 endif()
 
 set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 attnkit_add_tile_kernels(attnkit_cpu_avx2 avx2 ${avx2_flags})
-attnkit_add_tile_kernels(attnkit_cpu_avx512 avx512 ${avx2_flags}
-                         -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+attnkit_add_tile_kernels(attnkit_cpu_avx512 avx512 ${avx512_flags})
 target_sources(attnkit PRIVATE
   $<TARGET_OBJECTS:attnkit_cpu_avx2> $<TARGET_OBJECTS:attnkit_cpu_avx512>)
 
-if(ATTNKIT_TESTS)
-  # Without optimisation, any shared inline function that the kernels call shows up as a symbol.
-  enable_testing()
-  attnkit_add_tile_kernels(attnkit_cpu_unoptimised avx2 ${avx2_flags} -O0)
-  add_test(NAME CpuKernels.DefineNothingOutsideTheirNamespace
+set(amx_flags ${avx512_flags} -mavx512bf16)
+include(CheckCXXSourceCompiles)
+set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
+check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" ATTNKIT_COMPILER_HAS_AMX)
+unset(CMAKE_REQUIRED_FLAGS)
+if(ATTNKIT_COMPILER_HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  attnkit_add_tile_kernels(attnkit_cpu_amx amx ${amx_flags})
+  target_sources(attnkit PRIVATE $<TARGET_OBJECTS:attnkit_cpu_amx>)
+  target_compile_definitions(attnkit PRIVATE ATTNKIT_WITH_AMX)
+endif()
+
+# Without optimisation, any shared inline function that the kernels call shows up as a symbol.
+function(attnkit_check_symbols isa)
+  set(target attnkit_cpu_${isa}_unoptimised)
+  attnkit_add_tile_kernels(${target} ${isa} ${${isa}_flags} -O0)
+  add_test(NAME CpuKernels.DefineNothingOutsideTheirNamespace.${isa}
            COMMAND sh -c "symbols=$(\"$0\" --defined-only \"$1\") &&
-                          ! echo \"$symbols\" | grep ' [TW] ' | grep -v 7attnkit3cpu4avx2"
-                   ${CMAKE_NM} $<TARGET_OBJECTS:attnkit_cpu_unoptimised>)
+                          ! echo \"$symbols\" | grep ' [TW] ' | grep -v 7attnkit3cpu.${isa}"
+                   ${CMAKE_NM} $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+if(ATTNKIT_TESTS)
+  enable_testing()
+  attnkit_check_symbols(avx2)
+  if(TARGET attnkit_cpu_amx)
+    attnkit_check_symbols(amx)
+  endif()
 endif()

@@ -1,5 +1,6 @@
 #include "core/backend.h"
 
+#include <cstring>
 #include <limits>
 
 #include "core/checks.h"
@@ -7,6 +8,7 @@
 #include "cpu/instruction_set.h"
 #include "cpu/key_source.h"
 #include "cpu/operations.h"
+#include "cpu/pages.h"
 #include "cpu/visibility.h"
 
 namespace attnkit {
@@ -37,11 +39,13 @@ std::string products_of(const AttentionProblem& problem, const KeySource& source
   for (const Unit& unit : units_of(problem, source.sequences, problem.kv_heads())) {
     if (unit.kv_head == 0 && unit.rows() > 0) ++(unit.in_place ? in_place : tiled);
   }
-  if (in_place == 0) return "tiles";
+  const bool on_matrix_unit = chosen_instruction_set().matrix_unit_for(problem.q.dtype) != nullptr;
+  std::string tiles = on_matrix_unit ? "tiles with bf16 products" : "tiles";
+  if (in_place == 0) return tiles;
   std::string decode = "decode, reading keys in place";
   if (tiled == 0) return decode;
   return decode + ", for " + std::to_string(in_place) + " of " + std::to_string(in_place + tiled) +
-         " sequences and tiles for the rest";
+         " sequences and " + tiles + " for the rest";
 }
 
 std::string describe(const AttentionProblem& problem, const std::string& method,
@@ -69,12 +73,14 @@ class CpuBackend final : public Backend {
 
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
+    map_pages({arrays.out}, context);
     (problem.fp64_arithmetic ? forward<double> : forward<float>)(problem, arrays, context);
     fill_unused_results(problem, arrays, context);
   }
 
   void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
                           const Context& context) const override {
+    map_pages({arrays.dq, arrays.dk, arrays.dv}, context);
     (problem.fp64_arithmetic ? backward<double> : backward<float>)(problem, arrays, context);
     if (!problem.packing) return;
     fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context);
@@ -99,6 +105,7 @@ class CpuBackend final : public Backend {
   void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
                         const Context& context) const override {
     const bool fp64 = problem.attention.fp64_arithmetic;
+    map_pages({arrays.out}, context);
     (fp64 ? linear_forward<double> : linear_forward<float>)(problem, arrays, context);
     fill_unused_results(problem.attention, {arrays.out, std::nullopt}, context);
   }
@@ -106,6 +113,7 @@ class CpuBackend final : public Backend {
   void linear_attention_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
                                  const Context& context) const override {
     const bool fp64 = problem.attention.fp64_arithmetic;
+    map_pages({arrays.dq, arrays.dk, arrays.dv}, context);
     (fp64 ? linear_backward<double> : linear_backward<float>)(problem, arrays, context);
     const auto& packing = problem.attention.packing;
     if (!packing) return;
@@ -160,6 +168,11 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::string explain(const LinearProblem& problem,
                                     const Context& context) const override {
     return describe(problem.attention, "chunked scan", context);
+  }
+
+  void copy_bytes(void* to, const void* from, std::size_t bytes, Device /*device*/,
+                  const Context& /*context*/) const override {
+    std::memcpy(to, from, bytes);
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "cpu/backward_worker.h"
-#include "cpu/instruction_set.h"
 #include "cpu/modifier_gradients.h"
 #include "cpu/operations.h"
 
@@ -103,8 +102,7 @@ class Wave {
   };
 
   /// Adds one set of tiles from every peer into the first peer's.
-  const Tile<T>* total(TileSets<T> GradientSums<T>::*gradient, std::int64_t set,
-                       Peers peers) const {
+  Tile<T>* total(TileSets<T> GradientSums<T>::*gradient, std::int64_t set, Peers peers) const {
     const TileSets<T>& sums = *partials_[peers.first].*gradient;
     for (int peer = 1; peer < peers.count; ++peer) {
       const Tile<T>* terms = (*partials_[peers.first + peer * peers.stride].*gradient)[set];
@@ -128,7 +126,7 @@ class Wave {
 template <class T>
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
               const Context& context) {
-  const TileKernels<T>& kernels = chosen_kernels<T>();
+  const CallKernels<T> kernels(problem);
   const KeySource source(problem);
   const PlannedMask mask(problem, context);
   const std::vector<Unit> units = units_of(problem, source.sequences, 1);

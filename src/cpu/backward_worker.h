@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "cpu/score_walk.h"
-#include "cpu/workers.h"
 
 namespace attnkit::cpu {
 
@@ -21,7 +20,7 @@ struct BackwardCall {
   const BackwardArrays& arrays;
   const KeySource& source;
   const MaskProgram& mask;
-  const TileKernels<T>& kernels;
+  const CallKernels<T>& kernels;
   OptionalTensor bias_sums;   ///< of type T and shaped as d_bias; tasks add to it
   OptionalTensor sink_terms;  ///< each row's part of d_sinks, shaped as lse
 
@@ -30,8 +29,10 @@ struct BackwardCall {
                           panel.rows_in(arrays.dq));
   }
 
-  void store_dk_dv(const Unit& unit, int cell, const Tile<T>* dk, const Tile<T>* dv) const {
-    kernels.store_rows(dk, cell_in(arrays.dk, unit, cell));
+  void store_dk_dv(const Unit& unit, int cell, Tile<T>* dk, const Tile<T>* dv) const {
+    const ArrayRows keys = cell_in(arrays.dk, unit, cell);
+    kernels.scale_rows(dk, keys.count, keys.length, for_every_row(static_cast<T>(problem.scale)));
+    kernels.store_rows(dk, keys);
     kernels.store_rows(dv, cell_in(arrays.dv, unit, cell));
   }
 };
@@ -49,7 +50,7 @@ template <class T>
 class BackwardWorker {
  public:
   BackwardWorker(const BackwardCall<T>& call, int max_panels, std::int64_t max_cells)
-      : walk_(call.problem, call.source, call.mask, call.kernels, max_panels),
+      : walk_(call.problem, call.source, call.mask, call.kernels, Pass::kBackward, max_panels),
         call_(call),
         kernels_(call.kernels),
         qk_dim_(call.problem.qk_dim()),
@@ -65,8 +66,8 @@ class BackwardWorker {
   /// Stores the gradients that are this task's alone, and leaves the others in `partial`: dq when
   /// the unit has other key strips, dk and dv when it has other row strips.
   void run(const BackwardTask& task, const GradientSums<T>* partial) {
-    const FlushSubnormals flush;
     const Unit& unit = *task.unit;
+    const TaskScope scope(kernels_.of(unit));
     const bool whole_dq = task.keys.count == 1, whole_dk = task.rows.count == 1;
     const TileSets<T>& dq = (whole_dq ? own_sums_ : *partial).dq;
     const TileSets<T>& dk = (whole_dk ? own_sums_ : *partial).dk;
@@ -78,7 +79,7 @@ class BackwardWorker {
     for (std::int64_t first = 0; first < panels; first += max_panels_) {
       const auto count = static_cast<int>(std::min<std::int64_t>(max_panels_, panels - first));
       const std::int64_t first_dq = whole_dq ? 0 : first;
-      walk_.start({&unit, task.rows, first, count}, KeyTiles::kNeeded);
+      walk_.start({&unit, task.rows, first, count});
       dq.clear(first_dq, count);
       for (int at = 0; at < count; ++at) load_panel(at, task.keys);
       walk_.for_each_tile(task.keys, [&](const ScoreTile<T>& tile) {
@@ -99,21 +100,22 @@ class BackwardWorker {
   };
 
   void differentiate(const ScoreTile<T>& tile, Tile<T>* dq, Tile<T>* dk, Tile<T>* dv) {
+    const AttentionKernels<T>& attention = kernels_.of(*walk_.panel(tile.panel).unit);
     const Extent& extent = tile.extent;
     const auto& [lse, delta] = statistics_[tile.panel];
     Tile<T>& weights = tile.scores;
     Tile<T>& d_scores = *scratch_[0];
 
-    kernels_.dot_keys(tile.values, d_out_columns_[tile.panel], v_dim_, extent, d_scores);
+    attention.dot_keys(tile.values, d_out_columns_[tile.panel], v_dim_, extent, d_scores);
     if (tile.dropout) kernels_.multiply(d_scores, extent, *tile.dropout);
-    kernels_.softmax_backward(weights, d_scores, extent, lse, delta);
+    attention.softmax_backward(weights, tile.scale, d_scores, extent, lse, delta);
     if (tile.dropout) kernels_.multiply(weights, extent, *tile.dropout);
-    kernels_.sum_over_rows(weights, d_out_rows_[tile.panel], v_dim_, extent, dv);
+    attention.sum_over_rows(weights, d_out_rows_[tile.panel], v_dim_, extent, dv);
 
     if (call_.bias_sums) add_to_bias(*call_.bias_sums, tile, d_scores);
     if (tile.cap_slopes) kernels_.multiply(d_scores, extent, *tile.cap_slopes);
-    kernels_.sum_over_rows(d_scores, q_rows_[tile.panel], qk_dim_, extent, dk);
-    kernels_.sum_over_keys(d_scores, tile.keys, qk_dim_, extent, ones_, dq);
+    attention.sum_over_rows(d_scores, q_rows_[tile.panel], qk_dim_, extent, dk);
+    attention.sum_over_keys(d_scores, tile.keys, qk_dim_, extent, ones_, dq);
   }
 
   void add_to_bias(const TensorView& sums, const ScoreTile<T>& tile, const Tile<T>& d_scores) {
@@ -144,11 +146,11 @@ class BackwardWorker {
         lse.at[row] = row_lse;
       }
     }
-    kernels_.load_rows(q, static_cast<T>(problem.scale), q_rows_[at]);
-    kernels_.load_rows(d_out, 1, d_out_rows_[at]);
-    kernels_.load_columns(d_out, 1, d_out_columns_[at]);
-    kernels_.load_columns(panel.rows_in(arrays.out), 1, scratch_[0]);
-    kernels_.dot_columns(scratch_[0], d_out_columns_[at], v_dim_, panel.rows, delta);
+    const AttentionKernels<T>& attention = kernels_.of(*panel.unit);
+    attention.load_summed(q, q_rows_[at]);
+    attention.load_summed(d_out, d_out_rows_[at]);
+    attention.load_dotted(d_out, 1, d_out_columns_[at]);
+    attention.dot_own_rows(panel.rows_in(arrays.out), d_out_columns_[at], scratch_[0], delta);
 
     for (int row = 0; arrays.d_lse && row < panel.rows; ++row) {
       if (lse.at[row] != kInfinity) delta.at[row] -= read_at<T>(*arrays.d_lse, panel.index_of(row));
@@ -165,11 +167,10 @@ class BackwardWorker {
   ScoreWalk<T> walk_;
   PerRow<T> ones_ = for_every_row(T{1});
   const BackwardCall<T>& call_;
-  const TileKernels<T>& kernels_;
+  const CallKernels<T>& kernels_;
   int qk_dim_, v_dim_, max_panels_;
   std::vector<RowStatistics> statistics_;
-  TileSets<T> q_rows_;  ///< scaled
-  TileSets<T> d_out_rows_, d_out_columns_;
+  TileSets<T> q_rows_, d_out_rows_, d_out_columns_;
   TileSets<T> scratch_;
   GradientSums<T> own_sums_;
 };

@@ -4,7 +4,6 @@
 
 #include "cpu/cache.h"
 #include "cpu/forward_worker.h"
-#include "cpu/instruction_set.h"
 #include "cpu/merge_worker.h"
 #include "cpu/operations.h"
 
@@ -42,19 +41,19 @@ class ForwardPass {
   ForwardPass(const AttentionProblem& problem, const KeySource& source, const PlannedMask& mask,
               Splitting splitting, const ForwardArrays& arrays, const Context& context)
       : arrays_(arrays),
+        kernels_(problem),
         sequences_(source.sequences),
         packed_(problem.packing.has_value()),
         // Heads that see different keys stay apart, so that each reads only its own.
         units_(units_of(problem, sequences_, mask.varies_by_head() ? 1 : problem.kv_heads())),
         workers_(context, multiply_adds_of(units_)),
         strip_results_(sequences_.size()) {
-    const TileKernels<T>& kernels = chosen_kernels<T>();
     const std::size_t panel_bytes =
         (tiles_for(problem.qk_dim()) + tiles_for(problem.v_dim())) * sizeof(Tile<T>);
     schedule_ = schedule_forward(units_, problem.sequences(), panels_per_block(units_, panel_bytes),
                                  workers_.count(), splitting);
     team_ = workers_.make_team<ForwardWorker<T>>(std::ssize(schedule_.tasks), problem, source,
-                                                 mask.program(), kernels, schedule_.max_panels);
+                                                 mask.program(), kernels_, schedule_.max_panels);
     int most_strips = 1;
     for (const Sequence& sequence : sequences_) {
       const int strips = schedule_.key_strips[sequence.index];
@@ -66,7 +65,7 @@ class ForwardPass {
         merges_.push_back({sequence.index, row});
       }
     }
-    mergers_ = workers_.make_team<MergeWorker<T>>(std::ssize(merges_), most_strips, kernels);
+    mergers_ = workers_.make_team<MergeWorker<T>>(std::ssize(merges_), most_strips, kernels_);
   }
 
   void run() {
@@ -99,6 +98,7 @@ class ForwardPass {
   }
 
   const ForwardArrays& arrays_;
+  CallKernels<T> kernels_;
   std::span<const Sequence> sequences_;
   bool packed_;
   std::vector<Unit> units_;

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "cpu/score_walk.h"
-#include "cpu/workers.h"
 
 namespace attnkit::cpu {
 
@@ -14,8 +13,8 @@ template <class T>
 class ForwardWorker {
  public:
   ForwardWorker(const AttentionProblem& problem, const KeySource& source, const MaskProgram& mask,
-                const TileKernels<T>& kernels, int max_panels)
-      : walk_(problem, source, mask, kernels, max_panels),
+                const CallKernels<T>& kernels, int max_panels)
+      : walk_(problem, source, mask, kernels, Pass::kForward, max_panels),
         problem_(problem),
         values_(source.v),
         kernels_(kernels),
@@ -24,23 +23,24 @@ class ForwardWorker {
 
   /// `results` holds only the block's sequence.
   void run(const RowBlock& block, Strip keys, const ForwardArrays& results) {
-    const FlushSubnormals flush;
+    const AttentionKernels<T>& attention = kernels_.of(*block.unit);
+    const TaskScope scope(attention);
     const bool in_place = block.unit->in_place;
     const int dim = problem_.v_dim();
-    walk_.start(block, in_place ? KeyTiles::kNotNeeded : KeyTiles::kNeeded);
+    walk_.start(block);
     out_.clear(0, block.panels);
     for (int at = 0; at < block.panels; ++at) start_softmax(at, keys);
 
     walk_.for_each_tile(keys, [&](const ScoreTile<T>& tile) {
       RunningSoftmax<T>& softmax = softmax_[tile.panel];
       Tile<T>* out = out_[tile.panel];
-      kernels_.absorb(tile.scores, tile.extent, softmax);
+      attention.absorb(tile.scores, tile.scale, tile.extent, softmax);
       if (tile.dropout) kernels_.multiply(tile.scores, tile.extent, *tile.dropout);
       if (in_place) {
         kernels_.scale_rows(out, tile.extent.rows, dim, softmax.rescale);
         kernels_.sum_over_keys_in_place(tile.scores, walk_.in_place(values_), out);
       } else {
-        kernels_.sum_over_keys(tile.scores, tile.values, dim, tile.extent, softmax.rescale, out);
+        attention.sum_over_keys(tile.scores, tile.values, dim, tile.extent, softmax.rescale, out);
       }
     });
 
@@ -84,7 +84,7 @@ class ForwardWorker {
   ScoreWalk<T> walk_;
   const AttentionProblem& problem_;
   const KeyArray& values_;
-  const TileKernels<T>& kernels_;
+  const CallKernels<T>& kernels_;
   std::vector<RunningSoftmax<T>> softmax_;
   TileSets<T> out_;  ///< unnormalised; as rows for a unit read in place, else as columns
 };

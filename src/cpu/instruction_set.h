@@ -11,6 +11,12 @@ namespace attnkit::cpu {
 struct InstructionSet {
   std::string_view name;
   const KernelSet* kernels;
+  const AttentionKernels<float>* bf16_attention = nullptr;  ///< on a matrix unit
+
+  /// Null if queries of this dtype are left to the vector kernels.
+  [[nodiscard]] const AttentionKernels<float>* matrix_unit_for(DType dtype) const {
+    return dtype == DType::kBFloat16 ? bf16_attention : nullptr;
+  }
 };
 
 InstructionSet fastest_instruction_set();
@@ -25,6 +31,15 @@ const TileKernels<T>& chosen_kernels() {
   } else {
     return chosen_instruction_set().kernels->fp64;
   }
+}
+
+/// The kernels for the units that are copied into tiles, whose queries have this dtype.
+template <class T>
+const AttentionKernels<T>& chosen_attention(DType dtype) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (const auto* kernels = chosen_instruction_set().matrix_unit_for(dtype)) return *kernels;
+  }
+  return chosen_kernels<T>().attention;
 }
 
 }  // namespace attnkit::cpu

@@ -5,9 +5,49 @@
 
 namespace attnkit::cpu {
 
+/// Which products will read a cell's keys or values: `dot_keys`, `sum_over_keys` or both.
+enum class KeyUse : std::uint8_t { kDots, kSums, kBoth };
+
+/// The steps of softmax attention that a matrix unit takes in its own way. The loads write operands
+/// in a form that only the same table's products can read. Scores and sums are plain tiles.
+template <class T>
+struct AttentionKernels {
+  /// A thread calls the rest only between these two.
+  void (*begin)();
+  void (*end)();
+
+  void (*load_keys)(const ArrayRows& from, KeyUse use, Tile<T>* keys);
+  /// For `dot_keys`. Returns the part of `factor` that it left for the caller to apply.
+  T (*load_dotted)(const ArrayRows& from, T factor, Tile<T>* columns);
+  /// For `sum_over_rows`.
+  void (*load_summed)(const ArrayRows& from, Tile<T>* rows);
+
+  /// scores[key][row] = keys[key] . columns[row]
+  void (*dot_keys)(const Tile<T>* keys, const Tile<T>* columns, int dim, const Extent& extent,
+                   Tile<T>& scores);
+  /// dots[row] = rows[row] . columns[row], rounded exactly as `dot_keys` rounds.
+  void (*dot_own_rows)(const ArrayRows& rows, const Tile<T>* columns, Tile<T>* scratch,
+                       PerRow<T>& dots);
+  /// columns[row] = rescale[row] * columns[row] + sum of weights[key][row] * values[key]
+  void (*sum_over_keys)(const Tile<T>& weights, const Tile<T>* values, int dim,
+                        const Extent& extent, const PerRow<T>& rescale, Tile<T>* columns);
+  /// sums[key] += sum of weights[key][row] * rows[row]
+  void (*sum_over_rows)(const Tile<T>& weights, const Tile<T>* rows, int dim, const Extent& extent,
+                        Tile<T>* sums);
+
+  // `scale` is 1, or what `load_dotted` left if that is positive.
+  /// Turns scores into weights relative to the new running maximum.
+  void (*absorb)(Tile<T>& scores, T scale, const Extent& extent, RunningSoftmax<T>& softmax);
+  /// Turns scores into probabilities, and the probabilities' gradients into the scores'.
+  void (*softmax_backward)(Tile<T>& scores, T scale, Tile<T>& gradients, const Extent& extent,
+                           const PerRow<T>& lse, const PerRow<T>& delta);
+};
+
 /// `T` is the type of the arithmetic, float or double.
 template <class T>
 struct TileKernels {
+  AttentionKernels<T> attention;
+
   // simd/transfer.h. Loads pad with zeros up to a whole vector.
   void (*load_rows)(const ArrayRows& from, T factor, Tile<T>* rows);
   void (*load_columns)(const ArrayRows& from, T factor, Tile<T>* columns);
@@ -16,17 +56,8 @@ struct TileKernels {
   void (*store_columns)(const Tile<T>* columns, const PerRow<T>& factors, const ArrayRows& to);
 
   // simd/products.h.
-  /// scores[key][row] = keys[key] . columns[row]
-  void (*dot_keys)(const Tile<T>* keys, const Tile<T>* columns, int dim, const Extent& extent,
-                   Tile<T>& scores);
-  /// dots[row] = a[row] . b[row] for two sets of columns, rounded exactly as `dot_keys` rounds.
+  /// dots[row] = a[row] . b[row] for two sets of columns
   void (*dot_columns)(const Tile<T>* a, const Tile<T>* b, int dim, int rows, PerRow<T>& dots);
-  /// columns[row] = rescale[row] * columns[row] + sum of weights[key][row] * values[key]
-  void (*sum_over_keys)(const Tile<T>& weights, const Tile<T>* values, int dim,
-                        const Extent& extent, const PerRow<T>& rescale, Tile<T>* columns);
-  /// sums[key] += sum of weights[key][row] * rows[row]
-  void (*sum_over_rows)(const Tile<T>& weights, const Tile<T>* rows, int dim, const Extent& extent,
-                        Tile<T>* sums);
 
   // simd/in_place.h. Queries and results are rows, grouped by KV head.
   /// scores[key][row] = keys[key] . rows[row], for the listed keys only
@@ -35,13 +66,6 @@ struct TileKernels {
   void (*sum_over_keys_in_place)(const Tile<T>& weights, const CellInPlace& values, Tile<T>* rows);
   /// A factor of 0 gives 0 whatever the row holds.
   void (*scale_rows)(Tile<T>* rows, int count, int dim, const PerRow<T>& factors);
-
-  // simd/softmax.h.
-  /// Turns scores into weights relative to the new running maximum.
-  void (*absorb)(Tile<T>& scores, const Extent& extent, RunningSoftmax<T>& softmax);
-  /// Turns scores into probabilities, and the probabilities' gradients into the scores'.
-  void (*softmax_backward)(Tile<T>& scores, Tile<T>& gradients, const Extent& extent,
-                           const PerRow<T>& lse, const PerRow<T>& delta);
 
   // simd/modifiers.h.
   void (*hide)(Tile<T>& scores, const Extent& extent, const VisibleKeys& visible);
@@ -53,30 +77,29 @@ struct TileKernels {
   /// 0 for a dropped element, else 1 / (1 - probability).
   void (*draw_dropout)(const DropoutTile& dropout, const RowPlaces& places, const Extent& extent,
                        Tile<T>& factors);
+  void (*scale)(Tile<T>& tile, const Extent& extent, T factor);
   void (*add)(Tile<T>& tile, const Extent& extent, const Tile<T>& terms);
   void (*multiply)(Tile<T>& tile, const Extent& extent, const Tile<T>& factors);
 
-  // simd/linear.h. Keys are columns, all else is rows, and scores are [row][key] with key <= row.
+  // simd/linear.h. Operands lie as they do in attention, and a row meets the keys up to its own.
   void (*exponentiate)(PerRow<T>& values, int count);
-  /// scores[row][key] = rows[row] . keys[key]
-  void (*dot_earlier_keys)(const Tile<T>* rows, const Tile<T>* keys, int dim, int tokens,
-                           Tile<T>& scores);
-  /// scores[row][key] *= exp(levels[row] - levels[key])
-  void (*decay_scores)(Tile<T>& scores, int tokens, const Levels<T>& levels);
-  /// rows[row] += sum of weights[row][key] * values[key], for what `decay_scores` left
+  /// decays[key][row] = exp(levels[row] - levels[key])
+  void (*decays_between)(const Levels<T>& levels, int tokens, Tile<T>& decays);
+  /// weights[key][row] = decays[key][row] * keys[key] . columns[row]
+  void (*weigh_earlier_keys)(const Tile<T>* keys, const Tile<T>* columns, int dim, int tokens,
+                             const Tile<T>& decays, Tile<T>& weights);
+  /// columns[row] = rescale[row] * columns[row] + sum of weights[key][row] * values[key]
   void (*sum_over_earlier_keys)(const Tile<T>& weights, const Tile<T>* values, int dim, int tokens,
-                                Tile<T>* rows);
-  /// results[row] = rows[row] . state
-  void (*read_state)(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results,
-                     Lookahead& ahead);
+                                const PerRow<T>& rescale, Tile<T>* columns);
+  /// results[row] = columns[row] . state, summed over the state's axis on that side
+  void (*read_state)(const StateTiles<T>& state, StateSide side, const Tile<T>* columns, int tokens,
+                     Tile<T>* results, Lookahead& ahead);
   /// state = kept * state + sum of the outer products of keys[key] and values[key]
   void (*write_state)(const Tile<T>* keys, const Tile<T>* values, int tokens, T kept,
                       const StateTiles<T>& state, Lookahead& ahead);
-  /// dots[row] = a[row] . b[row]
-  void (*dot_rows)(const Tile<T>* a, const Tile<T>* b, int count, int dim, PerRow<T>& dots);
-  /// rows[row] += factors[row] * terms[row]
-  void (*add_scaled_rows)(const Tile<T>* terms, int count, int dim, const PerRow<T>& factors,
-                          Tile<T>* rows);
+  /// columns[row] += factors[row] * terms[row]
+  void (*add_scaled_columns)(const Tile<T>* terms, int dim, int rows, const PerRow<T>& factors,
+                             Tile<T>* columns);
   /// In place, state[d] = kept * state[d] + key[d] * value; then out += query[d] * state[d]
   void (*step_state)(const ArrayRows& state, const T* query, const T* key, const Tile<T>* value,
                      Retention<T> kept, Tile<T>* out);
@@ -95,6 +118,9 @@ extern const KernelSet kKernels;
 }
 namespace avx512 {
 extern const KernelSet kKernels;
+}
+namespace amx {
+extern const AttentionKernels<float> kAttention;
 }
 
 }  // namespace attnkit::cpu

@@ -40,8 +40,8 @@ class Projector {
       const int count = std::min(width_ - first, kTileSize);
       const auto weight_at = [&](int row) { return Index{0, first + row, head, 0}; };
       kernels_.load_rows(rows_at(weights_, count, depth_, weight_at), 1, matrix_.data());
-      kernels_.dot_keys(matrix_.data(), inputs_.data(), depth_, {{0, count}, tokens},
-                        outputs_[first / kTileSize]);
+      kernels_.attention.dot_keys(matrix_.data(), inputs_.data(), depth_, {{0, count}, tokens},
+                                  outputs_[first / kTileSize]);
     }
     kernels_.store_columns(outputs_.data(), for_every_row<T>(1),
                            rows_at(to_, tokens, width_, token_at));

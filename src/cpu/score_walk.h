@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/instruction_set.h"
 #include "cpu/key_source.h"
 #include "cpu/visibility.h"
+#include "cpu/workers.h"
 
 namespace attnkit::cpu {
 
@@ -37,25 +39,53 @@ struct ScoreTile {
   int cell;
   Extent extent;
   Tile<T>& scores;            ///< modified, and -inf where hidden
-  const Tile<T>* keys;        ///< as rows, if needed; zeros where no row of the block sees them
+  T scale;                    ///< positive, and yet to be applied to the scores
+  const Tile<T>* keys;        ///< if loaded; zeros where no row of the block sees them
   const Tile<T>* values;      ///< likewise
   const Tile<T>* cap_slopes;  ///< null without a softcap
   const Tile<T>* dropout;     ///< factors for the weights; null without dropout
 };
 
-/// Whether each cell's keys and values are copied into tiles.
-enum class KeyTiles : std::uint8_t { kNeeded, kNotNeeded };
+/// The kernels of one call.
+template <class T>
+struct CallKernels : TileKernels<T> {
+  explicit CallKernels(const AttentionProblem& problem)
+      : TileKernels<T>(chosen_kernels<T>()), tiled(chosen_attention<T>(problem.q.dtype)) {}
+
+  [[nodiscard]] const AttentionKernels<T>& of(const Unit& unit) const {
+    return unit.in_place ? this->attention : tiled;
+  }
+
+  const AttentionKernels<T>& tiled;
+};
+
+/// Sets this thread up for one task. Between tasks, other libraries may use it in their own ways.
+template <class T>
+class TaskScope {
+ public:
+  explicit TaskScope(const AttentionKernels<T>& kernels) : kernels_(kernels) { kernels.begin(); }
+  ~TaskScope() { kernels_.end(); }
+  TaskScope(const TaskScope&) = delete;
+  TaskScope& operator=(const TaskScope&) = delete;
+
+ private:
+  const AttentionKernels<T>& kernels_;
+  FlushSubnormals flush_;
+};
+
+enum class Pass : std::uint8_t { kForward, kBackward };
 
 /// One worker's state. Only the constructor allocates.
 template <class T>
 class ScoreWalk {
  public:
   ScoreWalk(const AttentionProblem& problem, const KeySource& source, const MaskProgram& mask,
-            const TileKernels<T>& kernels, int max_panels)
+            const CallKernels<T>& kernels, Pass pass, int max_panels)
       : problem_(problem),
         source_(source),
         mask_(mask),
         kernels_(kernels),
+        pass_(pass),
         panels_(max_panels),
         queries_(max_panels, problem.qk_dim()),
         keys_(1, problem.qk_dim()),
@@ -65,9 +95,8 @@ class ScoreWalk {
     work_[0].scores = {};
   }
 
-  void start(const RowBlock& block, KeyTiles key_tiles) {
+  void start(const RowBlock& block) {
     block_ = block;
-    key_tiles_ = key_tiles;
     for (int at = 0; at < block.panels; ++at) {
       const Panel& panel = panels_[at].panel = {*block.unit, block.strip.item(block.first + at)};
       load_queries(panel, queries_[at]);
@@ -119,12 +148,16 @@ class ScoreWalk {
   };
 
   /// A cache's scale for its keys goes into the queries.
-  void load_queries(const Panel& panel, Tile<T>* queries) const {
+  void load_queries(const Panel& panel, Tile<T>* queries) {
     const auto factor_of = [&](int row) {
       return static_cast<T>(problem_.scale * source_.k.scale(panel.kv_head(row)));
     };
     const ArrayRows rows = panel.rows_in(problem_.q);
-    if (!block_.unit->in_place) return kernels_.load_columns(rows, factor_of(0), queries);
+    if (!block_.unit->in_place) {
+      scale_ = kernels_.tiled.load_dotted(rows, factor_of(0), queries);
+      return;
+    }
+    scale_ = 1;
     PerRow<T> factors;
     for (int row = 0; row < panel.rows; ++row) factors.at[row] = factor_of(row);
     kernels_.load_rows(rows, 1, queries);
@@ -157,9 +190,12 @@ class ScoreWalk {
       }
       seen_ |= state.seen.by_any;
     }
-    if (seen_ != 0 && key_tiles_ == KeyTiles::kNeeded) {
-      kernels_.load_rows(source_.k.rows(*block_.unit, cell_, seen_), 1, keys_[0]);
-      kernels_.load_rows(source_.v.rows(*block_.unit, cell_, seen_), 1, values_[0]);
+    const Unit& unit = *block_.unit;
+    const bool forward = pass_ == Pass::kForward;
+    if (seen_ != 0 && !(forward && unit.in_place)) {
+      const auto load = kernels_.of(unit).load_keys;
+      load(source_.k.rows(unit, cell_, seen_), forward ? KeyUse::kDots : KeyUse::kBoth, keys_[0]);
+      load(source_.v.rows(unit, cell_, seen_), forward ? KeyUse::kSums : KeyUse::kDots, values_[0]);
     }
     return seen_ != 0;
   }
@@ -169,11 +205,16 @@ class ScoreWalk {
     const SeenKeys& seen = panels_[at].seen;
     const int cell = cell_;
     const Extent extent{seen.keys, panel(at).rows};
-    ScoreTile<T> tile{at, cell, extent, work.scores, keys_[0], values_[0], nullptr, nullptr};
+    ScoreTile<T> tile{at,       cell,       extent,  work.scores, scale_,
+                      keys_[0], values_[0], nullptr, nullptr};
     if (block_.unit->in_place) {
       kernels_.dot_keys_in_place(in_place(source_.k), queries_[at], tile.scores);
     } else {
-      kernels_.dot_keys(tile.keys, queries_[at], problem_.qk_dim(), extent, tile.scores);
+      kernels_.tiled.dot_keys(tile.keys, queries_[at], problem_.qk_dim(), extent, tile.scores);
+    }
+    const bool modified = problem_.softcap != 0 || problem_.alibi_slopes || problem_.bias;
+    if (scale_ != 1 && (modified || !(scale_ > 0))) {
+      kernels_.scale(tile.scores, extent, std::exchange(tile.scale, 1));
     }
     if (problem_.softcap != 0) {
       kernels_.softcap(tile.scores, extent, softcap(), work.cap_slopes);
@@ -218,13 +259,14 @@ class ScoreWalk {
   const AttentionProblem& problem_;
   const KeySource& source_;
   const MaskProgram& mask_;
-  const TileKernels<T>& kernels_;
+  const CallKernels<T>& kernels_;
+  Pass pass_;
   RowBlock block_;
-  KeyTiles key_tiles_ = KeyTiles::kNeeded;
+  T scale_ = 1;  ///< the part of the scale that is not in the queries
   int cell_ = 0, next_cell_ = 0;
   std::uint64_t seen_ = 0;  ///< the keys of the cell that any row of the block sees
   std::vector<PanelState> panels_;
-  TileSets<T> queries_;  ///< scaled; as rows for a unit read in place, else as columns
+  TileSets<T> queries_;  ///< as rows for a unit read in place, else as columns
   TileSets<T> keys_, values_;
   Buffer<WorkTiles> work_;
 };

@@ -108,15 +108,19 @@ struct StateTiles {
   }
 };
 
+/// Which of a state's axes a query lies along.
+enum class StateSide : std::uint8_t { kKeys, kValues };
+
 /// Rows of the caller's arrays that will be needed soon. Products prefetch a few between their
 /// blocks: all at once, they would wait for memory as long as the loads themselves.
 struct Lookahead {
-  struct Row {
-    const std::byte* start;
-    int bytes;
+  struct Rows {
+    const std::byte* first;
+    std::int64_t step;  ///< in bytes
+    int count, bytes;
   };
 
-  Row rows[2 * kTileSize];
+  Rows arrays[6];
   int count = 0, fetched = 0;
 };
 

@@ -92,7 +92,7 @@ void Trial::check() const {
 }
 
 void on_each_instruction_set(const std::function<void()>& test) {
-  for (const char* name : {"generic", "avx2", "avx512"}) {
+  for (const char* name : {"generic", "avx2", "avx512", "amx"}) {
     SCOPED_TRACE(name);
     setenv("ATTNKIT_CPU_ISA", name, 1);
     test();

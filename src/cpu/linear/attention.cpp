@@ -1,7 +1,7 @@
 // The forward and backward passes of linear attention, as scans over pieces.
 #include "cpu/instruction_set.h"
+#include "cpu/linear/carried_scan.h"
 #include "cpu/linear/gate_gradient.h"
-#include "cpu/linear/scanner.h"
 #include "cpu/operations.h"
 #include "cpu/workers.h"
 
@@ -9,23 +9,24 @@ namespace attnkit::cpu {
 namespace linear {
 namespace {
 
-double multiply_adds_of(const AttentionProblem& problem) {
+double multiply_adds_of(const AttentionProblem& problem, Directions directions) {
   const double dim = problem.qk_dim(), v_dim = problem.v_dim();
   const double tokens = static_cast<double>(problem.batch()) * problem.q_len();
   // Loading and storing a state takes about as long as a chunk.
   const double steps = tokens + static_cast<double>(problem.sequences()) * kChunkTokens;
-  return steps * problem.heads() * (2 * dim * v_dim + kChunkTokens * (dim + v_dim));
+  const double scans = directions == Directions::kBoth ? 2.5 : 1;
+  return scans * steps * problem.heads() * (2 * dim * v_dim + kChunkTokens * (dim + v_dim));
 }
 
 /// The scans of one call, which all cut the sequences alike.
 template <class T>
 class Scans {
  public:
-  Scans(const LinearProblem& problem, int count, const Context& context)
+  Scans(const LinearProblem& problem, Directions directions, const Context& context)
       : problem_(problem),
         kernels_(chosen_kernels<T>()),
-        workers_(context, count * multiply_adds_of(problem.attention)),
-        pieces_(problem.attention, workers_.count()),
+        workers_(context, multiply_adds_of(problem.attention, directions)),
+        pieces_(problem.attention, workers_.count(), directions),
         scanners_(team_of<Scanner<T>>()) {}
 
   [[nodiscard]] const TileKernels<T>& kernels() const { return kernels_; }
@@ -36,34 +37,18 @@ class Scans {
     return workers_.make_team<Member>(pieces_.count(), problem_, kernels_, arguments...);
   }
 
-  /// For each slot, the state that enters its piece, unless that comes first in its sequence.
-  TemporaryArray carried_states(const Scan& scan) {
-    const std::int64_t dim = scan.k.shape[3], v_dim = scan.v.shape[3];
-    TemporaryArray carried(
-        TensorView::contiguous(nullptr, kDTypeOf<T>, {pieces_.slots, 1, dim, v_dim}), kDTypeOf<T>);
-    const int step = scan.reverse ? -1 : 1;
-    std::vector<T> kept(pieces_.slots);
-    workers_.for_each(pieces_.slots, [&](int worker, std::int64_t slot) {
-      const FlushSubnormals flush;
-      const Piece& piece = pieces_.all[slot];
-      if (piece.comes_last(scan.reverse)) return;
-      const OptionalTensor first =
-          piece.comes_first(scan.reverse) ? entering(scan, piece, carried.view()) : std::nullopt;
-      scanners_[worker].summarise(scan, piece, first, state_in(carried.view(), slot + step, 0));
-      kept[slot] = static_cast<T>(kept_through(problem_, piece));
+  /// Finds the state that enters each piece.
+  void carry_states(std::initializer_list<CarriedScan<T>*> scans) {
+    if (pieces_.slots == 0) return;
+    for_each_piece([&](int worker, std::int64_t /*number*/, const Piece& piece) {
+      for (CarriedScan<T>* scan : scans) scan->summarise(problem_, piece, scanners_[worker]);
     });
-    workers_.for_each(pieces_.slots > 0 ? dim : 0, [&](int /*worker*/, std::int64_t row) {
-      const FlushSubnormals flush;
-      for (int rank = 0; rank < pieces_.slots; ++rank) {
-        const int slot = scan.reverse ? pieces_.slots - 1 - rank : rank;
-        const Piece& piece = pieces_.all[slot];
-        if (piece.comes_first(scan.reverse) || piece.comes_last(scan.reverse)) continue;
-        const T* from = static_cast<T*>(carried.view().data) + (slot * dim + row) * v_dim;
-        T* to = static_cast<T*>(carried.view().data) + ((slot + step) * dim + row) * v_dim;
-        for (std::int64_t at = 0; at < v_dim; ++at) to[at] += kept[slot] * from[at];
-      }
-    });
-    return carried;
+    for (const CarriedScan<T>* scan : scans) {
+      workers_.for_each(scan->k.shape[3], [&](int /*worker*/, std::int64_t row) {
+        const FlushSubnormals flush;
+        scan->carry(row);
+      });
+    }
   }
 
   /// Calls `visit(worker, number, piece)` in parallel.
@@ -75,22 +60,12 @@ class Scans {
     });
   }
 
-  void run(int worker, const Scan& scan, const Piece& piece, const OptionalTensor& carried,
-           const Probes<T>& probes = {}) {
-    const OptionalTensor leaving = piece.comes_last(scan.reverse)
-                                       ? state_in(scan.last_state, piece.sequence.index, piece.head)
-                                       : std::nullopt;
-    scanners_[worker].run(scan, piece, entering(scan, piece, carried), leaving, probes);
+  void run(int worker, const CarriedScan<T>& scan, const Piece& piece, const Probes<T>& probes,
+           const SecondReading* second = nullptr) {
+    scanners_[worker].run(scan, second, piece, scan.entering(piece), scan.leaving(piece), probes);
   }
 
  private:
-  static OptionalTensor entering(const Scan& scan, const Piece& piece,
-                                 const OptionalTensor& carried) {
-    return piece.comes_first(scan.reverse)
-               ? state_in(scan.first_state, piece.sequence.index, piece.head)
-               : state_in(carried, piece.slot, 0);
-  }
-
   const LinearProblem& problem_;
   const TileKernels<T>& kernels_;
   Workers workers_;
@@ -105,9 +80,9 @@ template <class T>
 void linear_forward(const LinearProblem& problem, const LinearArrays& arrays,
                     const Context& context) {
   using namespace linear;
-  Scans<T> scans(problem, 1, context);
-  const Scan scan = forward_scan(problem, arrays);
-  const TemporaryArray carried = scans.carried_states(scan);
+  Scans<T> scans(problem, Directions::kForward, context);
+  CarriedScan<T> scan(forward_scan(problem, arrays), scans.pieces().slots);
+  scans.carry_states({&scan});
   const std::int64_t blocks = ceil_div(problem.attention.q_len(), kBlockTokens);
   scans.for_each_piece([&](int worker, std::int64_t /*number*/, const Piece& piece) {
     const auto keep = [&](int block, const StateTiles<T>& state) {
@@ -116,7 +91,7 @@ void linear_forward(const LinearProblem& problem, const LinearArrays& arrays,
     };
     Probes<T> probes;
     if (arrays.block_states) probes.at_block = std::cref(keep);
-    scans.run(worker, scan, piece, carried.view(), probes);
+    scans.run(worker, scan, piece, probes);
   });
 }
 
@@ -124,21 +99,23 @@ template <class T>
 void linear_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
                      const Context& context) {
   using namespace linear;
-  Scans<T> scans(problem, 3, context);
+  Scans<T> scans(problem, Directions::kBoth, context);
   const Pieces& pieces = scans.pieces();
   const bool trains_gates = arrays.d_slope || arrays.d_log_gate;
   std::vector<GateGradient<T>> gates;
-  if (trains_gates) gates = scans.template team_of<GateGradient<T>>(pieces.longest);
+  if (trains_gates) gates = scans.template team_of<GateGradient<T>>(pieces.longest());
   std::vector<double> piece_sums(pieces.count()), head_sums(problem.attention.heads());
 
   const GradientScans of = gradient_scans(problem, arrays);
-  const TemporaryArray states = scans.carried_states(of.dq), d_states = scans.carried_states(of.dv);
+  CarriedScan<T> dq(of.dq, pieces.slots), dk(of.dk, pieces.slots);
+  // The states of the scans for dk and dv are each other's transposes, so one scan serves both.
+  dk.last_state = transposed(of.dv.last_state);
+  const SecondReading dv{of.dv.q, of.dv.out};
+  scans.carry_states({&dq, &dk});
   scans.for_each_piece([&](int worker, std::int64_t number, const Piece& piece) {
     GateGradient<T>* gate = trains_gates ? &gates[worker] : nullptr;
-    scans.run(worker, of.dq, piece, states.view(), gate ? gate->probes_of_dq(piece) : Probes<T>());
-    scans.run(worker, of.dv, piece, d_states.view());
-    scans.run(worker, of.dk, piece, transposed(d_states.view()),
-              gate ? gate->probes_of_dk() : Probes<T>());
+    scans.run(worker, dq, piece, gate ? gate->probes_of_dq(piece) : Probes<T>());
+    scans.run(worker, dk, piece, gate ? gate->probes_of_dk() : Probes<T>(), &dv);
     if (gate) piece_sums[number] = gate->write(piece, arrays.d_log_gate);
   });
 

@@ -38,34 +38,48 @@ Retention<T> retention_of(double log_decay) {
 template <class T>
 class ChunkDecay {
  public:
-  Levels<T> levels{};
+  Tile<T> between{};   ///< how much of each key's term each row sees
   PerRow<T> reads{};   ///< how much of the entering state each token sees
   PerRow<T> writes{};  ///< how much of each token's term is in the leaving state
   T kept = 1;          ///< how much of the entering state is
 
-  void advance(const TileKernels<T>& kernels, const LinearProblem& problem, const Chunk& chunk) {
-    double exact[kTileSize], total = 0;
-    for (int row = 0; row < chunk.size(); ++row) {
-      const double before = total;
-      total += log_decay(problem, chunk.piece, chunk.token(row));
-      exact[row] = chunk.reverse ? before : total;
-    }
-    for (int row = 0; row < chunk.size(); ++row) {
-      reads.at[row] = levels.high.at[row] = static_cast<T>(exact[row]);
-      levels.low.at[row] = static_cast<T>(exact[row] - levels.high.at[row]);
-      writes.at[row] = static_cast<T>(total - exact[row]);
-    }
-    kernels.exponentiate(reads, chunk.size());
-    kernels.exponentiate(writes, chunk.size());
+  void start_piece() {
+    tokens_ = 0;
+    shortfall_ = 1;
+  }
 
-    // Under one slope the factor would round the same way each time, so the next makes up for it.
-    const double factor = std::exp(total) * shortfall_;
+  void advance(const TileKernels<T>& kernels, const LinearProblem& problem, const Chunk& chunk) {
+    // Under one slope, chunks of one size decay alike.
+    if (problem.log_gate || chunk.size() != tokens_) compute(kernels, problem, chunk);
+    // The factor would then round the same way each time, so the next makes up for it.
+    const double factor = exactly_kept_ * shortfall_;
     kept = static_cast<T>(factor);
     shortfall_ = std::isnormal(kept) ? factor / kept : 1;
   }
 
  private:
-  double shortfall_ = 1;
+  void compute(const TileKernels<T>& kernels, const LinearProblem& problem, const Chunk& chunk) {
+    tokens_ = chunk.size();
+    double exact[kTileSize], total = 0;
+    for (int row = 0; row < tokens_; ++row) {
+      const double before = total;
+      total += log_decay(problem, chunk.piece, chunk.token(row));
+      exact[row] = chunk.reverse ? before : total;
+    }
+    Levels<T> levels{};
+    for (int row = 0; row < tokens_; ++row) {
+      reads.at[row] = levels.high.at[row] = static_cast<T>(exact[row]);
+      levels.low.at[row] = static_cast<T>(exact[row] - levels.high.at[row]);
+      writes.at[row] = static_cast<T>(total - exact[row]);
+    }
+    kernels.decays_between(levels, tokens_, between);
+    kernels.exponentiate(reads, tokens_);
+    kernels.exponentiate(writes, tokens_);
+    exactly_kept_ = std::exp(total);
+  }
+
+  int tokens_ = 0;
+  double exactly_kept_ = 1, shortfall_ = 1;
 };
 
 }  // namespace attnkit::cpu::linear

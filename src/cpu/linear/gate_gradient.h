@@ -65,9 +65,12 @@ class GateGradient {
     double sum = 0;
     for (int band = 0; band < tiles_for(a.dim); ++band) {
       const int rows = std::min(kTileSize, a.dim - band * kTileSize);
-      PerRow<T> dots;
-      kernels_.dot_rows(a.band(band), b.band(band), rows, a.v_dim, dots);
-      sum = std::accumulate(dots.at, dots.at + rows, sum);
+      for (int part = 0; part < tiles_for(a.v_dim); ++part) {
+        const int columns = std::min(kTileSize, a.v_dim - part * kTileSize);
+        PerRow<T> dots;
+        kernels_.dot_columns(&a.band(band)[part], &b.band(band)[part], rows, columns, dots);
+        sum = std::accumulate(dots.at, dots.at + columns, sum);
+      }
     }
     return sum;
   }

@@ -13,7 +13,7 @@ namespace attnkit::cpu::linear {
 inline constexpr int kBlockTokens = LinearArrays::kTokensPerBlock;
 /// The work inside a chunk grows with its square, while shorter ones update the state more often.
 inline constexpr int kChunkTokens = 32;
-static_assert(2 * kChunkTokens <= kTileSize && kBlockTokens % kChunkTokens == 0);
+static_assert(kChunkTokens <= kTileSize && kBlockTokens % kChunkTokens == 0);
 
 /// One head of a run of tokens, which starts at a block. An empty sequence has one piece, which
 /// passes its state on.
@@ -62,16 +62,17 @@ struct Chunk {
   }
 };
 
-struct Pieces {
-  /// Those of the sequences that are cut come first, each at its slot; then the rest, longest
-  /// first.
-  std::vector<Piece> all;
-  int slots = 0;
-  int longest = 0;
+/// Which ways the scans of a call run.
+enum class Directions : std::uint8_t { kForward, kBoth };
 
-  Pieces(const AttentionProblem& problem, int workers);
+struct Pieces {
+  std::vector<Piece> all;  ///< longest first
+  int slots = 0;
+
+  Pieces(const AttentionProblem& problem, int workers, Directions directions);
 
   [[nodiscard]] std::int64_t count() const { return std::ssize(all); }
+  [[nodiscard]] int longest() const { return all.empty() ? 0 : all.front().tokens.size(); }
 };
 
 }  // namespace attnkit::cpu::linear

@@ -22,6 +22,12 @@ struct Probes {
   T* dots = nullptr;
 };
 
+/// Other queries, as long as the values, which read a scan's state from that side. Their outputs
+/// are those of a scan with keys and values exchanged, without the work of keeping a second state.
+struct SecondReading {
+  TensorView q, out;
+};
+
 /// One worker's memory. It serves any scan of its problem, whichever way the state lies.
 template <class T>
 class Scanner {
@@ -38,16 +44,21 @@ class Scanner {
   }
 
   /// Writes the piece's outputs, and its last state if `leaving` is given.
-  void run(const Scan& scan, const Piece& piece, const OptionalTensor& entering,
-           const OptionalTensor& leaving, const Probes<T>& probes = {}) {
+  void run(const Scan& scan, const SecondReading* second, const Piece& piece,
+           const OptionalTensor& entering, const OptionalTensor& leaving, const Probes<T>& probes) {
     start(scan, entering);
     for_each_chunk(piece, scan.reverse, [&](const Chunk& chunk) {
       const int first = chunk.tokens.begin;
       const bool probed = probes.at_block && first % kBlockTokens == 0;
-      look_ahead(chunk, {&scan.k, &scan.v, &scan.q, &scan.out});
+      if (second == nullptr) {
+        look_ahead(chunk, {&scan.k, &scan.v, &scan.q, &scan.out});
+      } else {
+        look_ahead(chunk, {&scan.k, &scan.v, &scan.q, &scan.out, &second->q, &second->out});
+      }
       if (probed && !scan.reverse) probes.at_block(first / kBlockTokens, state_);
       load_keys_and_values(scan, chunk);
-      write_outputs(scan, chunk, probes);
+      read(scan, chunk, StateSide::kKeys, scan.q, scan.out, probes);
+      if (second != nullptr) read(scan, chunk, StateSide::kValues, second->q, second->out, {});
       update_state(chunk);
       if (probed && scan.reverse) probes.at_block(first / kBlockTokens, state_);
     });
@@ -80,56 +91,61 @@ class Scanner {
     state_.dim = static_cast<int>(scan.k.shape[3]);
     state_.v_dim = static_cast<int>(scan.v.shape[3]);
     load_state(kernels_, entering, state_);
-    decay_ = {};
+    decay_.start_piece();
   }
 
-  /// Lists the next chunk's rows of up to four arrays.
+  /// Lists the next chunk's rows in these arrays.
   void look_ahead(const Chunk& chunk, std::initializer_list<const TensorView*> arrays) {
     const int first = chunk.tokens.begin + (chunk.reverse ? -kChunkTokens : kChunkTokens);
     ahead_.count = ahead_.fetched = 0;
     if (!chunk.piece.tokens.contains(first)) return;
+    const Chunk next = Chunk::at(chunk.piece, first, false);
     for (const TensorView* array : arrays) {
-      const ArrayRows rows = Chunk::at(chunk.piece, first, chunk.reverse).rows_in(*array);
-      for (int row = 0; rows.step == 1 && row < rows.count; ++row) {
-        ahead_.rows[ahead_.count++] = {rows.starts[row], rows.length * size_of(rows.dtype)};
-      }
+      if (array->strides[3] != 1) continue;
+      const int element = size_of(array->dtype);
+      ahead_.arrays[ahead_.count++] = {address_of(*array, chunk.piece.index_of(first)),
+                                       array->strides[1] * element, next.size(),
+                                       static_cast<int>(array->shape[3]) * element};
     }
   }
 
   void load_keys_and_values(const Scan& scan, const Chunk& chunk) {
     decay_.advance(kernels_, problem_, chunk);
-    kernels_.load_columns(chunk.rows_in(scan.k), static_cast<T>(scan.write_scale), k_);
+    kernels_.load_rows(chunk.rows_in(scan.k), static_cast<T>(scan.write_scale), k_);
     kernels_.load_rows(chunk.rows_in(scan.v), 1, v_);
   }
 
-  void write_outputs(const Scan& scan, const Chunk& chunk, const Probes<T>& probes) {
+  void read(const Scan& scan, const Chunk& chunk, StateSide side, const TensorView& q,
+            const TensorView& out, const Probes<T>& probes) {
+    const ArrayRows queries = chunk.rows_in(q), results = chunk.rows_in(out);
+    const Tile<T>*keys = k_, *values = v_;
+    if (side == StateSide::kValues) std::swap(keys, values);
     const int tokens = chunk.size();
-    kernels_.load_rows(chunk.rows_in(scan.q), static_cast<T>(scan.read_scale), q_);
-    kernels_.dot_earlier_keys(q_, k_, state_.dim, tokens, *weights_);
-    kernels_.decay_scores(*weights_, tokens, decay_.levels);
-    kernels_.read_state(q_, state_, tokens, out_, ahead_);
-    kernels_.scale_rows(out_, tokens, state_.v_dim, decay_.reads);
+    kernels_.load_columns(queries, static_cast<T>(scan.read_scale), q_);
+    kernels_.weigh_earlier_keys(keys, q_, queries.length, tokens, decay_.between, *weights_);
+    kernels_.read_state(state_, side, q_, tokens, out_, ahead_);
     if (probes.partner == nullptr) {
-      kernels_.sum_over_earlier_keys(*weights_, v_, state_.v_dim, tokens, out_);
+      kernels_.sum_over_earlier_keys(*weights_, values, results.length, tokens, decay_.reads, out_);
     } else {
-      sum_and_probe(chunk, probes);
+      sum_and_probe(scan, chunk, probes);
     }
-    kernels_.store_rows(out_, chunk.rows_in(scan.out));
+    kernels_.store_columns(out_, ones_, results);
   }
 
   /// Adds each token's own term last: under a strong decay it would drown the others.
-  void sum_and_probe(const Chunk& chunk, const Probes<T>& probes) {
+  void sum_and_probe(const Scan& scan, const Chunk& chunk, const Probes<T>& probes) {
     const int tokens = chunk.size();
-    PerRow<T> own, dots;
+    PerRow<T> own{}, dots;
     for (int row = 0; row < tokens; ++row) own.at[row] = std::exchange(weights_->at[row][row], 0);
-    kernels_.sum_over_earlier_keys(*weights_, v_, state_.v_dim, tokens, out_);
-    Tile<T>* partners = q_;  // the queries are done with
-    kernels_.load_rows(chunk.rows_in(*probes.partner), 1, partners);
-    kernels_.dot_rows(partners, out_, tokens, state_.v_dim, dots);
+    kernels_.sum_over_earlier_keys(*weights_, v_, state_.v_dim, tokens, decay_.reads, out_);
+    Tile<T>* columns = q_;  // the queries are done with
+    kernels_.load_columns(chunk.rows_in(*probes.partner), 1, columns);
+    kernels_.dot_columns(columns, out_, state_.v_dim, tokens, dots);
     for (int row = 0; row < tokens; ++row) {
       probes.dots[chunk.token(row) - chunk.piece.tokens.begin] = dots.at[row];
     }
-    kernels_.add_scaled_rows(v_, tokens, state_.v_dim, own, out_);
+    kernels_.load_columns(chunk.rows_in(scan.v), 1, columns);
+    kernels_.add_scaled_columns(columns, state_.v_dim, tokens, own, out_);
   }
 
   void update_state(const Chunk& chunk) {
@@ -138,6 +154,7 @@ class Scanner {
   }
 
   ChunkDecay<T> decay_;
+  PerRow<T> ones_ = for_every_row(T{1});
   Lookahead ahead_{};
   const LinearProblem& problem_;
   const TileKernels<T>& kernels_;

@@ -73,8 +73,15 @@ struct BFloat16Format<float> {
   static ATTNKIT_INLINE Halves narrow(Vec<float> value) {
     const auto bits = bits_as<Bits<float>>(value);
     const Bits<float> nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    const auto is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
-    return __builtin_convertvector(is_nan ? 0x7FC0 : nearest_even, Halves);
+    const auto is_nan = value != value;  // NOLINT(misc-redundant-expression)
+    const Bits<float> narrowed = is_nan ? 0x7FC0 : nearest_even;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const auto both = bits_as<__m256i>(narrowed);
+    return bits_as<Halves>(
+        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#else
+    return __builtin_convertvector(narrowed, Halves);
+#endif
   }
 };
 

@@ -2,6 +2,8 @@
 // and values go straight from the caller's arrays into registers.
 #pragma once
 
+#include <utility>
+
 #include "cpu/simd/row_readers.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -232,10 +234,11 @@ template <class T>
 void scale_rows(Tile<T>* rows, int count, int dim, const PerRow<T>& factors) {
   for (int row = 0; row < count; ++row) {
     const T factor = factors.at[row];
-    for (int d = 0; factor != 1 && d < dim; d += kLanes<T>) {
-      T* at = &rows[d / kTileSize].at[row][d % kTileSize];
+    if (factor == 1) continue;
+    along_row<T>(0, dim, [&](int part, int column) {
+      T* at = &rows[part].at[row][column];
       store(at, factor == 0 ? Vec<T>{} : load(at) * factor);
-    }
+    });
   }
 }
 

@@ -11,34 +11,53 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 template <class T>
+constexpr AttentionKernels<T> kAttentionKernels = {
+    .begin = [] {},
+    .end = [] {},
+    .load_keys = [](const ArrayRows& from, KeyUse, Tile<T>* keys) { load_rows<T>(from, 1, keys); },
+    .load_dotted =
+        [](const ArrayRows& from, T factor, Tile<T>* columns) {
+          load_columns(from, factor, columns);
+          return T{1};
+        },
+    .load_summed = [](const ArrayRows& from, Tile<T>* rows) { load_rows<T>(from, 1, rows); },
+    .dot_keys = dot_keys<T>,
+    .dot_own_rows =
+        [](const ArrayRows& rows, const Tile<T>* columns, Tile<T>* scratch, PerRow<T>& dots) {
+          load_columns<T>(rows, 1, scratch);
+          dot_columns(scratch, columns, rows.length, rows.count, dots);
+        },
+    .sum_over_keys = sum_over_keys<T>,
+    .sum_over_rows = sum_over_rows<T>,
+    .absorb = absorb<T>,
+    .softmax_backward = softmax_backward<T>,
+};
+
+template <class T>
 constexpr TileKernels<T> kTileKernels = {
+    .attention = kAttentionKernels<T>,
     .load_rows = load_rows<T>,
     .load_columns = load_columns<T>,
     .store_rows = store_rows<T>,
     .store_columns = store_columns<T>,
-    .dot_keys = dot_keys<T>,
     .dot_columns = dot_columns<T>,
-    .sum_over_keys = sum_over_keys<T>,
-    .sum_over_rows = sum_over_rows<T>,
     .dot_keys_in_place = dot_keys_in_place<T>,
     .sum_over_keys_in_place = sum_over_keys_in_place<T>,
     .scale_rows = scale_rows<T>,
-    .absorb = absorb<T>,
-    .softmax_backward = softmax_backward<T>,
     .hide = hide<T>,
     .softcap = softcap<T>,
     .alibi = alibi<T>,
     .draw_dropout = draw_dropout<T>,
+    .scale = scale<T>,
     .add = add<T>,
     .multiply = multiply<T>,
     .exponentiate = exponentiate<T>,
-    .dot_earlier_keys = dot_earlier_keys<T>,
-    .decay_scores = decay_scores<T>,
+    .decays_between = decays_between<T>,
+    .weigh_earlier_keys = weigh_earlier_keys<T>,
     .sum_over_earlier_keys = sum_over_earlier_keys<T>,
     .read_state = read_state<T>,
     .write_state = write_state<T>,
-    .dot_rows = dot_rows<T>,
-    .add_scaled_rows = add_scaled_rows<T>,
+    .add_scaled_columns = add_scaled_columns<T>,
     .step_state = step_state<T>,
 };
 

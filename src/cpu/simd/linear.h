@@ -7,11 +7,11 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-/// Products with a triangle go through it in bands of so many rows.
-inline constexpr int kBandHeight = 16;
+/// Products with a triangle go through it in bands of so many keys or rows.
+inline constexpr int kBandSize = 16;
 
-template <class T, Update kUpdate>
-using StateProduct = Product<T, kUpdate, Read::kAsStored, /*kLooksAhead=*/true>;
+template <class T, Update kUpdate, Read kReadA>
+using StateProduct = Product<T, kUpdate, kReadA, /*kLooksAhead=*/true>;
 
 /// Gates above 0 may overflow, which has to show as infinity.
 template <class T>
@@ -28,61 +28,61 @@ void exponentiate(PerRow<T>& values, int count) {
 }
 
 template <class T>
-void dot_earlier_keys(const Tile<T>* rows, const Tile<T>* keys, int dim, int tokens,
-                      Tile<T>& scores) {
-  for (int first = 0; first < tokens; first += kBandHeight) {
-    const Range band{first, min_of(first + kBandHeight, tokens)};
-    Product<T, Update::kAssign>{rows[0], keys[0], scores, band, part_of(dim, 0), band.end}.run();
-    for (int part = 1; part < tiles_for(dim); ++part) {
-      const Range depth = part_of(dim, part);
-      Product<T, Update::kAdd>{rows[part], keys[part], scores, band, depth, band.end}.run();
+void decays_between(const Levels<T>& levels, int tokens, Tile<T>& decays) {
+  for (int row = 0; row < tokens; row += kLanes<T>) {
+    const Vec<T> high = load(&levels.high.at[row]), low = load(&levels.low.at[row]);
+    for (int key = 0; key < min_of(row + kLanes<T>, tokens); ++key) {
+      const Vec<T> fall = (high - levels.high.at[key]) + (low - levels.low.at[key]);
+      store(&decays.at[key][row], exp_or_infinity<T>(fall));
     }
   }
 }
 
 template <class T>
-void decay_scores(Tile<T>& scores, int tokens, const Levels<T>& levels) {
+void weigh_earlier_keys(const Tile<T>* keys, const Tile<T>* columns, int dim, int tokens,
+                        const Tile<T>& decays, Tile<T>& weights) {
+  for (int first = 0; first < tokens; first += kBandSize) {
+    const Range band{first, min_of(first + kBandSize, tokens)};
+    dot_keys_within(keys, columns, dim, band, {first, tokens}, weights);
+  }
   Vec<T> lanes;
   for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = static_cast<T>(lane);
-  for (int row = 0; row < tokens; ++row) {
-    int key = 0;
-    for (; key <= row; key += kLanes<T>) {
-      const Vec<T> fall = (levels.high.at[row] - load(&levels.high.at[key])) +
-                          (levels.low.at[row] - load(&levels.low.at[key]));
-      const Vec<T> weights = load(&scores.at[row][key]) * exp_or_infinity<T>(fall);
-      store(&scores.at[row][key], lanes > static_cast<T>(row - key) ? Vec<T>{} : weights);
+  for (int row = 0; row < tokens; row += kLanes<T>) {
+    Vec<T> distances = lanes + static_cast<T>(row);
+    for (int key = 0; key < min_of(round_up(row + 1, kBandSize), tokens); ++key, distances -= 1) {
+      const Vec<T> weight = load(&weights.at[key][row]) * load(&decays.at[key][row]);
+      store(&weights.at[key][row], distances < 0 ? Vec<T>{} : weight);
     }
-    for (; key % kBandHeight != 0; key += kLanes<T>) store(&scores.at[row][key], Vec<T>{});
   }
 }
 
 template <class T>
 void sum_over_earlier_keys(const Tile<T>& weights, const Tile<T>* values, int dim, int tokens,
-                           Tile<T>* rows) {
-  for (int part = 0; part < tiles_for(dim); ++part) {
-    const int width = part_of(dim, part).end;
-    for (int first = 0; first < tokens; first += kBandHeight) {
-      const Range band{first, min_of(first + kBandHeight, tokens)};
-      Product<T, Update::kAdd>{weights, values[part], rows[part], band, {0, band.end}, width}.run();
-    }
+                           const PerRow<T>& rescale, Tile<T>* columns) {
+  for (int first = 0; first < tokens; first += kBandSize) {
+    const Range band{first, min_of(first + kBandSize, tokens)};
+    sum_over_keys_within(weights, values, dim, {0, band.end}, band, rescale, columns);
   }
 }
 
-template <class T>
-void read_state(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Tile<T>* results,
-                Lookahead& ahead) {
-  const Range height{0, tokens};
-  for (int across = 0; across < tiles_for(state.v_dim); ++across) {
-    const int width = part_of(state.v_dim, across).end;
-    Tile<T>& sums = results[across];
-    for (int down = 0; down < tiles_for(state.dim); ++down) {
-      const Tile<T>& part = state.band(down)[across];
-      const Range depth = part_of(state.dim, down);
-      if (down == 0) {
-        StateProduct<T, Update::kAssign>{rows[down], part, sums, height, depth, width, {}, &ahead}
+template <class T, StateSide kSide>
+void read_state_from(const StateTiles<T>& state, const Tile<T>* columns, int tokens,
+                     Tile<T>* results, Lookahead& ahead) {
+  constexpr bool kByKeys = kSide == StateSide::kKeys;
+  constexpr Read kRead = kByKeys ? Read::kTransposed : Read::kAsStored;
+  const int dim = kByKeys ? state.dim : state.v_dim, result_dim = kByKeys ? state.v_dim : state.dim;
+  const Range width{0, tokens};
+  for (int to = 0; to < tiles_for(result_dim); ++to) {
+    for (int from = 0; from < tiles_for(dim); ++from) {
+      const Tile<T>& part = kByKeys ? state.band(from)[to] : state.band(to)[from];
+      const Range height = part_of(result_dim, to), depth = part_of(dim, from);
+      if (from == 0) {
+        StateProduct<T, Update::kAssign, kRead>{part,  columns[from], results[to], height,
+                                                depth, width,         {},          &ahead}
             .run();
       } else {
-        StateProduct<T, Update::kAdd>{rows[down], part, sums, height, depth, width, {}, &ahead}
+        StateProduct<T, Update::kAdd, kRead>{part,  columns[from], results[to], height,
+                                             depth, width,         {},          &ahead}
             .run();
       }
     }
@@ -90,42 +90,36 @@ void read_state(const Tile<T>* rows, const StateTiles<T>& state, int tokens, Til
 }
 
 template <class T>
+void read_state(const StateTiles<T>& state, StateSide side, const Tile<T>* columns, int tokens,
+                Tile<T>* results, Lookahead& ahead) {
+  const auto read = side == StateSide::kKeys ? read_state_from<T, StateSide::kKeys>
+                                             : read_state_from<T, StateSide::kValues>;
+  read(state, columns, tokens, results, ahead);
+}
+
+template <class T>
 void write_state(const Tile<T>* keys, const Tile<T>* values, int tokens, T kept,
                  const StateTiles<T>& state, Lookahead& ahead) {
+  using Writing = StateProduct<T, Update::kRescaleAndAdd, Read::kTransposed>;
   const PerRow<T> factors = for_every_row(kept);
   for (int across = 0; across < tiles_for(state.v_dim); ++across) {
-    const int width = part_of(state.v_dim, across).end;
+    const Range width = part_of(state.v_dim, across);
     for (int down = 0; down < tiles_for(state.dim); ++down) {
       Tile<T>& part = state.band(down)[across];
       const Range height = part_of(state.dim, down), depth{0, tokens};
-      using Writing = StateProduct<T, Update::kRescaleAndAdd>;
       Writing{keys[down], values[across], part, height, depth, width, &factors, &ahead}.run();
     }
   }
 }
 
 template <class T>
-void dot_rows(const Tile<T>* a, const Tile<T>* b, int count, int dim, PerRow<T>& dots) {
-  for (int row = 0; row < count; ++row) {
-    Vec<T> sums{};
-    for (int d = 0; d < dim; d += kLanes<T>) {
-      const int part = d / kTileSize, column = d % kTileSize;
-      sums += load(&a[part].at[row][column]) * load(&b[part].at[row][column]);
-    }
-    dots.at[row] = 0;
-    for (int lane = 0; lane < kLanes<T>; ++lane) dots.at[row] += sums[lane];
-  }
-}
-
-template <class T>
-void add_scaled_rows(const Tile<T>* terms, int count, int dim, const PerRow<T>& factors,
-                     Tile<T>* rows) {
-  for (int row = 0; row < count; ++row) {
-    for (int d = 0; d < dim; d += kLanes<T>) {
-      const int part = d / kTileSize, column = d % kTileSize;
-      T* sum = &rows[part].at[row][column];
-      store(sum, load(sum) + factors.at[row] * load(&terms[part].at[row][column]));
-    }
+void add_scaled_columns(const Tile<T>* terms, int dim, int rows, const PerRow<T>& factors,
+                        Tile<T>* columns) {
+  for (int part = 0; part < tiles_for(dim); ++part) {
+    for_each_vector<T>({part_of(dim, part), rows}, [&](int d, int row) {
+      T* sum = &columns[part].at[d][row];
+      store(sum, load(sum) + load(&factors.at[row]) * load(&terms[part].at[d][row]));
+    });
   }
 }
 
@@ -136,14 +130,14 @@ void step_state(const ArrayRows& state, const T* query, const T* key, const Tile
   const int count = state.count, length = state.length;
   for (int row = 0; row < count; ++row) {
     const T q = query[row], k = key[row];
-    for (int d = 0; d < length; d += kLanes<T>) {
-      const unsigned part = unsigned(d) / kTileSize, column = unsigned(d) % kTileSize;
+    along_row<T>(0, length, [&](int part, int column) ATTNKIT_INLINE_LAMBDA {
+      const int d = part * kTileSize + column;
       const Vec<T> old = access.read(row, d);
       const Vec<T> updated =
           kept.high * old + (kept.low * old + k * load(&value[part].at[0][column]));
       access.write(row, d, updated);
       store(&out[part].at[0][column], load(&out[part].at[0][column]) + q * updated);
-    }
+    });
   }
 }
 

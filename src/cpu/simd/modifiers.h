@@ -60,6 +60,13 @@ void draw_dropout(const DropoutTile& dropout, const RowPlaces& places, const Ext
 }
 
 template <class T>
+void scale(Tile<T>& tile, const Extent& extent, T factor) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    store(&tile.at[key][row], load(&tile.at[key][row]) * factor);
+  });
+}
+
+template <class T>
 void add(Tile<T>& tile, const Extent& extent, const Tile<T>& terms) {
   for_each_vector<T>(extent, [&](int key, int row) {
     store(&tile.at[key][row], load(&tile.at[key][row]) + load(&terms.at[key][row]));

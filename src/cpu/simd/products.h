@@ -5,20 +5,22 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-/// The accumulators leave room for one row of B and one broadcast element of A.
+/// The sums leave room for one row of B and one broadcast element of A.
+inline constexpr int kBlockSums = kRegisters * 3 / 4;
 inline constexpr int kBlockVectors = kRegisters / 8;
-inline constexpr int kBlockHeight = 6;
 
 enum class Update : std::uint8_t { kAssign, kAdd, kRescaleAndAdd };
 enum class Read : std::uint8_t { kAsStored, kTransposed };
 
 ATTNKIT_INLINE void prefetch_some(Lookahead& ahead) {
-  constexpr int kBytesAtOnce = 8 * kLineBytes;
-  for (int bytes = 0; bytes < kBytesAtOnce && ahead.fetched < ahead.count;) {
-    const Lookahead::Row row = ahead.rows[ahead.fetched++];
-    for (int at = 0; at < row.bytes; at += kLineBytes) prefetch_line(row.start + at);
-    bytes += row.bytes;
+  constexpr int kBytesAtOnce = 16 * kVectorBytes;
+  if (ahead.fetched == ahead.count) return;
+  Lookahead::Rows& rows = ahead.arrays[ahead.fetched];
+  for (int bytes = 0; bytes < kBytesAtOnce && rows.count > 0; bytes += rows.bytes) {
+    for (int at = 0; at < rows.bytes; at += kLineBytes) prefetch_line(rows.first + at);
+    if (--rows.count > 0) rows.first += rows.step;
   }
+  if (rows.count == 0) ++ahead.fetched;
 }
 
 /// C[i][j] is updated with the sum over k of A(i, k) * B[k][j]. A is only ever broadcast, so
@@ -28,12 +30,11 @@ struct Product {
   const Tile<T>& a;
   const Tile<T>& b;
   Tile<T>& c;
-  Range height, depth;
-  int width;
+  Range height, depth, width;
   const PerRow<T>* rescale = nullptr;
   Lookahead* ahead = nullptr;
 
-  void run() const { columns_from<kBlockVectors>(0); }
+  void run() const { columns_from<kBlockVectors>(width.begin); }
 
  private:
   static constexpr bool kTransposeA = kReadA == Read::kTransposed;
@@ -42,8 +43,8 @@ struct Product {
   template <int kVectors>
   ATTNKIT_INLINE void columns_from(int j) const {
     // Narrow blocks are taller, to have enough independent sums in flight.
-    constexpr int kHeight = kVectors * kBlockHeight < 12 ? 8 : kBlockHeight;
-    for (; j + (kVectors - 1) * kLanes<T> < width; j += kVectors * kLanes<T>) {
+    constexpr int kHeight = kVectors == 1 ? kRegisters / 2 : kBlockSums / kVectors;
+    for (; j + (kVectors - 1) * kLanes<T> < width.end; j += kVectors * kLanes<T>) {
       rows_from<kHeight, kVectors>(height.begin, j);
     }
     if constexpr (kVectors > 1) columns_from<kVectors / 2>(j);
@@ -52,7 +53,8 @@ struct Product {
   template <int kHeight, int kVectors>
   ATTNKIT_INLINE void rows_from(int i, int j) const {
     for (; i + kHeight <= height.end; i += kHeight) block<kHeight, kVectors>(i, j);
-    if constexpr (kHeight > 1) rows_from<(kHeight > 4 ? 4 : kHeight / 2), kVectors>(i, j);
+    if constexpr (kHeight > 1)
+      rows_from<(kHeight % 3 == 0 ? kHeight / 3 * 2 : kHeight / 2), kVectors>(i, j);
   }
 
   /// Sums start from zero and join C at the end, which keeps long reductions accurate.
@@ -81,7 +83,7 @@ struct Product {
 
   template <int kHeight, int kVectors, class Visit>
   static ATTNKIT_INLINE void for_each_sum(Vec<T> (&sums)[kHeight][kVectors], Visit visit) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int row = 0; row < kHeight; ++row) {
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector) {
@@ -97,14 +99,19 @@ ATTNKIT_INLINE Range part_of(int dim, int part) {
 }
 
 template <class T>
-void dot_keys(const Tile<T>* keys, const Tile<T>* columns, int dim, const Extent& extent,
-              Tile<T>& scores) {
-  const auto [height, width] = extent;
+ATTNKIT_INLINE void dot_keys_within(const Tile<T>* keys, const Tile<T>* columns, int dim,
+                                    Range height, Range width, Tile<T>& scores) {
   Product<T, Update::kAssign>{keys[0], columns[0], scores, height, part_of(dim, 0), width}.run();
   for (int part = 1; part < tiles_for(dim); ++part) {
     const Range depth = part_of(dim, part);
     Product<T, Update::kAdd>{keys[part], columns[part], scores, height, depth, width}.run();
   }
+}
+
+template <class T>
+void dot_keys(const Tile<T>* keys, const Tile<T>* columns, int dim, const Extent& extent,
+              Tile<T>& scores) {
+  dot_keys_within(keys, columns, dim, extent.keys, {0, extent.rows}, scores);
 }
 
 template <class T>
@@ -123,9 +130,9 @@ void dot_columns(const Tile<T>* a, const Tile<T>* b, int dim, int rows, PerRow<T
 }
 
 template <class T>
-void sum_over_keys(const Tile<T>& weights, const Tile<T>* values, int dim, const Extent& extent,
-                   const PerRow<T>& rescale, Tile<T>* columns) {
-  const auto [depth, width] = extent;
+ATTNKIT_INLINE void sum_over_keys_within(const Tile<T>& weights, const Tile<T>* values, int dim,
+                                         Range depth, Range width, const PerRow<T>& rescale,
+                                         Tile<T>* columns) {
   using Weighting = Product<T, Update::kRescaleAndAdd, Read::kTransposed>;
   for (int part = 0; part < tiles_for(dim); ++part) {
     const Range height = part_of(dim, part);
@@ -134,11 +141,17 @@ void sum_over_keys(const Tile<T>& weights, const Tile<T>* values, int dim, const
 }
 
 template <class T>
+void sum_over_keys(const Tile<T>& weights, const Tile<T>* values, int dim, const Extent& extent,
+                   const PerRow<T>& rescale, Tile<T>* columns) {
+  sum_over_keys_within(weights, values, dim, extent.keys, {0, extent.rows}, rescale, columns);
+}
+
+template <class T>
 void sum_over_rows(const Tile<T>& weights, const Tile<T>* rows, int dim, const Extent& extent,
                    Tile<T>* sums) {
   const Range height = extent.keys, depth{0, extent.rows};
   for (int part = 0; part < tiles_for(dim); ++part) {
-    const int width = part_of(dim, part).end;
+    const Range width = part_of(dim, part);
     Product<T, Update::kAdd>{weights, rows[part], sums[part], height, depth, width}.run();
   }
 }

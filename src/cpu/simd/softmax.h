@@ -5,11 +5,23 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+/// How scores become weights when these keep the precision of `T`.
+template <class T>
+struct PreciseWeights {
+  /// By how much a score may exceed the running maximum without moving it.
+  static constexpr T kSlack = 0;
+
+  /// The queries already hold the scale.
+  static ATTNKIT_INLINE Vec<T> scaled(Vec<T> scores, T /*scale*/) { return scores; }
+  static ATTNKIT_INLINE Vec<T> exp(Vec<T> x) { return ATTNKIT_ISA::exp<T>(x); }
+};
+
 /// Passes over NaN, which reaches the result through the exponential instead.
 template <class T>
-ATTNKIT_INLINE Vec<T> max_over_keys(const Tile<T>& scores, Range keys, int row, Vec<T> floor) {
+ATTNKIT_INLINE Vec<T> max_over_keys(const Tile<T>& scores, Range keys, int row) {
   const auto score = [&](int key) { return load(&scores.at[key][row]); };
   // Four chains hide the latency of each comparison.
+  const Vec<T> floor = splat(-kInfinity<T>);
   Vec<T> chains[4] = {floor, floor, floor, floor};
   int key = keys.begin;
   for (; key + 4 <= keys.end; key += 4) {
@@ -20,33 +32,36 @@ ATTNKIT_INLINE Vec<T> max_over_keys(const Tile<T>& scores, Range keys, int row, 
 }
 
 // Scores stay in natural units and lose their maximum before anything else touches them, so the
-// largest weight is exactly 1 however large the scores are.
-template <class T>
-void absorb(Tile<T>& scores, const Extent& extent, RunningSoftmax<T>& softmax) {
+// weight of the score that set it is exactly 1 however large the scores are.
+template <class T, class Weights = PreciseWeights<T>>
+void absorb(Tile<T>& scores, T scale, const Extent& extent, RunningSoftmax<T>& softmax) {
   const auto [keys, rows] = extent;
   for (int row = 0; row < rows; row += kLanes<T>) {
     const Vec<T> old_max = load(&softmax.max.at[row]);
-    const Vec<T> new_max = max_over_keys(scores, keys, row, old_max);
+    const Vec<T> tile_max = Weights::scaled(max_over_keys(scores, keys, row), scale);
+    const Vec<T> new_max = tile_max - old_max > Weights::kSlack ? tile_max : old_max;
     const Vec<T> shift = new_max == -kInfinity<T> ? Vec<T>{} : new_max;
     Vec<T> sum{};
 #pragma GCC unroll 2
     for (int key = keys.begin; key < keys.end; ++key) {
-      const Vec<T> weight = exp<T>(load(&scores.at[key][row]) - shift);
+      const Vec<T> weight =
+          Weights::exp(Weights::scaled(load(&scores.at[key][row]), scale) - shift);
       store(&scores.at[key][row], weight);
       sum += weight;
     }
-    const Vec<T> rescale = exp<T>(old_max - shift);
+    const Vec<T> rescale = Weights::exp(old_max - shift);
     store(&softmax.max.at[row], new_max);
     store(&softmax.sum.at[row], load(&softmax.sum.at[row]) * rescale + sum);
     store(&softmax.rescale.at[row], rescale);
   }
 }
 
-template <class T>
-void softmax_backward(Tile<T>& scores, Tile<T>& gradients, const Extent& extent,
+template <class T, class Weights = PreciseWeights<T>>
+void softmax_backward(Tile<T>& scores, T scale, Tile<T>& gradients, const Extent& extent,
                       const PerRow<T>& lse, const PerRow<T>& delta) {
   for_each_vector<T>(extent, [&](int key, int row) {
-    const Vec<T> probability = exp<T>(load(&scores.at[key][row]) - load(&lse.at[row]));
+    const Vec<T> score = Weights::scaled(load(&scores.at[key][row]), scale);
+    const Vec<T> probability = Weights::exp(score - load(&lse.at[row]));
     const Vec<T> centred = load(&gradients.at[key][row]) - load(&delta.at[row]);
     store(&scores.at[key][row], probability);
     store(&gradients.at[key][row], probability * centred);

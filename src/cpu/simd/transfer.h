@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/formats.h"
+#include "cpu/simd/shuffles.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -40,11 +41,11 @@ class RowAccess {
     for (int at = 0; at < contiguous_; at += kElementsPerLine) prefetch_line(start + at);
   }
 
- private:
   [[nodiscard]] ATTNKIT_INLINE Element* start_of(int row) const {
     return row < count_ ? reinterpret_cast<Element*>(rows_.starts[row]) : nullptr;
   }
 
+ private:
   [[gnu::noinline]] static void scatter(const ArrayRows& rows, Element* start, int first,
                                         Vec<T> value) {
     const Vec<T, Element> elements = Format::narrow(value);
@@ -58,16 +59,42 @@ class RowAccess {
   int contiguous_;  ///< how many elements of a row lie side by side
 };
 
-/// Calls `visit(access, row, d)` for every `row_step`th row and each vector along it.
-template <class T, bool kMayBeFloat8 = false, class Visit>
-ATTNKIT_INLINE void for_each_piece(const ArrayRows& rows, int row_step, Visit visit) {
-  const auto in_format = [&rows, row_step, visit](auto format) {
-    const RowAccess<T, decltype(format)> access(rows, format);
+/// The same without the checks, which cost more than the move, for the `kRows` rows from
+/// `first_row`.
+template <class T, class Format, int kRows>
+struct DirectAccess {
+  int first_row;
+  typename Format::Element* starts[kRows];
+
+  [[nodiscard]] ATTNKIT_INLINE Vec<T> read(int row, int first) const {
+    return Format::widen(load_as<T, typename Format::Element>(starts[row - first_row] + first));
+  }
+  ATTNKIT_INLINE void write(int row, int first, Vec<T> value) const {
+    store(starts[row - first_row] + first, Format::narrow(value));
+  }
+};
+
+/// Calls `visit(access, row, part, column)` for every `kRows`th row and each vector along it.
+template <class T, int kRows, bool kMayBeFloat8 = false, class Visit>
+ATTNKIT_INLINE void for_each_piece(const ArrayRows& rows, Visit visit) {
+  const auto in_format = [&rows, visit]<class Format>(Format format) {
+    const RowAccess<T, Format> checked(rows, format);
     const int count = rows.count, length = rows.length;
-    int fetched = 0;
-    for (int row = 0; row < count; row += row_step) {
-      while (fetched < row + row_step + kRowsAhead) access.prefetch(fetched++);
-      for (int d = 0; d < length; d += kLanes<T>) visit(access, row, static_cast<unsigned>(d));
+    const int in_whole_vectors = rows.step == 1 ? length / kLanes<T> * kLanes<T> : 0;
+    for (int row = 0, fetched = 0; row < count; row += kRows) {
+      while (fetched < row + kRows + kRowsAhead) checked.prefetch(fetched++);
+      DirectAccess<T, Format, kRows> direct{row, {}};
+      int direct_end = in_whole_vectors;
+      unrolled<kRows>([&](int at) ATTNKIT_INLINE_LAMBDA {
+        direct.starts[at] = checked.start_of(row + at);
+        if (direct.starts[at] == nullptr) direct_end = 0;
+      });
+      along_row<T>(0, direct_end, [&](int part, int column) ATTNKIT_INLINE_LAMBDA {
+        visit(direct, row, part, column);
+      });
+      if (direct_end == length) continue;
+      along_row<T>(direct_end, length,
+                   [&](int part, int column) { visit(checked, row, part, column); });
     }
   };
   if constexpr (kMayBeFloat8) {
@@ -79,42 +106,51 @@ ATTNKIT_INLINE void for_each_piece(const ArrayRows& rows, int row_step, Visit vi
 
 template <class T>
 void load_rows(const ArrayRows& from, T factor, Tile<T>* rows) {
-  for_each_piece<T, /*kMayBeFloat8=*/true>(from, 1, [=](const auto& access, int row, unsigned d) {
-    store(&rows[d / kTileSize].at[row][d % kTileSize], access.read(row, d) * factor);
-  });
+  const auto move = [=](const auto& access, int row, int part, int column) ATTNKIT_INLINE_LAMBDA {
+    store(&rows[part].at[row][column], access.read(row, part * kTileSize + column) * factor);
+  };
+  for_each_piece<T, 1, /*kMayBeFloat8=*/true>(from, move);
 }
 
 template <class T>
 void store_rows(const Tile<T>* rows, const ArrayRows& to) {
-  for_each_piece<T>(to, 1, [=](const auto& access, int row, unsigned d) {
-    access.write(row, d, load(&rows[d / kTileSize].at[row][d % kTileSize]));
-  });
+  const auto move = [=](const auto& access, int row, int part, int column) ATTNKIT_INLINE_LAMBDA {
+    access.write(row, part * kTileSize + column, load(&rows[part].at[row][column]));
+  };
+  for_each_piece<T, 1>(to, move);
 }
 
 template <class T>
 void load_columns(const ArrayRows& from, T factor, Tile<T>* columns) {
-  for_each_piece<T>(from, kLanes<T>, [=](const auto& access, int row, unsigned d) {
+  const auto move = [=](const auto& access, int row, int part, int column) ATTNKIT_INLINE_LAMBDA {
     Vec<T> square[kLanes<T>];
-    for (int at = 0; at < kLanes<T>; ++at) square[at] = access.read(row + at, d) * factor;
+    unrolled<kLanes<T>>([&](int at) ATTNKIT_INLINE_LAMBDA {
+      square[at] = access.read(row + at, part * kTileSize + column) * factor;
+    });
     transpose(square);
-    for (int at = 0; at < kLanes<T>; ++at) {
-      store(&columns[d / kTileSize].at[d % kTileSize + at][row], square[at]);
-    }
-  });
+    T* to = &columns[part].at[column][row];
+    unrolled<kLanes<T>>([&](int at)
+                            ATTNKIT_INLINE_LAMBDA { store(to + at * kTileSize, square[at]); });
+  };
+  for_each_piece<T, kLanes<T>>(from, move);
 }
 
 template <class T>
 void store_columns(const Tile<T>* columns, const PerRow<T>& factors, const ArrayRows& to) {
-  for_each_piece<T>(to, kLanes<T>, [columns, &factors](const auto& access, int row, unsigned d) {
+  const auto move = [columns, &factors](const auto& access, int row, int part,
+                                        int column) ATTNKIT_INLINE_LAMBDA {
     const Vec<T> factor = load(&factors.at[row]);
+    const T* from = &columns[part].at[column][row];
     Vec<T> square[kLanes<T>];
-    for (int at = 0; at < kLanes<T>; ++at) {
-      const Vec<T> column = load(&columns[d / kTileSize].at[d % kTileSize + at][row]);
-      square[at] = factor == 0 ? Vec<T>{} : column * factor;
-    }
+    unrolled<kLanes<T>>([&](int at) ATTNKIT_INLINE_LAMBDA {
+      square[at] = factor == 0 ? Vec<T>{} : load(from + at * kTileSize) * factor;
+    });
     transpose(square);
-    for (int at = 0; at < kLanes<T>; ++at) access.write(row + at, d, square[at]);
-  });
+    unrolled<kLanes<T>>([&](int at) ATTNKIT_INLINE_LAMBDA {
+      access.write(row + at, part * kTileSize + column, square[at]);
+    });
+  };
+  for_each_piece<T, kLanes<T>>(to, move);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -7,7 +7,6 @@
 
 #include <cstdint>
 #include <type_traits>
-#include <utility>
 
 #include "core/elements.h"
 #include "cpu/tile.h"
@@ -96,27 +95,13 @@ ATTNKIT_INLINE void for_each_vector(Extent extent, Visit visit) {
   }
 }
 
-/// Alternates the lanes of `a` and `b`, from lane `kFirst` on.
-template <int kFirst, class V, int... kLane>
-ATTNKIT_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane))...);
-}
-
-/// A square of vectors, transposed by log2(n) perfect shuffles.
-template <class V, int kCount>
-ATTNKIT_INLINE void transpose(V (&square)[kCount]) {
-  constexpr int kHalf = kCount / 2;
-  constexpr std::make_integer_sequence<int, kCount> kEachLane{};
-#pragma GCC unroll 4
-  for (int span = 1; span < kCount; span *= 2) {
-    V shuffled[kCount];
-#pragma GCC unroll 16
-    for (int at = 0; at < kCount; at += 2) {
-      shuffled[at] = interleave<0>(square[at / 2], square[at / 2 + kHalf], kEachLane);
-      shuffled[at + 1] = interleave<kHalf>(square[at / 2], square[at / 2 + kHalf], kEachLane);
-    }
-#pragma GCC unroll 16
-    for (int at = 0; at < kCount; ++at) square[at] = shuffled[at];
+/// Calls `visit(part, column)` for each vector of a row in tiles, from element `begin` to `end`.
+template <class T, class Visit>
+ATTNKIT_INLINE void along_row(int begin, int end, Visit visit) {
+  for (int part = begin / kTileSize, column = begin % kTileSize; part * kTileSize < end;
+       ++part, column = 0) {
+    const int last = min_of(end - part * kTileSize, kTileSize);
+    for (; column < last; column += kLanes<T>) visit(part, column);
   }
 }
 
