@@ -54,6 +54,20 @@ def attention(
     Returns:
         `out`, shaped `[batch, Sq, heads, v_dim]`, or `(out, lse)`.
     """
+    is_plain = (
+        mask is None
+        and softcap is None
+        and alibi_slopes is None
+        and bias is None
+        and sinks is None
+        and seed is None
+        and cu_seqlens_q is None
+        and cu_seqlens_k is None
+        and dropout_p == 0
+        and not return_lse
+    )
+    if is_plain and (framework := framework_of("q", q)).has_short_ways:
+        return framework.attend_plainly(q, k, v, causal, scale, deterministic, False)
     call, inputs = describe_attention(
         q,
         k,

@@ -11,6 +11,8 @@ from attnkit.masks._mask import as_mask
 
 # Where each array is among the inputs.
 _BIAS, _SINKS, _ALIBI_SLOPES = 3, 4, 5
+# The inputs after q, k and v when there are none.
+NO_MODIFIERS = (None,) * 6
 
 
 class AttentionCall(Operation):
@@ -20,7 +22,7 @@ class AttentionCall(Operation):
     `read_options` in src/binding/export_attention.cpp.
     """
 
-    __slots__ = ("_given_offsets", "_mask_words", "plan")
+    __slots__ = ("_given_offsets", "_mask_words", "heads_first", "plan")
 
     name = "attention"
     setting_types: ClassVar = {
@@ -41,20 +43,24 @@ class AttentionCall(Operation):
         settings: Sequence[Any],
         mask: Mask | None = None,
         given_offsets: Sequence[Array] = (),
+        heads_first: bool = False,
     ) -> None:
         """A kept plan knows `cu_seqlens` in the form that the user gave them."""
         self.framework, self.settings, self.mask = framework, settings, mask
         self._given_offsets = given_offsets
         self._mask_words: Sequence[object] = ()
         self.plan: Array | None = None
+        # Whether q, k, v, out and their gradients are [batch, heads, seq, dim].
+        self.heads_first = heads_first
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         q, v, fp64_arithmetic = inputs[0], inputs[2], self.settings[-1]
         lse_dtype = "float64" if fp64_arithmetic else None
-        return self.empty_out_and_lse(q, tuple(v.shape)[-1:], with_lse, lse_dtype)
+        return self.framework.empty_out_and_lse(q, v.shape, with_lse, lse_dtype, self.heads_first)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        self.apply_mask(inputs)
+        if self.mask is not None:
+            self.apply_mask(inputs)
         results = self.empty_results(inputs, with_lse)
         self.invoke("attention", inputs, *results)
         return results
@@ -92,7 +98,14 @@ class AttentionCall(Operation):
     def invoke(self, name: str, inputs: Sequence[Array], *arrays: Array) -> Any:
         """Calls a native function under these options. `arrays` follow q, k and v."""
         return self.framework.call(
-            name, *inputs[:3], *arrays, *inputs[3:], *self.settings, self.plan, *self._mask_words
+            name,
+            self.heads_first,
+            *inputs[:3],
+            *arrays,
+            *inputs[3:],
+            *self.settings,
+            self.plan,
+            *self._mask_words,
         )
 
     def apply_mask(self, inputs: Sequence[Array], with_plan: bool = True) -> None:
@@ -113,7 +126,7 @@ class AttentionCall(Operation):
             return
         causal, _, softcap, dropout_p, _, deterministic, _ = self.settings
         purpose = (
-            (queue, q.dtype, q.shape, k.shape, v.shape, causal, deterministic),
+            (queue, q.dtype, q.shape, k.shape, v.shape, self.heads_first, causal, deterministic),
             (None if bias is None else bias.shape, softcap is None, alibi_slopes is None),
             (dropout_p == 0, os.getenv("ATTNKIT_CPU_ISA"), os.getenv("ATTNKIT_BACKEND")),
         )
@@ -128,6 +141,10 @@ class AttentionCall(Operation):
         plan = framework.empty_bytes(inputs[0], size)
         self.invoke("plan_mask", inputs, plan)
         return plan
+
+
+def plain_settings(causal: bool, scale: float | None, deterministic: bool) -> tuple[Any, ...]:
+    return causal, scale, None, 0.0, 0, deterministic, False
 
 
 def describe_attention(

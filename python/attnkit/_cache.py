@@ -35,7 +35,7 @@ class CacheCall(Inference):
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         q, v_cache = inputs[0], inputs[4]
-        return self.empty_out_and_lse(q, tuple(v_cache.shape)[-1:], with_lse)
+        return self.framework.empty_out_and_lse(q, v_cache.shape, with_lse)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         results = self.empty_results(inputs, with_lse)

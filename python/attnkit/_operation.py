@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, Framework, sum_dtype
+from attnkit._frameworks import Array, Framework
 from attnkit.masks import Mask
 
 
@@ -49,14 +49,6 @@ class Operation(ABC):
         wanted: Sequence[bool],
     ) -> tuple[Array, ...]:
         """One gradient, or None, for each input. An unused result has None in `upstream`."""
-
-    def empty_out_and_lse(
-        self, q: Array, last_axis: tuple[int, ...], with_lse: bool, lse_dtype: str | None = None
-    ) -> tuple[Array, Array]:
-        """One row for each of q's. `last_axis` is empty for values of no axes, refused later."""
-        rows, empty = tuple(q.shape)[:-1], self.framework.empty
-        out = empty(q, rows + last_axis)
-        return out, empty(q, rows, lse_dtype or sum_dtype(q)) if with_lse else None
 
     def flat_mask(self, like: Array) -> tuple[list[int], list[Array]]:
         """What `Mask.from_flat` takes, on the device of `like`. No mask has no codes."""

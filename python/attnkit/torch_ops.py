@@ -16,7 +16,8 @@ from attnkit._attention_call import AttentionCall
 from attnkit._cache import AppendingCall, CacheCall
 from attnkit._frameworks import Array, torch_is_compiling
 from attnkit._frameworks.torch_autograd import refuse_double_backward, refuse_other_transforms
-from attnkit._frameworks.torch_tensors import TORCH, TorchFramework
+from attnkit._frameworks.torch_eager import TORCH
+from attnkit._frameworks.torch_tensors import TorchFramework
 from attnkit._linear_call import LinearCall, LinearStep
 from attnkit._merge import MergeCall
 from attnkit._mla.call import MlaCall
@@ -90,7 +91,7 @@ class _Operators:
     def _empty_results(
         self, read: _Tensors, written: _Tensors, given: _Flags, *options: Any
     ) -> Any:
-        operation = self._kind(TORCH, options[2:], None)
+        operation = self._kind(TORCH_OPS, options[2:], None)
         return _as_returned(operation.empty_results(self._inputs(read, written, given)))
 
     def _run_backward(
@@ -105,7 +106,7 @@ class _Operators:
     def _empty_gradients(
         self, present: _Tensors, given: _Flags, wanted: _Flags, *options: Any
     ) -> list[Tensor]:
-        empty = self._kind(TORCH, options[2:], None).empty_gradient
+        empty = self._kind(TORCH_OPS, options[2:], None).empty_gradient
         return [empty(x) for x in compress(_spread(present, given), wanted)]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: _Tensors) -> None:

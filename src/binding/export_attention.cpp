@@ -1,4 +1,7 @@
 // Attention and its masks, for Python.
+#include <string_view>
+#include <utility>
+
 #include "attnkit/attention.h"
 #include "binding/exports.h"
 #include "binding/host.h"
@@ -10,10 +13,23 @@ namespace {
 struct AttentionCall {
   explicit AttentionCall(Arguments& arguments)
       : lender(arguments.lender()),
-        inputs{arguments.tensor("q"), arguments.tensor("k"), arguments.tensor("v")},
+        heads_first(arguments.flag("heads_first")),
+        inputs{rows(arguments, "q"), rows(arguments, "k"), rows(arguments, "v")},
         host(inputs.q.device, lender) {}
 
+  /// Reads an array that ends with a head dimension.
+  [[nodiscard]] TensorView rows(Arguments& arguments, std::string_view name) const {
+    TensorView view = arguments.tensor(name);
+    if (heads_first && view.rank == 4) {
+      std::swap(view.shape[1], view.shape[2]);
+      std::swap(view.strides[1], view.strides[2]);
+    }
+    return view;
+  }
+
   Lender lender;
+  /// Such arrays are [batch, heads, seq, dim].
+  bool heads_first;
   AttentionInputs inputs;
   HostResources host;
 };
@@ -39,19 +55,34 @@ AttentionOptions read_options(Arguments& arguments) {
   return options;
 }
 
-TVMFFIAny call_attention(Arguments& arguments) {
+/// Passing the other options, though absent, would cost the commonest call a microsecond.
+AttentionOptions read_plain_options(Arguments& arguments) {
+  AttentionOptions options;
+  options.causal = arguments.flag("causal");
+  options.scale = arguments.optional_number("scale");
+  options.deterministic = arguments.flag("deterministic");
+  return options;
+}
+
+TVMFFIAny attend(Arguments& arguments, AttentionOptions (*read)(Arguments&)) {
   AttentionCall call(arguments);
-  const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
-  attention(call.inputs, results, read_options(arguments), call.host.context());
+  const AttentionResults results{call.rows(arguments, "out"), arguments.optional_tensor("lse")};
+  attention(call.inputs, results, read(arguments), call.host.context());
   return {};
+}
+
+TVMFFIAny call_attention(Arguments& arguments) { return attend(arguments, read_options); }
+
+TVMFFIAny call_plain_attention(Arguments& arguments) {
+  return attend(arguments, read_plain_options);
 }
 
 TVMFFIAny call_attention_backward(Arguments& arguments) {
   AttentionCall call(arguments);
-  const AttentionResults results{arguments.tensor("out"), arguments.tensor("lse")};
-  const ResultGradients upstream{arguments.tensor("d_out"), arguments.optional_tensor("d_lse")};
-  const InputGradients gradients{arguments.tensor("dq"), arguments.tensor("dk"),
-                                 arguments.tensor("dv"), arguments.optional_tensor("d_bias"),
+  const AttentionResults results{call.rows(arguments, "out"), arguments.tensor("lse")};
+  const ResultGradients upstream{call.rows(arguments, "d_out"), arguments.optional_tensor("d_lse")};
+  const InputGradients gradients{call.rows(arguments, "dq"), call.rows(arguments, "dk"),
+                                 call.rows(arguments, "dv"), arguments.optional_tensor("d_bias"),
                                  arguments.optional_tensor("d_sinks")};
   attention_backward(call.inputs, results, upstream, gradients, read_options(arguments),
                      call.host.context());
@@ -90,6 +121,7 @@ TVMFFIAny call_check_mask_fits(Arguments& arguments) {
 }  // namespace
 
 ATTNKIT_EXPORT(attention)
+ATTNKIT_EXPORT(plain_attention)
 ATTNKIT_EXPORT(attention_backward)
 ATTNKIT_EXPORT(mask_plan_bytes)
 ATTNKIT_EXPORT(plan_mask)

@@ -31,11 +31,10 @@ def torch_is_compiling() -> bool:
 
 def _is_watched(torch: Any) -> bool:
     """Whether something records PyTorch's operators. It would miss a direct native call."""
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    core = torch._C
+    return bool(core._len_torch_dispatch_stack() or core._is_tracing())
 
 
 def _identify(value: object) -> Framework | None:
@@ -47,7 +46,7 @@ def _identify(value: object) -> Framework | None:
             from attnkit.torch_ops import TORCH_OPS
 
             return TORCH_OPS
-        from attnkit._frameworks.torch_tensors import TORCH
+        from attnkit._frameworks.torch_eager import TORCH
 
         _eager_by_type[type(value)] = TORCH
         return TORCH

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from attnkit._operation import Operation
 
 Array: TypeAlias = Any
-Shape: TypeAlias = Sequence[int]
+Shape: TypeAlias = tuple[int, ...]
 
 NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
 
@@ -35,6 +35,9 @@ def as_int64(seed: int) -> int:
 
 class Framework(ABC):
     """Arrays are made on the device of `like`."""
+
+    # Whether it has `attend_plainly` and takes `heads_first`. They only save the host's time.
+    has_short_ways = False
 
     @abstractmethod
     def adopt(self, name: str, value: object) -> Array:
@@ -68,6 +71,19 @@ class Framework(ABC):
         """
         return operation.forward(inputs, with_lse)
 
+    def attend_plainly(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        causal: bool,
+        scale: float | None,
+        deterministic: bool,
+        heads_first: bool,
+    ) -> Array:
+        """The `out` of `attention` with no other options."""
+        raise NotImplementedError
+
     def run_backward(
         self,
         operation: Operation,
@@ -88,6 +104,23 @@ class Framework(ABC):
     @abstractmethod
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         """A contiguous array for `call` to write, by default with the dtype of `like`."""
+
+    def empty_out_and_lse(
+        self,
+        q: Array,
+        values: Shape,
+        with_lse: bool,
+        lse_dtype: str | None = None,
+        heads_first: bool = False,
+    ) -> tuple[Array, Array]:
+        """One row for each of q's, as wide as the last of `values`. Wrong ranks are refused later.
+
+        `heads_first`, where it is taken, says that the axes of q are swapped. Those of `out` then
+        are too, but its memory and `lse` are as without it.
+        """
+        rows = tuple(q.shape)[:-1]
+        out = self.empty(q, rows + tuple(values)[-1:])
+        return out, self.empty(q, rows, lse_dtype or sum_dtype(q)) if with_lse else None
 
     @abstractmethod
     def empty_like(self, like: Array) -> Array:
@@ -138,6 +171,14 @@ class MutableFramework(Framework):
     @abstractmethod
     def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         """Joins arrays along their last axis: contiguously, unless it shares their memory."""
+
+    def copy(self, source: Array, out: Array) -> None:
+        """`source` broadcasts to `out` along all axes but the last."""
+        out[...] = source
+
+    @abstractmethod
+    def split(self, array: Array, sizes: Sequence[int], axis: int) -> Iterable[Array]:
+        """Views of consecutive parts, which carry no gradient. `axis` counts from the end."""
 
     @abstractmethod
     def wide_sum(self, array: Array, axis: int) -> Array:

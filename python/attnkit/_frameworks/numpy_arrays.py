@@ -1,7 +1,8 @@
 """NumPy arrays, with bfloat16 and fp8 from ml_dtypes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,11 @@ class NumPyFramework(MutableFramework):
     def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         shape = (*arrays[0].shape[:-1], sum(array.shape[-1] for array in arrays))
         return np.concatenate(arrays, axis=-1, out=self.empty(arrays[0], shape))
+
+    def split(self, array: Array, sizes: Sequence[int], axis: int) -> Iterable[Array]:
+        later_axes = (slice(None),) * (-axis - 1)
+        for ends in pairwise(accumulate(sizes, initial=0)):
+            yield array[(..., slice(*ends), *later_axes)]
 
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=f"f{max(array.itemsize, 4)}")

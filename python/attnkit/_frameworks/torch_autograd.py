@@ -1,9 +1,10 @@
 """Gradients in eager PyTorch, where an autograd function costs a fraction of an operator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array
@@ -12,6 +13,26 @@ from attnkit._operation import Operation
 
 def refuse_double_backward(ctx: Any, *upstream: Array) -> NoReturn:
     raise NotImplementedError(NO_DOUBLE_BACKWARD)
+
+
+def recorder(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the slow Python that some releases put around it for torch.func."""
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
+def gradients_of(
+    operation: Operation,
+    inputs: Sequence[Array],
+    results: Sequence[Array],
+    upstream: Sequence[Array],
+    wanted: Sequence[bool],
+) -> tuple[Array, ...]:
+    upstream = [d.resolve_neg() if d is not None and d.is_neg() else d for d in upstream]
+    gradients = operation.backward(inputs, results, upstream, wanted)
+    if torch.is_grad_enabled():
+        gradients = _NoSecondDerivative.apply(gradients, *inputs, *upstream)
+    return gradients
 
 
 class _Differentiable(torch.autograd.Function):
@@ -29,11 +50,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Array) -> tuple[Array, ...]:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         inputs, results = saved[: len(wanted)], saved[len(wanted) :]
-        upstream = tuple(d if d is None else d.resolve_neg() for d in upstream)
-        gradients = ctx.operation.backward(inputs, results, upstream, wanted)
-        if torch.is_grad_enabled():
-            gradients = _NoSecondDerivative.apply(gradients, *inputs, *upstream)
-        return None, *gradients
+        return None, *gradients_of(ctx.operation, inputs, results, upstream, wanted)
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -48,7 +65,7 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 def refuse_other_transforms(inputs: Sequence[Array]) -> None:
     """A native call would drop a tangent silently, and cannot read the wrappers of torch.func."""
-    if forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
+    if forward_ad._current_level < 0 and not _are_functorch_transforms_active():
         return
     for x in inputs:
         if x is not None and (
@@ -61,6 +78,10 @@ def refuse_other_transforms(inputs: Sequence[Array]) -> None:
             )
 
 
+_record = recorder(_Differentiable)
+
+
 def differentiate(operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
-    results: tuple[Array, ...] = _Differentiable.apply(operation, *inputs)
+    record = _Differentiable.apply if _are_functorch_transforms_active() else _record
+    results: tuple[Array, ...] = record(operation, *inputs)
     return results

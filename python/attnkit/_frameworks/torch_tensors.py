@@ -1,6 +1,6 @@
 """PyTorch tensors. tvm-ffi hands their stream and allocator to the native library."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from attnkit import _threads
-from attnkit._frameworks import torch_products
+from attnkit._frameworks import torch_copies, torch_products
 from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
-from attnkit._frameworks.torch_autograd import differentiate, refuse_other_transforms
 from attnkit._library import native
-from attnkit._operation import Operation
 
 if torch.__version__ < "2.10":
     raise ImportError(f"attnkit needs PyTorch 2.10 or later, got {torch.__version__}")
@@ -23,10 +23,10 @@ if torch.__version__ < "2.10":
 _AUTOCAST_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 # A captured upload reads its host buffer again on every replay, and a graph's end is not announced.
-_buffers_of_graphs: list[torch.Tensor] = []
+_buffers_of_graphs: list[Tensor] = []
 
 
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     # A fresh pinned buffer lets the copy run later without seeing the caller's later writes.
     staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     staging.copy_(tensor)
@@ -35,7 +35,7 @@ def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return staging.to(device, non_blocking=True)
 
 
-def _from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+def _from_host(array: NDArray[Any], device: torch.device) -> Tensor:
     distinct = copy_without_repeats(array)
     if (name := distinct.dtype.name) in ML_DTYPES:
         tensor = torch.from_numpy(distinct.view(f"i{distinct.itemsize}")).view(getattr(torch, name))
@@ -44,7 +44,7 @@ def _from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return (_upload(tensor, device) if device.type == "cuda" else tensor).expand(array.shape)
 
 
-def _continues(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _continues(first: Tensor, second: Tensor) -> bool:
     """Whether they are neighbouring columns of one tensor."""
     return bool(
         second.storage_offset() == first.storage_offset() + first.shape[-1] * first.stride(-1)
@@ -59,8 +59,10 @@ def _compute_capability(device_index: int) -> tuple[int, int]:
 
 
 class TorchFramework(MutableFramework):
+    """What eager calls and operators share. Sizes may be symbolic."""
+
     def adopt(self, name: str, value: object) -> Array:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, Tensor):
             raise TypeError(
                 f"{name}: expected a PyTorch tensor like the others, got {type(value).__name__}"
             )
@@ -77,13 +79,15 @@ class TorchFramework(MutableFramework):
         return value
 
     def place(self, name: str, value: object, like: Array) -> Array:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, Tensor):
             return _from_host(host_array(name, value), like.device)
         if value.is_cpu and like.is_cuda and value.dtype in (torch.int32, torch.int64):
             return _upload(value, like.device)
         return self.adopt(name, value)
 
     def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
+        if not _is_any_autocast_enabled():
+            return arrays
         device = "cuda" if arrays[0].is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
             return arrays
@@ -97,11 +101,7 @@ class TorchFramework(MutableFramework):
         return native(function)(_threads.openmp_is_safe, *arguments)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
-        # PyTorch parses separate extents a microsecond faster than a tuple of them.
-        extents: Sequence[object] = shape or [()]
-        if dtype is None:
-            return like.new_empty(*extents)
-        return like.new_empty(*extents, dtype=getattr(torch, dtype))
+        return like.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
 
     def empty_like(self, like: Array) -> Array:
         strides = like.stride()
@@ -123,11 +123,20 @@ class TorchFramework(MutableFramework):
 
     def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         first = arrays[0]
-        shape = (*first.shape[:-1], sum(array.shape[-1] for array in arrays))
+        shape = (*tuple(first.shape)[:-1], sum([array.shape[-1] for array in arrays]))
         if may_share and all(map(_continues, arrays, arrays[1:])):
             return first.as_strided(shape, first.stride())
-        # Autocast leaves alone a call that is given its output.
-        return torch.cat(tuple(arrays), -1, out=self.empty(first, shape))
+        joined = self.empty(first, shape)
+        torch_copies.join_columns(arrays, joined)
+        return joined
+
+    def copy(self, source: Array, out: Array) -> None:
+        torch_copies.copy(source, out)
+
+    def split(self, array: Array, sizes: Sequence[int], axis: int) -> Iterable[Array]:
+        # "Unsafe" views are only those that autograd does not track.
+        parts: Sequence[Array] = array.unsafe_split_with_sizes(sizes, axis)
+        return parts
 
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=torch.promote_types(array.dtype, torch.float32))
@@ -158,19 +167,3 @@ class TorchFramework(MutableFramework):
 
     def without_gradients(self) -> AbstractContextManager[object]:
         return torch.no_grad()
-
-    def run(
-        self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
-    ) -> tuple[Array, ...]:
-        refuse_other_transforms(inputs)
-        if torch.is_grad_enabled():
-            for array in inputs:
-                if array is not None and array.requires_grad:
-                    return differentiate(operation, inputs)
-        results = operation.forward(inputs, with_lse)
-        if operation.written:
-            torch.autograd.graph.increment_version([inputs[at] for at in operation.written])
-        return results
-
-
-TORCH = TorchFramework()

@@ -69,12 +69,12 @@ def _outline(argument: object) -> tuple[object, ...]:
 
 def _emit(function: str, arguments: Sequence[Any], outputs: Sequence[Output]) -> None:
     operands: list[Array] = []
-    aliases, words = {}, []
+    words, origins = [], np.full(len(outputs), -1, np.int64)
     for argument in arguments:
         if isinstance(argument, Output):
             words += [_Word.RESULT, outputs.index(argument)]
             if argument.value is not None:
-                aliases[len(operands)] = words[-1]
+                origins[words[-1]] = len(operands)
                 operands.append(argument.value)
         elif isinstance(argument, jax.Array):
             words += [_Word.OPERAND, len(operands)]
@@ -83,8 +83,11 @@ def _emit(function: str, arguments: Sequence[Any], outputs: Sequence[Output]) ->
             words += _scalar_word(argument)
     _register_handlers()
     types = [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs]
+    aliases = {int(operand): result for result, operand in enumerate(origins) if operand >= 0}
     xla_call = jax.ffi.ffi_call(_TARGET, types, input_output_aliases=aliases)
-    values = xla_call(*operands, function=function, words=np.array(words, np.int64))
+    values = xla_call(
+        *operands, function=function, words=np.array(words, np.int64), origins=origins
+    )
     for output, value in zip(outputs, varying_like(values, operands), strict=True):
         output.value = value
 

@@ -14,8 +14,10 @@ def _by_head(rows: Array) -> Array:
 class Absorbed:
     """All heads share one KV head, whose values are the first columns of its keys' own memory."""
 
-    def __init__(self, framework: MutableFramework, inputs: Operands) -> None:
-        self._framework, self._inputs = framework, inputs
+    def __init__(
+        self, framework: MutableFramework, inputs: Operands, groups: Sequence[HeadGroup]
+    ) -> None:
+        self._framework, self._inputs, self._groups = framework, inputs, groups
         keys = inputs.kv_latent
         if inputs.k_rope is not None:
             keys = framework.side_by_side([keys, inputs.k_rope], may_share=True)
@@ -25,21 +27,15 @@ class Absorbed:
         # Each is [heads, rank, dim].
         self._w_up_k, self._w_up_v = inputs.w_up_k.swapaxes(0, 1), inputs.w_up_v.swapaxes(0, 1)
 
-    def forward(self, groups: Sequence[HeadGroup], results: Results) -> None:
-        for group in groups:
+    def forward(self, results: Results) -> None:
+        for group in self._groups:
             self._write_results(group, results.of(group.heads))
 
-    def backward(
-        self,
-        groups: Sequence[HeadGroup],
-        results: Results | None,
-        upstream: Results,
-        wanted: Operands,
-    ) -> Operands:
+    def backward(self, results: Results | None, upstream: Results, wanted: Operands) -> Operands:
         """`results` are of no use: the gradient of w_up_v needs the mixed latents again."""
         gradients = self._inputs.empty_gradients(self._framework, wanted)
         d_keys = zeros(self._framework, self._keys, self._keys.shape, sum_dtype(self._keys))
-        for group in groups:
+        for group in self._groups:
             self._add_gradients(group, upstream.of(group.heads), gradients, d_keys)
         if gradients.kv_latent is not None:
             gradients.kv_latent[...] = d_keys[..., 0, : self._rank]
@@ -47,7 +43,8 @@ class Absorbed:
             gradients.k_rope[...] = d_keys[..., 0, self._rank :]
         return gradients
 
-    def explain(self, group: HeadGroup) -> str:
+    def explain(self) -> str:
+        group = self._groups[0]
         return group.explain((self._rows(group, self._keys.shape[-1]), self._keys, self._values))
 
     def _write_results(self, group: HeadGroup, results: Results) -> None:

@@ -44,7 +44,8 @@ def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
     shared += sizes.k_tokens * sizes.rank * _widened_itemsize(sizes)
     count = _groups(sizes, per_head, shared)
     if backward and sizes.itemsize == 2 and count > MOST_NARROW_TERMS:
-        count = _groups(sizes, per_head, shared + sizes.k_tokens * sizes.latent_width * 4)
+        # fp32 sums stand in for 16-bit gradients, which are made when the groups' arrays are gone.
+        count = _groups(sizes, per_head, shared + sizes.k_tokens * sizes.latent_width * (4 - 2))
     # One group would be the whole expanded K and V.
     return max(count, min(2, sizes.heads))
 

@@ -1,10 +1,11 @@
 """One call of latent attention: checks it, picks the form of each pass, and runs them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
-from attnkit._attention_call import AttentionCall
+from attnkit._attention_call import AttentionCall, plain_settings
 from attnkit._frameworks import Array, Framework, MutableFramework
 from attnkit._mla.absorbed import Absorbed
 from attnkit._mla.cost import ABSORBED, FUSED, Choice, choose_backward, choose_forward
@@ -15,6 +16,14 @@ from attnkit._operation import Operation
 from attnkit.masks import Mask
 
 OPERANDS = len(Operands._fields)
+
+
+@lru_cache(maxsize=256)
+def _runs_of_heads(heads: int, count: int) -> list[slice]:
+    """The first few have one more head than the others."""
+    size, larger = divmod(heads, count)
+    bounds = (at * size + min(at, larger) for at in range(count + 1))
+    return [slice(*ends) for ends in pairwise(bounds)]
 
 
 class MlaCall(Operation):
@@ -52,7 +61,7 @@ class MlaCall(Operation):
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         q, w_up_v = inputs[0], inputs[3]
-        return self.empty_out_and_lse(q, (w_up_v.shape[-1],), with_lse)
+        return self.framework.empty_out_and_lse(q, w_up_v.shape, with_lse)
 
     def empty_gradient(self, like: Array) -> Array:
         return self.framework.empty(like, like.shape)
@@ -104,7 +113,7 @@ class MlaCall(Operation):
 
     def forward_in_groups(self, choice: Choice, inputs: Sequence[Array], with_lse: bool) -> Results:
         results = Results(*self.empty_results(inputs, with_lse))
-        self._form(choice, inputs).forward(self._groups(choice, inputs), results)
+        self._form(choice, inputs).forward(results)
         return results
 
     def backward_in_groups(
@@ -116,25 +125,22 @@ class MlaCall(Operation):
         wanted: Operands,
     ) -> Operands:
         """Without `results`, it makes them again."""
-        groups = self._groups(choice, inputs)
         with self._mutable.without_gradients():
-            return self._form(choice, inputs).backward(groups, results, upstream, wanted)
+            return self._form(choice, inputs).backward(results, upstream, wanted)
 
     def explain_group(self, choice: Choice, inputs: Sequence[Array]) -> str:
-        group = self._groups(choice, inputs, with_plan=False)[0]
         with self._mutable.without_gradients():
-            return self._form(choice, inputs).explain(group)
+            return self._form(choice, inputs, with_plan=False).explain()
 
     def plain_attention(self, mask: Mask | None) -> AttentionCall:
         """What a form runs on its queries, keys and values."""
         scale = self.sizes.qk_dim**-0.5 if self._scale is None else self._scale
-        settings = self._causal, scale, None, 0.0, 0, self._deterministic, False
+        settings = plain_settings(self._causal, scale, self._deterministic)
         return AttentionCall(self.framework, settings, mask, self._given_offsets)
 
     @property
     def _mutable(self) -> MutableFramework:
-        assert isinstance(self.framework, MutableFramework)
-        return self.framework
+        return cast("MutableFramework", self.framework)
 
     def _invoke(self, name: str, inputs: Sequence[Array], *rest: object) -> Any:
         return self.framework.call(name, *inputs, self._causal, self._scale, *rest)
@@ -147,19 +153,20 @@ class MlaCall(Operation):
         self.sizes = measure(framework, inputs, self._causal, mask is None or mask.is_band)
         self._is_checked = True
 
-    def _form(self, choice: Choice, inputs: Sequence[Array]) -> Absorbed | Expanded:
+    def _form(
+        self, choice: Choice, inputs: Sequence[Array], with_plan: bool = True
+    ) -> Absorbed | Expanded:
         form = Absorbed if choice.form == ABSORBED else Expanded
-        return form(self._mutable, Operands(*inputs[:OPERANDS]))
+        groups = self._groups(choice, inputs, with_plan)
+        return form(self._mutable, Operands(*inputs[:OPERANDS]), groups)
 
     def _groups(
         self, choice: Choice, inputs: Sequence[Array], with_plan: bool = True
     ) -> list[HeadGroup]:
-        """The first few have one more head than the others."""
-        size, larger = divmod(self.sizes.heads, choice.groups)
-        bounds = pairwise(at * size + min(at, larger) for at in range(choice.groups + 1))
+        offsets = inputs[OPERANDS:]
         return [
-            HeadGroup(slice(*ends), self._attention(*ends, inputs, with_plan), inputs[OPERANDS:])
-            for ends in bounds
+            HeadGroup(run, self._attention(run.start, run.stop, inputs, with_plan), offsets)
+            for run in _runs_of_heads(self.sizes.heads, choice.groups)
         ]
 
     def _attention(

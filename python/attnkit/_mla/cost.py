@@ -27,7 +27,8 @@ CPU = Rates(product=400e9, tuned=350e9, general=350e9, memory=20e9)
 SECONDS_PER_STEP = 10e-6
 BACKWARD_PER_FORWARD = 2.5
 
-TUNED_DIMS = {(64, 64), (128, 128), (256, 256), (192, 128)}
+# The widths of q and v that Hopper has kernels for. It pads other multiples of 8 to the next.
+TUNED_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)
 LATENT_KERNEL_DIMS = 576, 512
 GPU_CHUNK_BYTES = 128
 WIDEST_ON_GPU = 576
@@ -91,9 +92,11 @@ def _attention_seconds(sizes: Sizes, qk_dim: int, v_dim: int, latent_kernel: boo
     if sizes.device != "cpu" and max(qk_dim, v_dim) > WIDEST_ON_GPU:
         return float("inf")
     rates = _rates(sizes)
-    tuned = sizes.device == "hopper" and (latent_kernel or (qk_dim, v_dim) in TUNED_DIMS)
-    if tuned:
-        return 2 * sizes.scores * (qk_dim + v_dim) / rates.tuned
+    if sizes.device == "hopper" and qk_dim % 8 == v_dim % 8 == 0:
+        kernels = (LATENT_KERNEL_DIMS,) if latent_kernel else TUNED_DIMS
+        for qk_width, v_width in kernels:
+            if qk_dim <= qk_width and v_dim <= v_width:
+                return 2 * sizes.scores * (qk_width + v_width) / rates.tuned
     return 2 * sizes.scores * _padded(sizes, sizes.itemsize, qk_dim, v_dim) / rates.general
 
 

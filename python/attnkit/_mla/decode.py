@@ -22,7 +22,7 @@ class MlaStep(Inference):
         q, rank = inputs[0], self.settings[0]
         # The native call refuses a rank out of range, which must not fail the allocation first.
         width = rank if q.ndim and 0 < rank <= q.shape[-1] else 0
-        return self.empty_out_and_lse(q, (width,), with_lse)
+        return self.framework.empty_out_and_lse(q, (width,), with_lse)
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         results = self.empty_results(inputs, with_lse)

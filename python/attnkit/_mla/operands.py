@@ -46,14 +46,18 @@ class HeadGroup(NamedTuple):
     def size(self) -> int:
         return int(self.heads.stop - self.heads.start)
 
-    def attend(self, qkv: Sequence[Array], results: Results) -> None:
+    def attend(self, qkv: Sequence[Array], results: Sequence[Array]) -> None:
         self.call.invoke("attention", self.inputs(qkv), *results)
 
     def attend_afresh(self, qkv: Sequence[Array]) -> Results:
         return Results(*self.call.forward(self.inputs(qkv)))
 
     def differentiate(
-        self, qkv: Sequence[Array], results: Results, upstream: Results, d_qkv: Sequence[Array]
+        self,
+        qkv: Sequence[Array],
+        results: Sequence[Array],
+        upstream: Sequence[Array],
+        d_qkv: Sequence[Array],
     ) -> None:
         arrays = *results, *upstream, *d_qkv, None, None
         self.call.invoke("attention_backward", self.inputs(qkv), *arrays)

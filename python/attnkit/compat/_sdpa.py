@@ -3,9 +3,9 @@
 from typing import Any
 
 from attnkit import masks
-from attnkit._attention import attention
-from attnkit._frameworks import Array
-from attnkit.compat._sdpa_layout import Layout, Shape, check_mask_shape, shape_of
+from attnkit._attention_call import AttentionCall, describe_attention
+from attnkit._frameworks import Array, framework_of
+from attnkit.compat._sdpa_layout import Layout, Shape, check_mask_shape, is_usual, shape_of
 
 
 def scaled_dot_product_attention(
@@ -40,63 +40,66 @@ def scaled_dot_product_attention(
     q, k, v = shape_of("query", query), shape_of("key", key), shape_of("value", value)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p: expected a probability in [0, 1], got {dropout_p}")
-    is_usual = (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1] > 0
-        and (q[1] == k[1] or (enable_gqa and q[1] > k[1] and q[1] % k[1] == 0))
-        and k[2] == v[2]
-        and q[3] == k[3] > 0
-        and v[3] > 0
-    )
-    layout = None if is_usual else Layout(q, k, v, enable_gqa)
+    layout = None if is_usual(q, k, v, enable_gqa) else Layout(q, k, v, enable_gqa)
     if layout is not None:
         query, key, value = layout.fold_inputs(query, key, value)
 
+    causal, mask, bias = False, None, None
     if attn_mask is None:
-        options = _top_left(q, k) if is_causal else {}
+        if is_causal:
+            causal, mask = _top_left(q, k)
     elif is_causal:
         raise ValueError("attn_mask: expected None with is_causal=True, got a mask")
     elif hasattr(attn_mask, "variant"):
-        options = _causal_bias(attn_mask, q, k)
+        causal, mask = _causal_bias(attn_mask, q, k)
     else:
         leading = (q[0], q[1]) if layout is None else layout.leading
         check_mask_shape(shape_of("attn_mask", attn_mask), (*leading, q[-2], k[-2]))
-        options = _mask_or_bias(attn_mask if layout is None else layout.fold_mask(attn_mask))
+        mask, bias = _mask_or_bias(attn_mask if layout is None else layout.fold_mask(attn_mask))
 
-    out = attention(
-        query.swapaxes(1, 2),
-        key.swapaxes(1, 2),
-        value.swapaxes(1, 2),
-        scale=scale,
-        dropout_p=0.0 if dropout_p == 1 else dropout_p,
-        **options,
-    ).swapaxes(1, 2)
-    if dropout_p == 1:
-        # A product, so that every input still gets its gradient of zero.
-        out = out * 0
+    framework = framework_of("query", query)
+    if framework.has_short_ways and mask is None and bias is None and dropout_p == 0:
+        out = framework.attend_plainly(query, key, value, causal, scale, False, True)
+    else:
+        chance = 0.0 if dropout_p == 1 else dropout_p
+        out = _heads_first(
+            *describe_attention(query, key, value, causal, mask, scale, bias=bias, dropout_p=chance)
+        )
+        if dropout_p == 1:
+            # A product, so that every input still gets its gradient of zero.
+            out = out * 0
     return out if layout is None else layout.unfold(out)
 
 
-def _top_left(q: Shape, k: Shape) -> dict[str, Any]:
-    # The alignments agree on a square, which saves making a mask.
-    return {"causal": True} if q[-2] == k[-2] else {"mask": masks.causal("top_left")}
+def _heads_first(call: AttentionCall, inputs: tuple[Array, ...]) -> Array:
+    """The `out` of a call whose q, k and v are `[batch, heads, seq, dim]`."""
+    framework = call.framework
+    if framework.has_short_ways:
+        call.heads_first = True
+        return framework.run(call, inputs, False)[0]
+    swapped = [array.swapaxes(1, 2) for array in inputs[:3]]
+    return framework.run(call, (*swapped, *inputs[3:]), False)[0].swapaxes(1, 2)
 
 
-def _causal_bias(bias: Any, q: Shape, k: Shape) -> dict[str, Any]:
+def _top_left(q: Shape, k: Shape) -> tuple[bool, masks.Mask | None]:
+    """`causal` and `mask`. The alignments agree on a square, which saves making a mask."""
+    return (True, None) if q[-2] == k[-2] else (False, masks.causal("top_left"))
+
+
+def _causal_bias(bias: Any, q: Shape, k: Shape) -> tuple[bool, masks.Mask | None]:
     """PyTorch's `CausalBias` is a tensor whose shape and values mean nothing."""
     if bias.seq_len_q != q[-2] or bias.seq_len_kv != k[-2]:
         raise ValueError(
             f"attn_mask: expected a causal bias for {q[-2]} queries and {k[-2]} keys, "
             f"got one for {bias.seq_len_q} and {bias.seq_len_kv}"
         )
-    return {"causal": True} if bias.variant.name == "LOWER_RIGHT" else _top_left(q, k)
+    return (True, None) if bias.variant.name == "LOWER_RIGHT" else _top_left(q, k)
 
 
-def _mask_or_bias(attn_mask: Array) -> dict[str, Any]:
+def _mask_or_bias(attn_mask: Array) -> tuple[Array, Array]:
     dtype = str(attn_mask.dtype)
     if "bool" in dtype:
-        return {"mask": attn_mask}
+        return attn_mask, None
     if "float" in dtype:
-        return {"bias": attn_mask}
+        return None, attn_mask
     raise TypeError(f"attn_mask: expected a boolean or float dtype, got {dtype}")

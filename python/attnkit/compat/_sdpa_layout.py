@@ -29,6 +29,22 @@ def check_mask_shape(shape: Shape, scores: Shape) -> None:
         )
 
 
+def is_usual(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> bool:
+    """Whether the kernels take these shapes with no `Layout`."""
+    if not len(q) == len(k) == len(v) == 4:
+        return False
+    (batch, heads, _, dim), (k_batch, kv_heads, k_len, k_dim) = q, k
+    v_batch, v_heads, v_len, v_dim = v
+    return (
+        batch == k_batch == v_batch
+        and kv_heads == v_heads > 0
+        and (heads == kv_heads or (enable_gqa and heads > kv_heads and heads % kv_heads == 0))
+        and k_len == v_len
+        and dim == k_dim > 0
+        and v_dim > 0
+    )
+
+
 class Layout:
     """The broadcast shape of one call. Folding copies only what strides cannot express."""
 

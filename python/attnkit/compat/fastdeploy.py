@@ -25,7 +25,7 @@ def _indices(framework: Framework, name: str, value: Array, like: Array) -> Arra
 
 
 def _interleave(framework: Framework, even: Array, odd: Array) -> Array:
-    offsets = framework.empty(even, [len(even) + len(odd)])
+    offsets = framework.empty(even, (len(even) + len(odd),))
     offsets[0::2], offsets[1::2] = even, odd
     return offsets
 

@@ -37,7 +37,7 @@ def _first_state(framework: Framework, history: Array, q: Array, v: Array) -> Ar
         )
     if not str(history.dtype).endswith("float16"):
         return history
-    widened = framework.empty(history, shape, sum_dtype(q))
+    widened = framework.empty(history, history.shape, sum_dtype(q))
     widened[...] = history
     return widened
 

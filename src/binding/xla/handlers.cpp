@@ -1,14 +1,17 @@
 // Lets XLA call the exported functions on its own buffers, stream and allocator.
 //
-// A call's `words` attribute holds a (Word, value) pair for each argument after the lender.
+// A call's `words` attribute holds a (Word, value) pair for each argument after the lender. Its
+// `origins` name, for each result, the operand whose values it starts with, or -1.
 #include <xla/ffi/api/ffi.h>
 
 #include <cstdint>
+#include <memory>
 #include <new>
 #include <vector>
 
 #include "binding/exports.h"
 #include "core/checks.h"
+#include "core/dispatch.h"
 
 namespace attnkit::binding {
 namespace {
@@ -19,7 +22,8 @@ using Words = ffi::Span<const std::int64_t>;
 /// As in python/attnkit/_jax/native_call.py. The value of a float is its bits.
 enum class Word : std::uint8_t { kNone, kBool, kInteger, kFloat, kOperand, kResult };
 
-constexpr std::size_t kScratchAlignment = 256;
+/// XLA refuses to promise more than 16.
+constexpr std::size_t kScratchAlignment = 256, kPromisedAlignment = 16;
 
 DLDataType dtype_of(ffi::DataType type) {
   switch (type) {
@@ -107,9 +111,25 @@ class Call {
   std::vector<TVMFFIAny> values_;
 };
 
-ffi::Error run(std::string_view function, Words words, ffi::RemainingArgs operands,
+/// A result normally is its origin's buffer. But inside a loop, XLA may point the two at slices of
+/// different arrays.
+void start_results(Words origins, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   DLDevice place, const Context& context) {
+  const Device device{place.device_type == kDLCPU ? Device::Kind::kCpu : Device::Kind::kCuda,
+                      place.device_id};
+  for (std::size_t at = 0; at < origins.size(); ++at) {
+    if (origins[at] < 0) continue;
+    const ffi::AnyBuffer from = operands.get<ffi::AnyBuffer>(origins[at]).value();
+    void* to = results.get<ffi::AnyBuffer>(at).value()->untyped_data();
+    if (to == from.untyped_data() || from.size_bytes() == 0) continue;
+    backend_for(device).copy_bytes(to, from.untyped_data(), from.size_bytes(), device, context);
+  }
+}
+
+ffi::Error run(std::string_view function, Words words, Words origins, ffi::RemainingArgs operands,
                ffi::RemainingRets results, DLDevice device, Context context) {
   try {
+    start_results(origins, operands, results, device, context);
     const Call call(words, operands, results, device, context);
     Arguments arguments = call.arguments();
     listed_function(function)(arguments);
@@ -125,20 +145,21 @@ ffi::Error run(std::string_view function, Words words, ffi::RemainingArgs operan
   }
 }
 
-ffi::Error run_on_cpu(std::string_view function, Words words, ffi::RemainingArgs operands,
-                      ffi::RemainingRets results) {
-  return run(function, words, operands, results, {kDLCPU, 0}, {});
+ffi::Error run_on_cpu(std::string_view function, Words words, Words origins,
+                      ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  return run(function, words, origins, operands, results, {kDLCPU, 0}, {});
 }
 
-ffi::Error run_on_gpu(std::string_view function, Words words, ffi::RemainingArgs operands,
-                      ffi::RemainingRets results, std::int32_t ordinal, void* stream,
-                      ffi::ScratchAllocator scratch) {
+ffi::Error run_on_gpu(std::string_view function, Words words, Words origins,
+                      ffi::RemainingArgs operands, ffi::RemainingRets results, std::int32_t ordinal,
+                      void* stream, ffi::ScratchAllocator scratch) {
   const auto allocate = [&scratch](std::size_t bytes) {
-    const std::optional<void*> memory = scratch.Allocate(bytes, kScratchAlignment);
+    std::size_t space = bytes + kScratchAlignment;
+    std::optional<void*> memory = scratch.Allocate(space, kPromisedAlignment);
     if (!memory) throw std::bad_alloc();
-    return *memory;
+    return std::align(kScratchAlignment, bytes, *memory, space);
   };
-  return run(function, words, operands, results, {kDLCUDA, ordinal},
+  return run(function, words, origins, operands, results, {kDLCUDA, ordinal},
              {.stream = stream, .allocate_scratch = allocate});
 }
 
@@ -146,6 +167,7 @@ auto common_binding() {
   return ffi::Ffi::Bind()
       .Attr<std::string_view>("function")
       .Attr<Words>("words")
+      .Attr<Words>("origins")
       .RemainingArgs()
       .RemainingRets();
 }

@@ -1,0 +1,59 @@
+"""New tensors in a third of the time that PyTorch's factories take."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from attnkit._frameworks.base import Shape, sum_dtype
+
+# The extents, the strides and the dtype.
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
+# Inductor's compiled code allocates with these. They skip the argument parser and the dispatcher.
+_INDUCTOR = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_ON_CPU: Allocator | None = getattr(_INDUCTOR, "_empty_strided_cpu", None)
+_ON_CURRENT_GPU: Allocator | None = getattr(_INDUCTOR, "_empty_strided_cuda", None)
+_current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def allocator_beside(like: Tensor) -> Allocator:
+    """Makes tensors of the class of `like`, on its device."""
+    if type(like) is Tensor:
+        if like.is_cuda:
+            if _ON_CURRENT_GPU is not None and like.get_device() == _current_gpu():
+                return _ON_CURRENT_GPU
+        elif _ON_CPU is not None and like.is_cpu:
+            return _ON_CPU
+    return partial(_through_dispatcher, like)
+
+
+def _through_dispatcher(like: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+@lru_cache(maxsize=1024)
+def contiguous(shape: Shape, dtype: torch.dtype | str) -> Layout:
+    extents, strides, step = tuple(map(int, shape)), [], 1
+    for extent in reversed(extents):
+        strides.append(step)
+        step *= max(extent, 1)
+    return extents, tuple(strides[::-1]), getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+@lru_cache(maxsize=1024)
+def out_and_lse(
+    q: Shape, values: Shape, dtype: torch.dtype, lse_dtype: str | None, heads_first: bool
+) -> tuple[Layout, Layout]:
+    """The layouts for `Framework.empty_out_and_lse`."""
+    rows = _swapped(q[:-1]) if heads_first else q[:-1]
+    extents, strides, _ = contiguous((*rows, *values[-1:]), dtype)
+    if heads_first:
+        extents, strides = _swapped(extents), _swapped(strides)
+    return (extents, strides, dtype), contiguous(rows, lse_dtype or sum_dtype(dtype))
+
+
+def _swapped(axes: Sequence[int]) -> tuple[int, ...]:
+    return axes[0], axes[2], axes[1], *axes[3:]
