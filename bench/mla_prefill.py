@@ -11,17 +11,17 @@ from torch import Tensor
 import attnkit
 from bench.attention_case import BACKWARD_PER_FORWARD, failure
 from bench.case import DTYPES, Settings
+from bench.memory import MEBIBYTE, working_mebibytes
 from bench.problem import Attend
 from bench.reference import TOLERANCE, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row
-from bench.timing import Call, back_to_back_ms, interleaved_rounds, synchronize
+from bench.timing import Call, back_to_back_ms, interleaved_rounds
 
 # Takes the arrays of `mla_attention` by name.
 AttendLatents = Callable[..., Tensor]
 Results = dict[str, Tensor]
 
 QUARTER = "quarter of K and V"
-_MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -233,22 +233,13 @@ class MemoryCase:
     def measure(self, suite: str, settings: Settings) -> Iterator[Row]:
         for dtype in settings.dtypes:
             inputs = LatentInputs(self.shape, DTYPES[dtype], settings.device)
-            quarter = self.shape.expanded_elements * DTYPES[dtype].itemsize / 4 / _MIB
+            quarter = self.shape.expanded_elements * DTYPES[dtype].itemsize / 4 / MEBIBYTE
             for stage in settings.passes:
+                make_pass = functools.partial(inputs.pass_of, attnkit.mla_attention, stage)
                 try:
-                    _peak_bytes(inputs, stage)  # cuBLAS allocates its workspace.
-                    ours = Measurement(mebibytes=_peak_bytes(inputs, stage) / _MIB)
+                    make_pass()()  # cuBLAS allocates its workspace.
+                    ours = Measurement(mebibytes=working_mebibytes(make_pass, inputs.d_out))
                 except Exception as error:
                     ours = failure(error, settings.device)
                 pair = {OURS: ours, QUARTER: Measurement(mebibytes=quarter)}
                 yield Row(suite, f"{self.name} {stage}", dtype, "peak", "MiB", measurements=pair)
-
-
-def _peak_bytes(inputs: LatentInputs, stage: str) -> int:
-    """The backward's includes what its forward saved."""
-    synchronize(inputs.d_out.device)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    results = inputs.pass_of(attnkit.mla_attention, stage)()
-    gradients = sum(x.nbytes for name, x in results.items() if name != "out")
-    return torch.cuda.max_memory_allocated() - before - inputs.d_out.nbytes - gradients

@@ -34,6 +34,15 @@ def sdpa_on(backend: SDPBackend, causal: bool) -> Attend:
     return attend
 
 
+def efficient(shape: Shape, causal: bool) -> Attend:
+    """PyTorch's memory-efficient backend, which needs a KV head for each query head."""
+    attend = sdpa_on(SDPBackend.EFFICIENT_ATTENTION, causal)
+    group = shape.heads // shape.kv_heads
+    if group == 1:
+        return attend
+    return lambda q, k, v: attend(q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2))
+
+
 def masked_sdpa(visible: Visible, shape: Shape, dtype: torch.dtype) -> Attend:
     # SDPA would convert a boolean mask to this form on every call.
     hidden = ~visible(torch.arange(shape.q_len)[:, None], torch.arange(shape.k_len))

@@ -12,6 +12,7 @@ _COLOURS = {
     OURS: "#0072b2",
     "cudnn": "#009e73",
     "flash": "#cc79a7",
+    "efficient": "#cc79a7",
     "fa3": "#e69f00",
     "flashmla": "#e69f00",
     "flex": "#d55e00",

@@ -28,10 +28,12 @@ class Shape:
     heads: int
     kv_heads: int
     dim: int
+    heads_first: bool = False  # in memory
 
     def __str__(self) -> str:
         lengths = f"s{self.k_len}" if self.q_len == self.k_len else f"q{self.q_len} k{self.k_len}"
-        return f"b{self.batch} {lengths} h{self.heads}/{self.kv_heads} d{self.dim}"
+        order = " [B,H,S,D]" if self.heads_first else ""
+        return f"b{self.batch} {lengths} h{self.heads}/{self.kv_heads} d{self.dim}{order}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ class Inputs:
     @classmethod
     def random(cls, shape: Shape, dtype: torch.dtype, device: torch.device) -> "Inputs":
         def normal(length: int, heads: int) -> Tensor:
-            return torch.randn(shape.batch, length, heads, shape.dim, dtype=dtype, device=device)
+            x = torch.randn(shape.batch, length, heads, shape.dim, dtype=dtype, device=device)
+            return x.transpose(1, 2).contiguous().transpose(1, 2) if shape.heads_first else x
 
         queries, keys = (shape.q_len, shape.heads), (shape.k_len, shape.kv_heads)
         return cls(normal(*queries), normal(*keys), normal(*keys), normal(*queries))

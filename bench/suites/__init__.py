@@ -8,11 +8,29 @@ from bench.suites import (
     host,
     jax,
     linear,
+    long,
     masks,
     mla,
     modifiers,
+    offgrid,
     planning,
+    threads,
 )
 
-_MODULES = (dense, masks, deterministic, planning, modifiers, decode, cache, mla, linear, host, jax)
+_MODULES = (
+    dense,
+    offgrid,
+    long,
+    masks,
+    deterministic,
+    planning,
+    modifiers,
+    decode,
+    cache,
+    mla,
+    linear,
+    host,
+    jax,
+    threads,
+)
 SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}

@@ -47,6 +47,8 @@ def dense_case(shape: Shape, is_causal: bool) -> AttentionCase:
                 "flash": lambda: peers.sdpa_on(SDPBackend.FLASH_ATTENTION, is_causal),
                 "fa3": lambda: peers.fa3(is_causal),
             }
+            if dtype == torch.float32:
+                others = {"efficient": lambda: peers.efficient(shape, is_causal)}
         problem = Problem(shape, causal if is_causal else None)
         return Contest(problem, lambda: partial(attnkit.attention, causal=is_causal), others)
 
@@ -56,7 +58,8 @@ def dense_case(shape: Shape, is_causal: bool) -> AttentionCase:
 SUITE = Suite(
     "dense",
     "Full and causal attention. b is the batch, s the length, h the query/KV heads, d the head "
-    "dimension. `sdpa` is PyTorch's scaled_dot_product_attention, `cudnn` and `flash` are two of "
-    "its GPU backends, and `fa3` is FlashAttention-3.",
+    "dimension. `sdpa` is PyTorch's scaled_dot_product_attention, `cudnn`, `flash` and "
+    "`efficient` are its GPU backends, of which only the last takes fp32, and `fa3` is "
+    "FlashAttention-3.",
     lambda settings: [dense_case(*point) for point in grid(settings)],
 )

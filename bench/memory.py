@@ -1,0 +1,19 @@
+"""The GPU memory that a pass needs while it runs."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+MEBIBYTE = 1 << 20
+
+
+def working_mebibytes(
+    make_pass: Callable[[], Callable[[], dict[str, Tensor]]], out: Tensor
+) -> float:
+    """The peak beyond an output like `out` and gradients. It includes what a forward saved."""
+    torch.cuda.synchronize(out.device)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gradients = sum(x.nbytes for name, x in make_pass()().items() if name != "out")
+    return (torch.cuda.max_memory_allocated() - before - out.nbytes - gradients) / MEBIBYTE
