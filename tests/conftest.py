@@ -13,6 +13,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import poison
+from bench import timing
 
 # Fresh inputs on every run; a failure prints the setting that repeats it.
 RUN_SEED = int(os.environ.get("ATTNKIT_TEST_SEED") or secrets.randbits(31))
@@ -61,3 +62,10 @@ def target(request, monkeypatch):
     # Several test processes may share one GPU.
     if request.param.on_gpu and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def short_benchmark_rounds(monkeypatch):
+    monkeypatch.setattr(timing, "PAUSE_S", 0)
+    monkeypatch.setattr(timing, "CPU_TIMED_MS", 1e-6)
+    monkeypatch.setattr(timing, "CALLS_IN_A_ROW", 2)

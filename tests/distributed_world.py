@@ -17,8 +17,10 @@ import torch.distributed as dist
 TIMEOUT = timedelta(minutes=5)
 
 # Ranks fork from a server that has made the slow imports once and, unlike pytest, has no threads.
+# Two of them look for a GPU, after which no child could use it.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch", "torch._dynamo", "tvm_ffi", "pytest"])
+PROBING = [] if torch.cuda.is_available() else ["torch._dynamo", "tvm_ffi"]
+PROCESSES.set_forkserver_preload(["torch", "pytest", *PROBING])
 
 
 def _serve(rank, size, folder, pipe):

@@ -25,7 +25,11 @@ def to_jax(tree):
 
 
 def to_torch(tree):
-    return jax.tree.map(lambda x: torch.from_dlpack(x.block_until_ready()).clone(), tree)
+    copies = jax.tree.map(lambda x: torch.from_dlpack(x.block_until_ready()).clone(), tree)
+    # JAX would reuse the memory without waiting for PyTorch's stream.
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return copies
 
 
 class _ThroughJax(torch.autograd.Function):

@@ -5,26 +5,31 @@ import ctypes
 
 import torch
 
-from attnkit._frameworks.torch_tensors import TorchFramework
+from attnkit._frameworks.torch_eager import EagerTorchFramework
 
 ALL_ONES = 0xFF  # NaN in every float format, and -1 in every integer
 MIB = 1 << 20
 M_PERTURB = -6
 
 
+def _poison(made):
+    for tensor in made if isinstance(made, tuple) else [made]:
+        if tensor is None:
+            continue
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+        else:
+            tensor.view(torch.uint8).fill_(ALL_ONES)
+    return made
+
+
 def poison_outputs(monkeypatch):
     def poisoned(allocate):
-        def allocate_poisoned(*arguments):
-            tensor = allocate(*arguments)
-            if tensor.is_floating_point():
-                return tensor.fill_(torch.nan)
-            tensor.view(torch.uint8).fill_(ALL_ONES)
-            return tensor
+        return lambda *arguments: _poison(allocate(*arguments))
 
-        return allocate_poisoned
-
-    for name in ("empty", "empty_like", "empty_bytes"):
-        monkeypatch.setattr(TorchFramework, name, poisoned(getattr(TorchFramework, name)))
+    for name in ("empty", "empty_out_and_lse", "empty_like", "empty_bytes"):
+        allocate = getattr(EagerTorchFramework, name)
+        monkeypatch.setattr(EagerTorchFramework, name, poisoned(allocate))
 
 
 def _poison_cached_gpu_blocks():

@@ -4,7 +4,6 @@ They draw from the global generators, which the caller seeds.
 """
 
 import random
-from dataclasses import replace
 
 import torch
 
@@ -20,7 +19,6 @@ from mla_decode_cases import check_decode
 
 # These have an axis for the batch or the heads, which per-row arrays lack when packed.
 NOT_PACKED = {"documents_by_batch", "key_padding", "tree"}
-WIDEST_LINEAR_ON_A_GPU = 256
 
 
 def chance(share):
@@ -168,14 +166,12 @@ def latent_decoding(target):
 
 def any_linear_sizes(target):
     given = [name for name in ("slope", "log_gate", "state") if chance(0.6)]
-    widest = WIDEST_LINEAR_ON_A_GPU if target.on_gpu else 576
-    sizes = {"heads": random.randint(1, 3), "v_dim": min(any_v_dim(target), widest), "only": given}
-    return replace(target, dim=min(target.dim, widest)), sizes
+    return {"heads": random.randint(1, 3), "v_dim": any_v_dim(target), "only": given}
 
 
 def linear_attention(target):
     lengths = any_lengths(target, random.randint(1, 3))
-    target, sizes = any_linear_sizes(target)
+    sizes = any_linear_sizes(target)
     sizes |= {"lengths": lengths} if chance(0.4) else {}
     arguments = linear_cases.draw(target, sum(lengths), batch=random.randint(1, 2), **sizes)
     strided = {name: in_random_layout(x) for name, x in arguments.items() if x.is_floating_point()}
@@ -184,7 +180,7 @@ def linear_attention(target):
 
 def linear_decoding(target):
     slots = random.sample([-1, -1, *range(5)], random.randint(1, 5))
-    target, sizes = any_linear_sizes(target)
+    sizes = any_linear_sizes(target)
     step = linear_cases.draw_step(target, slots, **sizes)
     linear_cases.check_step(step | {name: in_random_layout(step[name]) for name in "qkv"})
 

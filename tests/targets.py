@@ -18,7 +18,8 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Target:
-    backend: str  # "cuda", "cpu" for the fastest instruction set, or an instruction set's name
+    # "cuda" or "cpu" for the fastest kernels; "sm80" for those of other GPUs; an instruction set.
+    backend: str
     dtype_name: str
     dim: int
 
@@ -27,14 +28,16 @@ class Target:
 
     @property
     def on_gpu(self):
-        return self.backend == "cuda"
+        return self.backend in ("cuda", "sm80")
 
     @property
     def kernel(self):
         """How `explain` starts for a call in this dtype and head dimension."""
         if not self.on_gpu:
             return "cpu"
-        return "sm90" if self.dtype.itemsize == 2 and self.dim in GPU_DIMS else "general"
+        if self.dim * self.dtype.itemsize % 16 != 0 or self.dim > 256:
+            return "general"
+        return "sm80" if self.backend == "sm80" or self.dtype.itemsize == 4 else "sm90"
 
     @property
     def device(self):
@@ -49,7 +52,9 @@ class Target:
         return torch.promote_types(self.dtype, torch.float32)
 
     def select(self, monkeypatch):
-        if self.backend in ("cuda", "cpu"):
+        if self.backend == "sm80":
+            monkeypatch.setenv("ATTNKIT_BACKEND", "sm80")
+        if self.on_gpu or self.backend == "cpu":
             return
         monkeypatch.setenv("ATTNKIT_CPU_ISA", self.backend)
         try:
@@ -85,16 +90,30 @@ class Target:
         return tuple(array[0] for array in arrays)
 
 
-INSTRUCTION_SETS = ["generic", "avx2", "avx512"]
+INSTRUCTION_SETS = ["generic", "avx2", "avx512", "amx"]
 GPU_DIMS = [64, 128, 256]
 
-# The general GPU kernels: rows that are not aligned, and rows that are.
+# The general GPU kernels: rows that are not aligned, and for a cache also rows that are.
 ONE_GENERAL = [Target("cuda", "fp32", 37)]
-GENERAL = [*ONE_GENERAL, Target("cuda", "bf16", 88)]
+GENERAL = [*ONE_GENERAL, Target("sm80", "bf16", 88)]
+
+# Each tile shape of the sm80 kernels, and rows narrower than their tiles.
+SM80 = [
+    Target("sm80", "bf16", 64),
+    Target("sm80", "fp16", 88),
+    Target("sm80", "bf16", 256),
+    Target("sm80", "fp32", 128),
+]
+EVERY_SM80 = [
+    *SM80,
+    *(Target("sm80", "fp16", dim) for dim in (24, 200)),
+    *(Target("sm80", "fp32", dim) for dim in (44, 256)),
+]
 
 EVERY_CPU = [Target(isa, dtype, 40) for isa, dtype in itertools.product(INSTRUCTION_SETS, DTYPES)]
 EVERY_GPU = [Target("cuda", dtype, dim) for dtype in ("bf16", "fp16") for dim in GPU_DIMS]
 EVERY_GPU += [*GENERAL, Target("cuda", "fp16", 43)]
+EVERY_GPU += EVERY_SM80
 EVERY = EVERY_CPU + EVERY_GPU
 
 # Each instruction set, each dtype and each of the tuned GPU tile shapes at least once.
@@ -106,7 +125,7 @@ CPU = [
     Target("cpu", "fp64", 17),
 ]
 GPU = [Target("cuda", "bf16", 64), Target("cuda", "bf16", 128), Target("cuda", "fp16", 256)]
-USUAL = CPU + GPU + ONE_GENERAL
+USUAL = CPU + GPU + SM80 + ONE_GENERAL
 
 # For behaviour that does not depend on the kernel's shape.
 ONE_CPU = [Target("cpu", "fp32", 64)]

@@ -7,7 +7,7 @@ import torch
 
 import attnkit
 from checking import Expected, check_attention, random_d_out, run_attention
-from targets import CPU, EACH_DEVICE, EVERY, EVERY_GPU, GENERAL, USUAL, on
+from targets import CPU, EACH_DEVICE, EVERY, EVERY_GPU, GENERAL, SM80, USUAL, on
 
 either_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
@@ -65,10 +65,10 @@ def test_tiles_with_and_without_keys_follow_one_another(target):
     check_attention(*target.qkv(600, 90, batch=batch, heads=4), causal=True)
 
 
-@on(CPU + GENERAL)
+@on(CPU + GENERAL + SM80[-1:])
 @pytest.mark.parametrize(
     ("dim", "v_dim"),
-    [(1, 1), (3, 5), (15, 33), (120, 120), (192, 128), (1, 576), (575, 2), (576, 512)],
+    [(1, 1), (3, 5), (15, 33), (8, 136), (120, 120), (192, 128), (1, 576), (575, 2), (576, 512)],
 )
 def test_any_head_dimension(target, dim, v_dim):
     q, k = target.randn(1, 70, 6, dim), target.randn(1, 90, 2, dim)

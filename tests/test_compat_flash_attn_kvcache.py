@@ -170,7 +170,7 @@ def test_the_kernel_gets_the_callers_caches(target, layout, monkeypatch):
 def test_a_cuda_graph_follows_its_indices(target, layout):
     step = make_step(target, layout, padded=True, pairs=8, causal=True)
     graph, results = capture(lambda: flash_attn_with_kvcache(**step, return_softmax_lse=True))
-    step["cache_seqlens"] += 1
+    step["cache_seqlens"] += target.indices([-1, 1, 1])
     step["cache_leftpad"] += 1
 
     def replay():

@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import targets
 from attnkit import scaled_dot_product_attention as sdpa
-from attnkit.compat import _sdpa
+from attnkit._attention_call import AttentionCall
 from checking import Expected, random_d_out
 from graphs import capture
 
@@ -211,12 +211,11 @@ def test_dropout_follows_pytorchs_generator():
 def test_nothing_is_copied(monkeypatch, leading, mask_shape):
     given, seen = [*inputs(*leading), normal(*mask_shape)], []
 
-    def watched(*arrays, bias, **options):
-        seen.extend([*arrays, bias, attention(*arrays, bias=bias, **options)])
-        return seen[-1]
+    def watched(call, name, inputs, out, lse, invoke=AttentionCall.invoke):
+        seen.extend([*inputs[:4], out])
+        invoke(call, name, inputs, out, lse)
 
-    attention = _sdpa.attention
-    monkeypatch.setattr(_sdpa, "attention", watched)
+    monkeypatch.setattr(AttentionCall, "invoke", watched)
     out = sdpa(*given, enable_gqa=True)
     assert [x.data_ptr() for x in seen] == [x.data_ptr() for x in (*given, out)]
 

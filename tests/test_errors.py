@@ -7,8 +7,20 @@ import pytest
 import torch
 
 import attnkit
+from attnkit import masks
 from checking import check_attention
-from targets import CPU, EACH_DEVICE, EVERY_GPU, GENERAL, GPU, ONE_CPU, ONE_GPU, on
+from targets import (
+    CPU,
+    EACH_DEVICE,
+    EVERY_GPU,
+    GPU,
+    ONE_CPU,
+    ONE_GENERAL,
+    ONE_GPU,
+    SM80,
+    Target,
+    on,
+)
 
 SHAPES = {"q": (2, 7, 4, 64), "k": (2, 5, 2, 64), "v": (2, 5, 2, 64)}
 
@@ -126,8 +138,8 @@ def test_gpu_calls_with_no_kernel_say_so(target, dtype, dim, reason):
     check_attention(*target.qkv(9))
 
 
-@on(GENERAL)
-def test_the_general_kernels_say_why_and_may_be_forbidden(target, monkeypatch):
+@on([*ONE_GENERAL, Target("cuda", "fp32", 64), Target("cuda", "bf16", 43)])
+def test_the_portable_kernels_say_why_and_may_be_forbidden(target, monkeypatch):
     q, k, v = target.qkv(9)
     reason = "bfloat16 or float16 only" if target.dtype.itemsize == 4 else f"q has {target.dim}"
     assert reason in attnkit.explain(q, k, v)
@@ -138,11 +150,33 @@ def test_the_general_kernels_say_why_and_may_be_forbidden(target, monkeypatch):
 
 
 @on(GPU)
-def test_the_general_kernels_may_be_forced(target, monkeypatch):
+def test_the_portable_kernels_may_be_forced(target, monkeypatch):
     monkeypatch.setenv("ATTNKIT_BACKEND", "sm80")
     q, k, v = target.qkv(150)
-    assert re.match("general.*ATTNKIT_BACKEND is sm80", attnkit.explain(q, k, v))
+    assert re.match("sm80.*ATTNKIT_BACKEND is sm80", attnkit.explain(q, k, v))
     check_attention(q, k, v, causal=True)
+
+
+@on([target for target in SM80 if target.dtype.itemsize == 2])
+def test_sm80_says_what_it_leaves_to_the_general_kernels(target):
+    q, k, v = target.qkv(150, 300)
+    unaligned = target.randn(*k.shape[:-1], target.dim + 1)[..., 1:]
+    for pattern, arrays, options in [
+        ("sm80.*backward in one pass", (q, k, v), {"mask": masks.row_ends([7] * 150)}),
+        ("sm80.*backward is general.*no fixed order", (q, k, v), {"deterministic": True}),
+        ("general:.*pass for each.*takes no softcap", (q, k, v), {"softcap": 9.0}),
+        ("general:.*aligned rows only", (q, unaligned, v), {}),
+        ("general:.*multiples of", (q, k, v[..., :-1]), {}),
+        ("general decode.*few queries; the backward is sm80", (q[:, :3], k, v), {}),
+    ]:
+        assert re.match(pattern, attnkit.explain(*arrays, **options))
+
+
+@on([Target("cuda", "fp32", 128)])
+@pytest.mark.parametrize(("q_len", "deterministic"), [(3, False), (150, True)])
+def test_fp32_leaves_both_passes_to_the_general_kernels_or_neither(target, q_len, deterministic):
+    kernel = attnkit.explain(*target.qkv(q_len, 300), deterministic=deterministic)
+    assert re.match("general.*a pass for each gradient", kernel)
 
 
 @on(ONE_GPU)

@@ -8,9 +8,11 @@ from checking import Expected, assert_zero, check_attention, random_d_out, run_a
 from targets import EACH_DEVICE, GPU_DIMS, INSTRUCTION_SETS, ONE_GENERAL, USUAL, Target, on
 
 BF16 = [Target(isa, "bf16", 64) for isa in INSTRUCTION_SETS]
-BF16 += [Target("cuda", "bf16", dim) for dim in GPU_DIMS]
+BF16 += [Target(backend, "bf16", dim) for backend in ("cuda", "sm80") for dim in GPU_DIMS]
 WIDE_RANGE = BF16 + [Target(isa, "fp32", 128) for isa in INSTRUCTION_SETS]
-WIDE_RANGE += [Target("cuda", "fp32", 128)]
+WIDE_RANGE += [Target("cuda", "fp32", dim) for dim in (128, 130)]
+# With USUAL, each number of slices that the sm80 kernels cut fp32 rows into.
+FP32_SLICES = [Target("cuda", "fp32", dim) for dim in (64, 256)]
 
 
 @on(USUAL)
@@ -30,6 +32,17 @@ def test_one_key_with_a_huge_score_gives_its_value(target, query, key):
     torch.testing.assert_close(
         lse, torch.full_like(lse, query * key * target.dim**0.5), rtol=1e-5, atol=0
     )
+
+
+@on([*USUAL, *(Target("cuda", "fp16", dim) for dim in (64, 128)), *FP32_SLICES])
+@pytest.mark.parametrize("rise", [-100, -9, 3, 6, 9, 12, 100])
+@pytest.mark.parametrize("rows", [slice(None), slice(77, 78)], ids=["all", "one"])
+def test_scores_that_outgrow_each_earlier_maximum(target, rise, rows):
+    q, k, v = target.qkv(130, 640, batch=1)
+    q[..., 0] = 0
+    q[:, rows, :, 0] = target.dim**0.5
+    k[..., 0] = (rise * (2 - torch.arange(640, device=target.device) // 128))[:, None]
+    check_attention(q, k, v)
 
 
 @on(USUAL)

@@ -4,7 +4,7 @@ import torch
 
 import attnkit
 from checking import Expected, random_d_out
-from targets import GPU, ONE_GPU, on
+from targets import GPU, ONE_GPU, SM80, on
 
 
 def forward_and_backward(q, k, v, d_out, **options):
@@ -13,7 +13,7 @@ def forward_and_backward(q, k, v, d_out, **options):
     return {"out": out, "lse": lse, "d_q": d_q, "d_k": d_k, "d_v": d_v}
 
 
-@on(GPU)
+@on(GPU + SM80[:1])
 def test_128k_tokens_in_linear_memory(target):
     length = 128 * 1024
     q, k, v = target.qkv(length, batch=1, heads=1)

@@ -12,7 +12,7 @@ from processes import run_python
 from targets import DTYPES, EACH_DEVICE, on
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
-DIMS = 1, 64, 72, 128, 192, 256, 257, 512, 576, 577
+DIMS = 1, 36, 64, 72, 128, 192, 256, 257, 512, 576, 577
 
 EXPLAINERS = {
     "attention": attnkit.explain,
@@ -31,8 +31,9 @@ def documented_kernel(column, function, dtype, dim, v_dim):
     )
     for row in rows:
         functions, dtypes, dims, *_ = row
-        if dims.startswith("up to"):
-            fits = max(dim, v_dim) <= int(dims.split()[-1])
+        if bounded := re.fullmatch(r"(?:multiples of (\d+) )?up to (\d+)", dims):
+            step, widest = map(int, bounded.groups("1"))
+            fits = dim % step == v_dim % step == 0 and max(dim, v_dim) <= widest
         else:
             fits = dims == "any" or f"{dim}/{v_dim}" in dims.split(", ")
         if fits and functions in (function, "any") and dtype in dtypes.split(", "):

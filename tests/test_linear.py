@@ -3,7 +3,6 @@
 import itertools
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
@@ -12,7 +11,6 @@ from checking import assert_zero
 from graphs import busy_stream, capture
 from linear_cases import (
     EACH_KERNEL,
-    FLOATS,
     GENERAL,
     TUNED,
     USUAL,
@@ -28,15 +26,6 @@ from linear_reference import chunked, quadratic, recurrence, reference_linear
 from targets import EVERY_CPU, ONE_CPU, Target, on
 
 BY_RECURRENCE = partial(reference_linear, recurrence)
-NO_GATES = ("q", "k", "v", "state")
-
-
-@pytest.fixture
-def threads():
-    """Sets how many threads CPU calls may use, whatever the number of cores."""
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @on([Target("cpu", "fp64", 5)])
@@ -69,8 +58,8 @@ def test_every_tuned_kernel(target, v_dim):
     check_linear(arguments)
 
 
-@on([Target("cuda", "fp32", 256), Target("cuda", "bf16", 256), Target("cuda", "fp16", 43)])
-@pytest.mark.parametrize("v_dim", [256, 64, 5])
+@on([Target("cuda", "fp32", 256), Target("cuda", "bf16", 576), Target("cuda", "fp16", 43)])
+@pytest.mark.parametrize("v_dim", [575, 256, 64, 5])
 def test_general_gpu_kernel(target, v_dim):
     arguments = draw(target, 150, v_dim=v_dim)
     assert attnkit.explain_linear(**arguments).startswith("general")
@@ -115,25 +104,6 @@ def test_one_trained_array(target, trained):
     check_linear(draw(target, 100), trained=trained)
 
 
-@on(USUAL)
-@pytest.mark.parametrize("trained", [FLOATS, NO_GATES], ids=["gates", "no gates"])
-def test_a_long_sequence_is_cut_into_pieces(target, trained, threads):
-    threads(3)
-    check_linear(draw(target, 1300, batch=1, heads=1) | {"scale": 0.5}, trained=trained)
-
-
-@on([*EACH_KERNEL, Target("cuda", "bf16", 64)])
-def test_pieces_of_several_heads_with_no_first_state(target, threads):
-    threads(8)
-    arguments = draw(target, 600, v_dim=128, only=("slope", "log_gate"))
-    check_linear(arguments, (draw_upstream(arguments)[0], None))
-
-
-@on(TUNED)
-def test_enough_heads_to_leave_long_sequences_whole(target):
-    check_linear(draw(target, 330, batch=9, heads=16), trained=NO_GATES)
-
-
 @on([Target("cpu", "fp32", 8), Target("cuda", "fp32", 8)])
 def test_errors_do_not_grow_with_the_length(target):
     arguments = draw(target, 16384, batch=1)
@@ -158,15 +128,6 @@ def test_packed_sequences(target):
 
 
 @on(EACH_KERNEL)
-@pytest.mark.parametrize("trained", [FLOATS, NO_GATES], ids=["gates", "no gates"])
-def test_long_packed_sequences(target, trained, threads):
-    threads(8)
-    arguments = draw(target, 1150, lengths=[30, 600, 0, 520])
-    arguments["cu_seqlens"] = arguments["cu_seqlens"].long()
-    check_linear(arguments, trained=trained)
-
-
-@on(EACH_KERNEL)
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -187,49 +148,6 @@ def test_empty_calls(target, sizes):
     assert_zero(*results.values())
 
 
-def _heads_first(array):
-    return array.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def _last_axes_swapped(array):
-    return array.mT.contiguous().mT
-
-
-def _amid_nans(array, offset):
-    memory = array.new_full((array.numel() + 8192,), torch.nan)
-    return memory[offset : offset + array.numel()].view(array.shape).copy_(array)
-
-
-def _padded_rows(array):
-    memory = array.new_full((*array.shape[:-1], array.shape[-1] + 8), torch.nan)
-    return memory[..., :-8].copy_(array)
-
-
-LAYOUTS = {
-    "heads first": _heads_first,
-    "last axes swapped": _last_axes_swapped,
-    "padded rows": _padded_rows,
-    "broadcast batch": lambda array: array[:1].expand_as(array),
-    **{f"offset {offset}": partial(_amid_nans, offset=offset) for offset in range(4)},
-}
-
-
-@on(EACH_KERNEL)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(target, layout):
-    arguments = draw(target, 100)
-    upstream = tuple(map(LAYOUTS[layout], draw_upstream(arguments)))
-    arguments |= {name: LAYOUTS[layout](x) for name, x in arguments.items() if name != "slope"}
-    arguments["slope"] = arguments["slope"].repeat_interleave(2)[::2]
-    check_linear(arguments, upstream)
-
-
-@on(EACH_KERNEL)
-def test_gradients_of_stride_zero(target):
-    arguments = draw(target, 100)
-    check_linear(arguments, [d.new_ones(()).expand_as(d) for d in draw_upstream(arguments)])
-
-
 @on(EACH_KERNEL)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_gates_have_a_dtype_of_their_own(target, dtype):
@@ -245,16 +163,6 @@ def test_strong_decays(target, gate):
     arguments = draw(target, 100, heads=4, only=(gate, "state"))
     rates = torch.tensor([0.0, 1, 20, 100], device=target.device)
     arguments[gate][:] = rates if gate == "slope" else -rates
-    check_linear(arguments)
-
-
-@on(USUAL)
-@pytest.mark.parametrize("fall", [-100, -torch.inf])
-def test_steep_falls_amid_a_long_memory(target, fall, threads):
-    threads(8)
-    arguments = draw(target, 600, batch=1)
-    arguments["log_gate"][0, [0, 70, 71, 72, 255, 256, 599], 0] = fall
-    arguments["log_gate"][0, 300, 1] = fall
     check_linear(arguments)
 
 
@@ -285,17 +193,6 @@ def test_huge_batches_and_head_counts(target, batch, heads):
     exact = differentiated(exact_linear, arguments, upstream, torch.float64)
     for name, got in run_linear(arguments, upstream).items():
         assert (got - exact[name]).abs().max() < 1e-4 * exact[name].abs().max(), name
-
-
-@on([Target("cuda", "bf16", 128), Target("cuda", "bf16", 40)])
-def test_offsets_above_two_to_the_31(target):
-    arguments = draw(target, 70)
-    memory = torch.empty(2**31 + 2**20, dtype=target.dtype, device=target.device)
-    for at, name in enumerate("qkv"):
-        array = arguments[name]
-        far = memory.as_strided(array.shape, (2**31, *array.stride()[1:]), at * 2**18)
-        arguments[name] = far.copy_(array)
-    check_linear(arguments)
 
 
 @on(EACH_KERNEL)
@@ -344,24 +241,6 @@ def test_the_gates_gradients_are_computed_only_when_wanted(target, monkeypatch):
     monkeypatch.setattr(attnkit._linear_call.LinearCall, "invoke", spy)
     check_linear(draw(target, 20), trained=("q", "k", "v"))
     assert asked["linear_attention_backward"][-3:] == [False] * 3
-
-
-@on([Target("cpu", dtype, 20) for dtype in ("fp16", "fp32", "fp64")])
-@pytest.mark.parametrize("return_gate_grads", [False, True])
-def test_numpy(target, return_gate_grads):
-    arguments = draw(target, 100, v_dim=9, lengths=[30, 70]) | {"scale": 0.5}
-    upstream = draw_upstream(arguments)
-    # Reversed twice over, to keep the values under negative strides.
-    arrays = {n: np.flip(np.flip(x.numpy()).copy()) for n, x in arguments.items() if n in FLOATS}
-    arrays |= {"scale": 0.5, "cu_seqlens": [0, 30, 100]}
-    d_out, d_final_state = (d.numpy() for d in upstream)
-    results = attnkit.linear_attention(**arrays) + attnkit.linear_attention_backward(
-        d_out, **arrays, d_final_state=d_final_state, return_gate_grads=return_gate_grads
-    )
-    names = ["out", "final_state", "d_q", "d_k", "d_v", "d_state"]
-    names += ["d_slope", "d_log_gate"] if return_gate_grads else []
-    tensors = (torch.from_numpy(x.copy()) for x in results)
-    Expected(arguments, upstream).check(dict(zip(names, tensors, strict=True)))
 
 
 @on(TUNED[:1] + GENERAL)

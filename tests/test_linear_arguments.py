@@ -142,8 +142,8 @@ def test_an_array_on_another_device(target, name):
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "message"),
     [
-        ("bf16", 257, 64, "q: expected a head dimension of at most 256"),
-        ("fp32", 64, 300, "v: expected a head dimension of at most 256"),
+        ("bf16", 577, 64, "q: expected a head dimension of at most 576"),
+        ("fp32", 64, 600, "v: expected a head dimension of at most 576"),
         ("fp64", 64, 64, "q: expected dtype float16, bfloat16 or float32"),
     ],
 )

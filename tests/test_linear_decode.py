@@ -16,8 +16,8 @@ def test_a_step_updates_only_its_slots(target):
     check_step(draw_step(target, [4, -1, 0, 2]) | {"scale": -0.3})
 
 
-@on([Target(backend, "fp32", dim) for backend in ("cpu", "cuda") for dim in (1, 37, 256)])
-@pytest.mark.parametrize("v_dim", [1, 12, 75, 256])
+@on([Target(backend, "fp32", dim) for backend in ("cpu", "cuda") for dim in (1, 37, 256, 576)])
+@pytest.mark.parametrize("v_dim", [1, 12, 75, 256, 515, 576])
 def test_dims(target, v_dim):
     check_step(draw_step(target, [1, 3], v_dim=v_dim))
 

@@ -43,7 +43,7 @@ def test_it_checks_both_kinds_of_kernel_on_a_gpu(capsys):
     status, rows, _ = run(capsys)
     assert status == 0
     assert rows["cuda:0"].startswith(f"{torch.cuda.get_device_name(0)}, compute capability 9.0")
-    for dtype, kernel in ("float16", "sm90"), ("float32", "general"):
+    for dtype, kernel in ("float16", "sm90"), ("float32", "sm80"):
         assert rows[f"torch cuda:0 {dtype}"].startswith("ok")
         assert f"({kernel}" in rows[f"torch cuda:0 {dtype}"]
 

@@ -15,7 +15,7 @@ from attnkit import masks
 from checking import assert_zero, check_attention
 from mask_cases import COMBINATIONS, KINDS, Draw
 from reference import Grid
-from targets import EACH_DEVICE, EVERY_GPU, USUAL, on
+from targets import EACH_DEVICE, EVERY_GPU, SM80, USUAL, on
 
 CASES = KINDS | COMBINATIONS
 
@@ -103,6 +103,12 @@ def test_sparse_mask_over_many_more_tiles_than_multiprocessors(target):
     draw = Draw(target, 900, 900, batch=3, heads=16)
     case = draw.blocks() & draw.tiled_ranges() | draw.documents(2) & mask_cases.window(30)
     check_attention(*target.qkv(900, batch=3, heads=16, kv_heads=4), **case.options)
+
+
+@on(SM80)
+def test_each_head_has_its_mask_where_one_block_sums_a_group(target):
+    case = Draw(target, 70, 130, batch=200, heads=8).blocks(64)
+    check_attention(*target.qkv(70, 130, batch=200, heads=8, kv_heads=2), **case.options)
 
 
 @on(USUAL)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attnkit
+from attnkit._frameworks import torch_copies
 from attnkit._mla import call, cost
 from checking import assert_zero
 from graphs import capture
@@ -195,7 +196,10 @@ def shared_by_the_batch(arrays):
 @pytest.mark.parametrize(
     "layout", [heads_first, last_axis_first, off_by_one, as_a_model_holds_them, shared_by_the_batch]
 )
-def test_any_strides(target, form, layout):
+@pytest.mark.parametrize("copies_words", [False, True])
+def test_any_strides(target, form, layout, copies_words, monkeypatch):
+    if copies_words:
+        monkeypatch.setattr(torch_copies, "LEAST_BYTES", 0)
     check_mla(layout(draw(target, 37, 70, rope_dim=8)))
 
 

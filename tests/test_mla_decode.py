@@ -76,6 +76,18 @@ def test_strided_queries_and_cache(target, padding):
     case.check()
 
 
+@on(TUNED)
+@pytest.mark.parametrize("rise", [-12, 4, 9, 12, 100])
+def test_scores_that_outgrow_each_earlier_maximum(target, rise):
+    # So many sequences that a GPU's blocks take several tiles of each.
+    batch = 140 if target.on_gpu else 2
+    case = LatentCacheCase(target, [320] * batch, heads=2, page_size=None, capacity=320)
+    case.arguments["q"][..., -1] = 1 / case.scale
+    for tokens in case.tokens, case.arguments["cache"]:
+        tokens[..., -1] = rise * (torch.arange(320, device=target.device) // 64 - 2)
+    case.check()
+
+
 @on(EACH_DEVICE)
 def test_nothing_to_do(target):
     check_decode(target, [0, 0])

@@ -12,7 +12,7 @@ from attnkit import masks
 from checking import Expected, assert_zero, check_attention, random_d_out, run_attention
 from graphs import capture, differentiated
 from mask_cases import COMBINATIONS, KINDS, Draw
-from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GENERAL, ONE_GPU, USUAL, on
+from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GENERAL, ONE_GPU, SM80, USUAL, on
 
 Q_LENGTHS = [0, 130, 1, 0, 64, 200, 17, 0]
 K_LENGTHS = [9, 257, 70, 0, 64, 33, 0, 0]
@@ -147,7 +147,7 @@ def test_modifiers(target, bias_shape):
     )
 
 
-@on(GPU + ONE_GENERAL)
+@on(GPU + SM80[:1] + ONE_GENERAL)
 def test_a_graph_follows_new_lengths(target):
     q, k, v = target.packed_qkv(512)
     d_out, offsets = random_d_out(q, v), target.offsets([256, 256])

@@ -12,6 +12,9 @@ import poison
 from random_calls import WEIGHTS, any_dim
 from targets import DTYPES, INSTRUCTION_SETS, Target
 
+# The fastest set stands for AMX, so that processors without it skip none of those draws.
+CPU_BACKENDS = ["cpu" if name == "amx" else name for name in INSTRUCTION_SETS]
+
 
 def pytest_generate_tests(metafunc):
     metafunc.parametrize("number", range(metafunc.config.getoption("--random-calls")))
@@ -22,7 +25,7 @@ def test_a_random_call(device, number, monkeypatch):
     random.seed(number)
     torch.manual_seed(number)
     if device == "cpu":
-        target = Target(random.choice(INSTRUCTION_SETS), random.choice(list(DTYPES)), any_dim())
+        target = Target(random.choice(CPU_BACKENDS), random.choice(list(DTYPES)), any_dim())
     else:
         target = Target("cuda", random.choice(["bf16", "bf16", "fp16", "fp32"]), any_dim())
         monkeypatch.setenv("ATTNKIT_BACKEND", random.choice(["", "", "sm80"]))

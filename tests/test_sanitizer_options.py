@@ -7,19 +7,21 @@ import attnkit
 from checking import check_attention, random_d_out, run_attention
 from dropout_masks import kept_on_the_cpu
 from mask_cases import Draw
-from targets import EVERY_GPU, GPU, ONE_GENERAL, ONE_GPU, on
+from targets import EVERY_GPU, EVERY_SM80, GPU, ONE_GENERAL, ONE_GPU, on
 
 pytestmark = pytest.mark.sanitizer
 
 
-@on(GPU + ONE_GENERAL)
+@on(GPU + EVERY_SM80 + ONE_GENERAL)
 def test_every_kind_of_mask(target):
     draw = Draw(target, 203, 261, batch=1)
     case = (draw.ranges(3) | draw.blocks(37) | draw.documents()) & (draw.dense() | draw.prefix_lm())
-    check_attention(*target.qkv(203, 261, batch=1), deterministic=True, **case.options)
+    # A deterministic backward would not take the sm80 kernels.
+    deterministic = target.backend != "sm80"
+    check_attention(*target.qkv(203, 261, batch=1), deterministic=deterministic, **case.options)
 
 
-@on(GPU + ONE_GENERAL)
+@on(GPU + EVERY_SM80 + ONE_GENERAL)
 def test_packed(target):
     offsets = target.offsets([131, 0, 67], first=3)
     check_attention(*target.packed_qkv(201, kv_heads=1), cu_seqlens_q=offsets, causal=True)

@@ -91,7 +91,8 @@ def test_a_forked_child_does_not_hang():
 
 def test_importing_attnkit_imports_no_framework():
     imported = set(run_python("import sys, attnkit; print(*sys.modules)"))
-    assert imported & {"attnkit", "torch", "jax", "tvm_ffi", "matplotlib"} == {"attnkit"}
+    assert "attnkit" in imported
+    assert not imported & {"torch", "jax", "transformers", "tvm_ffi", "matplotlib"}
 
 
 def test_numpy_calls_work_where_pytorch_is_not_installed():
