@@ -74,6 +74,24 @@ TEST(CpuBf16, TheMaximumMayRiseSlowlyOrSteeply) {
   }
 }
 
+// A stale maximum would leave it a weight that bf16 rounds, and the output would show that.
+TEST(CpuBf16, TheHeaviestKeyWeighsExactlyOneInAnyTile) {
+  constexpr double kValue = 255.0 / 128;
+  for (const double rise : {0.75, 3.5, 5.25}) {
+    SCOPED_TRACE(rise);
+    Trial trial = bf16_trial({});
+    trial.q.fill([](std::int64_t) { return 0; });
+    trial.v.fill([](std::int64_t) { return kValue; });
+    trial.add_bias({1, 1, 1, trial.sizes.k_len});
+    trial.bias.value().fill([](std::int64_t key) { return key == 0 ? 0 : -INFINITY; });
+    trial.bias.value().set(trial.sizes.k_len - 1, rise);
+    on_each_instruction_set([&] {
+      const std::vector<double> out = trial.run()["out"];
+      EXPECT_EQ(out, std::vector<double>(out.size(), kValue));
+    });
+  }
+}
+
 TEST(CpuBf16, OneKeyWithAHugeScoreGivesItsValue) {
   for (const double key : {133120.0, -133120.0}) {
     Trial trial = bf16_trial({.q_len = 40, .k_len = 1, .dim = 96, .v_dim = 96});

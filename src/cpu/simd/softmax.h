@@ -8,9 +8,6 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 /// How scores become weights when these keep the precision of `T`.
 template <class T>
 struct PreciseWeights {
-  /// By how much a score may exceed the running maximum without moving it.
-  static constexpr T kSlack = 0;
-
   /// The queries already hold the scale.
   static ATTNKIT_INLINE Vec<T> scaled(Vec<T> scores, T /*scale*/) { return scores; }
   static ATTNKIT_INLINE Vec<T> exp(Vec<T> x) { return ATTNKIT_ISA::exp<T>(x); }
@@ -32,14 +29,14 @@ ATTNKIT_INLINE Vec<T> max_over_keys(const Tile<T>& scores, Range keys, int row) 
 }
 
 // Scores stay in natural units and lose their maximum before anything else touches them, so the
-// weight of the score that set it is exactly 1 however large the scores are.
+// weight of the score that set it is exactly 1 however large the scores are, even in bf16.
 template <class T, class Weights = PreciseWeights<T>>
 void absorb(Tile<T>& scores, T scale, const Extent& extent, RunningSoftmax<T>& softmax) {
   const auto [keys, rows] = extent;
   for (int row = 0; row < rows; row += kLanes<T>) {
     const Vec<T> old_max = load(&softmax.max.at[row]);
     const Vec<T> tile_max = Weights::scaled(max_over_keys(scores, keys, row), scale);
-    const Vec<T> new_max = tile_max - old_max > Weights::kSlack ? tile_max : old_max;
+    const Vec<T> new_max = max(tile_max, old_max);
     const Vec<T> shift = new_max == -kInfinity<T> ? Vec<T>{} : new_max;
     Vec<T> sum{};
 #pragma GCC unroll 2

@@ -9,9 +9,6 @@ namespace {
 
 /// For weights that will be rounded to bf16. Beside AMX's products, these steps take the longest.
 struct LeanWeights {
-  /// Weights may reach 2^8 before the maximum moves, so the sums are seldom rescaled.
-  static constexpr float kSlack = 5.5F;
-
   /// Never fused with what follows: the largest score must equal the maximum exactly.
   static ATTNKIT_INLINE Vec<float> scaled(Vec<float> scores, float scale) {
     Vec<float> product = scores * scale;

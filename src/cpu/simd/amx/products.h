@@ -83,7 +83,7 @@ inline void dot_own_rows(const ArrayRows& rows, const Tile<float>* columns, Tile
   for (int row = 0; row < rows.count; ++row) dots.at[row] = products.at[row][row];
 }
 
-/// Most factors are 1, as the running maximum seldom moves.
+/// Far into a row most factors are 1, as its maximum seldom moves.
 ATTNKIT_INLINE void rescale_columns(Tile<float>* columns, int dim, int rows,
                                     const PerRow<float>& factors) {
   for (int row = 0; row < rows; row += kLanes<float>) {
