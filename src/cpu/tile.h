@@ -53,7 +53,7 @@ struct ArrayRows {
   std::byte* starts[kTileSize];
 };
 
-/// How many keys the products that read in place take at a time, and how far ahead they prefetch.
+/// The most keys that the products which read in place take at a time, and prefetch meanwhile.
 inline constexpr int kKeysAhead = 16;
 
 /// The visible keys, or values, of one cell in the caller's array, for a run of KV heads.

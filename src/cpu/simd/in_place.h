@@ -32,7 +32,10 @@ ATTNKIT_INLINE Vec<T> sum_lanes(Vec<T>* vectors) {
   }
 }
 
-/// Up to kKeysAhead keys of one KV head, against some of that head's query rows.
+/// On an EPYC with AVX2, 8 keys at a time read an fp32 cache up to a quarter faster than 16.
+inline constexpr int kPatchKeys = kVectorBytes == 32 ? kKeysAhead / 2 : kKeysAhead;
+
+/// Up to kPatchKeys keys of one KV head, against some of that head's query rows.
 struct Patch {
   std::byte* const* starts;
   std::byte* const* ahead;  ///< what to prefetch while reading each of `starts`
@@ -58,9 +61,9 @@ ATTNKIT_INLINE void share_prefetches(const CellInPlace& cell, int head, Patch& p
                                      std::byte** ahead) {
   const int shift = cell.heads % 4 == 0 ? 2 : 1 - cell.heads % 2, last = (1 << shift) - 1;
   const int member = head & last;
-  for (int n = 0; n < kKeysAhead; ++n) {
+  for (int n = 0; n < kPatchKeys; ++n) {
     ahead[n] =
-        patch.ahead[(member * kKeysAhead + n) >> shift] + ((n & last) - member) * cell.head_bytes;
+        patch.ahead[(member * kPatchKeys + n) >> shift] + ((n & last) - member) * cell.head_bytes;
   }
   patch.ahead = ahead;
 }
@@ -69,15 +72,15 @@ ATTNKIT_INLINE void share_prefetches(const CellInPlace& cell, int head, Patch& p
 /// side: one head at a time, memory gives less than half its bandwidth.
 template <class Product>
 ATTNKIT_INLINE void for_each_patch(const CellInPlace& cell, const Product& product) {
-  for (int first = 0; first < cell.count; first += kKeysAhead) {
+  for (int first = 0; first < cell.count; first += kPatchKeys) {
     for (int head = 0; head < cell.heads; ++head) {
       Patch patch{.starts = cell.starts + first,
-                  .ahead = cell.starts + first + kKeysAhead,
+                  .ahead = cell.starts + first + kPatchKeys,
                   .keys = cell.keys + first,
-                  .count = min_of(kKeysAhead, cell.count - first),
+                  .count = min_of(kPatchKeys, cell.count - first),
                   .offset = head * cell.head_bytes,
                   .row = head * cell.rows_per_head};
-      std::byte* shared[kKeysAhead];
+      std::byte* shared[kPatchKeys];
       if (cell.heads_apart) share_prefetches(cell, head, patch, shared);
       run_rows<4>(product, patch, patch.row + cell.rows_per_head);
     }
@@ -171,7 +174,7 @@ struct SumInPlace {
   template <int kRows>
   [[gnu::noinline]] void run(const Patch& wanted) const {
     const Patch patch = wanted;
-    const T* weights_of[kKeysAhead];
+    const T* weights_of[kPatchKeys];
     for (int n = 0; n < patch.count; ++n) weights_of[n] = &weights.at[patch.keys[n]][patch.row];
 
     int d = 0;
