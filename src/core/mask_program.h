@@ -128,6 +128,17 @@ struct MaskProgram {
   /// In the order of the kLeaf steps.
   MaskLeaf leaves[Mask::kMaxLeaves];
 
+  /// Most masks are one range for each row, which is far quicker to read than to `evaluate`.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_one_range() const {
+    return step_count == 1 && !leaves[0].has_bit_rows();
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Range one_range(const Sequence& sequence, int head,
+                                                    int row) const {
+    const Range own = leaves[0].keys_of(sequence, head, row), within = band.keys_of(sequence, row);
+    return {max_of(own.begin, within.begin), min_of(own.end, within.end)};
+  }
+
   /// Bit n says whether `row` sees key `32 * word + n`.
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t bits(const Sequence& sequence, int head, int row,
                                                        int word) const {

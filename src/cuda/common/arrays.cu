@@ -1,8 +1,11 @@
 #include "cuda/common/arrays.h"
 
+#include <climits>
 #include <cstdint>
 
 #include "core/elements.h"
+#include "cuda/common/divisor.h"
+#include "cuda/common/element_types.cuh"
 #include "cuda/common/strided.cuh"
 
 namespace attnkit::gpu {
@@ -18,15 +21,25 @@ __global__ void sum_kernel(Strided to, Strided from, std::int64_t terms, std::in
   });
 }
 
-/// The same a run at a time, for arrays of whole runs.
-__global__ void sum_runs_kernel(Strided to, Strided from, int terms, std::int64_t term_stride) {
-  const std::int64_t runs_per_row = to.shape[3] / Run::kLength;
-  for_each_item(to.rows() * runs_per_row, [&](std::int64_t item) {
-    Strided::Index index = to.index_of_row(item / runs_per_row);
-    index.at[3] = item % runs_per_row * Run::kLength;
-    Run sum = from.read_run(index);
+/// The extents of an array of whole runs, but for its first.
+struct RunGrid {
+  Divisor runs, heads, rows;
+  int count;
+};
+
+/// The same a run at a time, with several terms on their way at once.
+template <class Element>
+__global__ void sum_runs_kernel(Strided to, Strided from, RunGrid grid, int terms,
+                                std::int64_t term_stride) {
+  for_each_item(grid.count, [&](int item) {
+    const int row = item / grid.runs, plane = row / grid.heads;
+    const Strided::Index index{plane / grid.rows, plane % grid.rows, row % grid.heads,
+                               item % grid.runs * Run::kLength};
+    const Element* first = static_cast<const Element*>(from.data) + from.offset(index);
+    Run sum = Run::load(first);
+#pragma unroll 3
     for (int term = 1; term < terms; ++term) {
-      const Run run = from.read_run(index, term * term_stride);
+      const Run run = Run::load(first + term * term_stride);
 #pragma unroll
       for (int i = 0; i < Run::kLength; ++i) sum.values[i] += run.values[i];
     }
@@ -51,9 +64,15 @@ void sum_along(int axis, const TensorView& to, TensorView from, Queue& queue) {
   const Strided target = Strided::of(to);
   Strided source = Strided::of(from);
   source.strides[axis] *= terms;
-  if (target.whole_runs && source.whole_runs && source.shape[3] == target.shape[3]) {
-    queue.launch(sum_runs_kernel, queue.grid_for(to.elements() / Run::kLength), target, source,
-                 static_cast<int>(terms), term_stride);
+  const std::int64_t runs = to.elements() / Run::kLength;
+  if (target.whole_runs && source.whole_runs && source.shape[3] == target.shape[3] &&
+      is_element(from.dtype) && runs <= INT_MAX) {
+    const auto extent = [&](int at) { return static_cast<int>(target.shape[at]); };
+    const RunGrid grid{extent(3) / Run::kLength, extent(2), extent(1), static_cast<int>(runs)};
+    with_element(from.dtype, [&]<class Element>(Element) {
+      queue.launch(sum_runs_kernel<Element>, queue.grid_for(runs), target, source, grid,
+                   static_cast<int>(terms), term_stride);
+    });
   } else {
     queue.launch(sum_kernel, queue.grid_for(target.threads()), target, source, terms, term_stride);
   }

@@ -6,6 +6,10 @@
 
 namespace attnkit::gpu {
 
+inline bool is_element(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
 /// Calls `use` with a value of the type that stores `dtype`.
 template <class Use>
 void with_element(DType dtype, Use use) {

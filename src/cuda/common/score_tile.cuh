@@ -43,26 +43,62 @@ struct Visibility {
 
   template <Axis kRows>
   ATTNKIT_DEVICE static Visibility of(const Band& band, const ScoreTile<kRows>& tile) {
+    return of_ranges(tile, [&](int row) {
+      Range seen = across(band, tile.sequence, kRows, row);
+      if (kRows == Axis::kKeys && row >= tile.sequence.k_len) seen.end = 0;
+      return seen;
+    });
+  }
+
+  template <Axis kRows>
+  ATTNKIT_DEVICE static Visibility of(const MaskProgram& program, const ScoreTile<kRows>& tile) {
+    const Sequence& sequence = tile.sequence;
+    if (!program.is_one_range()) {
+      return of_words(tile, [&](int query, int key) {
+        return query < sequence.q_len ? program.bits(sequence, tile.head, query, key / 32) : 0;
+      });
+    }
+    // Rows past the sequence's end repeat its last, so that no branch keeps the reads apart.
+    const auto keys_of = [&](int query) {
+      return program.one_range(sequence, tile.head, min(query, sequence.q_len - 1));
+    };
+    if constexpr (kRows == Axis::kQueries) {
+      return of_ranges(tile, keys_of);
+    } else {
+      return of_words(tile, [&](int query, int key) {
+        return bits_of(keys_of(query), key / 32 * 32) & (query < sequence.q_len ? ~0U : 0);
+      });
+    }
+  }
+
+  /// Hides scores in a part of the tile that starts at `first_column`.
+  template <int kWidth>
+  ATTNKIT_DEVICE void apply(Accumulator<kWidth>& scores, int first_column = 0) const {
+    scores.for_each([&](float& score, int half, int offset) {
+      const int column = first_column + offset;
+      if ((words[half][column / 32] >> column % 32 & 1) == 0) score = -kInfinity;
+    });
+  }
+
+ private:
+  /// `columns_of(row)` gives what a row sees.
+  template <Axis kRows, class ColumnsOf>
+  ATTNKIT_DEVICE static Visibility of_ranges(const ScoreTile<kRows>& tile, ColumnsOf columns_of) {
+    const Range seen[2] = {columns_of(tile.row(0)), columns_of(tile.row(1))};
     Visibility visible;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Range seen = across(band, tile.sequence, kRows, tile.row(half));
-      if (kRows == Axis::kKeys && tile.row(half) >= tile.sequence.k_len) seen.end = 0;
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
-        visible.words[half][word] = bits_of(seen, tile.column(32 * word));
+        visible.words[half][word] = bits_of(seen[half], tile.column(32 * word));
       }
     }
     return visible;
   }
 
-  /// Each lane evaluates the program for one query and 32 keys, and the warp deals the words out.
-  template <Axis kRows>
-  ATTNKIT_DEVICE static Visibility of(const MaskProgram& program, const ScoreTile<kRows>& tile) {
-    const auto bits = [&](int query, int key) {
-      return query < tile.sequence.q_len ? program.bits(tile.sequence, tile.head, query, key / 32)
-                                         : 0;
-    };
+  /// Each lane calls `bits(query, key)` for the 32 keys around one, and the warp deals them out.
+  template <Axis kRows, class Bits>
+  ATTNKIT_DEVICE static Visibility of_words(const ScoreTile<kRows>& tile, Bits bits) {
     Visibility visible;
     const auto deal = [&](int word, std::uint32_t rows, int first_lane) {
 #pragma unroll
@@ -81,22 +117,17 @@ struct Visibility {
         deal(word + 1, rows, 16);
       }
     } else {
+      std::uint32_t columns[kWords];
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
-        const auto columns = bits(tile.first_column + 32 * word + lane, tile.first_row);
-        deal(word, transpose_bits(columns), tile.first_row % 32);
+        columns[word] = bits(tile.first_column + 32 * word + lane, tile.first_row);
+      }
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        deal(word, transpose_bits(columns[word]), tile.first_row % 32);
       }
     }
     return visible;
-  }
-
-  /// Hides scores in a part of the tile that starts at `first_column`.
-  template <int kWidth>
-  ATTNKIT_DEVICE void apply(Accumulator<kWidth>& scores, int first_column = 0) const {
-    scores.for_each([&](float& score, int half, int offset) {
-      const int column = first_column + offset;
-      if ((words[half][column / 32] >> column % 32 & 1) == 0) score = -kInfinity;
-    });
   }
 };
 
