@@ -89,7 +89,7 @@ def test_a_lone_long_sequence(target, page_size, q_len):
 
 
 @on(EACH_DEVICE)
-@pytest.mark.parametrize("batch", [33, 133, 600])
+@pytest.mark.parametrize("batch", [33, 133, 256, 600])
 def test_large_batches(target, batch):
     lengths = [random.randrange(150 if target.on_gpu else 40) for _ in range(batch)]
     lengths[random.randrange(batch)] = 3_000

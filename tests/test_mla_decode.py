@@ -20,9 +20,10 @@ OTHER_WIDTHS = [
 
 
 @on(TUNED)
-@pytest.mark.parametrize("page_size", [None, 1, 7, 16, 48, 64, 256])
-def test_any_page_size(target, page_size):
-    check_decode(target, [700, 0, 1, 64, 193], 2, page_size=page_size)
+@pytest.mark.parametrize("page_size", [None, 1, 4, 7, 8, 16, 48, 64, 256])
+@pytest.mark.parametrize("heads", [16, 64])
+def test_any_page_size(target, page_size, heads):
+    check_decode(target, [700, 0, 1, 64, 193], 2, heads=heads, page_size=page_size)
 
 
 @on(EACH_DEVICE)
@@ -45,8 +46,9 @@ def test_long_sequences_are_split(target, heads, q_len):
 
 
 @on([GPU_BF16])
-def test_more_sequences_than_multiprocessors(target):
-    case = LatentCacheCase(target, torch.randint(0, 400, (300,)).tolist())
+@pytest.mark.parametrize(("batch", "heads"), [(300, 16), (300, 128), (200, 16), (200, 128)])
+def test_more_sequences_than_multiprocessors(target, batch, heads):
+    case = LatentCacheCase(target, torch.randint(0, 400, (batch,)).tolist(), heads=heads)
     results = case.run()
     assert results["out"].isfinite().all()
     case.arguments["q"], case.tokens = case.arguments["q"][::23], case.tokens[::23]
@@ -122,6 +124,15 @@ def test_faults_raise_or_spoil_only_their_sequence(target, monkeypatch, fault):
         monkeypatch.setenv("ATTNKIT_CHECK", "1")
     with pytest.raises(ValueError, match=f"{name}: expected"):
         case.run()
+
+
+@on([GPU_BF16])
+@pytest.mark.parametrize(("page_size", "heads"), [(1, 16), (16, 128)])
+def test_one_query_misses_a_page(target, monkeypatch, page_size, heads):
+    monkeypatch.delenv("ATTNKIT_CHECK", raising=False)
+    case = LatentCacheCase(target, [70, 900, 300], heads=heads, page_size=page_size)
+    case.arguments["block_table"][1, 50] = -1
+    case.check(spoilt=[1])
 
 
 @on([GPU_BF16, GPU_GENERAL])

@@ -74,6 +74,13 @@ def test_nothing_past_a_row_is_touched(target, dim, v_dim, fp8):
 
 
 @on(TARGETS[1:2])
+def test_explain_counts_the_passes_of_the_backward(target):
+    assert "in one pass" in attnkit.explain(*qkv(target, 128, 128, 100, 100))
+    assert "in two passes" in attnkit.explain(*qkv(target, 192, 128, 100, 100))
+    assert "in three passes" in attnkit.explain(*qkv(target, 192, 128, 100, 100), softcap=5.0)
+
+
+@on(TARGETS[1:2])
 def test_explain_tells_of_the_padding(target):
     assert "padded to 128 and 128" in attnkit.explain(*qkv(target, 80, 80, 100, 100))
     assert "padded" not in attnkit.explain(*qkv(target, 192, 128, 100, 100))

@@ -34,6 +34,26 @@ def test_calls_on_two_streams_at_once(target):
         Expected(*problem, causal=True).check(result)
 
 
+@on(ONE_GPU)
+def test_streams_and_graphs_do_not_share_the_counter_that_deals_work(target):
+    # Each call has more tiles than a GPU has blocks.
+    problems = [target.qkv(length, batch=3, heads=16) for length in (900, 1_300, 700)]
+    expected = [attnkit.attention(*problem, causal=True) for problem in problems]
+    graph, replayed = capture(lambda: attnkit.attention(*problems[0], causal=True))
+    results = []
+    torch.cuda.synchronize()
+    for replays in (True, False, False):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10_000_000)
+            for at in [0, 1, 2] * 5:
+                if replays:
+                    graph.replay()
+                results.append((attnkit.attention(*problems[at], causal=True), expected[at]))
+    torch.cuda.synchronize()
+    assert all(torch.equal(*pair) for pair in [*results, (replayed, expected[0])])
+    check_attention(*problems[2], causal=True)
+
+
 @on(GPU)
 @pytest.mark.parametrize("causal", [False, True])
 def test_graph_replays_on_new_values(target, causal):

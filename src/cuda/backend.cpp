@@ -124,9 +124,19 @@ class CudaBackend final : public Backend {
   void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
                           const Context& context) const override {
     const auto portable = sm80::backward_obstacle(problem) ? general::backward : sm80::backward;
-    const auto run = why_not_sm90(problem, Direction::kBackward) ? portable : sm90::backward;
+    const bool tuned = !why_not_sm90(problem, Direction::kBackward);
+    const auto run = tuned ? sm90::backward : portable;
     Queue queue(problem.q.device, context);
-    run(problem, arrays, queue);
+    // Latent attention saves memory by passing k as dk, and v as dv.
+    const bool in_place = arrays.dk.data == problem.k.data && problem.k.elements() > 0;
+    if (!in_place || (tuned && sm90::can_overwrite_keys(problem)))
+      return run(problem, arrays, queue);
+    AttentionProblem on_copies = problem;
+    for (TensorView* array : {&on_copies.k, &on_copies.v}) {
+      const TensorView original = std::exchange(*array, queue.scratch_like(*array, array->dtype));
+      copy_or_sum(*array, original, queue);
+    }
+    run(on_copies, arrays, queue);
   }
 
   void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,

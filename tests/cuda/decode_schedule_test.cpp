@@ -40,7 +40,7 @@ Dealt deal(const DecodeSchedule& schedule) {
     const auto take = [&](const Segment& segment) {
       dealt.segments[name_of(segment.parts.unit)].push_back(segment);
       tiles += segment.tiles.size();
-      if (const int record = schedule.record_of(segment, block); record >= 0) {
+      if (const int record = schedule.record_of(segment); record >= 0) {
         EXPECT_LT(record, schedule.records());
         EXPECT_TRUE(dealt.records.emplace(record, segment.parts).second);
       }
@@ -91,11 +91,16 @@ class Decoding : public testing::Test {
       EXPECT_EQ(segment.parts.slot(part), segments[0].parts.slot(part));
       EXPECT_LT(segment.parts.slot(part), schedule.slots());
       EXPECT_TRUE(slots.insert(segment.parts.slot(part)).second);
+      const UnitParts& record = dealt.records.at(schedule.record_of_slot(segment.parts.slot(part)));
+      EXPECT_EQ(name_of(record.unit), name_of(unit));
+      EXPECT_EQ(record.part_in(segment.parts.slot(part)), part);
     }
     const auto merges = std::ranges::count_if(dealt.records, [&](const auto& record) {
       return name_of(record.second.unit) == name_of(unit) && record.second.count > 1;
     });
-    EXPECT_EQ(merges, segments.size() > 1 ? 1 : 0);
+    EXPECT_EQ(merges, segments.size() == 1       ? 0
+                      : schedule.fixed_parts > 0 ? 1
+                                                 : std::ssize(segments));
 
     std::set<int> needed;
     const int rows = unit.sequence.q_len * schedule.group;

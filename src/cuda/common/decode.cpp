@@ -67,7 +67,7 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
   params.k = Rows::of(k);
   params.v = Rows::of(v);
   planning.launch(params, k);
-  merge_parts(params, problem.q.dtype, problem.v_dim(), queue);
+  merge_parts(params, problem.q.dtype, problem.v_dim(), planning.leaves_room, queue);
 }
 
 }  // namespace

@@ -85,6 +85,8 @@ struct DecodePlanning {
   std::function<void(const DecodeParams& params, const TensorView& k)> launch;
   /// The kernel reads the caller's q, k and v as they are, and out's rows need only be contiguous.
   bool any_layout = false;
+  /// The kernel leaves the merge room on a multiprocessor, and need not record a plain schedule.
+  bool leaves_room = true;
 };
 
 /// Schedules, checks and appends, launches the kernel and merges its partial results.
@@ -99,7 +101,8 @@ void decode_with(const DecodePlanning& planning, const AttentionProblem& problem
 /// Returns a flag for each sequence.
 const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue);
 
-/// Joins the units that were cut. It may start while the decode kernel is still running.
-void merge_parts(const DecodeParams& params, DType dtype, int dim, Queue& queue);
+/// Joins the units that were cut. If it `runs_beside` the decode kernel, it works a plain schedule
+/// out again meanwhile, which is sooner done than reading the records afterwards.
+void merge_parts(const DecodeParams& params, DType dtype, int dim, bool runs_beside, Queue& queue);
 
 }  // namespace attnkit::gpu

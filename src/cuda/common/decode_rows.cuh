@@ -7,6 +7,36 @@
 
 namespace attnkit::gpu {
 
+/// All that it takes to write the output of a thread's two rows.
+template <class Element>
+struct OutputRows {
+  PerRow normaliser;
+  void* rows[2];  ///< null for padding
+  int columns;
+  bool whole;  ///< or else the rows are a partial result, in fp32
+
+  /// A partial result has all of these columns or none.
+  template <int kColumns>
+  ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, int first_column) const {
+    out *= normaliser;
+    if (whole) {
+      const auto row_at = [&](int half) {
+        return rows[half] != nullptr ? static_cast<Element*>(rows[half]) + first_column : nullptr;
+      };
+      return store_rows(narrow<Element>(out), row_at, columns - first_column);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows[half] == nullptr || first_column >= columns) continue;
+      auto* pairs = static_cast<float2*>(rows[half]) + (first_column + thread_column()) / 2;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 8) {
+        __stwb(pairs + column / 2, {out.at(half, column), out.at(half, column + 1)});
+      }
+    }
+  }
+};
+
 /// Whole warps call everything here. `kPlain` is for a call that `DecodeParams` calls so.
 template <bool kPlain = false>
 class DecodeRows {
@@ -97,41 +127,45 @@ class DecodeRows {
     return result;
   }
 
-  /// Writes some columns of the output, or of a partial result if the unit was cut. A partial
-  /// result has all of those columns or none.
-  template <class Element, int kColumns>
-  ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
-                            int first_column = 0) const {
-    out *= result.normaliser;
-    const bool whole = segment_.parts.count == 1;
-    if (whole) {
-      const auto row_at = [&](int half) {
-        Element* row = row_of<Element>(params_.out, half);
-        return row != nullptr ? row + first_column : nullptr;
-      };
-      store_rows(narrow<Element>(out), row_at, params_.out.columns - first_column);
-    }
+  /// Where the rows' output goes: to the caller's array, or to a partial result if the unit was
+  /// cut.
+  template <class Element>
+  ATTNKIT_DEVICE OutputRows<Element> output(PerRow normaliser) const {
     const PartialResults& partials = params_.partials;
+    const auto row = [&](int half) -> void* {
+      if (is_whole()) return row_of<Element>(params_.out, half);
+      return exists(half) ? partials.out + partial_row(half) * partials.width : nullptr;
+    };
+    return {normaliser,
+            {row(0), row(1)},
+            is_whole() ? params_.out.columns : partials.width,
+            is_whole()};
+  }
+
+  ATTNKIT_DEVICE void write_lse(PerRow lse) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (queries_[half].token >= sequence().q_len || first_column >= partials.width) continue;
-      float* lse = row_of<float>(params_.lse, half);
-      if (!whole) {
-        const std::int64_t at =
-            std::int64_t{segment_.parts.slot(segment_.part)} * partials.rows + first_ + 8 * half;
-        auto* pairs = reinterpret_cast<float2*>(partials.out + at * partials.width + first_column +
-                                                thread_column());
-#pragma unroll
-        for (int column = 0; column < kColumns; column += 8) {
-          pairs[column / 2] = {out.at(half, column), out.at(half, column + 1)};
-        }
-        lse = partials.lse + at;
-      }
-      if (first_column + thread_column() == 0 && lse != nullptr) *lse = result.lse.of[half];
+      float* to =
+          is_whole() ? row_of<float>(params_.lse, half) : params_.partials.lse + partial_row(half);
+      if (thread_column() == 0 && exists(half) && to != nullptr) *to = lse.of[half];
     }
   }
 
+  /// Writes some columns of the output. The lse goes with the first.
+  template <class Element, int kColumns>
+  ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
+                            int first_column = 0) const {
+    output<Element>(result.normaliser).write(out, first_column);
+    if (first_column == 0) write_lse(result.lse);
+  }
+
  private:
+  ATTNKIT_DEVICE bool is_whole() const { return segment_.parts.count == 1; }
+  ATTNKIT_DEVICE bool exists(int half) const { return queries_[half].token < sequence().q_len; }
+  ATTNKIT_DEVICE std::int64_t partial_row(int half) const {
+    const std::int64_t slot = segment_.parts.slot(segment_.part);
+    return slot * params_.partials.rows + first_ + 8 * half;
+  }
   ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
   ATTNKIT_DEVICE const Sequence& sequence() const { return unit().sequence; }
   ATTNKIT_DEVICE float of_head(const HeadScale& scale) const {
@@ -152,10 +186,13 @@ ATTNKIT_DEVICE void for_each_own_segment(const DecodeParams& params,
                                          const DecodeSchedule::Share& share, bool keeps_records,
                                          Visit visit) {
   const DecodeSchedule& schedule = params.schedule;
-  if (keeps_records && schedule.fixed_parts == 0) params.partials.records[blockIdx.x].count = 0;
+  UnitParts* records = params.partials.records;
+  if (keeps_records && schedule.fixed_parts == 0) {
+    records[blockIdx.x].count = records[blockIdx.x + schedule.blocks()].count = 0;
+  }
   schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
-    const int record = schedule.record_of(segment, blockIdx.x);
-    if (keeps_records && record >= 0) params.partials.records[record] = segment.parts;
+    const int record = schedule.record_of(segment);
+    if (keeps_records && record >= 0) records[record] = segment.parts;
     visit(segment);
   });
 }

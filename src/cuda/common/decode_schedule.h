@@ -36,6 +36,10 @@ struct UnitParts {
   [[nodiscard]] ATTNKIT_HOST_DEVICE int slot(int part) const {
     return part == 0 ? first_slot : second_slot + (part - 1) * slot_stride;
   }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int part_in(int slot) const {
+    return slot == first_slot ? 0 : (slot - second_slot) / slot_stride + 1;
+  }
 };
 
 /// One block's part of a unit.
@@ -51,7 +55,7 @@ struct DecodeSchedule {
   /// A batch-invariant call cuts a unit at places that depend on its own sequence alone. It cuts
   /// only those of a few tokens, which bounds the memory for partial results.
   static constexpr int kMaxFixedParts = 16, kMinFixedTiles = 16, kMaxFixedTokens = 4;
-  static constexpr int kMaxPlainSequences = 32;
+  static constexpr int kMaxPlainSequences = 256;
 
   /// One sequence's stretch of the line.
   struct Stretch {
@@ -109,13 +113,17 @@ struct DecodeSchedule {
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int blocks() const { return teams * team_size; }
 
-  /// The schedule writes this many `UnitParts`: one for each block, or each sequence and KV head.
+  /// The schedule writes this many `UnitParts`: one for each slot, or each sequence and KV head.
   [[nodiscard]] ATTNKIT_HOST_DEVICE int records() const {
-    return fixed_parts > 0 ? queries.count * kv_heads : blocks();
+    return fixed_parts > 0 ? queries.count * kv_heads : 2 * blocks();
   }
 
-  [[nodiscard]] std::int64_t slots() const {
-    return std::int64_t{records()} * (fixed_parts > 0 ? fixed_parts : 2);
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t slots() const {
+    return std::int64_t{records()} * max_of(fixed_parts, 1);
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int record_of_slot(int slot) const {
+    return fixed_parts > 0 ? slot / fixed_parts : slot;
   }
 
   template <bool kPlain = false>
@@ -191,13 +199,12 @@ struct DecodeSchedule {
     }
   }
 
-  /// Which record the block that takes a unit's first part writes, or -1 for none. A block clears
-  /// its own record first, in a call that is not batch-invariant.
-  [[nodiscard]] ATTNKIT_HOST_DEVICE int record_of(const Segment& segment, int block) const {
-    const Unit& unit = segment.parts.unit;
-    if (segment.part != 0) return -1;
-    if (fixed_parts == 0) return segment.parts.count > 1 ? block : -1;
-    return unit.first_row == 0 ? unit.sequence.index * kv_heads + unit.kv_head : -1;
+  /// Which record the block that takes a segment writes, or -1 for none. In a call that is not
+  /// batch-invariant, a block has the slots `block` and `block + blocks()`, and clears both first.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int record_of(const Segment& segment) const {
+    const UnitParts& parts = segment.parts;
+    if (fixed_parts == 0) return parts.count > 1 ? parts.slot(segment.part) : -1;
+    return segment.part == 0 && parts.unit.first_row == 0 ? record_of_slot(parts.first_slot) : -1;
   }
 
  private:

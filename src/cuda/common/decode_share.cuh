@@ -6,16 +6,26 @@
 
 namespace attnkit::gpu {
 
-/// For a plain schedule, whose sequences a warp holds one to a lane.
+/// For a plain schedule, by one warp. Its lanes first take runs of sequences, and then, if those
+/// were longer than one, the sequences of the run that was found.
 ATTNKIT_DEVICE DecodeSchedule::Share find_plain_share(const DecodeSchedule& schedule, int block) {
-  static_assert(DecodeSchedule::kMaxPlainSequences == kWarpSize);
-  const bool exists = lane_index() < schedule.queries.count;
-  const int own = exists ? schedule.length_of(schedule.stretch<true>(lane_index())) : 0;
-  const int quota = schedule.quota_for(__reduce_add_sync(kAllLanes, own));
-  const int begin = block / schedule.team_size * quota;
-  const bool precedes = sum_through_lane(own) <= begin;
-  return {quota, __reduce_add_sync(kAllLanes, precedes ? own : 0),
-          __popc(__ballot_sync(kAllLanes, precedes))};
+  static_assert(DecodeSchedule::kMaxPlainSequences <= kWarpSize * kWarpSize);
+  const int count = schedule.queries.count;
+  int quota = 0, start = 0, first = 0;
+#pragma unroll 1
+  for (int run = ceil_div(count, kWarpSize);; run = 1) {
+    const int own_first = first + lane_index() * run;
+    int own = 0;
+#pragma unroll 1
+    for (int index = own_first; index < min(own_first + run, count); ++index) {
+      own += schedule.length_of(schedule.stretch<true>(index));
+    }
+    if (quota == 0) quota = schedule.quota_for(__reduce_add_sync(kAllLanes, own));
+    const bool precedes = start + sum_through_lane(own) <= block / schedule.team_size * quota;
+    start += __reduce_add_sync(kAllLanes, precedes ? own : 0);
+    first += __popc(__ballot_sync(kAllLanes, precedes)) * run;
+    if (run <= 1) return {quota, start, first};
+  }
 }
 
 template <int kThreads>

@@ -52,6 +52,11 @@ struct Accumulator {
 template <class Element, int kColumns>
 struct RegisterOperand {
   std::uint32_t pairs[kColumns / 4];
+
+  template <int kWidth>
+  ATTNKIT_DEVICE RegisterOperand<Element, kWidth>& columns(int first) {
+    return reinterpret_cast<RegisterOperand<Element, kWidth>&>(pairs[first / 4]);
+  }
 };
 
 template <class Element, int kColumns>

@@ -17,6 +17,18 @@ TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
   return queue.scratch_like(gradient, gradient.dtype);
 }
 
+void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
+                      const BackwardArrays& written, const StatisticsTable& statistics,
+                      bool natural_lse, Queue& queue) {
+  deliver(arrays.dq, written.dq, queue);
+  deliver(arrays.dk, written.dk, queue);
+  deliver(arrays.dv, written.dv, queue);
+  if (arrays.d_bias && written.d_bias) deliver(*arrays.d_bias, *written.d_bias, queue);
+  if (arrays.d_sinks && problem.sinks) {
+    compute_sink_gradients(statistics, natural_lse, *problem.sinks, *arrays.d_sinks, queue);
+  }
+}
+
 TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
                             Queue& queue) {
   TensorView sums = d_bias;

@@ -1,8 +1,9 @@
-// What every backward does to its results before its kernels run.
+// What every backward does to its results before and after its kernels run.
 #pragma once
 
 #include "core/problem.h"
 #include "cuda/common/queue.h"
+#include "cuda/common/statistics.h"
 
 namespace attnkit::gpu {
 
@@ -11,6 +12,12 @@ void clear_gradients(const BackwardArrays& arrays, Queue& queue);
 
 /// Where a kernel writes dk or dv if it makes `heads` of them, for `deliver` to sum by group.
 TensorView key_gradient(TensorView gradient, int heads, Queue& queue);
+
+/// Moves each gradient that was `written` elsewhere into the caller's `arrays`, and makes the
+/// sinks'.
+void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
+                      const BackwardArrays& written, const StatisticsTable& statistics,
+                      bool natural_lse, Queue& queue);
 
 /// The fp32 array that a kernel adds the bias's gradient to. Additions to one element come in any
 /// order, so a deterministic call gives each score an element of its own.

@@ -1,6 +1,7 @@
 #include "cuda/common/queue.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <set>
 #include <stdexcept>
@@ -109,15 +110,22 @@ void Queue::launch_untyped(const void* kernel, Grid grid, const void** arguments
     throw Unsupported("the call has more than 2^31 tiles");
   }
   if (grid.shared_bytes > 0) allow_shared_memory(kernel, device_.index, grid.shared_bytes);
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                            .pad = {},
-                            .val = {.programmaticStreamSerializationAllowed = 1}};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (grid.starts_early && info().major >= 9) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                                   .stream = stream(),
-                                  .attrs = &early,
-                                  .numAttrs = grid.starts_early && info().major >= 9 ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
 }
 

@@ -48,6 +48,9 @@ class Queue {
     return memory;
   }
 
+  /// A counter at 0, for the next kernel alone, which must leave it at 0.
+  int* counter();
+
   /// An uninitialised contiguous array with the shape of `like`.
   TensorView scratch_like(TensorView like, DType dtype);
 
@@ -57,6 +60,8 @@ class Queue {
     int shared_bytes = 0;
     /// The kernel may start before the previous one ends, and waits for it by itself.
     bool starts_early = false;
+    /// So many neighbouring blocks run at the same time, and can reach each other's shared memory.
+    int cluster_blocks = 1;
   };
 
   /// Does nothing for an empty grid.

@@ -53,11 +53,13 @@ ATTNKIT_DEVICE void to_weights(Accumulator<kColumns>& scores, float scale,
   });
 }
 
-template <int kColumns, class Statistics>
-ATTNKIT_DEVICE void to_score_gradients(Accumulator<kColumns>& d_weights,
-                                       Accumulator<kColumns>& weights,
-                                       const Statistics& statistics) {
-  d_weights.for_each([&](float& gradient, int half, int column) {
+/// `d_weights` may be only some of the tile's columns, from `first` on.
+template <int kWidth, int kColumns, class Statistics>
+ATTNKIT_DEVICE void to_score_gradients(Accumulator<kWidth>& d_weights,
+                                       Accumulator<kColumns>& weights, const Statistics& statistics,
+                                       int first = 0) {
+  d_weights.for_each([&](float& gradient, int half, int offset) {
+    const int column = first + offset;
     gradient = weights.at(half, column) * (gradient - statistics.delta(half, column));
   });
 }

@@ -28,15 +28,16 @@ struct AlignedOutputs {
 
   /// The dot product of the two runs that start at `column`.
   ATTNKIT_DEVICE float dot(const Sequence& sequence, int row, int head, int column) const {
-    const auto load = [&](const Rows& array) {
+    const auto run_of = [&](const Rows& array) {
       const auto* run = array.at<Element>(sequence, Axis::kQueries, row, head);
-      return __ldg(reinterpret_cast<const uint4*>(run + column));
+      return reinterpret_cast<const uint4*>(run + column);
     };
     const auto product = [](std::uint32_t x, std::uint32_t y) {
       const float2 p = unpack<Element>(x), q = unpack<Element>(y);
       return p.x * q.x + p.y * q.y;
     };
-    const uint4 a = load(out), b = load(d_out);
+    // Only d_out is read again.
+    const uint4 a = __ldcs(run_of(out)), b = __ldg(run_of(d_out));
     return product(a.x, b.x) + product(a.y, b.y) + product(a.z, b.z) + product(a.w, b.w);
   }
 };
@@ -68,6 +69,8 @@ template <class Outputs>
 __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     statistics_kernel(const __grid_constant__ StatisticsParams params,
                       const __grid_constant__ Outputs outputs) {
+  let_next_kernel_start();
+  await_previous_kernel();
   const TileSlots& slots = params.table.slots;
   const int head = blockIdx.x % params.heads, slot = blockIdx.x / params.heads;
   const std::int64_t index = head * slots.count + slot;
@@ -103,9 +106,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
   for (int at = threadIdx.x; at < clearing.floats_per_tile / 4; at += kThreads) zeros[at] = {};
   if (clearing.counters == nullptr) return;
   if (threadIdx.x == 0) clearing.counters[index] = 0;
-  if (blockIdx.x == 0 && threadIdx.x < Clearing::kSpareCounters) {
-    clearing.counters[gridDim.x + threadIdx.x] = 0;
-  }
+  if (threadIdx.x == 0 && blockIdx.x == 0) clearing.counters[gridDim.x] = 0;
 }
 
 constexpr int kSinkThreads = kWarpSize * kWarpSize;
@@ -145,7 +146,10 @@ void compute_statistics(const StatisticsTable& table, const SequenceTable& seque
                                 .clearing = clearing};
   const auto launch = [&]<class Outputs>(const Outputs& outputs) {
     queue.launch(statistics_kernel<Outputs>,
-                 {std::int64_t{table.slots.count} * params.heads, kThreads}, params, outputs);
+                 {.blocks = std::int64_t{table.slots.count} * params.heads,
+                  .threads = kThreads,
+                  .starts_early = true},
+                 params, outputs);
   };
   const Strided out = Strided::of(arrays.out), d_out = Strided::of(arrays.d_out);
   if (!out.whole_runs || !d_out.whole_runs || out.dtype == DType::kFloat32) {

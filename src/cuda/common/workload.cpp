@@ -85,8 +85,18 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
       tiling.takes_turns ? min_of(lines_for(8 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
                          : 0;
   schedule.lines_per_section = max_of(lines_apart, keeps_queries ? workload.group : 1);
-  // Longest-first evens out a triangle once each block has two tiles.
-  schedule.closing_lines = uneven ? lines_for(2 * blocks) : 0;
+  if (uneven) {
+    // Longest-first evens out a triangle once each block has two tiles, and sequences of any
+    // lengths at four. More help under a mask, for as long as the forward's keys stay in L2.
+    const std::int64_t key_bytes = std::int64_t{problem.k_len()} *
+                                   (problem.qk_dim() + problem.v_dim()) * size_of(problem.q.dtype);
+    const std::int64_t lines_of_keys_in_l2 =
+        queue.info().l2_bytes / 2 / max_of<std::int64_t>(key_bytes, 1) * workload.group;
+    const int least = lines_for((packed ? 4 : 2) * blocks),
+              most = keeps_queries ? lines_for(8 * blocks) : least;
+    schedule.closing_lines =
+        static_cast<int>(clamp_to<std::int64_t>(lines_of_keys_in_l2, least, most));
+  }
   schedule.closing_lines = max_of(schedule.closing_lines, lines_apart);
   // Many masks show their first keys to every query, which makes that tile by far the longest.
   schedule.opens_with_first_tiles = !keeps_queries && workload.mask.exists();
@@ -97,7 +107,7 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     schedule.next_number = tiling.zeroed_counter;
   } else if (tiling.persistent && uneven &&
              std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
-    schedule.next_number = queue.zeroed_scratch<int>(1);
+    schedule.next_number = queue.counter();
   }
   workload.schedule = schedule;
 }

@@ -84,9 +84,9 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
 
   BackwardParams params{};
   params.workload = make_workload(problem, sequences, queue);
-  OptionalTensor d_bias;
-  if (arrays.d_bias) d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
-  params.workload.modifiers.d_bias = ScoreArray::of(d_bias);
+  BackwardArrays used = arrays;
+  if (arrays.d_bias) used.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
+  params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
 
   const KeptTiles query_tiles = KeptTiles::of(problem, Axis::kQueries);
   params.statistics = {queue.scratch<float>(query_tiles.count() * 2 * kTileRows),
@@ -98,12 +98,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   make_gradient<Axis::kQueries>(arrays.dq, {{q, d_out}, {k, v, k}}, problem, params, queue);
   make_gradient<Axis::kKeys>(arrays.dk, {{k, v}, {q, d_out, q}}, problem, params, queue);
   make_gradient<Axis::kKeys>(arrays.dv, {{k}, {q, {}, d_out}}, problem, params, queue);
-
-  if (arrays.d_bias && d_bias) deliver(*arrays.d_bias, *d_bias, queue);
-  if (arrays.d_sinks && problem.sinks) {
-    compute_sink_gradients(params.statistics, /*natural_lse=*/true, *problem.sinks, *arrays.d_sinks,
-                           queue);
-  }
+  finish_gradients(problem, arrays, used, params.statistics, /*natural_lse=*/true, queue);
 }
 
 }  // namespace attnkit::gpu::general

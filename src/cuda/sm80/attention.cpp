@@ -73,13 +73,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   compute_statistics(params.statistics, sequences, used, natural_lse,
                      {params.query_sums, kQueriesPerSlot * dim}, queue);
   launch_backward(problem, params, queue);
-
-  deliver(arrays.dq, used.dq, queue);
-  deliver(arrays.dk, used.dk, queue);
-  deliver(arrays.dv, used.dv, queue);
-  if (arrays.d_sinks && problem.sinks) {
-    compute_sink_gradients(params.statistics, natural_lse, *problem.sinks, *arrays.d_sinks, queue);
-  }
+  finish_gradients(problem, arrays, used, params.statistics, natural_lse, queue);
 }
 
 }  // namespace attnkit::gpu::sm80

@@ -37,6 +37,9 @@ void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& a
 
 void decode(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue);
 
+/// Whether `backward` has read each key and value for the last time when it writes their gradients.
+bool can_overwrite_keys(const AttentionProblem& problem);
+
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
 
 linear::Scanner linear_scanner(const AttentionProblem& problem);

@@ -15,7 +15,7 @@ template <class Element, int kDim, Features kFeatures, Pass kPass>
 struct Backward {
   using Params = BackwardParams;
 
-  static constexpr BackwardTuning kTuning = backward_tuning(kDim);
+  static constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
   static constexpr int kConsumers = 2;
   static constexpr int kConsumerRegisters = 240;
   static constexpr Axis kKept = kept_axis(kPass);
@@ -23,8 +23,10 @@ struct Backward {
   static constexpr int kPassingRows = kTuning.passing_rows;
   static constexpr bool kModified = kFeatures == Features::kModified;
   static constexpr bool kFused = kPass == Pass::kAll;
-  static constexpr bool kMakesDv = kFused || kPass == Pass::kValues;
+  static constexpr bool kMakesDv = kPass != Pass::kQueries && kPass != Pass::kKeys;
   static constexpr bool kMakesDs = kPass != Pass::kValues;
+  /// Registers that hold dk and dv at head dim 192 have room for only half of dP at a time.
+  static constexpr int kGradientColumns = kPassingRows / (kPass == Pass::kKeysAndValues ? 2 : 1);
   static constexpr int kQkStages = 2;
   /// Without dv, d_out or v is done with as soon as dP is, and one stage is enough.
   static constexpr int kVoStages = kMakesDv ? 2 : 1;
@@ -156,18 +158,24 @@ struct Backward {
       if (steps > 0) kept.acquire();
 
       for (int left = steps; left > 0; --left) {
-        Scores weights, gradients{};
+        Scores weights;
+        Accumulator<kGradientColumns> gradients{};
+        RegisterOperand<Element, kPassingRows> ds;
         const int stage = qk.acquire();
         const Step step = shared.steps[stage];  // now, as reads queue behind the products
         const auto statistics =
             either<kKept == Axis::kQueries>(by_row, ByColumn{shared.statistics[stage]});
         const PassingQk& passing_qk = shared.passing_qk[stage];
         const PassingVo& passing_vo = shared.passing_vo[vo.stage()];
+        const auto start_gradients = [&](int first) {
+          if constexpr (kMakesDs) {
+            if (first == 0) vo.acquire();
+            multiply(gradients, shared.kept_vo.template rows<64>(64 * group),
+                     passing_vo.template rows<kGradientColumns>(first));
+          }
+        };
         multiply(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
-        if constexpr (kMakesDs) {
-          vo.acquire();
-          multiply(gradients, shared.kept_vo.template rows<64>(64 * group), passing_vo.rows());
-        }
+        start_gradients(0);
 
         const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
         if constexpr (kModified) {
@@ -177,18 +185,24 @@ struct Backward {
           if (step.partial) visible = visibility_of<kPassingRows, kFeatures>(workload, tile);
           to_modified_weights_and_gradients<Element, kFused || kKept == Axis::kQueries>(
               weights, gradients, tile, visible, workload.modifiers, statistics);
+          ds = narrow<Element>(gradients);
         } else {
           await<kMakesDs>(weights);
           if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
           to_weights(weights, scale, statistics);
           if constexpr (kMakesDs) {
-            await<0>(gradients);
-            if constexpr (!kMakesDv) vo.release();
-            to_score_gradients(gradients, weights, statistics);
+#pragma unroll
+            for (int first = 0; first < kPassingRows; first += kGradientColumns) {
+              if (first > 0) start_gradients(first);
+              await<0>(gradients);
+              if constexpr (!kMakesDv) vo.release();
+              to_score_gradients(gradients, weights, statistics, first);
+              ds.template columns<kGradientColumns>(first) = narrow<Element>(gradients);
+            }
           }
         }
 
-        auto p = narrow<Element>(weights), ds = narrow<Element>(gradients);
+        auto p = narrow<Element>(weights);
         if constexpr (kFused) {
           shares.publish(ds);
           multiply_add(d_vo, p, passing_vo.columns());
@@ -200,14 +214,15 @@ struct Backward {
           vo.release();
           shares.hand_over(dq, step.share);
           await<0>(d_qk);
-        } else if constexpr (kMakesDs) {
-          multiply_add(d_qk, ds, passing_qk.columns());
-          await<0>(d_qk);
         } else {
-          vo.acquire();
-          multiply_add(d_vo, p, passing_vo.columns());
-          await<0>(d_vo);
-          vo.release();
+          if constexpr (!kMakesDs) vo.acquire();
+          if constexpr (kMakesDv) multiply_add(d_vo, p, passing_vo.columns());
+          if constexpr (kMakesDs) multiply_add(d_qk, ds, passing_qk.columns());
+          if constexpr (kMakesDv) {
+            await<kMakesDs>(d_vo);
+            vo.release();
+          }
+          if constexpr (kMakesDs) await<0>(d_qk);
         }
         qk.release();
       }
@@ -270,24 +285,23 @@ struct Backward {
   }
 };
 
-template <DType kDType, int kDim, Features kFeatures>
-void launch_backward(Pass pass, const BackwardParams& params, Queue& queue) {
+template <DType kDType, int kDim, Features kFeatures, int kAt>
+void launch_backward(const PassPlanner& plan, Queue& queue) {
   using Element = ElementOf<kDType>;
-  constexpr BackwardTuning kTuning = backward_tuning(kDim);
-  if constexpr (kTuning.fused) {
-    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kAll>>(params, queue);
+  constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+  constexpr Pass kPass = kTuning.passes[kAt];
+  const BackwardParams& params = plan(kPass);
+  launch_persistent<Backward<Element, kDim, kFeatures, kPass>>(params, queue);
+  if constexpr (kAt + 1 < kTuning.pass_count) {
+    launch_backward<kDType, kDim, kFeatures, kAt + 1>(plan, queue);
+  } else if constexpr (kTuning.fused()) {
     const TileSlots& slots = params.statistics.slots;
     const Workload& workload = params.workload;
     const std::int64_t heads = workload.schedule.heads * workload.heads_per_work;
-    queue.launch(round_query_sums<Element, kTuning.passing_rows, kDim>,
-                 {heads * slots.count, QuerySumTile::kThreads}, params.query_sums, slots,
-                 workload.sequences, params.dq, workload.modifiers.scale);
-  } else if (pass == Pass::kQueries) {
-    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kQueries>>(params, queue);
-  } else if (pass == Pass::kKeys) {
-    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kKeys>>(params, queue);
-  } else {
-    launch_persistent<Backward<Element, kDim, kFeatures, Pass::kValues>>(params, queue);
+    queue.launch(
+        round_query_sums<Element, kTuning.passing_rows, kDim>,
+        {.blocks = heads * slots.count, .threads = QuerySumTile::kThreads, .starts_early = true},
+        params.query_sums, slots, workload.sequences, params.dq, workload.modifiers.scale);
   }
 }
 

@@ -21,15 +21,23 @@ DecodePlanning ordinary_planning(const AttentionProblem& problem, const TensorVi
 }
 
 DecodePlanning latent_planning(bool paged, Queue& queue) {
-  return {queue.info().multiprocessors,
-          [&, paged](const DecodeParams& params, const TensorView& cache) {
-            const int run_length =
-                paged ? std::gcd(params.schedule.cache.page_size, kDecodeKeys) : kDecodeKeys;
-            const auto launch = cache.dtype == DType::kFloat16
-                                    ? launch_latent_decode<DType::kFloat16>
-                                    : launch_latent_decode<DType::kBFloat16>;
-            launch({make_tensor_map(cache, false, run_length), run_length, params}, queue);
-          }};
+  return {.blocks = queue.info().multiprocessors,
+          .launch =
+              [&, paged](const DecodeParams& decode, const TensorView& cache) {
+                LatentDecodeParams params{.plain = decode.schedule.is_plain(), .decode = decode};
+                const int run =
+                    paged ? std::gcd(decode.schedule.cache.page_size, kDecodeKeys) : kDecodeKeys;
+                if (run >= kShortestRun) {
+                  params.cache = make_tensor_map(cache, false, run);
+                  params.run_length = run;
+                  params.sharers = std::gcd(int{decode.schedule.team_size}, kLatentCluster);
+                }
+                const auto launch = cache.dtype == DType::kFloat16
+                                        ? launch_latent_decode<DType::kFloat16>
+                                        : launch_latent_decode<DType::kBFloat16>;
+                launch(params, queue);
+              },
+          .leaves_room = false};
 }
 
 /// Deals the query heads out to imaginary KV heads, each with the rows of one unit. Their blocks

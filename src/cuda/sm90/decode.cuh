@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
     decode_kernel(const __grid_constant__ DecodeParams params) {
   constexpr bool kSharesRegisters = Kernel::kTuning.blocks_per_multiprocessor == 2;
   auto& shared = shared_memory<typename Kernel::Shared>();
-  if (threadIdx.x == 0) shared.ring.init_for_copies(kThreadsPerGroup, kWarpsPerGroup);
+  if (threadIdx.x == 0) shared.ring.init(kWarpsPerGroup, kWarpsPerGroup);
   let_next_kernel_start();
   const DecodeSchedule::Share& share = Kernel::find_share(params, shared);
 

@@ -112,7 +112,8 @@ std::string describe(const AttentionProblem& problem) {
                          ? "sm90 decode: forward with the keys split over all blocks"
                          : "sm90: forward in tiles of " + std::to_string(forward.queries()) +
                                " x " + std::to_string(forward.keys);
-  text += backward_tuning(dim).fused ? ", backward in one pass" : ", backward in three passes";
+  constexpr std::array kPasses{"one pass", "two passes", "three passes"};
+  text += std::string(", backward in ") + kPasses.at(backward_tuning(dim, features).pass_count - 1);
   text += padding_note(problem, has_few_queries(problem) ? decode_dim(dim) : dim);
   if (!problem.mask.empty()) text += "; the mask's plan picks the tiles";
   if (features == Features::kModified) {
@@ -128,8 +129,8 @@ std::string describe(const CacheProblem& problem) {
   const bool latent = !has_tuned_dims(problem.attention);
   std::string text = (latent ? "sm90 latent decode: " : "sm90 decode: ") + describe_split(problem);
   if (!latent) text += padding_note(problem.attention, decode_dim(kernel_dim(problem.attention)));
-  if (latent && problem.cache.block_table && problem.cache.k.shape[1] % kShortestFastRun != 0) {
-    text += "; pages of a multiple of 16 tokens are faster";
+  if (latent && problem.cache.block_table && problem.cache.k.shape[1] % kShortestRun != 0) {
+    text += "; pages of a multiple of 8 tokens are faster";
   }
   return text + copy_note("q", problem.attention.q) + copy_note("all of k_cache", problem.cache.k) +
          copy_note("all of v_cache", problem.cache.v);

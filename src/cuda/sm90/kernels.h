@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "cuda/common/decode.h"
 #include "cuda/common/queue.h"
@@ -10,6 +11,7 @@
 #include "cuda/common/workload.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/sm90/tensor_map.h"
+#include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
 
@@ -20,9 +22,6 @@ struct ForwardParams {
   HeadValues sinks;
   Workload workload;
 };
-
-/// Which gradients a pass of the backward makes.
-enum class Pass : std::uint8_t { kAll, kQueries, kKeys, kValues };
 
 ATTNKIT_HOST_DEVICE constexpr Axis kept_axis(Pass pass) {
   return pass == Pass::kQueries ? Axis::kQueries : Axis::kKeys;
@@ -48,8 +47,11 @@ struct BackwardParams {
 inline constexpr int kLatentRank = 512, kLatentWidth = kLatentRank + 64;
 
 struct LatentDecodeParams {
-  TensorMap cache;
-  int run_length;  ///< the rows of one copy; it divides both a tile and a page
+  TensorMap cache{};
+  /// The rows of one copy, which divide both a tile and a page; 0 if rows are gathered one by one.
+  int run_length = 0;
+  int sharers = 1;     ///< the blocks of a cluster, which load each tile together
+  bool plain = false;  ///< whether the schedule is
   DecodeParams decode;
 };
 
@@ -63,8 +65,12 @@ struct LinearParams {
 template <DType kDType, int kDim, Features kFeatures>
 void launch_forward(const ForwardParams& params, Queue& queue);
 
-template <DType kDType, int kDim, Features kFeatures>
-void launch_backward(Pass pass, const BackwardParams& params, Queue& queue);
+/// Gives a pass its parameters, just before its launch.
+using PassPlanner = std::function<const BackwardParams&(Pass)>;
+
+/// Launches the tuning's passes from `kAt` on.
+template <DType kDType, int kDim, Features kFeatures, int kAt = 0>
+void launch_backward(const PassPlanner& plan, Queue& queue);
 
 template <DType kDType, int kDim>
 void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
@@ -77,7 +83,7 @@ void launch_linear_scan(const LinearParams& params, Queue& queue);
 
 struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);
-  void (*backward)(Pass, const BackwardParams&, Queue&);
+  void (*backward)(const PassPlanner&, Queue&);
   void (*decode)(bool fp8, const DecodeParams&, Queue&);
 };
 

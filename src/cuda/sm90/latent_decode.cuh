@@ -1,217 +1,215 @@
-// Decoding from a latent cache, whose one tile is both the keys and, in its first columns, the
-// values. The output outgrows one warpgroup's registers, so the leader makes the scores and the
-// left half, and hands its weights to a follower that makes the right half.
+// Decoding from a latent cache, whose rows are both the keys and, in their first columns, the
+// values. The output outgrows one warpgroup's registers, so two share it:
+//
+//   columns of a tile    0 to 383, the front     384 to 511, the back    RoPE, with the back
+//   their queries        leader's registers      shared memory           shared memory
+//   their output         follower                leader
+//
+// The leader makes the scores. The follower runs a tile behind, so that its product fills the
+// tensor cores during the leader's softmax. The front therefore needs a third stage, and the
+// queries in registers make room for it.
 #pragma once
 
-#include "cuda/common/decode_rows.cuh"
 #include "cuda/common/decode_share.cuh"
 #include "cuda/common/lazy_softmax.cuh"
-#include "cuda/sm90/chunk_copy.cuh"
-#include "cuda/sm90/kernels.h"
+#include "cuda/sm90/latent_loader.cuh"
 #include "cuda/sm90/roles.cuh"
-#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/segment_queue.cuh"
 #include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
 
-/// Carries segments from the warps that load to those that compute, which then need no registers
-/// for the schedule.
-class SegmentQueue {
- public:
-  ATTNKIT_DEVICE void init(int consumer_warps) { ring_.init(1, consumer_warps); }
-
-  /// Calls `load(segment)` for each of the block's segments. The first warp announces them.
-  template <class Load>
-  ATTNKIT_DEVICE void deal(const DecodeParams& params, const DecodeSchedule::Share& share, int warp,
-                           Load load) {
-    RingWriter slots(ring_);
-    const auto announce = [&](const Segment& segment) {
-      if (warp == 0) slots.fill(0, [&](int stage, Barrier&) { segments_[stage] = segment; });
-    };
-    for_each_own_segment(params, share, threadIdx.x == 0, [&](const Segment& segment) {
-      announce(segment);
-      load(segment);
-    });
-    announce({.part = -1});
-  }
-
-  template <class Compute>
-  ATTNKIT_DEVICE void take(Compute compute) {
-    for (RingReader slots(ring_);; slots.release()) {
-      const Segment& segment = segments_[slots.acquire()];
-      if (uniform(segment.part) < 0) return;
-      compute(segment, Range{uniform(segment.tiles.begin), uniform(segment.tiles.end)});
-    }
-  }
-
- private:
-  Ring<2> ring_;
-  Segment segments_[2];
-};
-
 template <class Element>
 struct LatentDecode {
   static constexpr int kThreads = 3 * kThreadsPerGroup;
-  static constexpr int kHalfRank = kLatentRank / 2;
-  static constexpr int kStages = 2;  // with the queries, all that shared memory holds
+  static constexpr int kFront = 384, kBack = kLatentWidth - kFront;
+  static constexpr int kBackValues = kLatentRank - kFront, kRope = kBack - kBackValues;
+  static constexpr int kTileBytes = kDecodeKeys * kLatentWidth * sizeof(Element);
 
-  using Tile = SharedTile<Element, kDecodeKeys, kLatentWidth>;
-  using Share = DecodeSchedule::Share;
+  using Front = SharedTile<Element, kDecodeKeys, kFront>;
+  using Back = SharedTile<Element, kDecodeKeys, kBack>;
+  using Weights = RegisterOperand<Element, kDecodeKeys>;
 
   struct Shared {
-    SharedTile<Element, kUnitRows, kLatentWidth> q;
-    Tile cache[kStages];
+    // A segment's queries arrive as if they were its first tile.
+    Front front[3];
+    Back back[2];
+    Back q;
     SharedTile<Element, kUnitRows, kDecodeKeys> weights;
-    // With each tile's weights go their rescales; after the last tile, the normalisers.
-    PerRow factors[kThreadsPerGroup / kLanesPerRow];
-    int4 missed_a_page[kStages];  // one flag from each loading warp
-    Ring<kStages> ring;
-    Ring<1> queries, handover;
+    // With each tile's weights go their rescales, and after the last tile comes the output's place.
+    PerRow rescales[kThreadsPerGroup / kLanesPerRow];
+    OutputRows<Element> outputs[kThreadsPerGroup / kLanesPerRow];
+    bool missed_a_page[2];  // travels with the back
+    Ring<3> fronts;
+    Ring<2> backs;
+    Ring<1> handover;
     SegmentQueue segments;
     ShareFinder<kThreads> finder;
+
+    ATTNKIT_DEVICE void init(int sharers) {
+      fronts.init(2, kWarpsPerGroup * sharers);
+      backs.init(1, kWarpsPerGroup * sharers);
+      handover.init(kWarpsPerGroup, kWarpsPerGroup);
+      segments.init(kThreads / kWarpSize - 1);
+    }
   };
 
-  /// Each thread copies some panels of one run of keys. A run never crosses a page.
-  ATTNKIT_DEVICE static void load(const LatentDecodeParams& params, Shared& shared,
-                                  const Share& share, int warp) {
-    const DecodeSchedule& schedule = params.decode.schedule;
-    const CacheIndex& cache = schedule.cache;
-    const int runs = kDecodeKeys / params.run_length, row = threadIdx.x % runs * params.run_length;
-    const std::uint64_t policy =
-        l2_policy(schedule.kv_heads > 1 || share.quota * sizeof(Tile) > kMostBytesEvictedFirst);
-    RingWriter stages(shared.ring);
-    RingWriter queries(shared.queries);
-
-    shared.segments.deal(params.decode, share, warp, [&](const Segment& segment) {
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const int key = tile * kDecodeKeys + row, ordinal = key / schedule.page_size;
-        const bool seen = key < segment.keys.end && key + params.run_length > segment.keys.begin;
-        const int page = seen ? cache.page(segment.parts.unit.sequence.index, ordinal) : -1;
-        const PageRows rows(params.cache, page, key - ordinal * cache.page_size, policy);
-
-        const int stage = stages.acquire();
-        for (int panel = threadIdx.x / runs; panel < Tile::kPanels;
-             panel += kThreadsPerGroup / runs) {
-          rows.load(shared.cache[stage], panel, row, shared.ring.full[stage]);
-        }
-        const bool missed = __any_sync(kAllLanes, seen && page < 0);
-        stages.fill(warp == 0 ? sizeof(Tile) : 0,
-                    [&](int, Barrier&) { (&shared.missed_a_page[stage].x)[warp] = missed; });
-
-        // The queries' place falls free later than the first tile's, but earlier than the second's.
-        if (tile > segment.tiles.begin) continue;
-        queries.acquire();
-        start_queries(params.decode, shared, segment.parts.unit);
-        queries.publish_when_copied();
-      }
-    });
-    await_chunks();
+  /// One warp deals the segments, one loads the back, and two load the front.
+  ATTNKIT_DEVICE static void produce(const LatentDecodeParams& params, Shared& shared,
+                                     const DecodeSchedule::Share& share, int warp) {
+    const bool read_again = params.decode.schedule.kv_heads > params.sharers;
+    const auto policy = l2_policy(read_again || share.quota * kTileBytes > kMostBytesEvictedFirst);
+    const auto load = [&](auto loader, bool* missed_a_page) {
+      shared.segments.take(
+          [&](const Segment& segment, Range tiles) { loader.load(segment, tiles, missed_a_page); });
+      await_chunks();
+    };
+    if (warp == 0) {
+      params.plain ? shared.segments.template deal<true>(params.decode, share)
+                   : shared.segments.template deal<false>(params.decode, share);
+    } else if (warp == 1) {
+      load(LatentLoader<Back, 2, kFront>(params, shared.backs, shared.back, 0, policy),
+           shared.missed_a_page);
+    } else {
+      const int first_panel = warp % 2 * kPanelsPerLoader;
+      load(LatentLoader<Front, 3, 0>(params, shared.fronts, shared.front, first_panel, policy),
+           nullptr);
+    }
   }
 
-  ATTNKIT_DEVICE static void lead(const DecodeParams& params, Shared& shared, int warp) {
-    const int thread = threadIdx.x % kThreadsPerGroup;
-    RingReader stages(shared.ring);
-    RingReader queries(shared.queries);
+  ATTNKIT_DEVICE static void lead(const LatentDecodeParams& params, Shared& shared, int warp) {
+    const int thread = threadIdx.x % kThreadsPerGroup, first_row = warp * kRowsPerWarp;
+    RingReader fronts(shared.fronts);
+    RingReader backs(shared.backs);
     RingWriter handover(shared.handover);
-    const auto hand_over = [&](PerRow factors) {
-      if (thread_column() == 0) shared.factors[thread / kLanesPerRow] = factors;
-      handover.publish();
-    };
 
     shared.segments.take([&](const Segment& segment, Range tiles) {
-      const DecodeRows<> rows(params, segment, warp * kRowsPerWarp);
-      LazySoftmax softmax(params.modifiers.scale);
-      Accumulator<kHalfRank> out{};
+      const DecodeRows<> rows(params.decode, segment, first_row);
+      RegisterOperand<Element, kFront> q;
+      LazySoftmax softmax(params.decode.modifiers.scale);
+      Accumulator<kBackValues> out{};
       bool missed_a_page = false;
-      if (tiles.size() > 0) queries.acquire();
-      fence_for_async_readers();
+      const Range keys{uniform(segment.keys.begin), uniform(segment.keys.end)};
+      Weights weights;
+      PerRow rescale;
 
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-        const int stage = stages.acquire(), first_key = tile * kDecodeKeys;
-        const int4 missed = shared.missed_a_page[stage];
-        missed_a_page |= (missed.x | missed.y | missed.z | missed.w) != 0;
-        Tile& cache = shared.cache[stage];
-        clear_hidden_values(cache, segment.keys, first_key, thread);
-
-        Accumulator<kDecodeKeys> scores;
-        multiply(scores, shared.q.rows(), cache.rows());
-        await<0>(scores);
-        if (tile == tiles.end - 1) queries.release();
-        rows.hide<true>(scores, first_key);
-        RegisterOperand<Element, kDecodeKeys> weights;
-        PerRow rescale{1.0F, 1.0F};
-        if (!softmax.try_absorb(scores, weights)) {
-          rescale = softmax.absorb(scores);
-          weights = narrow<Element>(scores);
-          out *= rescale;
-        }
-        multiply_add(out, weights, cache.template columns<kHalfRank>(0));
-
+      const auto start_values = [&] {
+        multiply_add(out, weights, shared.back[backs.stage()].template columns<kBackValues>());
+      };
+      const auto put_weights = [&] {
         handover.acquire();
-        shared.weights.store(warp * kRowsPerWarp, weights);
+        if (thread_column() == 0) shared.rescales[thread / kLanesPerRow] = rescale;
+        shared.weights.store(first_row, weights);
+      };
+      // All that a tile leaves to do is done in the shadow of the next one's scores.
+      const auto step = [&]<bool kFollowsTile>(int first_key, std::bool_constant<kFollowsTile>) {
+        Accumulator<kDecodeKeys> scores;
+        if constexpr (kFollowsTile) start_values();
+        const Front& front = acquire(params, fronts, shared.front, keys, first_key);
+        fronts.advance();
+        multiply(scores, q, front.rows());
+        if constexpr (kFollowsTile) {
+          await<1>(out);
+          backs.release_in_cluster(params.sharers);
+          put_weights();
+        }
+        const Back& back = acquire(params, backs, shared.back, keys, first_key);
+        multiply_add(scores, shared.q.template rows_within<kBackValues>(0),
+                     back.template rows_within<kBackValues>(0));
+        // The follower takes as long to start as the RoPE part's product takes to run.
+        if constexpr (kFollowsTile) handover.publish();
+        multiply_add(scores, shared.q.template rows_within<kRope>(kBackValues),
+                     back.template rows_within<kRope>(kBackValues));
+        missed_a_page |= shared.missed_a_page[backs.stage()];
+        await<0>(scores);
+
+        rows.hide<true>(scores, first_key);
+        rescale = {1.0F, 1.0F};
+        if (softmax.try_absorb(scores, weights)) return;
+        rescale = softmax.absorb(scores);
+        weights = narrow<Element>(scores);
+        out *= rescale;
+      };
+
+      if (tiles.size() > 0) {
+        q = shared.front[fronts.acquire()].load_rows(first_row);
+        fronts.release_in_cluster(params.sharers);
+        shared.q.store(first_row, shared.back[backs.acquire()].load_rows(first_row));
+        backs.release_in_cluster(params.sharers);
         fence_for_async_readers();
-        hand_over(rescale);
+        meet_at(0, kThreadsPerGroup);
+
+        step(tiles.begin * kDecodeKeys, std::false_type{});
+        for (int tile = tiles.begin + 1; tile < tiles.end; ++tile) {
+          step(tile * kDecodeKeys, std::true_type{});
+        }
+        start_values();
+        put_weights();
+        handover.publish();
         await<0>(out);
-        stages.release();
+        backs.release_in_cluster(params.sharers);
       }
 
       const OnlineSoftmax::Result result = rows.conclude(softmax, missed_a_page);
+      const OutputRows<Element> output = rows.output<Element>(result.normaliser);
       handover.acquire();
-      hand_over(result.normaliser);
-      rows.write<Element>(out, result);
+      if (thread_column() == 0) shared.outputs[thread / kLanesPerRow] = output;
+      handover.publish();
+      output.write(out, kFront);
+      rows.write_lse(result.lse);
     });
   }
 
-  ATTNKIT_DEVICE static void follow(const DecodeParams& params, Shared& shared, int warp) {
-    const PerRow& factors = shared.factors[threadIdx.x % kThreadsPerGroup / kLanesPerRow];
-    RingReader stages(shared.ring);
+  ATTNKIT_DEVICE static void follow(const LatentDecodeParams& params, Shared& shared) {
+    constexpr int kHalf = kFront / 2;  // one product makes at most 256 columns
+    const int rows = threadIdx.x % kThreadsPerGroup / kLanesPerRow;
+    RingReader fronts(shared.fronts);
     RingReader handover(shared.handover);
 
-    shared.segments.take([&](const Segment& segment, Range tiles) {
-      Accumulator<kHalfRank> out{};
+    shared.segments.take([&](const Segment&, Range tiles) {
+      Accumulator<kFront> out{};
+      if (tiles.size() > 0) fronts.advance();  // past the queries
       for (int left = tiles.size(); left > 0; --left) {
-        const Tile& cache = shared.cache[stages.acquire()];
         handover.acquire();
-        rescale_if_needed(out, factors);
-        multiply_add(out, shared.weights.rows(), cache.template columns<kHalfRank>(kHalfRank));
+        fence_for_async_readers();  // here, where the wait for it does not hold the leader up
+        const Front& front = shared.front[fronts.stage()];
+        rescale_if_needed(out, shared.rescales[rows]);
+#pragma unroll
+        for (int first = 0; first < kFront; first += kHalf) {
+          multiply_add(out.template columns<kHalf>(first), shared.weights.rows(),
+                       front.template columns<kHalf>(first));
+        }
         await<0>(out);
-        stages.release();
         handover.release();
+        fronts.release_in_cluster(params.sharers);
       }
       handover.acquire();
-      DecodeRows<>(params, segment, warp * kRowsPerWarp)
-          .write<Element>(out, {factors, {}}, kHalfRank);
+      const OutputRows<Element> output = shared.outputs[rows];
       handover.release();
+      output.write(out, 0);
     });
   }
 
-  /// Eight lanes take a row of a panel.
-  ATTNKIT_DEVICE static void start_queries(const DecodeParams& params, Shared& shared,
-                                           const Unit& unit) {
-    constexpr int kLanes = kPanelColumns / 8;
+  /// Waits for a part of the tile at `first_key`. A run of rows is copied whole, and a NaN in a
+  /// hidden slot would survive its weight of 0, so those are cleared.
+  template <class Part, int kStages>
+  ATTNKIT_DEVICE static const Part& acquire(const LatentDecodeParams& params,
+                                            RingReader<kStages>& ring, Part (&stages)[kStages],
+                                            Range keys, int first_key) {
+    Part& part = stages[ring.acquire()];
+    if (params.run_length == 0) {
+      fence_for_async_readers();
+    } else if (first_key < keys.begin || first_key + kDecodeKeys > keys.end) {
+      const int row = threadIdx.x % kThreadsPerGroup / 2;
+      const int end = keys.contains(first_key + row) ? 0 : Part::kPanels * kPanelColumns;
 #pragma unroll 1
-    for (int row = threadIdx.x / kLanes; row < kUnitRows; row += kThreadsPerGroup / kLanes) {
-      const auto [token, head] = params.query_of(unit, row);
-      const auto* source = params.q.at<Element>(unit.sequence, Axis::kQueries, token, head);
-#pragma unroll
-      for (int first = 0; first < kLatentWidth; first += kPanelColumns) {
-        const int column = first + threadIdx.x % kLanes * 8;
-        copy_chunk(shared_address(&shared.q.chunk(row, column)), source, column, l2_policy(true));
+      for (int column = threadIdx.x % 2 * 8; column < end; column += 16) {
+        part.chunk(row, column) = {};
       }
+      fence_for_async_readers();
+      meet_at(0, kThreadsPerGroup);
     }
-  }
-
-  /// A run is copied whole, and a NaN in a hidden slot would survive its weight of 0.
-  ATTNKIT_DEVICE static void clear_hidden_values(Tile& cache, Range keys, int first_key,
-                                                 int thread) {
-    if (keys.begin <= first_key && first_key + kDecodeKeys <= keys.end) return;
-    constexpr int kChunks = kLatentRank / 8;
-#pragma unroll 1
-    for (int row = thread / kChunks; row < kDecodeKeys; row += kThreadsPerGroup / kChunks) {
-      if (!keys.contains(first_key + row)) cache.chunk(row, thread % kChunks * 8) = {};
-    }
-    fence_for_async_readers();
-    meet_at(0, kThreadsPerGroup);
+    return part;
   }
 };
 
@@ -220,26 +218,28 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     latent_decode_kernel(const __grid_constant__ LatentDecodeParams params) {
   auto& shared = shared_memory<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
-    shared.ring.init(kWarpsPerGroup, 2 * kWarpsPerGroup);
-    shared.queries.init_for_copies(kThreadsPerGroup, kWarpsPerGroup);
-    shared.handover.init(kWarpsPerGroup, kWarpsPerGroup);
-    shared.segments.init(2 * kWarpsPerGroup);
+    shared.init(params.sharers);
     fence_for_async_readers();
   }
   let_next_kernel_start();
-  const DecodeSchedule::Share& share = shared.finder.find(params.decode.schedule);
+  const DecodeSchedule& schedule = params.decode.schedule;
+  const DecodeSchedule::Share share =
+      params.plain ? find_plain_share(schedule, blockIdx.x) : shared.finder.find(schedule);
+  __syncthreads();
+  if (params.sharers > 1) meet_in_cluster();
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
-    give_registers<72>();
-    Kernel::load(params, shared, share, warp);
+    give_registers<40>();
+    Kernel::produce(params, shared, share, warp);
   } else if (warp < 2 * kWarpsPerGroup) {
-    take_registers<224>();
-    Kernel::lead(params.decode, shared, warp % kWarpsPerGroup);
+    take_registers<240>();
+    Kernel::lead(params, shared, warp % kWarpsPerGroup);
   } else {
-    take_registers<208>();
-    Kernel::follow(params.decode, shared, warp % kWarpsPerGroup);
+    take_registers<224>();
+    Kernel::follow(params, shared);
   }
+  if (params.sharers > 1) meet_in_cluster();
 }
 
 template <DType kDType>
@@ -248,7 +248,11 @@ void launch_latent_decode(const LatentDecodeParams& params, Queue& queue) {
   constexpr int kBytes = sizeof(typename Kernel::Shared);
   static_assert(kBytes <= 227 * 1024);
   queue.launch(latent_decode_kernel<Kernel>,
-               {params.decode.schedule.blocks(), Kernel::kThreads, kBytes}, params);
+               {.blocks = params.decode.schedule.blocks(),
+                .threads = Kernel::kThreads,
+                .shared_bytes = kBytes,
+                .cluster_blocks = params.sharers},
+               params);
 }
 
 }  // namespace attnkit::gpu::sm90

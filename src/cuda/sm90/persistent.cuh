@@ -26,6 +26,7 @@ __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1
     fence_for_async_readers();
   }
   __syncthreads();
+  await_previous_kernel();
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
@@ -43,8 +44,10 @@ void launch_persistent(const typename Kernel::Params& params, Queue& queue) {
   const Schedule& schedule = params.workload.schedule;
   const std::int64_t works = std::int64_t{schedule.lines} * schedule.tiles_per_line;
   queue.launch(persistent_kernel<Kernel>,
-               {std::min<std::int64_t>(works, queue.info().multiprocessors),
-                (Kernel::kConsumers + 1) * kThreadsPerGroup, sizeof(typename Kernel::Shared)},
+               {.blocks = std::min<std::int64_t>(works, queue.info().multiprocessors),
+                .threads = (Kernel::kConsumers + 1) * kThreadsPerGroup,
+                .shared_bytes = sizeof(typename Kernel::Shared),
+                .starts_early = true},
                params);
 }
 
@@ -67,8 +70,8 @@ class WorkQueue {
     const Schedule& schedule = workload.schedule;
     const int total = schedule.lines * schedule.tiles();
     std::uint32_t parity = 0;
-    for (int number = claim(schedule, blockIdx.x); number < total;
-         number = claim(schedule, number + gridDim.x)) {
+    for (int number = claim(schedule, total, blockIdx.x); number < total;
+         number = claim(schedule, total, number + gridDim.x)) {
       Work work = schedule.work(workload.sequences, number);
       with_walk(workload, work,
                 [&](const auto& walk) { work.steps = walk.count() * workload.heads_per_work; });
@@ -123,9 +126,11 @@ class WorkQueue {
                                                  work.first));
   }
 
-  ATTNKIT_DEVICE static int claim(const Schedule& schedule, int fixed_share) {
+  ATTNKIT_DEVICE static int claim(const Schedule& schedule, int total, int fixed_share) {
     if (schedule.next_number == nullptr) return fixed_share;
-    return uniform(lane_index() == 0 ? atomicAdd(schedule.next_number, 1) : 0);
+    // Each block's last claim finds nothing, and the very last one sets the counter back to 0.
+    auto* counter = reinterpret_cast<unsigned*>(schedule.next_number);
+    return uniform(lane_index() == 0 ? atomicInc(counter, total + gridDim.x - 1) : 0);
   }
 
   Ring<2> ring_;

@@ -138,6 +138,7 @@ __global__ void __launch_bounds__(QuerySumTile::kThreads)
     round_query_sums(QuerySums sums, TileSlots slots, SequenceTable sequences, Rows dq,
                      float scale) {
   using Piece = QueryPiece<kQueries, kDim>;
+  await_previous_kernel();
   // Last first: those sums are still in L2.
   const int index = gridDim.x - 1 - blockIdx.x;
   const TileSlots::Tile tile = slots.find(sequences, index % slots.count);

@@ -45,10 +45,7 @@ ATTNKIT_DEVICE void spin_until(Done done) {
 class Barrier {
  public:
   ATTNKIT_DEVICE void init(int warps) {
-    init_for_threads(kForRacecheck ? warps * kWarpSize : warps);
-  }
-
-  ATTNKIT_DEVICE void init_for_threads(int arrivals) {
+    const int arrivals = kForRacecheck ? warps * kWarpSize : warps;
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
   }
@@ -62,11 +59,34 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  /// Arrives at this barrier in each block of the cluster.
+  ATTNKIT_DEVICE void arrive_in_cluster(int blocks) {
+    const auto arrive_in = [&](int block) {
+      asm volatile(
+          "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+          "  mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+          :
+          : "r"(address()), "r"(block)
+          : "memory");
+    };
+    __syncwarp();
+    if constexpr (kForRacecheck) {
+      for (int block = 0; block < blocks; ++block) arrive_in(block);
+    } else if (lane_index() < blocks) {
+      arrive_in(lane_index());
+    }
+  }
+
   /// The leader's arrival, which also holds the phase open until `bytes` have been copied.
   ATTNKIT_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
+  }
+
+  /// Holds the phase open until the cp.async copies that this thread has started are complete.
+  ATTNKIT_DEVICE void hold_until_copied() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   ATTNKIT_DEVICE void wait(std::uint32_t parity) const {
@@ -97,14 +117,6 @@ struct Ring {
   ATTNKIT_DEVICE void init(int writers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(writers);
-      empty[stage].init(readers);
-    }
-  }
-
-  /// For writers that `publish_when_copied`.
-  ATTNKIT_DEVICE void init_for_copies(int writing_threads, int readers) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init_for_threads(writing_threads);
       empty[stage].init(readers);
     }
   }
@@ -147,6 +159,15 @@ class RingReader : public RingCursor<kStages> {
     this->ring_.empty[this->stage()].arrive();
     this->advance();
   }
+
+  /// For a reader that another waits for before it releases the stage.
+  using RingCursor<kStages>::advance;
+
+  /// For stages that the blocks of a cluster fill for each other.
+  ATTNKIT_DEVICE void release_in_cluster(int blocks) {
+    this->ring_.empty[this->stage()].arrive_in_cluster(blocks);
+    this->advance();
+  }
 };
 
 template <int kStages>
@@ -160,18 +181,18 @@ class RingWriter : public RingCursor<kStages> {
     return this->stage();
   }
 
+  /// Copies into the acquired stage complete on this.
+  ATTNKIT_DEVICE Barrier& barrier() const { return this->ring_.full[this->stage()]; }
+
   ATTNKIT_DEVICE void publish() {
     this->ring_.full[this->stage()].arrive();
     this->advance();
   }
 
-  /// Each thread arrives, once the cp.async copies that it has started are complete.
+  /// The stage is full once the cp.async copies that the warp has started are complete.
   ATTNKIT_DEVICE void publish_when_copied() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
-                 :
-                 : "r"(this->ring_.full[this->stage()].address())
-                 : "memory");
-    this->advance();
+    barrier().hold_until_copied();
+    publish();
   }
 
   /// Fills the next stage from one lane: `start(stage, barrier)` writes what it likes and starts

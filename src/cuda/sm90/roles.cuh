@@ -57,4 +57,9 @@ ATTNKIT_DEVICE void signal_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
 }
 
+/// For all threads of a cluster: after its barriers are made, and before any of its blocks ends.
+ATTNKIT_DEVICE void meet_in_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 }  // namespace attnkit::gpu::sm90

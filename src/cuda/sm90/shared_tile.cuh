@@ -37,6 +37,12 @@ struct alignas(kSwizzleBytes) SharedTile {
                                                                    first * kPanelRowBytes};
   }
 
+  /// All rows, to be summed along some columns. `first` is a multiple of 64.
+  template <int kCount>
+  ATTNKIT_DEVICE auto rows_within(int first) const {
+    return SharedOperand<Element, kRows, kCount, false, Layout>{columns<kCount>(first).address};
+  }
+
   /// Some columns, to be summed down. `first` is a multiple of 64.
   template <int kCount = kColumns>
   ATTNKIT_DEVICE auto columns(int first = 0) const {
@@ -60,6 +66,17 @@ struct alignas(kSwizzleBytes) SharedTile {
     load_blocks<kTransposed>(
         blocks, const_cast<SharedTile*>(this)->chunk(first_row + row, first_column + column));
     return {blocks[0], blocks[1], blocks[2], blocks[3]};
+  }
+
+  /// Reads a warp's 16 rows.
+  ATTNKIT_DEVICE RegisterOperand<Element, kColumns> load_rows(int first_row) {
+    RegisterOperand<Element, kColumns> tile;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      load_blocks<false>(tile.template columns<16>(column).pairs,
+                         chunk(first_row + lane_index() % 16, column + lane_index() / 16 * 8));
+    }
+    return tile;
   }
 
   /// Writes a warp's 16 rows.

@@ -28,7 +28,9 @@ struct SwizzledLayout {
   /// 16 bytes: the start, the distance between panels, the distance between groups of 8 rows.
   ATTNKIT_HOST_DEVICE static constexpr std::uint64_t descriptor(std::uint32_t address, int offset) {
     constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-    const std::uint32_t low = (address / 16) + (offset / 16 + (kPanelBytes / 16 << 16));
+    constexpr std::uint32_t kWithinBlock = 0x3FFFF;  // higher bits number a cluster's blocks
+    const std::uint32_t low =
+        (address & kWithinBlock) / 16 + (offset / 16 + (kPanelBytes / 16 << 16));
     return kSwizzle128 | std::uint64_t{kSwizzleBytes / 16} << 32 | low;
   }
 };

@@ -93,14 +93,27 @@ class PageRows {
   ATTNKIT_DEVICE PageRows(const TensorMap& cache, int page, int first_row, std::uint64_t l2_policy)
       : map_(&cache.map), page_(page), row_(first_row), policy_(l2_policy) {}
 
+  /// The rows, and the signal, go to the same place in each of the cluster's `blocks`.
   template <class Tile>
-  ATTNKIT_DEVICE void load(Tile& tile, int panel, int tile_row, Barrier& done) const {
+  ATTNKIT_DEVICE void load(Tile& tile, int panel, int tile_row, int first_column, Barrier& done,
+                           int blocks) const {
+    const int column = first_column + panel * kPanelColumns;
+    const std::uint32_t to = shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes;
+    if (blocks > 1) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, 0, %4}], [%5], %6, %7;"
+          :
+          : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()),
+            "h"(static_cast<std::uint16_t>((1 << blocks) - 1)), "l"(policy_)
+          : "memory");
+      return;
+    }
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, 0, %4}], [%5], %6;"
         :
-        : "r"(shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes), "l"(map_),
-          "r"(panel * kPanelColumns), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_)
+        : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_)
         : "memory");
   }
 

@@ -1,6 +1,9 @@
 // Every tuning choice of the Hopper kernels, with its reason.
 #pragma once
 
+#include <array>
+#include <cstdint>
+
 #include "cuda/common/workload.h"
 
 namespace attnkit::gpu::sm90 {
@@ -56,22 +59,35 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
 /// Two consumers keep 64 rows each.
 inline constexpr int kBackwardKeptRows = 128;
 
+/// Which gradients a pass of the backward makes.
+enum class Pass : std::uint8_t { kAll, kQueries, kKeys, kValues, kKeysAndValues };
+
 struct BackwardTuning {
   int passing_rows;  ///< per step
-  /// One pass makes dq, dk and dv. Otherwise each takes a pass of its own.
-  bool fused = true;
+  int pass_count = 1;
+  std::array<Pass, 3> passes{Pass::kAll};
   /// A step reads its queries' lse before it starts the products, which leave shared memory no time
   /// for other reads.
   bool holds_lse = true;
+
+  [[nodiscard]] constexpr bool fused() const { return pass_count == 1; }
 };
 
-constexpr BackwardTuning backward_tuning(int dim) {
+constexpr BackwardTuning backward_tuning(int dim, Features features) {
   // S and dP take the registers that dk and dv leave, and at 64 there are none for 128 of lse.
   if (dim == 64) return {.passing_rows = 128, .holds_lse = false};
   if (dim == 128) return {.passing_rows = 64};
+  // Registers just hold dk and dv, but no share of dq and no modifiers beside them.
+  if (dim == 192 && features != Features::kModified) {
+    return {.passing_rows = 64,
+            .pass_count = 2,
+            .passes = {Pass::kQueries, Pass::kKeysAndValues},
+            .holds_lse = false};
+  }
   // Registers hold one gradient. Eight products in place of five still match a fused pass, whose
   // additions to dq would be twice as many as at 128.
-  return {.passing_rows = 64, .fused = false};
+  return {
+      .passing_rows = 64, .pass_count = 3, .passes = {Pass::kQueries, Pass::kKeys, Pass::kValues}};
 }
 
 struct DecodeTuning {
@@ -95,8 +111,13 @@ constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows) {
 /// Over longer reads that policy costs 4% of the bandwidth.
 inline constexpr int kMostBytesEvictedFirst = 3 << 19;
 
-/// With shorter runs of a page, the number of the latent decode's copies limits its speed.
-inline constexpr int kShortestFastRun = 16;
+/// A warp takes about 50 cycles to start the copy engine, so shorter runs of a latent cache's rows
+/// are gathered instead.
+inline constexpr int kShortestRun = 8;
+
+/// Blocks that read the same latents share each load, as L2 could not feed them all. Clusters of 4
+/// do not fill the GPU.
+inline constexpr int kLatentCluster = 2;
 
 struct LinearTuning {
   int blocks_per_multiprocessor;

@@ -54,6 +54,20 @@ ATTNKIT_DEVICE void multiply(Accumulator<kWidth>& result,
   });
 }
 
+template <class Element, int kWidth, int kDepth, bool kTransposeB, class Layout>
+ATTNKIT_DEVICE void multiply(Accumulator<kWidth>& result, RegisterOperand<Element, kDepth>& a,
+                             SharedOperand<Element, kWidth, kDepth, kTransposeB, Layout> b) {
+  using Wgmma = WgmmaInstruction<Element, kWidth>;
+  pin(a);
+  issue_product<kDepth>([&](int depth) {
+    if (depth == 0) {
+      Wgmma::template assign<kTransposeB>(result.values, a.pairs, b.descriptor(0));
+    } else {
+      Wgmma::template add<kTransposeB>(result.values, &a.pairs[depth / 4], b.descriptor(depth));
+    }
+  });
+}
+
 /// Starts `result += a * b`. `a` must not change until the product has finished.
 template <class Element, int kWidth, int kDepth, bool kTransposeB, class Layout>
 ATTNKIT_DEVICE void multiply_add(Accumulator<kWidth>& result, RegisterOperand<Element, kDepth>& a,
