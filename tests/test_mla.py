@@ -69,6 +69,14 @@ def test_deepseek_widths(target, form, q_len):
 
 
 @on([GPU_BF16])
+@in_forms("expanded")
+@pytest.mark.parametrize("scale", [0.1, -0.1])
+def test_gradients_take_the_place_of_keys_and_values(target, form, scale):
+    # A negative scale takes three passes, the last of which would find the keys overwritten.
+    check_mla(draw(target, 700, heads=5, **DEEPSEEK), scale=scale)
+
+
+@on([GPU_BF16])
 @in_forms("absorbed", "expanded")
 def test_rank_512_without_rope(target, form):
     check_mla(draw(target, 130, heads=4, rank=512, dim=128))

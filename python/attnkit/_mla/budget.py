@@ -3,12 +3,14 @@
 from attnkit._mla.sizes import Sizes
 
 # Working memory may take this share of the whole expanded K and V. The rest of a quarter is left
-# for cuBLAS's workspace and for copies that strided arguments need.
-SHARE_OF_EXPANDED = 1 / 5
+# for what the estimates leave out.
+SHARE_OF_EXPANDED = 0.23
 # Below this, smaller groups would save little memory and leave a GPU waiting for launches.
 LEAST_BYTES = 100 << 20
 # A 16-bit sum of so many terms is about as accurate as one that autograd would make.
 MOST_NARROW_TERMS = 4
+# For wider heads, Hopper makes dq in a pass of its own, with no fp32 sums.
+WIDEST_WITH_SUMS = 128
 
 
 def working_bytes(sizes: Sizes) -> float:
@@ -34,9 +36,11 @@ def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
     held = kv + (q if sizes.rope_dim else 0)
     passing = (kv + weights) * _widened_itemsize(sizes)
     if backward:
-        held = 2 * held + (sizes.q_tokens * sizes.v_dim if repeats_forward else 0)
+        held = 2 * held - (kv if sizes.overwrites_keys else 0)
+        held += sizes.q_tokens * sizes.v_dim if repeats_forward else 0
         # The kernel's sums of dq, and two statistics for each row, are gone before any product.
-        passing = max(passing, (q + 2 * sizes.q_tokens) * _sum_itemsize(sizes))
+        sums = 0 if sizes.overwrites_keys and sizes.qk_dim > WIDEST_WITH_SUMS else q
+        passing = max(passing, (sums + 2 * sizes.q_tokens) * _sum_itemsize(sizes))
     per_head = held * sizes.itemsize + passing
     # The backward's copy of the weights becomes their gradient, but for its RoPE columns.
     copied_weights = sizes.rank * sizes.heads * (sizes.rope_dim if backward else kv_width)

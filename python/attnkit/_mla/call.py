@@ -156,9 +156,10 @@ class MlaCall(Operation):
     def _form(
         self, choice: Choice, inputs: Sequence[Array], with_plan: bool = True
     ) -> Absorbed | Expanded:
-        form = Absorbed if choice.form == ABSORBED else Expanded
-        groups = self._groups(choice, inputs, with_plan)
-        return form(self._mutable, Operands(*inputs[:OPERANDS]), groups)
+        operands, groups = Operands(*inputs[:OPERANDS]), self._groups(choice, inputs, with_plan)
+        if choice.form == ABSORBED:
+            return Absorbed(self._mutable, operands, groups)
+        return Expanded(self._mutable, operands, groups, self.sizes.overwrites_keys)
 
     def _groups(
         self, choice: Choice, inputs: Sequence[Array], with_plan: bool = True

@@ -26,8 +26,13 @@ class Expanded:
     """
 
     def __init__(
-        self, framework: MutableFramework, inputs: Operands, groups: Sequence[HeadGroup]
+        self,
+        framework: MutableFramework,
+        inputs: Operands,
+        groups: Sequence[HeadGroup],
+        overwrites_keys: bool,
     ) -> None:
+        self._backward_arrays = 1 if overwrites_keys else 2
         self._framework, self._inputs, self._groups = framework, inputs, groups
         self._sizes = [group.size for group in groups]
         self._latents = by_token(inputs.kv_latent, 1)
@@ -101,7 +106,8 @@ class Expanded:
     ) -> Array:
         """Writes `d_queries`, adds to `d_k_rope`, and returns the gradient of the expansion."""
         framework = self._framework
-        kv, d_kv = self._arrays_for(group, 2)
+        arrays = self._arrays_for(group, self._backward_arrays)
+        kv, d_kv = arrays[0], arrays[-1]
         self._expand(weights, kv)
         q = self._joined_queries(*queries)
         dq = framework.empty(q, q.shape) if self._rope_dim else d_queries[0]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from attnkit._frameworks import Array, Framework
+from attnkit._frameworks import Array, Framework, MutableFramework
 
 Device = Literal["cpu", "hopper", "other gpu"]
 
@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     device: Device
     causal: bool
     regular: bool  # not packed, and no mask but a band
+    mutable: bool = True  # whether the framework's arrays can be overwritten
 
     @property
     def qk_dim(self) -> int:
@@ -33,6 +34,13 @@ class Sizes(NamedTuple):
     def latent_width(self) -> int:
         """Of an absorbed query or key."""
         return self.rank + self.rope_dim
+
+    @property
+    def overwrites_keys(self) -> bool:
+        """Whether the backward's kernels can leave dk and dv in the place of the expanded K and V."""
+        tuned = self.device == "hopper" and self.itemsize == 2
+        fits = self.qk_dim <= 192 and self.v_dim <= 128 and self.qk_dim % 8 == self.v_dim % 8 == 0
+        return self.mutable and tuned and fits
 
     @property
     def q_len(self) -> float:
@@ -80,4 +88,5 @@ def measure(framework: Framework, inputs: Sequence[Array], causal: bool, is_band
         device,
         causal,
         regular=offsets is None and is_band,
+        mutable=isinstance(framework, MutableFramework),
     )
