@@ -175,6 +175,18 @@ TEST_F(Decoding, LeavesTheUnitsOfALargeEvenBatchWhole) {
   EXPECT_EQ(dealt.most_tiles, 2 * 4096 / kDecodeKeys);
 }
 
+TEST_F(Decoding, KeepsEachBlockOfASmallEvenBatchWithinOneUnit) {
+  for (const int keys : {7777, 32'768, 33'000}) {
+    const DecodeSchedule schedule = schedule_for(std::vector(8, std::pair{1, keys}), 1, 16, 132);
+    const Dealt dealt = deal(schedule);
+    EXPECT_EQ(dealt.most_tiles, ceil_div(keys, 16 * kDecodeKeys));
+    for (const auto& [unit, segments] : dealt.segments) {
+      EXPECT_EQ(segments.front().tiles.size(), dealt.most_tiles);
+      EXPECT_LE(segments.size(), 16);
+    }
+  }
+}
+
 TEST_F(Decoding, CutsASequenceAlikeInAnyBatchWhenInvariant) {
   const auto cuts = [&](const std::vector<std::pair<int, int>>& lengths) {
     DecodeSchedule schedule = schedule_for(lengths, 2, 4, 264);

@@ -63,9 +63,7 @@ struct DecodeSchedule {
     bool faulty = false;
     int row_tiles = 1;
     int width = 1;  ///< no unit has more key tiles
-
-    /// Starting and finishing a unit costs about as much as a tile.
-    [[nodiscard]] ATTNKIT_HOST_DEVICE int span() const { return width + 1; }
+    int span = 2;   ///< a unit's length on the line
   };
 
   /// A team's stretch of the line, and the first sequence that reaches into it.
@@ -82,7 +80,8 @@ struct DecodeSchedule {
   Divisor page_size;  ///< the cache's, again
   int kv_heads = 1;
   Divisor group, teams, team_size;
-  int fixed_parts = 0;  ///< the most that a unit has in a batch-invariant call; otherwise 0
+  Divisor teams_per_unit;  ///< 1 unless they divide evenly
+  int fixed_parts = 0;     ///< the most that a unit has in a batch-invariant call; otherwise 0
 
   /// Takes the largest teams that leave almost none of `available` blocks idle. A few teams are
   /// given up if that lets an even batch be cut only between units, or each unit at the same
@@ -97,6 +96,7 @@ struct DecodeSchedule {
     for (int fewer = teams; (teams - fewer) * kBlocksForEachIdle <= teams && fewer > 0; --fewer) {
       if (units % fewer == 0 || fewer % units == 0) {
         teams = fewer;
+        if (units > 0 && units < fewer) teams_per_unit = fewer / static_cast<int>(units);
         return;
       }
     }
@@ -140,11 +140,15 @@ struct DecodeSchedule {
     if (!kPlain) result.row_tiles = max_of(ceil_div(sequence.q_len * group, kUnitRows), 1);
     result.width =
         clamp_to(tiles_of(seen_keys(sequence, {0, sequence.q_len})).size(), 1, band_tiles);
+    // Starting and finishing a unit costs about as much as a tile. Where teams share units, a
+    // multiple of their number keeps each team of an even batch within one unit.
+    const int places = result.width + max_of(teams_per_unit - 1, 1);
+    result.span = places - places % teams_per_unit;
     return result;
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t length_of(const Stretch& stretch) const {
-    return std::int64_t{stretch.row_tiles} * (kv_heads / team_size) * stretch.span();
+    return std::int64_t{stretch.row_tiles} * (kv_heads / team_size) * stretch.span;
   }
 
   template <class Place>
@@ -168,9 +172,9 @@ struct DecodeSchedule {
     for (int index = share.first_sequence; index < queries.count && start < end; ++index) {
       const Stretch of = stretch<kPlain>(index);
       const Place next_start = start + static_cast<Place>(length_of(of));
-      auto number = begin > start ? static_cast<int>((begin - start) / of.span()) : 0;
-      for (start += Place{number} * of.span(); start < min_of(end, next_start);
-           start += of.span(), ++number) {
+      auto number = begin > start ? static_cast<int>((begin - start) / of.span) : 0;
+      for (start += Place{number} * of.span; start < min_of(end, next_start);
+           start += of.span, ++number) {
         const Range owned{static_cast<int>(max_of<Place>(begin - start, 0)),
                           static_cast<int>(min_of<Place>(end - start, of.width))};
         UnitParts parts{unit_of(of, number, block % team_size)};
