@@ -14,6 +14,7 @@ target_sources(attnkit PRIVATE
   modifier_gradients.cpp
   pages.cpp
   schedule.cpp
+  scratch.cpp
   thread_pool.cpp
   visibility.cpp
   workers.cpp)

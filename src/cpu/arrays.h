@@ -3,11 +3,11 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
 #include <type_traits>
 
 #include "attnkit/context.h"
 #include "core/elements.h"
+#include "cpu/scratch.h"
 #include "cpu/tile.h"
 
 namespace attnkit::cpu {
@@ -16,15 +16,6 @@ using Index = std::array<std::int64_t, TensorView::kMaxRank>;
 
 template <class T>
 inline constexpr DType kDTypeOf = std::is_same_v<T, float> ? DType::kFloat32 : DType::kFloat64;
-
-/// Uninitialised memory: pages that a call never touches cost nothing.
-template <class T>
-using Buffer = std::unique_ptr<T[]>;
-
-template <class T>
-Buffer<T> allocate(std::int64_t count) {
-  return std::make_unique_for_overwrite<T[]>(count);
-}
 
 /// An axis of extent 1 broadcasts.
 inline std::int64_t offset_of(const TensorView& array, const Index& index) {

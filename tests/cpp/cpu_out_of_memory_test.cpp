@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attnkit/attnkit.h"
+#include "cpu/scratch.h"
 #include "cpu_arrays.h"
 
 namespace {
@@ -75,6 +76,7 @@ class OutOfMemory : public ::testing::Test {
 
   static bool succeeds(const std::function<void()>& call, int allocations) {
     bool ended = true;
+    cpu::SpareMemory::of_process().clear();
     allocations_left = allocations;
     try {
       call();
