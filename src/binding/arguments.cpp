@@ -61,13 +61,6 @@ DType dtype_of(std::string_view name, DLDataType dtype) {
                     name_of(dtype));
 }
 
-Device device_of(std::string_view name, DLDevice device) {
-  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
-  if (device.device_type == kDLCUDA) return {Device::Kind::kCuda, device.device_id};
-  refuse(name, "an array on the CPU or a CUDA device",
-         text("DLPack device type ", static_cast<int>(device.device_type)));
-}
-
 TensorView view_of(std::string_view name, const DLTensor& tensor, DLDataType dtype) {
   if (tensor.ndim > TensorView::kMaxRank) {
     refuse(name, "at most 4 axes", text("shape ", Extents(tensor.shape, tensor.ndim)));
@@ -96,6 +89,13 @@ TensorView view_without_memory(std::string_view name, TVMFFIShapeCell shape, DLD
 }
 
 }  // namespace
+
+Device device_of(std::string_view name, DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  if (device.device_type == kDLCUDA) return {Device::Kind::kCuda, device.device_id};
+  refuse(name, "an array on the CPU or a CUDA device",
+         text("DLPack device type ", static_cast<int>(device.device_type)));
+}
 
 const TVMFFIAny& Arguments::next(std::string_view name) {
   if (values_.empty()) refuse<TypeError>(name, "a value", "too few arguments");

@@ -16,6 +16,8 @@
 namespace attnkit::binding {
 
 /// Each `name` is for error messages.
+Device device_of(std::string_view name, DLDevice device);
+
 class Arguments {
  public:
   explicit Arguments(std::span<const TVMFFIAny> values) : values_(values) {}

@@ -14,10 +14,9 @@ Device supported_device(const AttentionProblem& problem) {
     refuse<Unsupported>("q", "dtype float16, bfloat16 or float32 on a GPU", "float64");
   }
   for (const auto& [name, dim] : {std::pair("q", problem.qk_dim()), {"v", problem.v_dim()}}) {
-    if (on_gpu && dim > kMaxLinearDim) {
+    if (on_gpu && dim > kMaxGpuDim) {
       refuse<Unsupported>(
-          name,
-          text("a head dimension of at most ", kMaxLinearDim, " for linear attention on a GPU"),
+          name, text("a head dimension of at most ", kMaxGpuDim, " for linear attention on a GPU"),
           text(dim));
     }
   }

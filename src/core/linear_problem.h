@@ -7,8 +7,6 @@
 
 namespace attnkit {
 
-inline constexpr int kMaxLinearDim = 576;
-
 /// S = exp(log_gate - slope) * S + kᵀ · v, then out = scale * q · S, for each token in turn.
 struct LinearProblem {
   /// Holds q, k and v, with the same batch, length and heads, their packing and the scale.

@@ -12,6 +12,9 @@
 
 namespace attnkit {
 
+/// The widest head on a GPU: a latent of 512 with its RoPE part.
+inline constexpr int kMaxGpuDim = 576;
+
 /// Sequences laid end to end. Tokens outside every sequence get zero results and gradients.
 struct Packing {
   TensorView cu_seqlens_q, cu_seqlens_k;  ///< [sequences + 1], int32 or int64

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "attnkit/error.h"
 #include "core/checks.h"
@@ -129,8 +130,9 @@ class CudaBackend final : public Backend {
     Queue queue(problem.q.device, context);
     // Latent attention saves memory by passing k as dk, and v as dv.
     const bool in_place = arrays.dk.data == problem.k.data && problem.k.elements() > 0;
-    if (!in_place || (tuned && sm90::can_overwrite_keys(problem)))
+    if (!in_place || (tuned && sm90::can_overwrite_keys(problem))) {
       return run(problem, arrays, queue);
+    }
     AttentionProblem on_copies = problem;
     for (TensorView* array : {&on_copies.k, &on_copies.v}) {
       const TensorView original = std::exchange(*array, queue.scratch_like(*array, array->dtype));

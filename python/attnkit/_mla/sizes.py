@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
 
     @property
     def overwrites_keys(self) -> bool:
-        """Whether the backward's kernels can leave dk and dv in the place of the expanded K and V."""
+        """Whether the backward can leave dk and dv in the place of the expanded K and V."""
         tuned = self.device == "hopper" and self.itemsize == 2
         fits = self.qk_dim <= 192 and self.v_dim <= 128 and self.qk_dim % 8 == self.v_dim % 8 == 0
         return self.mutable and tuned and fits

@@ -115,8 +115,7 @@ class Call {
 /// different arrays.
 void start_results(Words origins, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    DLDevice place, const Context& context) {
-  const Device device{place.device_type == kDLCPU ? Device::Kind::kCpu : Device::Kind::kCuda,
-                      place.device_id};
+  const Device device = device_of("results", place);
   for (std::size_t at = 0; at < origins.size(); ++at) {
     if (origins[at] < 0) continue;
     const ffi::AnyBuffer from = operands.get<ffi::AnyBuffer>(origins[at]).value();

@@ -18,8 +18,9 @@ int* counter_of(unsigned long long stream_id, int device) {
   static std::mutex mutex;
   static std::map<std::pair<int, unsigned long long>, int*> taken;
   const std::scoped_lock lock(mutex);
-  if (const auto found = taken.find({device, stream_id}); found != taken.end())
+  if (const auto found = taken.find({device, stream_id}); found != taken.end()) {
     return found->second;
+  }
   if (taken.size() == kMostStreams) return nullptr;
   void* first = nullptr;
   check(cudaGetSymbolAddress(&first, counters), "finding the streams' counters");

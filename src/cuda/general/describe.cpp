@@ -18,7 +18,7 @@ std::string layout_note(const std::string& name, const TensorView& array) {
 }  // namespace
 
 std::optional<std::string> obstacle(const AttentionProblem& problem, const DeviceInfo& device) {
-  constexpr int kOldestMajor = 8, kLargestDim = 576;
+  constexpr int kOldestMajor = 8;
   if (device.major < kOldestMajor) {
     return "the GPU kernels need compute capability 8.0 or later, and this GPU has " +
            std::to_string(device.major) + "." + std::to_string(device.minor);
@@ -26,8 +26,8 @@ std::optional<std::string> obstacle(const AttentionProblem& problem, const Devic
   if (problem.q.dtype == DType::kFloat64) {
     return "the GPU kernels take dtype bfloat16, float16 or float32 only";
   }
-  if (const int dim = std::max(problem.qk_dim(), problem.v_dim()); dim > kLargestDim) {
-    return "the GPU kernels take head dims up to " + std::to_string(kLargestDim) +
+  if (const int dim = std::max(problem.qk_dim(), problem.v_dim()); dim > kMaxGpuDim) {
+    return "the GPU kernels take head dims up to " + std::to_string(kMaxGpuDim) +
            ", and this call has " + std::to_string(dim);
   }
   return std::nullopt;

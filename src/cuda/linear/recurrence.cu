@@ -130,7 +130,7 @@ void scan_by_recurrence(const Scan& scan, const ScanPlan& plan, Queue& queue) {
                                 static_cast<int>(scan.v.shape[3])};
   with_element(scan.q.dtype, [&]<class Element>(Element) {
     queue.launch(params.dim <= kUsualDim ? recurrence_kernel<Element, kUsualDim>
-                                         : recurrence_kernel<Element, kMaxLinearDim>,
+                                         : recurrence_kernel<Element, kMaxGpuDim>,
                  {plan.pieces.count() * ceil_div(params.v_dim, kWarpSize), kThreads}, params);
   });
 }

@@ -35,7 +35,7 @@ struct alignas(4 * kWidth) Columns {
 template <class Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     step_kernel(const __grid_constant__ StepParams params) {
-  __shared__ float q[kMaxLinearDim], k[kMaxLinearDim], v[kThreads];
+  __shared__ float q[kMaxGpuDim], k[kMaxGpuDim], v[kThreads];
   __shared__ Columns<kWidth> outs[kThreads];
   const Sequence sequence{static_cast<int>(blockIdx.x / params.heads), 0, 1};
   const int head = blockIdx.x % params.heads, thread = threadIdx.x;
