@@ -12,24 +12,32 @@ MIB = 1 << 20
 M_PERTURB = -6
 
 
-def _poison(made):
-    for tensor in made if isinstance(made, tuple) else [made]:
-        if tensor is None:
-            continue
-        if tensor.is_floating_point():
-            tensor.fill_(torch.nan)
-        else:
-            tensor.view(torch.uint8).fill_(ALL_ONES)
-    return made
+def _poison(tensor):
+    if tensor.is_floating_point():
+        tensor.fill_(torch.nan)
+    else:
+        tensor.view(torch.uint8).fill_(ALL_ONES)
+    return tensor
 
 
-def poison_outputs(monkeypatch):
-    def poisoned(allocate):
-        return lambda *arguments: _poison(allocate(*arguments))
+def change_outputs(monkeypatch, change):
+    """Passes each array that attnkit allocates through `change`."""
+
+    def each(made):
+        if isinstance(made, tuple):
+            return tuple(map(each, made))
+        return None if made is None else change(made)
+
+    def changed(allocate):
+        return lambda *arguments: each(allocate(*arguments))
 
     for name in ("empty", "empty_out_and_lse", "empty_like", "empty_bytes"):
         allocate = getattr(EagerTorchFramework, name)
-        monkeypatch.setattr(EagerTorchFramework, name, poisoned(allocate))
+        monkeypatch.setattr(EagerTorchFramework, name, changed(allocate))
+
+
+def poison_outputs(monkeypatch):
+    change_outputs(monkeypatch, _poison)
 
 
 def _poison_cached_gpu_blocks():

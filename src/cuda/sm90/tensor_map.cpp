@@ -1,7 +1,6 @@
 #include "cuda/sm90/tensor_map.h"
 
 #include <array>
-#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -21,21 +20,19 @@ TensorMap make_tensor_map(const TensorView& array, bool packed, int tile_rows) {
   const auto stride = [&](int axis) -> cuuint64_t {
     return array.shape[axis] == 1 ? kPanelRowBytes : array.strides[axis] * size_of(array.dtype);
   };
-  std::array<cuuint64_t, 4> extents{extent(3), extent(1), extent(2), extent(0)};
-  std::array<cuuint64_t, 3> strides{stride(1), stride(2), stride(0)};
-  auto address = reinterpret_cast<std::uintptr_t>(array.data);
+  std::array<cuuint64_t, 5> extents{extent(3), extent(1), extent(2), extent(0), 1};
+  std::array<cuuint64_t, 4> strides{stride(1), stride(2), stride(0), kPanelRowBytes};
   if (packed) {
-    result.packed_tokens = static_cast<int>(array.shape[1]);
-    extents[3] = extent(1) + 1;
-    strides[2] = stride(1);
-    address -= extent(1) * stride(1);
+    constexpr cuuint64_t kWindowRows = 1 << 30, kWrappingStride = 1ULL << 34;
+    result.window_rows = kWindowRows;
+    extents = {extent(3), kWindowRows, extent(2), extent(1) + 1, kWindowRows + 1};
+    strides = {stride(1), stride(2), stride(1), kWrappingStride - stride(1) % kWrappingStride};
   }
-  const std::array<cuuint32_t, 4> box{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1, 1};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1, 1, 1};
+  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
 
   const CUresult status =
-      encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(),
-             reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
+      encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, extents.size(), array.data,
              extents.data(), strides.data(), box.data(), steps.data(),
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -16,9 +16,9 @@ ATTNKIT_DEVICE void await_stores_read() {
 class GlobalRows {
  public:
   ATTNKIT_DEVICE GlobalRows(const TensorMap& array, const Sequence& sequence, Axis axis, int head)
-      : map_(&array.map), head_(head), batch_(sequence.index) {
-    if (array.packed_tokens != 0) {
-      row_zero_ = array.packed_tokens - length_of(sequence, axis);
+      : map_(&array.map), head_(head), batch_(sequence.index), window_(array.window_rows) {
+    if (window_ != 0) {
+      row_zero_ = window_ - length_of(sequence, axis);
       batch_ = begin_of(sequence, axis) + length_of(sequence, axis);
     }
   }
@@ -28,11 +28,11 @@ class GlobalRows {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
           :
           : "r"(shared_address(tile.panels[panel])), "l"(map_), "r"(panel * kPanelColumns),
-            "r"(row_zero_ + first_row), "r"(head_), "r"(batch_), "r"(done.address())
+            "r"(row_zero_ + first_row), "r"(head_), "r"(batch_), "r"(window_), "r"(done.address())
           : "memory");
     }
   }
@@ -60,11 +60,11 @@ class GlobalRows {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
           :
           : "r"(shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes), "l"(map_),
             "r"(first_column + panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_),
-            "r"(batch_)
+            "r"(batch_), "r"(window_)
           : "memory");
     }
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
@@ -75,16 +75,16 @@ class GlobalRows {
   ATTNKIT_DEVICE void prefetch(int first_row) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                    :
                    : "l"(map_), "r"(panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_),
-                     "r"(batch_));
+                     "r"(batch_), "r"(window_));
     }
   }
 
  private:
   const CUtensorMap* map_;
-  int head_, batch_, row_zero_ = 0;
+  int head_, batch_, window_, row_zero_ = 0;
 };
 
 /// A run of rows in one page of a cache with one head. Page -1 reads as zeros.
@@ -101,8 +101,8 @@ class PageRows {
     const std::uint32_t to = shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes;
     if (blocks > 1) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, 0, %4}], [%5], %6, %7;"
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, 0, %4, 0}], [%5], %6, %7;"
           :
           : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()),
             "h"(static_cast<std::uint16_t>((1 << blocks) - 1)), "l"(policy_)
@@ -110,8 +110,8 @@ class PageRows {
       return;
     }
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, 0, %4}], [%5], %6;"
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, 0, %4, 0}], [%5], %6;"
         :
         : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_)
         : "memory");
