@@ -1,5 +1,6 @@
 """The GPU memory that a pass needs while it runs."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ def working_mebibytes(
     make_pass: Callable[[], Callable[[], dict[str, Tensor]]], out: Tensor
 ) -> float:
     """The peak beyond an output like `out` and gradients. It includes what a forward saved."""
+    gc.collect()  # older arrays that were freed during the pass would hide part of its peak
     torch.cuda.synchronize(out.device)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

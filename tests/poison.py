@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import os
+from unittest import mock
 
 import torch
 
@@ -66,6 +68,7 @@ def poisoned_scratch(device):
     mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
     mallopt(M_PERTURB, 0x100)
     try:
-        yield
+        with mock.patch.dict(os.environ, ATTNKIT_KEEP_SCRATCH="0"):
+            yield
     finally:
         mallopt(M_PERTURB, 0)

@@ -1,13 +1,20 @@
 #include "cpu/scratch.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <new>
+#include <string_view>
 
 namespace attnkit::cpu {
 namespace {
 
 /// What a backward takes on about 50 threads.
 constexpr std::size_t kMostSpareBytes = 128 << 20;
+
+bool may_keep() {
+  const char* setting = std::getenv("ATTNKIT_KEEP_SCRATCH");
+  return setting == nullptr || std::string_view(setting) != "0";
+}
 
 void* from_heap(std::size_t bytes) {
   return operator new (bytes, std::align_val_t{SpareMemory::kAlignment});
@@ -24,6 +31,7 @@ SpareMemory& SpareMemory::of_process() {
 }
 
 void* SpareMemory::take(std::size_t bytes) {
+  if (!may_keep()) clear();
   if (void* memory = take_spare(bytes)) return memory;
   try {
     return from_heap(bytes);
@@ -35,7 +43,7 @@ void* SpareMemory::take(std::size_t bytes) {
 
 void SpareMemory::give_back(void* memory, std::size_t bytes) noexcept {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || bytes > most_bytes_) return to_heap(memory);
+  if (!lock || bytes > most_bytes_ || !may_keep()) return to_heap(memory);
   while (count_ == blocks_.size() || bytes_ + bytes > most_bytes_) to_heap(remove(0));
   blocks_[count_++] = {memory, bytes};
   bytes_ += bytes;

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
 #include <set>
 #include <thread>
@@ -36,6 +37,15 @@ TEST(SpareMemory, DropsTheOldestBlocksToStayWithinItsLimits) {
   std::generate(small.begin(), small.end(), [&] { return spare.take(1); });
   for (void* memory : small) spare.give_back(memory, 1);
   EXPECT_EQ(spare.bytes(), 1024);
+}
+
+TEST(SpareMemory, KeepsNothingWhenTurnedOff) {
+  SpareMemory spare(1000);
+  spare.give_back(spare.take(100), 100);
+  setenv("ATTNKIT_KEEP_SCRATCH", "0", 1);
+  spare.give_back(spare.take(200), 200);
+  unsetenv("ATTNKIT_KEEP_SCRATCH");
+  EXPECT_EQ(spare.bytes(), 0);
 }
 
 TEST(Scratch, IsNeverSharedBetweenThreads) {
