@@ -1,5 +1,4 @@
-"""GPU arrays with unmapped addresses beside them. compute-sanitizer does not see all that the copy
-engine touches, and under a caching allocator a stray access seldom faults."""
+"""GPU arrays beside unmapped addresses. Under a caching allocator, a stray access seldom faults."""
 
 import contextlib
 import ctypes
