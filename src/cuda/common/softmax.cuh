@@ -1,4 +1,7 @@
 // The running (max, sum) of a thread's two rows of scores.
+//
+// The maximum is exact at every step. That makes a row's heaviest weight 1, which 16 bits hold;
+// a maximum that lags would add up to 12% to the output's error.
 #pragma once
 
 #include <cfloat>
@@ -21,28 +24,34 @@ class OnlineSoftmax {
   /// `kExact` keeps the offset's rounding error out of fp32 results.
   template <bool kExact = false, int kColumns>
   ATTNKIT_DEVICE PerRow absorb(Accumulator<kColumns>& scores) {
-    const float to_exponent = scale_ * kLog2E;
-    PerRow top = max_, rescale, offset;
-    scores.for_each([&](float score, int half, int) { top.of[half] = fmaxf(top.of[half], score); });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      top.of[half] = max_over<kLanesPerRow>(top.of[half]);
-      rescale.of[half] = fast_exp2((max_.of[half] - top.of[half]) * to_exponent);
-      offset.of[half] = top.of[half] * to_exponent;
-      sum_.of[half] *= rescale.of[half];
-    }
-    max_ = top;
-
-    if (kExact || fmaxf(fabsf(offset.of[0]), fabsf(offset.of[1])) > kLargestFusedOffset)
-        [[unlikely]] {
-      scores.for_each([&](float& score, int half, int) { score -= top.of[half]; });
+    const PerRow top = maxima(scores);
+    PerRow offset = exponents(top);
+    if (kExact || is_huge(offset)) [[unlikely]] {
+      subtract(scores, top);
       offset = {};
     }
-    scores.for_each([&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, to_exponent, -offset.of[half]));
-      sum_.of[half] += score;
-    });
-    return rescale;
+    return weigh(scores, top, offset);
+  }
+
+  /// The same bits as `absorb`, for a whole warp. Once none of its maxima is negative, scores can
+  /// be compared as integers, of which Hopper takes three in an instruction.
+  template <int kColumns>
+  ATTNKIT_DEVICE PerRow absorb_quickly(Accumulator<kColumns>& scores) {
+    PerRow top{}, offset{};
+    if (ordinary_) {
+      top = maxima_as_integers(scores);
+      offset = exponents(top);
+    }
+    if (!ordinary_ || !all_ordinary(offset)) [[unlikely]] {
+      top = maxima(scores);
+      offset = exponents(top);
+      ordinary_ = all_ordinary(offset);
+      if (const bool huge = is_huge(offset); __any_sync(kAllLanes, huge)) [[unlikely]] {
+        subtract(scores, huge ? top : PerRow{});
+        if (huge) offset = {};
+      }
+    }
+    return weigh(scores, top, offset);
   }
 
   struct Rescales {
@@ -84,17 +93,73 @@ class OnlineSoftmax {
     return result;
   }
 
- protected:
+ private:
   /// The fused multiply-add sees the offset's rounding error, which past this size shows in the
   /// weights and in the end overflows them.
   static constexpr float kLargestFusedOffset = 4096.0F;
 
+  ATTNKIT_DEVICE static bool is_huge(PerRow offset) {
+    return fmaxf(fabsf(offset.of[0]), fabsf(offset.of[1])) > kLargestFusedOffset;
+  }
+
+  /// Whether no offset in the warp is negative, huge or NaN.
+  ATTNKIT_DEVICE static bool all_ordinary(PerRow offset) {
+    const unsigned largest = max(__float_as_uint(offset.of[0]), __float_as_uint(offset.of[1]));
+    return __all_sync(kAllLanes, largest <= __float_as_uint(kLargestFusedOffset));
+  }
+
+  template <int kColumns>
+  ATTNKIT_DEVICE static void subtract(Accumulator<kColumns>& scores, PerRow top) {
+    scores.for_each([&](float& score, int half, int) { score -= top.of[half]; });
+  }
+
+  ATTNKIT_DEVICE PerRow exponents(PerRow scores) const {
+    return {scores.of[0] * (scale_ * kLog2E), scores.of[1] * (scale_ * kLog2E)};
+  }
+
+  template <int kColumns>
+  ATTNKIT_DEVICE PerRow maxima(Accumulator<kColumns>& scores) const {
+    PerRow top = max_;
+    scores.for_each([&](float score, int half, int) { top.of[half] = fmaxf(top.of[half], score); });
+    return {max_over<kLanesPerRow>(top.of[0]), max_over<kLanesPerRow>(top.of[1])};
+  }
+
+  template <int kColumns>
+  ATTNKIT_DEVICE PerRow maxima_as_integers(Accumulator<kColumns>& scores) const {
+    int top[2] = {__float_as_int(max_.of[0]), __float_as_int(max_.of[1])};
+    scores.for_each([&](float score, int half, int column) {
+      if (column % 2 == 1) return;
+      const float neighbour = scores.at(half, column + 1);
+      top[half] = __vimax3_s32(top[half], __float_as_int(score), __float_as_int(neighbour));
+    });
+    return {__int_as_float(max_over<kLanesPerRow>(top[0])),
+            __int_as_float(max_over<kLanesPerRow>(top[1]))};
+  }
+
+  template <int kColumns>
+  ATTNKIT_DEVICE PerRow weigh(Accumulator<kColumns>& scores, PerRow top, PerRow offset) {
+    const float to_exponent = scale_ * kLog2E;
+    PerRow rescale;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rescale.of[half] = fast_exp2((max_.of[half] - top.of[half]) * to_exponent);
+      sum_.of[half] *= rescale.of[half];
+    }
+    max_ = top;
+    scores.for_each([&](float& score, int half, int) {
+      score = fast_exp2(fmaf(score, to_exponent, -offset.of[half]));
+      sum_.of[half] += score;
+    });
+    return rescale;
+  }
+
   float scale_;
+  bool ordinary_ = false;
   PerRow max_{-FLT_MAX, -FLT_MAX};  // finite, so that a row of -inf gives weights 0 and not NaN
   PerRow sum_{};                    // this lane's columns only
 };
 
-/// With few rows in a warp, most steps bring no new maximum.
+/// The later a step, and the fewer rows in a warp, the less likely is a new maximum.
 template <int kColumns>
 ATTNKIT_DEVICE void rescale_if_needed(Accumulator<kColumns>& out, PerRow rescale) {
   if (__any_sync(kAllLanes, rescale.of[0] != 1.0F || rescale.of[1] != 1.0F)) out *= rescale;

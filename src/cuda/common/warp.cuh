@@ -44,11 +44,11 @@ ATTNKIT_DEVICE float sum_over(float x) {
   return x;
 }
 
-template <int kLanes>
-ATTNKIT_DEVICE float max_over(float x) {
+template <int kLanes, class T>
+ATTNKIT_DEVICE T max_over(T x) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+    x = max(x, __shfl_xor_sync(kAllLanes, x, distance));
   }
   return x;
 }

@@ -1,8 +1,8 @@
 // The forward pass. A block keeps a tile of queries while the keys and values pass by.
 #pragma once
 
-#include "cuda/common/lazy_softmax.cuh"
 #include "cuda/common/modifiers.cuh"
+#include "cuda/common/softmax.cuh"
 #include "cuda/common/store_lse.cuh"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/persistent.cuh"
@@ -45,8 +45,6 @@ struct Forward {
   using QueryTile = SharedTile<Element, kQueries, kDim>;
   using KeyTile = SharedTile<Element, kKeys, kDim>;
   using ValueTile = SharedTile<Element, kKeys, value_dim(kDim)>;
-  /// ALiBi moves the maximum at every step.
-  using Softmax = std::conditional_t<kModified, OnlineSoftmax, LazySoftmax>;
   using Tile = ScoreTile<Axis::kQueries>;
   using Scores = Accumulator<kKeys>;
   using Weights = RegisterOperand<Element, kKeys>;
@@ -119,18 +117,14 @@ struct Forward {
 
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
-      Softmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
+      OnlineSoftmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
       Output out{};
       if (steps > 0) {
         const auto q = shared.q[queries.acquire()].template rows<64>(group * kRowsPerGroup);
         Scores scores;
         const auto release_keys = [&](bool last) {
           keys.release();
-          if (last) queries.release();
-        };
-        const auto await_out = [&] {
-          await<0>(out);
-          values.release();
+          if (kQueryStages == 1 && last) queries.release();
         };
         const auto tile_of = [&](Step step) {
           return Tile{work.sequence, work.head, first_row, step.first_key};
@@ -140,52 +134,60 @@ struct Forward {
         multiply(scores, q, shared.k[keys.stage()].rows());
         await<0>(scores);
         release_keys(steps == 1);
-        to_logits(scores, params.workload, tile_of(first), first.partial);
-        softmax.absorb(scores);
+        absorb(softmax, scores, params.workload, tile_of(first), first.partial);
         Weights weights = after_dropout(scores, params.workload, tile_of(first));
 
-        // Each step's scores are issued together with the last step's P·V.
+        // Each step's scores are issued together with the last step's P·V. The softmax between two
+        // such pairs sets the pace, so all that can is done while the scores' product runs.
+        PerRow rescale{1.0F, 1.0F};
+        bool has_keys = false;
         for (int left = steps - 1; left > 0; --left) {
-          const Step step = shared.steps[keys.acquire()];
+          if (!has_keys) keys.acquire();
           turns.wait();
           multiply(scores, q, shared.k[keys.stage()].rows());
-          multiply_add(out, weights, shared.v[values.acquire()].columns());
+          const ValueTile& v = shared.v[values.acquire()];
+          const Step step = shared.steps[keys.stage()];
+          shrink(out, rescale);
+          multiply_add(out, weights, v.columns());
           turns.pass();
+
           await<1>(scores);
           release_keys(left == 1);
-          to_logits(scores, params.workload, tile_of(step), step.partial);
-
-          if constexpr (!kTuning.overlaps) await_out();
-          if constexpr (!kModified) {
-            Weights spare;
-            Weights& next = kTuning.overlaps ? spare : weights;
-            if (softmax.try_absorb(scores, next)) {
-              if constexpr (kTuning.overlaps) await_out();
-              weights = next;
-              continue;
-            }
-          }
-          const PerRow rescale = softmax.absorb(scores);
-          if constexpr (kTuning.overlaps) await_out();
-          out *= rescale;
+          rescale = absorb(softmax, scores, params.workload, tile_of(step), step.partial);
+          await<0>(out);
+          values.release();
+          has_keys = keys.try_acquire();
           weights = after_dropout(scores, params.workload, tile_of(step));
         }
+        if constexpr (kQueryStages > 1) queries.release();
 
+        shrink(out, rescale);
         multiply_add(out, weights, shared.v[values.acquire()].columns());
-        await_out();
+        await<0>(out);
+        values.release();
       }
       finish(out, softmax, params, shared, work, warp);
     });
     if constexpr (kTuning.spare_memory) await_stores_read();
   }
 
-  ATTNKIT_DEVICE static void to_logits(Scores& scores, const Workload& workload, const Tile& tile,
-                                       bool partial) {
+  ATTNKIT_DEVICE static PerRow absorb(OnlineSoftmax& softmax, Scores& scores,
+                                      const Workload& workload, const Tile& tile, bool partial) {
     if constexpr (kModified) {
       Scores unused_slopes;
       modify<Element>(scores, unused_slopes, tile, workload.modifiers);
     }
     if (partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
+    return kModified ? softmax.absorb(scores) : softmax.absorb_quickly(scores);
+  }
+
+  ATTNKIT_DEVICE static void shrink(Output& out, PerRow rescale) {
+    pin(out);
+    if constexpr (kTuning.skips_rescales) {
+      rescale_if_needed(out, rescale);
+    } else {
+      out *= rescale;
+    }
   }
 
   ATTNKIT_DEVICE static Weights after_dropout(Scores& weights, const Workload& workload,
@@ -198,7 +200,7 @@ struct Forward {
     return narrow<Element>(weights);
   }
 
-  ATTNKIT_DEVICE static void finish(Output& out, const Softmax& softmax, const Params& params,
+  ATTNKIT_DEVICE static void finish(Output& out, const OnlineSoftmax& softmax, const Params& params,
                                     Shared& shared, const Work& work, int warp) {
     const int first_row = work.first + warp * kRowsPerWarp;
     const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "cuda/common/decode_share.cuh"
-#include "cuda/common/lazy_softmax.cuh"
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm90/latent_loader.cuh"
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/segment_queue.cuh"
@@ -86,7 +86,7 @@ struct LatentDecode {
     shared.segments.take([&](const Segment& segment, Range tiles) {
       const DecodeRows<> rows(params.decode, segment, first_row);
       RegisterOperand<Element, kFront> q;
-      LazySoftmax softmax(params.decode.modifiers.scale);
+      OnlineSoftmax softmax(params.decode.modifiers.scale);
       Accumulator<kBackValues> out{};
       bool missed_a_page = false;
       const Range keys{uniform(segment.keys.begin), uniform(segment.keys.end)};
@@ -124,11 +124,9 @@ struct LatentDecode {
         await<0>(scores);
 
         rows.hide<true>(scores, first_key);
-        rescale = {1.0F, 1.0F};
-        if (softmax.try_absorb(scores, weights)) return;
-        rescale = softmax.absorb(scores);
+        rescale = softmax.absorb_quickly(scores);
         weights = narrow<Element>(scores);
-        out *= rescale;
+        rescale_if_needed(out, rescale);
       };
 
       if (tiles.size() > 0) {

@@ -90,13 +90,25 @@ class Barrier {
   }
 
   ATTNKIT_DEVICE void wait(std::uint32_t parity) const {
-    spin_until([&] { return has_passed(parity); });
+    spin_until([&] { return try_wait(parity); });
+  }
+
+  /// Unlike `wait`, this never suspends the warp.
+  ATTNKIT_DEVICE bool is_past(std::uint32_t parity) const {
+    int passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.b32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return passed != 0;
   }
 
   ATTNKIT_DEVICE std::uint32_t address() const { return shared_address(&state_); }
 
  private:
-  ATTNKIT_DEVICE bool has_passed(std::uint32_t parity) const {
+  ATTNKIT_DEVICE bool try_wait(std::uint32_t parity) const {
     int passed;
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
@@ -154,6 +166,9 @@ class RingReader : public RingCursor<kStages> {
     this->ring_.full[this->stage()].wait(this->lap());
     return this->stage();
   }
+
+  /// Acquires the next stage if it is full already. Other work can hide the time that asking takes.
+  ATTNKIT_DEVICE bool try_acquire() { return this->ring_.full[this->stage()].is_past(this->lap()); }
 
   ATTNKIT_DEVICE void release() {
     this->ring_.empty[this->stage()].arrive();
