@@ -46,7 +46,7 @@ def test_maxima_of_both_signs(target, causal):
 
 
 @on(NARROW)
-@pytest.mark.parametrize("shift", [-50, 50, torch.nan])
+@pytest.mark.parametrize("shift", [-50, 50, 30000, torch.nan])
 def test_a_row_has_the_same_bits_beside_any_other(target, shift):
     q, k, v = target.qkv(200, 700, batch=1)
     odd_one = torch.arange(200, device=target.device) % 16 == 5

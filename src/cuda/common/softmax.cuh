@@ -26,9 +26,11 @@ class OnlineSoftmax {
   ATTNKIT_DEVICE PerRow absorb(Accumulator<kColumns>& scores) {
     const PerRow top = maxima(scores);
     PerRow offset = exponents(top);
-    if (kExact || is_huge(offset)) [[unlikely]] {
+    if constexpr (kExact) {
       subtract(scores, top);
       offset = {};
+    } else if (any_huge(offset)) [[unlikely]] {
+      subtract_where_huge(scores, top, offset);
     }
     return weigh(scores, top, offset);
   }
@@ -46,9 +48,8 @@ class OnlineSoftmax {
       top = maxima(scores);
       offset = exponents(top);
       ordinary_ = all_ordinary(offset);
-      if (const bool huge = is_huge(offset); __any_sync(kAllLanes, huge)) [[unlikely]] {
-        subtract(scores, huge ? top : PerRow{});
-        if (huge) offset = {};
+      if (__any_sync(kAllLanes, any_huge(offset))) [[unlikely]] {
+        subtract_where_huge(scores, top, offset);
       }
     }
     return weigh(scores, top, offset);
@@ -98,7 +99,7 @@ class OnlineSoftmax {
   /// weights and in the end overflows them.
   static constexpr float kLargestFusedOffset = 4096.0F;
 
-  ATTNKIT_DEVICE static bool is_huge(PerRow offset) {
+  ATTNKIT_DEVICE static bool any_huge(PerRow offset) {
     return fmaxf(fabsf(offset.of[0]), fabsf(offset.of[1])) > kLargestFusedOffset;
   }
 
@@ -111,6 +112,19 @@ class OnlineSoftmax {
   template <int kColumns>
   ATTNKIT_DEVICE static void subtract(Accumulator<kColumns>& scores, PerRow top) {
     scores.for_each([&](float& score, int half, int) { score -= top.of[half]; });
+  }
+
+  /// The other row is left as it is, so that its bits do not depend on its neighbour.
+  template <int kColumns>
+  ATTNKIT_DEVICE static void subtract_where_huge(Accumulator<kColumns>& scores, PerRow top,
+                                                 PerRow& offset) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool huge = fabsf(offset.of[half]) > kLargestFusedOffset;
+      top.of[half] = huge ? top.of[half] : 0.0F;
+      offset.of[half] = huge ? 0.0F : offset.of[half];
+    }
+    subtract(scores, top);
   }
 
   ATTNKIT_DEVICE PerRow exponents(PerRow scores) const {
