@@ -147,7 +147,7 @@ struct Forward {
           multiply(scores, q, shared.k[keys.stage()].rows());
           const ValueTile& v = shared.v[values.acquire()];
           const Step step = shared.steps[keys.stage()];
-          shrink(out, rescale);
+          if constexpr (kTuning.defers_rescale) shrink(out, rescale);
           multiply_add(out, weights, v.columns());
           turns.pass();
 
@@ -158,10 +158,11 @@ struct Forward {
           values.release();
           has_keys = keys.try_acquire();
           weights = after_dropout(scores, params.workload, tile_of(step));
+          if constexpr (!kTuning.defers_rescale) shrink(out, rescale);
         }
         if constexpr (kQueryStages > 1) queries.release();
 
-        shrink(out, rescale);
+        if constexpr (kTuning.defers_rescale) shrink(out, rescale);
         multiply_add(out, weights, shared.v[values.acquire()].columns());
         await<0>(out);
         values.release();
@@ -183,11 +184,7 @@ struct Forward {
 
   ATTNKIT_DEVICE static void shrink(Output& out, PerRow rescale) {
     pin(out);
-    if constexpr (kTuning.skips_rescales) {
-      rescale_if_needed(out, rescale);
-    } else {
-      out *= rescale;
-    }
+    rescale_if_needed(out, rescale);
   }
 
   ATTNKIT_DEVICE static Weights after_dropout(Scores& weights, const Workload& workload,

@@ -33,8 +33,8 @@ struct ForwardTuning {
   int stages = 2;
   /// Consumers take turns at the tensor cores, so that one's softmax meets another's products.
   bool take_turns = true;
-  /// A warp with no new maximum leaves its output alone, which takes a vote and saves energy.
-  bool skips_rescales = false;
+  /// The output is rescaled while the next scores' product runs, and not as the softmax ends.
+  bool defers_rescale = true;
   /// There is room for the next queries, and to pass the output to the copy engine.
   bool spare_memory = true;
 
@@ -45,11 +45,15 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
   const bool plain = features == Features::kPlain;
   // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
   if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3};
-  if (dim == 128) return {.consumers = 2, .keys = 128, .skips_rescales = true};
+  if (dim == 128) return {.consumers = 2, .keys = 128};
   if (dim == 192) return {.consumers = 2, .keys = 128, .spare_memory = false};
   // 80 keys fill shared memory, but a plan needs whole cells. The other consumer's products
   // hide the softmax with no help.
-  return {.consumers = 2, .keys = plain ? 80 : 64, .take_turns = false, .spare_memory = false};
+  return {.consumers = 2,
+          .keys = plain ? 80 : 64,
+          .take_turns = false,
+          .defers_rescale = false,
+          .spare_memory = false};
 }
 
 /// Two consumers keep 64 rows each.
