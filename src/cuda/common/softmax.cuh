@@ -168,7 +168,7 @@ class OnlineSoftmax {
   }
 
   float scale_;
-  bool ordinary_ = false;
+  bool ordinary_ = false;           // the last step's maxima were, so integers are worth a try
   PerRow max_{-FLT_MAX, -FLT_MAX};  // finite, so that a row of -inf gives weights 0 and not NaN
   PerRow sum_{};                    // this lane's columns only
 };

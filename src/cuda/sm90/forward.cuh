@@ -183,7 +183,7 @@ struct Forward {
   }
 
   ATTNKIT_DEVICE static void shrink(Output& out, PerRow rescale) {
-    pin(out);
+    pin(out);  // or the compiler may move the rescale ahead of the scores' product
     rescale_if_needed(out, rescale);
   }
 
