@@ -54,6 +54,13 @@ struct AttentionResults {
   TensorView out;
   /// Optional for `attention`, required by `attention_backward`.
   OptionalTensor lse{};
+  /// Optional, and only for the backward to read: the shape of `lse` with a last axis of 2. It
+  /// keeps the maximum and the log of the sum apart where scores are so large that `lse` loses the
+  /// latter. Without it the backward looks for such rows, and repeats the forward if it finds any.
+  OptionalTensor lse_terms{};
+  /// Optional: `mask_plan_bytes` of memory for the plan that `attention` makes, so that the
+  /// backward sees the mask as the forward did. It is not used if the options hold a plan.
+  void* mask_plan = nullptr;
 };
 
 struct ResultGradients {
@@ -78,7 +85,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
 /// The size of the plan for these arguments; 0 when the mask needs none.
 std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options);
 
-/// Sorts tiles into skipped, partial and full once, for any number of forward and backward calls.
+/// Records what the mask's arrays hold now, for any number of forward and backward calls.
 /// `plan` is on the device of the queries and aligned to 64 bytes.
 void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, void* plan,
                const Context& context = {});

@@ -52,7 +52,7 @@ class Mask {
   static Mask ranges(const TensorView& start, const TensorView& end);
   /// `j < end[i]`.
   static Mask row_ends(const TensorView& end);
-  /// `ids[p] == ids[j]`, with ids [Sk] or [B, Sk] ([key tokens] when packed), each id one run.
+  /// `ids[p] == ids[j]`, with ids [Sk] or [B, Sk] ([key tokens] when packed), in any order.
   static Mask documents(const TensorView& ids);
   /// `j < lengths[b]` or `j <= p`.
   static Mask prefix_lm(const TensorView& lengths);

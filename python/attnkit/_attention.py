@@ -55,8 +55,7 @@ def attention(
         `out`, shaped `[batch, Sq, heads, v_dim]`, or `(out, lse)`.
     """
     is_plain = (
-        mask is None
-        and softcap is None
+        softcap is None
         and alibi_slopes is None
         and bias is None
         and sinks is None
@@ -67,7 +66,7 @@ def attention(
         and not return_lse
     )
     if is_plain and (framework := framework_of("q", q)).has_short_ways:
-        return framework.attend_plainly(q, k, v, causal, scale, deterministic, False)
+        return framework.attend_plainly(q, k, v, causal, mask, scale, deterministic, False)
     call, inputs = describe_attention(
         q,
         k,

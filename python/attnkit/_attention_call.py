@@ -1,6 +1,5 @@
 """One attention call in the form that the native library reads, which is also what checks it."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -16,13 +15,13 @@ NO_MODIFIERS = (None,) * 6
 
 
 class AttentionCall(Operation):
-    """Holds the options and the mask's plan from the forward pass to the backward.
+    """Holds the options from the forward pass to the backward.
 
     The inputs after q, k and v, then `settings`, `plan` and the mask's words, follow the order of
     `read_options` in src/binding/export_attention.cpp.
     """
 
-    __slots__ = ("_given_offsets", "_mask_words", "heads_first", "plan")
+    __slots__ = ("_mask_words", "heads_first", "plan")
 
     name = "attention"
     setting_types: ClassVar = {
@@ -33,7 +32,10 @@ class AttentionCall(Operation):
         "seed": int,
         "deterministic": bool,
         "fp64_arithmetic": bool,
+        # Gives lse a last axis of three: itself, and the two terms that hold it when it is huge.
+        "with_lse_terms": bool,
     }
+    setting_defaults: ClassVar = {"with_lse_terms": False}
     per_batch = 0, 1, 2
     shared = (_SINKS,)
 
@@ -42,28 +44,40 @@ class AttentionCall(Operation):
         framework: Framework,
         settings: Sequence[Any],
         mask: Mask | None = None,
-        given_offsets: Sequence[Array] = (),
         heads_first: bool = False,
     ) -> None:
-        """A kept plan knows `cu_seqlens` in the form that the user gave them."""
         self.framework, self.settings, self.mask = framework, settings, mask
-        self._given_offsets = given_offsets
         self._mask_words: Sequence[object] = ()
+        # Without one, each native call plans for itself.
         self.plan: Array | None = None
         # Whether q, k, v, out and their gradients are [batch, heads, seq, dim].
         self.heads_first = heads_first
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        q, v, fp64_arithmetic = inputs[0], inputs[2], self.settings[-1]
+        fp64_arithmetic, with_terms = self.settings[-2:]
         lse_dtype = "float64" if fp64_arithmetic else None
-        return self.framework.empty_out_and_lse(q, v.shape, with_lse, lse_dtype, self.heads_first)
+        return self.framework.empty_out_and_lse(
+            inputs[0], inputs[2].shape, with_lse, lse_dtype, self.heads_first, with_terms
+        )
 
     def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        if self.mask is not None:
-            self.apply_mask(inputs)
         results = self.empty_results(inputs, with_lse)
         self.invoke("attention", inputs, *results)
         return results
+
+    def expect_backward(self) -> None:
+        self.settings = (*self.settings[:-1], True)
+
+    def public(self, results: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        out, lse = results[:2]
+        if lse is None or not with_lse:
+            return out, None
+        return out, lse[..., 0] if self.settings[-1] else lse
+
+    def forward_and_keep(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        """The plan follows the results, so that the backward sees the mask as the forward did."""
+        results = self.empty_results(inputs)
+        return *results, self.invoke("attention_and_plan", inputs, *results)
 
     def refuse_gradients(self, wanted: Sequence[bool]) -> None:
         if wanted[_ALIBI_SLOPES]:
@@ -76,11 +90,11 @@ class AttentionCall(Operation):
         upstream: Sequence[Array],
         wanted: Sequence[bool],
     ) -> tuple[Array, ...]:
-        self.apply_mask(inputs)
+        out, lse, *kept = results
         empty_like = self.framework.empty_like
         d_out, d_lse = upstream
         if d_out is None:
-            d_out = self.framework.zeros_like(results[0])
+            d_out = self.framework.zeros_like(out)
         gradients = (
             empty_like(inputs[0]),
             empty_like(inputs[1]),
@@ -88,15 +102,25 @@ class AttentionCall(Operation):
             empty_like(inputs[_BIAS]) if wanted[_BIAS] else None,
             empty_like(inputs[_SINKS]) if wanted[_SINKS] else None,
         )
-        self.invoke("attention_backward", inputs, *results, d_out, d_lse, *gradients)
+        self.invoke(
+            "attention_backward",
+            inputs,
+            out,
+            lse,
+            d_out,
+            d_lse,
+            *gradients,
+            plan=kept[0] if kept else None,
+        )
         return gradients + (None,) * (len(inputs) - len(gradients))
 
     def explain(self, inputs: Sequence[Array]) -> str:
-        self.apply_mask(inputs, with_plan=False)
         return str(self.invoke("explain", inputs))
 
-    def invoke(self, name: str, inputs: Sequence[Array], *arrays: Array) -> Any:
+    def invoke(self, name: str, inputs: Sequence[Array], *arrays: Array, plan: Array = None) -> Any:
         """Calls a native function under these options. `arrays` follow q, k and v."""
+        if self.mask is not None and not self._mask_words:
+            self._mask_words = self.mask.words_on(self.framework, inputs[0])
         return self.framework.call(
             name,
             self.heads_first,
@@ -104,47 +128,23 @@ class AttentionCall(Operation):
             *arrays,
             *inputs[3:],
             *self.settings,
-            self.plan,
+            self.plan if plan is None else plan,
             *self._mask_words,
         )
 
-    def apply_mask(self, inputs: Sequence[Array], with_plan: bool = True) -> None:
-        """Only the first call has an effect, so the backward sees the mask as the forward did."""
-        framework, mask = self.framework, self.mask
-        if mask is None or self._mask_words:
-            return
-        if mask.is_band:
-            self._mask_words = mask.words
-            return
-        q, k, v, bias, _, alibi_slopes, *offsets, _ = inputs
-        queue = framework.queue(q)
-        self._mask_words = mask.words_on(framework, q, queue)
-        if not with_plan or not isinstance(framework, MutableFramework):
-            return
-        if queue is None:
-            self.plan = self._make_plan(framework, inputs)
-            return
-        causal, _, softcap, dropout_p, _, deterministic, _ = self.settings
-        purpose = (
-            (queue, q.dtype, q.shape, k.shape, v.shape, self.heads_first, causal, deterministic),
-            (None if bias is None else bias.shape, softcap is None, alibi_slopes is None),
-            (dropout_p == 0, os.getenv("ATTNKIT_CPU_ISA"), os.getenv("ATTNKIT_BACKEND")),
-        )
-        self.plan = mask.plans.get(
-            purpose, self._given_offsets or offsets, lambda: self._make_plan(framework, inputs)
-        )
-
-    def _make_plan(self, framework: MutableFramework, inputs: Sequence[Array]) -> Array | None:
-        size = self.invoke("mask_plan_bytes", inputs)
-        if size == 0:
-            return None
-        plan = framework.empty_bytes(inputs[0], size)
-        self.invoke("plan_mask", inputs, plan)
-        return plan
+    def plan_ahead(self, inputs: Sequence[Array]) -> None:
+        """Makes all later calls see the mask as it is now."""
+        framework = self.framework
+        if isinstance(framework, MutableFramework) and (
+            size := self.invoke("mask_plan_bytes", inputs)
+        ):
+            plan = framework.empty_bytes(inputs[0], size)
+            self.invoke("plan_mask", inputs, plan)
+            self.plan = plan
 
 
 def plain_settings(causal: bool, scale: float | None, deterministic: bool) -> tuple[Any, ...]:
-    return causal, scale, None, 0.0, 0, deterministic, False
+    return causal, scale, None, 0.0, 0, deterministic, False, False
 
 
 def describe_attention(
@@ -184,5 +184,5 @@ def describe_attention(
         seed_offset,
     )
     deterministic = bool(deterministic) or framework.wants_determinism()
-    settings = bool(causal), scale, softcap, dropout_p, seed, deterministic, fp64_arithmetic
-    return AttentionCall(framework, settings, as_mask(mask), (cu_seqlens_q, cu_seqlens_k)), inputs
+    settings = bool(causal), scale, softcap, dropout_p, seed, deterministic, fp64_arithmetic, False
+    return AttentionCall(framework, settings, as_mask(mask)), inputs

@@ -49,10 +49,7 @@ class CacheCall(Inference):
         framework, mask, settings = self.framework, self.mask, self.settings
         k_scale = settings[0] if inputs[7] is None else inputs[7]
         v_scale = settings[1] if inputs[8] is None else inputs[8]
-        words: Sequence[object] = ()
-        if mask is not None:
-            q = inputs[0]
-            words = mask.words if mask.is_band else mask.words_on(framework, q, framework.queue(q))
+        words = () if mask is None else mask.words_on(framework, inputs[0])
         return framework.call(
             name, *inputs[:7], k_scale, v_scale, *inputs[9:], *settings[2:], *results, *words
         )

@@ -30,6 +30,8 @@ def _module() -> Any:
     import tvm_ffi
 
     tvm_ffi.register_error("NotImplementedError", NotImplementedError)
+    if torch := sys.modules.get("torch"):
+        tvm_ffi.register_error("OutOfDeviceMemory", torch.OutOfMemoryError)
     return tvm_ffi.load_module(str(_find_library()))
 
 

@@ -19,6 +19,8 @@ class Operation(ABC):
 
     name: ClassVar[str]
     setting_types: ClassVar[Mapping[str, object]] = {}
+    # For the last settings, which a saved program or a direct caller of the operator may leave out.
+    setting_defaults: ClassVar[Mapping[str, object]] = {}
     result_count: ClassVar[int] = 2
     # Whether `backward` reads the results. If not, the caller may overwrite them.
     keeps_results: ClassVar[bool] = True
@@ -62,8 +64,16 @@ class Operation(ABC):
     def refuse_gradients(self, wanted: Sequence[bool]) -> None:  # noqa: B027
         """Raises if `backward` could not give one of these."""
 
-    def expect_backward(self, inputs: Sequence[Array]) -> None:  # noqa: B027
-        """Says, after `forward`, that this same object may get a call of `backward`."""
+    def expect_backward(self) -> None:  # noqa: B027
+        """Changes the settings, so that the results hold all that `backward` can make use of."""
+
+    def public(self, results: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        """The part of the results, or of their gradients, that the caller sees."""
+        return tuple(results)
+
+    def forward_and_keep(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        """The `forward` of an object that may also get a call of `backward`, with these results."""
+        return self.forward(inputs)
 
     def explain(self, inputs: Sequence[Array]) -> str:
         raise NotImplementedError(f"{self.name} has one kernel")

@@ -51,7 +51,11 @@ class _Operators:
 
     def __init__(self, kind: type[Operation], name: str) -> None:
         self._kind = kind
-        settings = (f"{_SCHEMA_TYPES[of]} {setting}" for setting, of in kind.setting_types.items())
+        defaults = {setting: f"={value}" for setting, value in kind.setting_defaults.items()}
+        settings = (
+            f"{_SCHEMA_TYPES[of]} {setting}{defaults.get(setting, '')}"
+            for setting, of in kind.setting_types.items()
+        )
         options = ", ".join(["Tensor[] mask_arrays", "SymInt[] mask_codes", *settings])
         written = "Tensor(a!)[]" if kind.written else "Tensor[]"
         results = ", ".join(["Tensor"] * kind.result_count)
@@ -77,7 +81,17 @@ class _Operators:
     def _operation(
         self, mask_arrays: Sequence[Tensor], codes: Sequence[int], *settings: Any
     ) -> Any:
-        return self._kind(TORCH, settings, Mask.from_flat(codes, mask_arrays) if codes else None)
+        mask = Mask.from_flat(codes, mask_arrays) if codes else None
+        return self._kind(TORCH, self._completed(settings), mask)
+
+    def _outline(self, settings: Sequence[Any]) -> Operation:
+        """Good for shapes alone."""
+        return self._kind(TORCH_OPS, self._completed(settings), None)
+
+    def _completed(self, settings: Sequence[Any]) -> tuple[Any, ...]:
+        """The dispatcher leaves out the last arguments if they have their default values."""
+        left_out = list(self._kind.setting_types)[len(settings) :]
+        return *settings, *(self._kind.setting_defaults[name] for name in left_out)
 
     def _inputs(self, read: _Tensors, written: _Tensors, given: _Flags) -> list[Tensor | None]:
         inputs = _spread(read, given)
@@ -91,7 +105,7 @@ class _Operators:
     def _empty_results(
         self, read: _Tensors, written: _Tensors, given: _Flags, *options: Any
     ) -> Any:
-        operation = self._kind(TORCH_OPS, options[2:], None)
+        operation = self._outline(options[2:])
         return _as_returned(operation.empty_results(self._inputs(read, written, given)))
 
     def _run_backward(
@@ -106,7 +120,7 @@ class _Operators:
     def _empty_gradients(
         self, present: _Tensors, given: _Flags, wanted: _Flags, *options: Any
     ) -> list[Tensor]:
-        empty = self._kind(TORCH_OPS, options[2:], None).empty_gradient
+        empty = self._outline(options[2:]).empty_gradient
         return [empty(x) for x in compress(_spread(present, given), wanted)]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: _Tensors) -> None:
@@ -120,6 +134,7 @@ class _Operators:
         saved, (read_end, results_end) = list(ctx.saved_tensors), ctx.ends
         needed, *others = ctx.needs_input_grad
         wanted = [bool(x) for x in _spread(needed, ctx.given)]
+        upstream = self._outline(ctx.constants[1:]).public(upstream)
         arrays = *_spread(saved[:read_end], ctx.given), *saved[read_end:results_end], *upstream
         found = self.backward(*_gathered(arrays), wanted, saved[results_end:], *ctx.constants)
         nothing = ([None] * len(x) if isinstance(x, list | tuple) else None for x in others)
@@ -191,7 +206,10 @@ class TorchOpsFramework(TorchFramework):
         if not torch_is_compiling():
             refuse_other_transforms(inputs)
         if torch.is_grad_enabled():
-            operation.refuse_gradients([x is not None and x.requires_grad for x in inputs])
+            wanted = [x is not None and x.requires_grad for x in inputs]
+            operation.refuse_gradients(wanted)
+            if any(wanted):
+                operation.expect_backward()
         read, given = _gathered(
             [None if at in operation.written else x for at, x in enumerate(inputs)]
         )
@@ -200,7 +218,7 @@ class TorchOpsFramework(TorchFramework):
             _refuse_inputs_that_share_memory(*written)
         options = self._options(operation, inputs[0])
         results = _OPERATORS[type(operation)].forward(read, written, given, *options)
-        return tuple(results) if operation.result_count > 1 else (results,)
+        return operation.public(results if operation.result_count > 1 else (results,), with_lse)
 
     def run_backward(
         self,

@@ -1,10 +1,12 @@
 // Attention and its masks, for Python.
+#include <optional>
 #include <string_view>
 #include <utility>
 
 #include "attnkit/attention.h"
 #include "binding/exports.h"
 #include "binding/host.h"
+#include "core/checks.h"
 
 namespace attnkit::binding {
 namespace {
@@ -34,9 +36,27 @@ struct AttentionCall {
   HostResources host;
 };
 
+struct Options : AttentionOptions {
+  /// Whether lse has a last axis of three: the lse itself, and its terms.
+  bool with_lse_terms = false;
+
+  [[nodiscard]] AttentionResults results(const TensorView& out, const OptionalTensor& lse) const {
+    if (!lse || !with_lse_terms) return {out, lse};
+    const int last = lse->rank - 1;
+    if (last < 0 || lse->shape[last] != 3) Argument("lse", *lse).refuse_shape("a last axis of 3");
+    TensorView plain = *lse, terms = *lse;
+    plain.rank = last;
+    terms.shape[last] = 2;
+    if (terms.elements() > 0) {
+      terms.data = static_cast<char*>(terms.data) + terms.strides[last] * size_of(terms.dtype);
+    }
+    return {out, plain, terms};
+  }
+};
+
 /// The arguments that every attention function ends with.
-AttentionOptions read_options(Arguments& arguments) {
-  AttentionOptions options;
+Options read_options(Arguments& arguments) {
+  Options options;
   options.bias = arguments.optional_tensor("bias");
   options.sinks = arguments.optional_tensor("sinks");
   options.alibi_slopes = arguments.optional_tensor("alibi_slopes");
@@ -50,41 +70,60 @@ AttentionOptions read_options(Arguments& arguments) {
   options.seed = static_cast<std::uint64_t>(arguments.integer("seed"));
   options.deterministic = arguments.flag("deterministic");
   options.fp64_arithmetic = arguments.flag("fp64_arithmetic");
+  options.with_lse_terms = arguments.flag("with_lse_terms");
   if (const auto plan = arguments.optional_tensor("plan")) options.mask_plan = plan->data;
   options.mask = arguments.mask();
   return options;
 }
 
-/// Passing the other options, though absent, would cost the commonest call a microsecond.
-AttentionOptions read_plain_options(Arguments& arguments) {
-  AttentionOptions options;
+/// Passing the other options, though absent, would cost the commonest call a microsecond. It has an
+/// lse only for the backward.
+Options read_plain_options(Arguments& arguments) {
+  Options options;
   options.causal = arguments.flag("causal");
   options.scale = arguments.optional_number("scale");
   options.deterministic = arguments.flag("deterministic");
+  options.with_lse_terms = true;
+  options.mask = arguments.mask();
   return options;
 }
 
-TVMFFIAny attend(Arguments& arguments, AttentionOptions (*read)(Arguments&)) {
+/// With `keeps_plan` and an lse for a backward, it returns the mask's plan if there is one.
+TVMFFIAny attend(Arguments& arguments, Options (*read)(Arguments&), bool keeps_plan) {
   AttentionCall call(arguments);
-  const AttentionResults results{call.rows(arguments, "out"), arguments.optional_tensor("lse")};
-  attention(call.inputs, results, read(arguments), call.host.context());
-  return {};
+  const TensorView out = call.rows(arguments, "out");
+  const OptionalTensor lse = arguments.optional_tensor("lse");
+  const Options options = read(arguments);
+  AttentionResults results = options.results(out, lse);
+  std::optional<FrameworkMemory> plan;
+  if (keeps_plan && lse && !options.mask.nodes().empty()) {
+    if (const std::size_t bytes = mask_plan_bytes(call.inputs, options); bytes > 0) {
+      results.mask_plan = plan.emplace(call.inputs.q.device, bytes).data();
+    }
+  }
+  attention(call.inputs, results, options, call.host.context());
+  return plan ? plan->release() : TVMFFIAny{};
 }
 
-TVMFFIAny call_attention(Arguments& arguments) { return attend(arguments, read_options); }
+TVMFFIAny call_attention(Arguments& arguments) { return attend(arguments, read_options, false); }
+
+TVMFFIAny call_attention_and_plan(Arguments& arguments) {
+  return attend(arguments, read_options, true);
+}
 
 TVMFFIAny call_plain_attention(Arguments& arguments) {
-  return attend(arguments, read_plain_options);
+  return attend(arguments, read_plain_options, true);
 }
 
 TVMFFIAny call_attention_backward(Arguments& arguments) {
   AttentionCall call(arguments);
-  const AttentionResults results{call.rows(arguments, "out"), arguments.tensor("lse")};
+  const TensorView out = call.rows(arguments, "out"), lse = arguments.tensor("lse");
   const ResultGradients upstream{call.rows(arguments, "d_out"), arguments.optional_tensor("d_lse")};
   const InputGradients gradients{call.rows(arguments, "dq"), call.rows(arguments, "dk"),
                                  call.rows(arguments, "dv"), arguments.optional_tensor("d_bias"),
                                  arguments.optional_tensor("d_sinks")};
-  attention_backward(call.inputs, results, upstream, gradients, read_options(arguments),
+  const Options options = read_options(arguments);
+  attention_backward(call.inputs, options.results(out, lse), upstream, gradients, options,
                      call.host.context());
   return {};
 }
@@ -121,6 +160,7 @@ TVMFFIAny call_check_mask_fits(Arguments& arguments) {
 }  // namespace
 
 ATTNKIT_EXPORT(attention)
+ATTNKIT_EXPORT(attention_and_plan)
 ATTNKIT_EXPORT(plain_attention)
 ATTNKIT_EXPORT(attention_backward)
 ATTNKIT_EXPORT(mask_plan_bytes)

@@ -61,6 +61,8 @@ int guarded(Function function, Arguments arguments, TVMFFIAny* result) {
     raise_in_python("TypeError", error.what());
   } catch (const Unsupported& error) {
     raise_in_python("NotImplementedError", error.what());
+  } catch (const OutOfDeviceMemory& error) {
+    raise_in_python("OutOfDeviceMemory", error.what());
   } catch (const std::bad_alloc&) {
     raise_in_python("MemoryError", "attnkit ran out of host memory");
   } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 
 namespace attnkit::binding {
 namespace {
@@ -55,32 +56,52 @@ class TorchThreads final : public ThreadPool {
 
 void* current_stream(Device device) { return TVMFFIEnvGetStream(kDLCUDA, device.index); }
 
-HostResources::HostResources(Device device, Lender lender) : device_(device) {
+FrameworkMemory::FrameworkMemory(Device device, std::size_t bytes) {
+  const bool on_gpu = device.kind == Device::Kind::kCuda;
+  auto extent = static_cast<std::int64_t>(bytes);
+  DLTensor prototype{};
+  prototype.device = {on_gpu ? kDLCUDA : kDLCPU, device.index};
+  prototype.dtype = {kDLBool, 8, 1};
+  prototype.ndim = 1;
+  prototype.shape = &extent;
+  void* handle = nullptr;
+  if (TVMFFIEnvTensorAlloc(&prototype, &handle) == 0) {
+    tensor_.reset(handle);
+    return;
+  }
+  // PyTorch's allocator reports every failure as a MemoryError, which retry loops do not catch.
+  TVMFFIErrorMoveFromRaised(&handle);
+  tensor_.reset(handle);
+  const TVMFFIByteArray text = TVMFFIErrorGetCellPtr(handle)->message;
+  const std::string message(text.data, text.size);
+  if (on_gpu && message.find("out of memory") != std::string::npos)
+    throw OutOfDeviceMemory(message);
+  throw std::runtime_error(message);
+}
+
+void* FrameworkMemory::data() const {
+  const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(tensor_.get());
+  return static_cast<char*>(tensor.data) + tensor.byte_offset;
+}
+
+TVMFFIAny FrameworkMemory::release() {
+  TVMFFIAny array{};
+  array.type_index = kTVMFFITensor;
+  array.v_obj = static_cast<TVMFFIObject*>(tensor_.release());
+  return array;
+}
+
+HostResources::HostResources(Device device, Lender lender) {
   if (lender.context != nullptr) {
     context_ = *lender.context;
   } else if (device.kind == Device::Kind::kCuda) {
     context_.stream = current_stream(device);
-    context_.allocate_scratch = [this](std::size_t bytes) { return allocate(bytes); };
+    context_.allocate_scratch = [this, device](std::size_t bytes) {
+      return scratch_.emplace_back(device, bytes).data();
+    };
   } else if (lender.has_torch_threads) {
     context_.threads = TorchThreads::find();
   }
-}
-
-HostResources::~HostResources() {
-  for (void* tensor : scratch_tensors_) TVMFFIObjectDecRef(tensor);
-}
-
-void* HostResources::allocate(std::size_t bytes) {
-  auto extent = static_cast<std::int64_t>(bytes);
-  DLTensor prototype{};
-  prototype.device = {kDLCUDA, device_.index};
-  prototype.dtype = {kDLUInt, 8, 1};
-  prototype.ndim = 1;
-  prototype.shape = &extent;
-  void*& handle = scratch_tensors_.emplace_back();
-  if (TVMFFIEnvTensorAlloc(&prototype, &handle) != 0) throw AlreadyRaised{};
-  const DLTensor& tensor = *TVMFFITensorGetDLTensorPtr(handle);
-  return static_cast<char*>(tensor.data) + tensor.byte_offset;
 }
 
 }  // namespace attnkit::binding

@@ -1,6 +1,10 @@
 // What a call borrows from the framework that owns its arrays.
 #pragma once
 
+#include <tvm/ffi/c_api.h>
+
+#include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "attnkit/context.h"
@@ -10,6 +14,11 @@ namespace attnkit::binding {
 
 /// Says that tvm-ffi already holds the error to raise.
 struct AlreadyRaised {};
+
+/// The framework's allocator has no memory left on a GPU.
+struct OutOfDeviceMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 /// Whose stream, memory and threads a call takes.
 struct Lender {
@@ -21,22 +30,32 @@ struct Lender {
 /// The framework's current stream on a GPU.
 void* current_stream(Device device);
 
-/// Scratch memory goes back to the framework's allocator, in stream order, with this object.
+/// Bytes from the framework's allocator. They go back to it, in stream order, with this object.
+class FrameworkMemory {
+ public:
+  FrameworkMemory(Device device, std::size_t bytes);
+
+  [[nodiscard]] void* data() const;
+
+  /// Hands the memory to Python, as an array.
+  TVMFFIAny release();
+
+ private:
+  std::unique_ptr<void, int (*)(void*)> tensor_{nullptr, TVMFFIObjectDecRef};
+};
+
+/// Scratch memory lives as long as this object.
 class HostResources {
  public:
   HostResources(Device device, Lender lender);
   HostResources(const HostResources&) = delete;
   HostResources& operator=(const HostResources&) = delete;
-  ~HostResources();
 
   [[nodiscard]] const Context& context() const { return context_; }
 
  private:
-  void* allocate(std::size_t bytes);
-
-  Device device_;
   Context context_;
-  std::vector<void*> scratch_tensors_;
+  std::vector<FrameworkMemory> scratch_;
 };
 
 }  // namespace attnkit::binding

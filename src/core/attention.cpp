@@ -2,6 +2,7 @@
 
 #include "core/describe.h"
 #include "core/dispatch.h"
+#include "core/mask_lowering.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
@@ -18,24 +19,45 @@ OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor&
   return view;
 }
 
+void* aligned_plan(void* plan) {
+  if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
+    refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
+  }
+  return plan;
+}
+
+/// The plan among a forward's results is the one that it used, unless the options gave it another.
+AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options,
+                          const AttentionResults& results, Access access) {
+  AttentionProblem problem = describe(inputs, options);
+  if (results.mask_plan != nullptr && options.mask_plan == nullptr) {
+    problem.mask_plan = {aligned_plan(results.mask_plan), access == Access::kRead};
+  }
+  return problem;
+}
+
 }  // namespace
 
 void attention(const AttentionInputs& inputs, const AttentionResults& results,
                const AttentionOptions& options, const Context& context) {
-  const AttentionProblem problem = describe(inputs, options);
-  const ForwardArrays arrays = RowArrays(inputs.q, problem).results(results);
+  const AttentionProblem problem = describe(inputs, options, results, Access::kWrite);
+  if (results.lse_terms && !results.lse) refuse("lse", "an array to go with lse_terms", "none");
+  const RowArrays rows(inputs.q, problem);
+  ForwardArrays arrays = rows.results({results.out, results.lse});
+  arrays.lse_terms = rows.lse_terms(results.lse_terms, Access::kWrite);
   checked_backend(inputs.q.device, problem, context).attention(problem, arrays, context);
 }
 
 void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
                         const ResultGradients& upstream, const InputGradients& gradients,
                         const AttentionOptions& options, const Context& context) {
-  const AttentionProblem problem = describe(inputs, options);
+  const AttentionProblem problem = describe(inputs, options, results, Access::kRead);
   if (!results.lse) refuse("lse", "the array that attention wrote", "none");
   const RowArrays rows(inputs.q, problem);
   BackwardArrays arrays;
   arrays.out = rows.like_out("out", results.out, Access::kRead);
   arrays.lse = *rows.like_lse("lse", results.lse, Access::kRead);
+  arrays.lse_terms = rows.lse_terms(results.lse_terms, Access::kRead);
   arrays.d_out = rows.like_out("d_out", upstream.d_out, Access::kRead);
   arrays.d_lse = rows.like_lse("d_lse", upstream.d_lse, Access::kRead);
   arrays.dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq});
@@ -53,20 +75,17 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
 }
 
 std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options) {
-  const AttentionProblem problem = describe(inputs, options);
-  return backend_for(problem.q.device).mask_plan_bytes(problem);
+  return lower_mask(describe(inputs, options)).bytes;
 }
 
 void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, void* plan,
                const Context& context) {
   AttentionProblem problem = describe(inputs, options);
-  problem.mask_plan = nullptr;
+  problem.mask_plan = {};
   const Backend& backend = checked_backend(inputs.q.device, problem, context);
-  if (backend.mask_plan_bytes(problem) == 0) return;
-  if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
-    refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
-  }
-  backend.plan_mask(problem, plan, context);
+  if (lower_mask(problem).bytes == 0) return;
+  problem.mask_plan = {aligned_plan(plan)};
+  backend.plan_mask(problem, context);
 }
 
 std::string explain(const AttentionInputs& inputs, const AttentionOptions& options,

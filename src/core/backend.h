@@ -37,9 +37,8 @@ class Backend {
   virtual void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
                                        const Context& context) const = 0;
 
-  [[nodiscard]] virtual std::size_t mask_plan_bytes(const AttentionProblem& problem) const = 0;
-  virtual void plan_mask(const AttentionProblem& problem, void* plan,
-                         const Context& context) const = 0;
+  /// Fills the problem's `mask_plan`.
+  virtual void plan_mask(const AttentionProblem& problem, const Context& context) const = 0;
 
   virtual void merge(const MergeProblem& problem, const Partial& merged,
                      const Context& context) const = 0;

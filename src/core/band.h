@@ -15,6 +15,11 @@ struct Range {
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int size() const { return max_of(end - begin, 0); }
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool contains(int at) const { return begin <= at && at < end; }
+
+  /// Its first element from `at` on, or kMaxLength if it has none.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int first_from(int at) const {
+    return max_of(begin, at) < end ? max_of(begin, at) : kMaxLength;
+  }
 };
 
 /// One sequence: its place in the batch and, when packed, on the token axes.
@@ -39,6 +44,12 @@ struct Band {
   [[nodiscard]] ATTNKIT_HOST_DEVICE Range keys_of(const Sequence& sequence, int row) const {
     const int position = sequence.position(row);
     return {max_of(position + low, 0), min_of(position + high + 1, sequence.k_len)};
+  }
+
+  /// The keys that any row sees.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Range keys_of(const Sequence& sequence) const {
+    if (sequence.q_len == 0 || low > high) return {};
+    return {keys_of(sequence, 0).begin, keys_of(sequence, sequence.q_len - 1).end};
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Range rows_of(const Sequence& sequence, int key) const {

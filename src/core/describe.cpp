@@ -131,7 +131,7 @@ AttentionProblem describe_options(const AttentionInputs& inputs, const Attention
   describe_mask(options.mask, options.causal, keys, problem);
   describe_scores(options, q, problem);
   problem.dropout = describe_dropout(options, q);
-  problem.mask_plan = options.mask_plan;
+  problem.mask_plan = {const_cast<void*>(options.mask_plan), options.mask_plan != nullptr};
   problem.deterministic = options.deterministic;
   problem.fp64_arithmetic = options.fp64_arithmetic || inputs.q.dtype == DType::kFloat64;
   if (options.fp64_arithmetic && size_of(inputs.q.dtype) < 4) {

@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "core/checks.h"
 
@@ -36,27 +35,6 @@ void check_offsets(std::string_view name, const Indices& offsets, int tokens, in
   }
 }
 
-/// Each sequence lies between two neighbouring `bounds`.
-void check_one_run_each(const Indices& ids, const Indices& bounds) {
-  for (std::size_t sequence = 0; sequence + 1 < bounds.size(); ++sequence) {
-    const std::int64_t begin = bounds[sequence];
-    std::unordered_set<std::int64_t> seen;
-    for (std::int64_t at = begin; at < bounds[sequence + 1]; ++at) {
-      const bool starts_run = at == begin || ids[at] != ids[at - 1];
-      if (starts_run && !seen.insert(ids[at]).second) {
-        refuse("mask ids", "each document to be one run",
-               text("id ", ids[at], " again at position ", at - begin, " of sequence ", sequence));
-      }
-    }
-  }
-}
-
-Indices row_bounds(const TensorView& ids) {
-  Indices bounds;
-  for (std::int64_t row = 0; row <= ids.shape[0]; ++row) bounds.push_back(row * ids.shape[1]);
-  return bounds;
-}
-
 void check_length(const CacheProblem& problem, int sequence, std::int64_t length, int added) {
   if (length >= 0 && length <= problem.max_k_len - added) return;
   const std::string got = text(length, " in sequence ", sequence);
@@ -84,33 +62,18 @@ void check_pages(const CacheProblem& problem, int sequence, const std::int64_t* 
   }
 }
 
-Range keys_in_band(Band band, const Sequence& sequence) {
-  if (sequence.q_len == 0 || band.low > band.high) return {};
-  return {band.keys_of(sequence, 0).begin, band.keys_of(sequence, sequence.q_len - 1).end};
-}
-
 }  // namespace
 
 void check_index_values(const AttentionProblem& problem, const Backend& backend,
                         const Context& context) {
-  if (!problem.packing && problem.mask.empty()) return;
-  if (!should_check(problem.q.device)) return;
-
-  Indices key_offsets;
-  if (const auto& packing = problem.packing) {
-    check_offsets("cu_seqlens_q", backend.read_indices(packing->cu_seqlens_q, context),
-                  problem.q_len(), packing->max_q_len);
-    key_offsets = backend.read_indices(packing->cu_seqlens_k, context);
-    const bool shared = packing->cu_seqlens_k.data == packing->cu_seqlens_q.data;
-    check_offsets(shared ? "cu_seqlens_k (the same as cu_seqlens_q)" : "cu_seqlens_k", key_offsets,
-                  problem.k_len(), packing->max_k_len);
-  }
-  if (problem.mask_plan != nullptr) return;
-  for (const Mask::Node& node : problem.mask) {
-    if (node.kind != Mask::Node::Kind::kDocuments) continue;
-    check_one_run_each(backend.read_indices(*node.values, context),
-                       problem.packing ? key_offsets : row_bounds(*node.values));
-  }
+  const auto& packing = problem.packing;
+  if (!packing || !should_check(problem.q.device)) return;
+  check_offsets("cu_seqlens_q", backend.read_indices(packing->cu_seqlens_q, context),
+                problem.q_len(), packing->max_q_len);
+  const bool shared = packing->cu_seqlens_k.data == packing->cu_seqlens_q.data;
+  check_offsets(shared ? "cu_seqlens_k (the same as cu_seqlens_q)" : "cu_seqlens_k",
+                backend.read_indices(packing->cu_seqlens_k, context), problem.k_len(),
+                packing->max_k_len);
 }
 
 void check_index_values(const CacheProblem& problem, const Backend& backend,
@@ -122,8 +85,6 @@ void check_index_values(const CacheProblem& problem, const Backend& backend,
   if (const auto& packing = attention.packing) {
     offsets = backend.read_indices(packing->cu_seqlens_q, context);
     check_offsets("cu_seqlens_q", offsets, attention.q_len(), packing->max_q_len);
-  } else {
-    check_index_values(attention, backend, context);
   }
   const Indices lengths = backend.read_indices(problem.cache.lengths, context);
   const OptionalTensor& table = problem.cache.block_table;
@@ -140,8 +101,7 @@ void check_index_values(const CacheProblem& problem, const Backend& backend,
     const Sequence sequence{.q_len = q_len, .k_len = static_cast<int>(lengths[index]) + added};
     const std::int64_t* row = ids.data() + index * table->shape[1];
     check_pages(problem, index, row, {sequence.k_len - added, sequence.k_len});
-    if (attention.mask.empty())
-      check_pages(problem, index, row, keys_in_band(attention.band, sequence));
+    if (attention.mask.empty()) check_pages(problem, index, row, attention.band.keys_of(sequence));
   }
 }
 

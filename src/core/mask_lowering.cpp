@@ -23,6 +23,7 @@ bool is_operator(const Mask::Node& node) {
 
 /// Both operators commute, so n leaves never need more than log2(n) + 1 slots.
 std::vector<const Mask::Node*> deeper_operand_first(const std::vector<Mask::Node>& nodes) {
+  if (nodes.size() == 1) return {nodes.data()};
   std::vector<Expression> stack;
   for (const Mask::Node& node : nodes) {
     if (!is_operator(node)) {
@@ -77,27 +78,34 @@ TableJob job_of(const Mask::Node& node, const Sequences& sequences, int heads) {
     job.rows = sequences.k_tokens;
     job.sequences = sequences;
   } else if (node.kind == Kind::kBlocks || node.kind == Kind::kTree) {
-    job.kind = MaskLeaf::Kind::kBits;
-    job.block_size = clamp_index(node.block_size, kMaxLength);
+    const int block_size = clamp_index(node.block_size, kMaxLength);
     const int q_len = std::min(sequences.q_tokens, sequences.max_q_len);
-    job.rows = extent(&MaskArray::row_stride, ceil_div(q_len, job.block_size));
-    job.keys = node.kind == Kind::kTree
-                   ? q_len
-                   : std::min({sequences.k_tokens, sequences.max_k_len, keys_covered(node)});
-    job.row_entries = ceil_div(job.keys, kKeysPerWord);
+    const bool is_tree = node.kind == Kind::kTree;
+    const int keys =
+        is_tree ? q_len : std::min({sequences.k_tokens, sequences.max_k_len, keys_covered(node)});
+    job.rows = extent(&MaskArray::row_stride, ceil_div(q_len, block_size));
+    // A bit for each key is quicker to read, but would outgrow the caller's array of large blocks.
+    if (block_size >= kKeysPerWord) {
+      job.kind = MaskLeaf::Kind::kBlocks;
+      job.bits = ceil_div(keys, block_size);
+    } else {
+      job.kind = is_tree ? MaskLeaf::Kind::kTree : MaskLeaf::Kind::kBits;
+      job.bits = keys;
+      job.bits_per_flag = block_size;
+    }
+    job.row_entries = ceil_div(job.bits, kKeysPerWord);
   }
   job.entries = std::int64_t{extent(&MaskArray::sequence_stride, sequences.count)} * job.heads *
                 job.rows * job.row_entries;
   return job;
 }
 
-MaskLeaf table_leaf(const TableJob& job) {
+MaskLeaf table_leaf(const Mask::Node& node, const TableJob& job) {
   const std::int64_t per_head = std::int64_t{job.rows} * job.row_entries;
   const std::int64_t per_sequence = per_head * job.heads;
   MaskLeaf leaf;
   leaf.kind = job.kind;
-  leaf.table = job.table;
-  leaf.rows_per_entry = job.block_size;
+  leaf.rows_per_entry = clamp_index(node.block_size, kMaxLength);
   leaf.row_words = job.row_entries;
   leaf.row_stride = job.rows > 1 ? job.row_entries : 0;
   leaf.head_stride = job.heads > 1 ? per_head : 0;
@@ -106,8 +114,10 @@ MaskLeaf table_leaf(const TableJob& job) {
 }
 
 std::size_t bytes_of(const TableJob& job) {
-  const std::size_t entry =
-      job.kind == MaskLeaf::Kind::kBits ? sizeof(std::uint32_t) : sizeof(Range);
+  std::size_t entry = job.kind >= MaskLeaf::Kind::kBlocks ? sizeof(std::uint32_t) : sizeof(Range);
+  if (job.kind == MaskLeaf::Kind::kDocuments) {
+    entry = sizeof(Document) + DocumentFinder::kSlotsPerToken * sizeof(DocumentFinder::Slot);
+  }
   return round_up(static_cast<std::size_t>(job.entries) * entry, kTableAlignment);
 }
 
@@ -119,7 +129,17 @@ int keys_covered(const Mask::Node& blocks) {
   return clamp_index(clamp_index(columns, kMaxLength) * blocks.block_size, kMaxLength);
 }
 
-LoweredMask lower_mask(const AttentionProblem& problem, void* tables) {
+void LoweredMask::place_at(void* tables) {
+  auto* next = static_cast<std::byte*>(tables);
+  MaskLeaf* leaf = program.leaves;
+  for (TableJob& job : jobs) {
+    while (leaf->kind <= MaskLeaf::Kind::kTopLeftBand) ++leaf;
+    leaf++->table = job.table = next;
+    next += bytes_of(job);
+  }
+}
+
+LoweredMask lower_mask(const AttentionProblem& problem) {
   const Sequences sequences = sequences_of(problem);
   LoweredMask lowered;
   lowered.varies_by_sequence = sequences.packed();
@@ -138,15 +158,14 @@ LoweredMask lower_mask(const AttentionProblem& problem, void* tables) {
       *leaf++ = window_leaf(*node);
       continue;
     }
-    TableJob& job = lowered.jobs.emplace_back(job_of(*node, sequences, problem.heads()));
-    if (tables != nullptr) job.table = static_cast<std::byte*>(tables) + lowered.bytes;
+    const TableJob& job = lowered.jobs.emplace_back(job_of(*node, sequences, problem.heads()));
     lowered.bytes += bytes_of(job);
-    *leaf = table_leaf(job);
-    if (node->kind == Kind::kTree) leaf->kind = MaskLeaf::Kind::kTree;
+    *leaf = table_leaf(*node, job);
     lowered.varies_by_sequence |= leaf->sequence_stride != 0;
     lowered.varies_by_head |= leaf->head_stride != 0;
     ++leaf;
   }
+  if (problem.mask_plan.memory != nullptr) lowered.place_at(problem.mask_plan.memory);
   return lowered;
 }
 

@@ -28,6 +28,12 @@ struct Dropout {
   const std::int64_t* seed_offset = nullptr;
 };
 
+/// The caller's memory for the mask's tables. Without any, a call fills scratch memory.
+struct MaskPlanMemory {
+  void* memory = nullptr;
+  bool filled = false;  ///< by an earlier call; or else this one fills it
+};
+
 /// Optional arrays have their full rank, with extent 1 and stride 0 on the axes they broadcast
 /// over, and may be of any floating-point (or, for indices, either integer) dtype.
 struct AttentionProblem {
@@ -41,7 +47,7 @@ struct AttentionProblem {
   /// kPrefix [sequences], kDocuments [batch, seq], kBlocks and kTree
   /// [sequences, heads, rows, columns].
   std::vector<Mask::Node> mask;
-  const void* mask_plan = nullptr;
+  MaskPlanMemory mask_plan;
 
   double softcap = 0.0;         ///< 0 when off
   OptionalTensor alibi_slopes;  ///< [sequences, heads]
@@ -70,11 +76,13 @@ struct AttentionProblem {
 struct ForwardArrays {
   TensorView out;      ///< [batch, seq, heads, v_dim]
   OptionalTensor lse;  ///< [batch, seq, heads]
+  /// [batch, seq, heads, 2]: the LseTerms of at least the rows whose lse is huge.
+  OptionalTensor lse_terms{};
 };
 
 struct BackwardArrays {
   TensorView out, lse, d_out;
-  OptionalTensor d_lse;
+  OptionalTensor lse_terms, d_lse;
   TensorView dq, dk, dv;
   OptionalTensor d_bias, d_sinks;  ///< normalised as `bias` and `sinks` are
 };

@@ -39,7 +39,21 @@ class RowArrays {
     return with_rank(*view, 3);
   }
 
+  [[nodiscard]] OptionalTensor lse_terms(const OptionalTensor& view, Access access) const {
+    if (!view) return std::nullopt;
+    const Argument array("lse_terms", *view);
+    array.expect_dtype(lse_dtype_);
+    RowArrays of_pairs = *this;
+    of_pairs.out_shape_[q_.view().rank - 1] = 2;
+    of_pairs.check(array, q_.view().rank, access);
+    return with_rank(*view, 4);
+  }
+
+  /// For an operation that saves nothing more for a backward.
   [[nodiscard]] ForwardArrays results(const AttentionResults& results) const {
+    if (results.lse_terms || results.mask_plan != nullptr) {
+      refuse("results", "out and lse alone", "lse_terms or mask_plan, which only attention saves");
+    }
     return {like_out("out", results.out, Access::kWrite),
             like_lse("lse", results.lse, Access::kWrite)};
   }

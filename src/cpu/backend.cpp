@@ -129,13 +129,8 @@ class CpuBackend final : public Backend {
     (fp64 ? linear_step<double> : linear_step<float>)(problem, out, context);
   }
 
-  [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
-    return lower_mask(problem, nullptr).bytes;
-  }
-
-  void plan_mask(const AttentionProblem& problem, void* plan,
-                 const Context& context) const override {
-    fill_mask_tables(problem, plan, context);
+  void plan_mask(const AttentionProblem& problem, const Context& context) const override {
+    fill_mask_tables(lower_mask(problem), context);
   }
 
   void merge(const MergeProblem& problem, const Partial& merged,

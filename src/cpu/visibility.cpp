@@ -2,31 +2,30 @@
 
 #include <bit>
 
-#include "core/mask_lowering.h"
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {
 
-void fill_mask_tables(const AttentionProblem& problem, void* tables, const Context& context) {
-  constexpr std::int64_t kEntriesPerTask = 4096;
-  for (const TableJob& job : lower_mask(problem, tables).jobs) {
-    Workers::for_elements(context, job.entries * kKeysPerWord)
-        .for_each(ceil_div(job.entries, kEntriesPerTask), [&](int /*worker*/, std::int64_t task) {
-          const std::int64_t end = std::min(job.entries, (task + 1) * kEntriesPerTask);
-          for (std::int64_t entry = task * kEntriesPerTask; entry < end; ++entry) job.fill(entry);
-        });
+void fill_mask_tables(const LoweredMask& mask, const Context& context) {
+  for (const TableJob& job : mask.jobs) {
+    const Workers workers = Workers::for_elements(context, job.entries * kKeysPerWord);
+    for (int pass = 0; pass < job.passes(); ++pass) {
+      const std::int64_t per_task = pass == TableJob::kEnter ? job.entries + 1 : 4096;
+      workers.for_each(ceil_div(job.entries, per_task), [&](int /*worker*/, std::int64_t task) {
+        const std::int64_t end = std::min(job.entries, (task + 1) * per_task);
+        for (std::int64_t entry = task * per_task; entry < end; ++entry) job.fill(pass, entry);
+      });
+    }
   }
 }
 
 PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context) {
-  // Lowering only takes the plan's address; nothing here writes to it.
-  void* tables = const_cast<void*>(problem.mask_plan);
-  if (tables == nullptr && !problem.mask.empty()) {
-    tables_ = allocate<std::byte>(static_cast<std::int64_t>(lower_mask(problem, nullptr).bytes));
-    tables = tables_.get();
-    fill_mask_tables(problem, tables, context);
+  LoweredMask lowered = lower_mask(problem);
+  if (problem.mask_plan.memory == nullptr && !lowered.jobs.empty()) {
+    tables_ = allocate<std::byte>(static_cast<std::int64_t>(lowered.bytes));
+    lowered.place_at(tables_.get());
   }
-  const LoweredMask lowered = lower_mask(problem, tables);
+  if (!problem.mask_plan.filled) fill_mask_tables(lowered, context);
   program_ = lowered.program;
   varies_by_head_ = lowered.varies_by_head;
 }

@@ -2,12 +2,12 @@
 // stores no tile plan: its plan is just the mask's tables.
 #pragma once
 
-#include "core/mask_program.h"
+#include "core/mask_lowering.h"
 #include "cpu/panel.h"
 
 namespace attnkit::cpu {
 
-void fill_mask_tables(const AttentionProblem& problem, void* tables, const Context& context);
+void fill_mask_tables(const LoweredMask& mask, const Context& context);
 
 /// A problem's mask, over the caller's plan or over tables of its own.
 class PlannedMask {
@@ -22,9 +22,6 @@ class PlannedMask {
   MaskProgram program_;
   bool varies_by_head_ = false;
 };
-
-/// How many cells one Coverage describes.
-inline constexpr int kCellsPerCoverage = 32;
 
 /// The cells that the band leaves to the rows from one panel to another.
 Range cells_in_band(const Band& band, const Panel& first, const Panel& last);

@@ -123,7 +123,7 @@ TEST(MaskLowering, RangeTablesAreLinearAndStoreRepeatedAxesOnce) {
   TensorView ends = TensorView::contiguous(nullptr, DType::kInt32, {8, 16, kLength});
   ends.strides[0] = 0;
   problem.mask = {{.kind = Mask::Node::Kind::kRanges, .values = ends}};
-  const LoweredMask lowered = lower_mask(problem, nullptr);
+  const LoweredMask lowered = lower_mask(problem);
   EXPECT_EQ(lowered.bytes, sizeof(Range) * 16 * kLength);
   EXPECT_FALSE(lowered.varies_by_sequence);
   EXPECT_TRUE(lowered.varies_by_head);

@@ -77,6 +77,7 @@ class Framework(ABC):
         k: Array,
         v: Array,
         causal: bool,
+        mask: Any,
         scale: float | None,
         deterministic: bool,
         heads_first: bool,
@@ -112,15 +113,23 @@ class Framework(ABC):
         with_lse: bool,
         lse_dtype: str | None = None,
         heads_first: bool = False,
+        with_terms: bool = False,
     ) -> tuple[Array, Array]:
         """One row for each of q's, as wide as the last of `values`. Wrong ranks are refused later.
 
         `heads_first`, where it is taken, says that the axes of q are swapped. Those of `out` then
-        are too, but its memory and `lse` are as without it.
+        are too, but its memory and `lse` are as without it. `with_terms` gives `lse` a last axis of 3.
         """
         rows = tuple(q.shape)[:-1]
         out = self.empty(q, rows + tuple(values)[-1:])
-        return out, self.empty(q, rows, lse_dtype or sum_dtype(q)) if with_lse else None
+        if not with_lse:
+            return out, None
+        empty = self.empty_triples if with_terms else self.empty
+        return out, empty(q, rows, lse_dtype or sum_dtype(q))
+
+    def empty_triples(self, like: Array, shape: Shape, dtype: str) -> Array:
+        """Has one more axis, of 3. Where slices share memory, each along it is contiguous."""
+        return self.empty(like, (*shape, 3), dtype)
 
     @abstractmethod
     def empty_like(self, like: Array) -> Array:
@@ -140,10 +149,6 @@ class Framework(ABC):
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
         """Waits for the device."""
-
-    @abstractmethod
-    def version(self, array: Array) -> Hashable | None:
-        """A value that differs once the array has changed; None if changes leave no trace."""
 
     @abstractmethod
     def queue(self, like: Array) -> Hashable | None:

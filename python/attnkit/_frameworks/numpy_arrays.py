@@ -101,9 +101,6 @@ class NumPyFramework(MutableFramework):
     def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
         return as_int64(np.random.randint(2**63 - 1) if seed is None else seed), None
 
-    def version(self, array: Array) -> Hashable:
-        return array.dtype, array.shape, array.tobytes()
-
     def queue(self, like: Array) -> Hashable:
         return "numpy"
 

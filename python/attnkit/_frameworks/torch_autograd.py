@@ -37,20 +37,22 @@ def gradients_of(
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operation: Operation, *inputs: Array) -> tuple[Array, ...]:
-        operation.refuse_gradients(ctx.needs_input_grad[1:])
-        results = operation.forward(inputs)
-        operation.expect_backward(inputs)
+    def forward(
+        ctx: Any, operation: Operation, with_lse: bool, *inputs: Array
+    ) -> tuple[Array, ...]:
+        operation.refuse_gradients(ctx.needs_input_grad[2:])
+        operation.expect_backward()
+        results = operation.forward_and_keep(inputs)
         ctx.operation = operation
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, *(results if operation.keeps_results else ()))
-        return results
+        return operation.public(results, with_lse)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Array) -> tuple[Array, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         inputs, results = saved[: len(wanted)], saved[len(wanted) :]
-        return None, *gradients_of(ctx.operation, inputs, results, upstream, wanted)
+        return None, None, *gradients_of(ctx.operation, inputs, results, upstream, wanted)
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -81,7 +83,9 @@ def refuse_other_transforms(inputs: Sequence[Array]) -> None:
 _record = recorder(_Differentiable)
 
 
-def differentiate(operation: Operation, inputs: Sequence[Array]) -> tuple[Array, ...]:
+def differentiate(
+    operation: Operation, inputs: Sequence[Array], with_lse: bool
+) -> tuple[Array, ...]:
     record = _Differentiable.apply if _are_functorch_transforms_active() else _record
-    results: tuple[Array, ...] = record(operation, *inputs)
+    results: tuple[Array, ...] = record(operation, with_lse, *inputs)
     return results

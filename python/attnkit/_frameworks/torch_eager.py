@@ -30,9 +30,10 @@ class EagerTorchFramework(TorchFramework):
         with_lse: bool,
         lse_dtype: str | None = None,
         heads_first: bool = False,
+        with_terms: bool = False,
     ) -> tuple[Array, Array]:
         allocate = allocator_beside(q)
-        out, lse = out_and_lse(q.shape, values, q.dtype, lse_dtype, heads_first)
+        out, lse = out_and_lse(q.shape, values, q.dtype, lse_dtype, heads_first, with_terms)
         return allocate(*out), allocate(*lse) if with_lse else None
 
     def run(
@@ -42,7 +43,7 @@ class EagerTorchFramework(TorchFramework):
         if is_grad_enabled():
             for array in inputs:
                 if array is not None and array.requires_grad:
-                    return differentiate(operation, inputs)
+                    return differentiate(operation, inputs, with_lse)
         results = operation.forward(inputs, with_lse)
         if operation.written:
             torch.autograd.graph.increment_version([inputs[at] for at in operation.written])

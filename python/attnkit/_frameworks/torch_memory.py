@@ -1,5 +1,6 @@
 """New tensors in a third of the time that PyTorch's factories take."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
@@ -45,14 +46,22 @@ def contiguous(shape: Shape, dtype: torch.dtype | str) -> Layout:
 
 @lru_cache(maxsize=1024)
 def out_and_lse(
-    q: Shape, values: Shape, dtype: torch.dtype, lse_dtype: str | None, heads_first: bool
+    q: Shape,
+    values: Shape,
+    dtype: torch.dtype,
+    lse_dtype: str | None,
+    heads_first: bool,
+    with_terms: bool,
 ) -> tuple[Layout, Layout]:
     """The layouts for `Framework.empty_out_and_lse`."""
     rows = _swapped(q[:-1]) if heads_first else q[:-1]
     extents, strides, _ = contiguous((*rows, *values[-1:]), dtype)
     if heads_first:
         extents, strides = _swapped(extents), _swapped(strides)
-    return (extents, strides, dtype), contiguous(rows, lse_dtype or sum_dtype(dtype))
+    lse = contiguous(rows, lse_dtype or sum_dtype(dtype))
+    if with_terms:
+        lse = (*lse[0], 3), (*lse[1], max(math.prod(rows), 1)), lse[2]
+    return (extents, strides, dtype), lse
 
 
 def _swapped(axes: Sequence[int]) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The short way of the commonest eager call: q, k and v alone, for `out` alone.
+"""The short way of the commonest eager call: q, k, v and perhaps a mask, for `out` alone.
 
 Python's layers would cost it more than its launch does, so it makes no `Operation` until the
 backward.
@@ -15,33 +15,48 @@ from attnkit._attention_call import NO_MODIFIERS, AttentionCall, plain_settings
 from attnkit._frameworks.base import Array, Framework
 from attnkit._frameworks.torch_autograd import gradients_of, recorder, refuse_other_transforms
 from attnkit._library import native
+from attnkit.masks._mask import Mask, as_mask
 
 _WANTED = (True, True, True) + (False,) * len(NO_MODIFIERS)
 
-# The framework, `causal`, `scale`, `deterministic` and `heads_first`.
-_Call = tuple[Framework, bool, float | None, bool, bool]
+# The framework, `causal`, `scale`, `deterministic`, `heads_first` and the mask.
+_Call = tuple[Framework, bool, float | None, bool, bool, Mask | None]
 
 
-def _forward(call: _Call, q: Tensor, k: Tensor, v: Tensor, with_lse: bool) -> tuple[Array, Array]:
-    framework, causal, scale, deterministic, heads_first = call
-    out, lse = results = framework.empty_out_and_lse(q, v.shape, with_lse, None, heads_first)
-    attend = native("plain_attention")
-    attend(_threads.openmp_is_safe, heads_first, q, k, v, out, lse, causal, scale, deterministic)
-    return results
+def _forward(call: _Call, q: Tensor, k: Tensor, v: Tensor, keeps: bool) -> tuple[Array, ...]:
+    """`out` and, if it `keeps` them, the rest of `AttentionCall.forward_and_keep`."""
+    framework, causal, scale, deterministic, heads_first, mask = call
+    words = () if mask is None else mask.words_on(framework, q)
+    out, lse = framework.empty_out_and_lse(q, v.shape, keeps, None, heads_first, True)
+    plan = native("plain_attention")(
+        _threads.openmp_is_safe,
+        heads_first,
+        q,
+        k,
+        v,
+        out,
+        lse,
+        causal,
+        scale,
+        deterministic,
+        *words,
+    )
+    return out, lse, plan
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor) -> Array:
-        out, lse = _forward(call, q, k, v, True)
+        results = _forward(call, q, k, v, True)
         ctx.call = call
-        ctx.save_for_backward(q, k, v, out, lse)
-        return out
+        ctx.save_for_backward(q, k, v, *results)
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
-        (framework, *options, heads_first), saved = ctx.call, ctx.saved_tensors
-        operation = AttentionCall(framework, plain_settings(*options), heads_first=heads_first)
+        (framework, *options, heads_first, mask), saved = ctx.call, ctx.saved_tensors
+        operation = AttentionCall(framework, plain_settings(*options), mask, heads_first)
+        operation.expect_backward()
         inputs, results = saved[:3] + NO_MODIFIERS, saved[3:]
         return None, *gradients_of(operation, inputs, results, (d_out, None), _WANTED)[:3]
 
@@ -55,6 +70,7 @@ def attend_plainly(
     k: Array,
     v: Array,
     causal: bool,
+    mask: Mask | Array | None,
     scale: float | None,
     deterministic: bool,
     heads_first: bool,
@@ -63,7 +79,7 @@ def attend_plainly(
     q, k, v = inputs = framework.autocast((adopt("q", q), adopt("k", k), adopt("v", v)))
     refuse_other_transforms(inputs)
     deterministic = bool(deterministic) or framework.wants_determinism()
-    call = framework, bool(causal), scale, deterministic, heads_first
+    call = framework, bool(causal), scale, deterministic, heads_first, as_mask(mask)
     if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return (_Attention.apply if _are_functorch_transforms_active() else _record)(call, q, k, v)
     return _forward(call, q, k, v, False)[0]

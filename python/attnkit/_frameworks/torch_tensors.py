@@ -35,6 +35,14 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     return staging.to(device, non_blocking=True)
 
 
+def _refuse_during_capture(name: str, given: str, like: Tensor) -> None:
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            f"{name}: expected a tensor on {like.device} while a CUDA graph is captured, got {given}, "
+            "whose later values no replay would see; a constant may be a list"
+        )
+
+
 def _from_host(array: NDArray[Any], device: torch.device) -> Tensor:
     distinct = copy_without_repeats(array)
     if (name := distinct.dtype.name) in ML_DTYPES:
@@ -80,8 +88,11 @@ class TorchFramework(MutableFramework):
 
     def place(self, name: str, value: object, like: Array) -> Array:
         if not isinstance(value, Tensor):
+            if isinstance(value, np.ndarray) and value.flags.writeable and value.dtype.kind == "i":
+                _refuse_during_capture(name, "a NumPy array", like)
             return _from_host(host_array(name, value), like.device)
         if value.is_cpu and like.is_cuda and value.dtype in (torch.int32, torch.int64):
+            _refuse_during_capture(name, "a CPU tensor", like)
             return _upload(value, like.device)
         return self.adopt(name, value)
 
@@ -102,6 +113,9 @@ class TorchFramework(MutableFramework):
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
+
+    def empty_triples(self, like: Array, shape: Shape, dtype: str) -> Array:
+        return self.empty(like, (3, *shape), dtype).movedim(0, -1)
 
     def empty_like(self, like: Array) -> Array:
         strides = like.stride()
@@ -151,9 +165,6 @@ class TorchFramework(MutableFramework):
         if seed is None:
             return 0, torch.randint(2**63 - 1, (1,), device=like.device)
         return as_int64(seed), None
-
-    def version(self, array: Array) -> Hashable | None:
-        return None if array.is_inference() else (id(array), array.data_ptr(), array._version)
 
     def queue(self, like: Array) -> Hashable | None:
         if not like.is_cuda:

@@ -17,15 +17,16 @@ if jax.__version_info__ < (0, 10):
     raise ImportError(f"attnkit needs JAX 0.10 or later, got {jax.__version__}")
 
 
-def _from_host(name: str, array: NDArray[Any]) -> Array:
+def narrowed(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """In the dtype that JAX would give it, with one slice of each broadcast axis."""
     distinct = copy_without_repeats(array)
-    narrowed = distinct.astype(jax.dtypes.canonicalize_dtype(distinct.dtype), copy=False)
-    if distinct.dtype.kind == "i" and (narrowed != distinct).any():
+    narrow = distinct.astype(jax.dtypes.canonicalize_dtype(distinct.dtype), copy=False)
+    if distinct.dtype.kind in "iu" and (narrow != distinct).any():
         raise ValueError(
-            f"{name}: expected values that fit {narrowed.dtype}, as jax_enable_x64 is off, "
-            f"got {distinct[narrowed != distinct][0]}"
+            f"{name}: expected values that fit {narrow.dtype}, as jax_enable_x64 is off, "
+            f"got {distinct[narrow != distinct][0]}"
         )
-    return jnp.broadcast_to(narrowed, array.shape)
+    return narrow
 
 
 def _halves(seed: Any) -> Array:
@@ -43,7 +44,7 @@ def _halves(seed: Any) -> Array:
 class JaxFramework(Framework):
     def adopt(self, name: str, value: object) -> Array:
         if isinstance(value, np.ndarray):
-            value = _from_host(name, host_array(name, value))
+            value = jnp.broadcast_to(narrowed(name, host_array(name, value)), value.shape)
         if not isinstance(value, jax.Array):
             raise TypeError(
                 f"{name}: expected a JAX array like the others, got {type(value).__name__}"
@@ -110,9 +111,6 @@ class JaxFramework(Framework):
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
-
-    def version(self, array: Array) -> None:
-        return None
 
     def queue(self, like: Array) -> None:
         return None

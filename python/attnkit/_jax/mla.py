@@ -114,7 +114,6 @@ class JaxMlaCall(MlaCall):
         call = self.plain_attention(None if self.mask is None else self.mask.map_heads(take))
         group = HeadGroup(slice(size), call, inputs[OPERANDS:])
         operands = Operands(*map(take, inputs[:OPERANDS], _OPERAND_HEAD_AXES))
-        call.apply_mask(group.inputs(operands[:3]))
         return group, operands, take
 
     def _loop(

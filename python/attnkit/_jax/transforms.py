@@ -1,7 +1,7 @@
 """An operation under jit, grad, vmap and shard_map."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -40,6 +40,11 @@ class Recipe:
     def operation(self, arrays: Arrays) -> Operation:
         mask = Mask.from_flat(self.mask_codes, arrays.of_mask) if self.mask_codes else None
         return self.kind(self.framework, self.settings, mask)
+
+    def for_backward(self) -> "Recipe":
+        operation = self.kind(self.framework, self.settings)
+        operation.expect_backward()
+        return replace(self, settings=tuple(operation.settings))
 
 
 @jax.tree_util.register_static
@@ -83,9 +88,12 @@ def _backward(
 def _forward_rule(recipe: Recipe, primals: Arrays) -> tuple[Results, Any]:
     arrays = Arrays(*(tuple(x and x.value for x in group) for group in primals))
     wanted = tuple(x is not None and _is_perturbed(x) for x in primals.inputs)
-    recipe.operation(arrays).refuse_gradients(wanted)
+    recipe = recipe.for_backward()
+    operation = recipe.operation(arrays)
+    operation.refuse_gradients(wanted)
     results = checkpoint_name(_forward(recipe, arrays), "attnkit")
-    return results, (_Wanted(wanted), arrays, results if recipe.kind.keeps_results else ())
+    kept = results if operation.keeps_results else ()
+    return operation.public(results), (_Wanted(wanted), arrays, kept)
 
 
 def _is_perturbed(primal: Any) -> bool:
@@ -95,7 +103,7 @@ def _is_perturbed(primal: Any) -> bool:
 def _backward_rule(recipe: Recipe, saved: Any, upstream: Results) -> tuple[Arrays]:
     wanted, arrays, results = saved
     upstream = tuple(None if isinstance(d, SymbolicZero) else d for d in upstream)
-    gradients = _backward(recipe, wanted.flags, arrays, results, upstream)
+    gradients = _backward(recipe.for_backward(), wanted.flags, arrays, results, upstream)
     return (Arrays(gradients, (None,) * len(arrays.of_mask)),)
 
 

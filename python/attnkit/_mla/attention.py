@@ -129,4 +129,4 @@ def _describe(
     )
     deterministic = bool(deterministic) or framework.wants_determinism()
     settings = bool(causal), scale, deterministic, os.environ.get("ATTNKIT_MLA_FORM", "")
-    return MlaCall(framework, settings, as_mask(mask), (cu_seqlens_q, cu_seqlens_k)), inputs
+    return MlaCall(framework, settings, as_mask(mask)), inputs

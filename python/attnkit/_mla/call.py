@@ -50,11 +50,9 @@ class MlaCall(Operation):
         framework: Framework,
         settings: Sequence[Any],
         mask: Mask | None = None,
-        given_offsets: Sequence[Array] = (),
     ) -> None:
         super().__init__(framework, settings, mask)
         self._causal, self._scale, self._deterministic, self._forced = settings
-        self._given_offsets = given_offsets
         self._is_checked = False
         self._mask_words: Sequence[object] = ()
         self._calls: dict[tuple[int, int], AttentionCall] = {}
@@ -76,10 +74,12 @@ class MlaCall(Operation):
         self._invoke("mla_attention", inputs, *results, plan, *self._mask_words)
         return results
 
-    def expect_backward(self, inputs: Sequence[Array]) -> None:
+    def forward_and_keep(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        results = self.forward(inputs)
         if self.mask is not None:
             # Plans made now keep the backward from seeing later changes to the mask's arrays.
             self._groups(choose_backward(self.sizes, self._forced), inputs)
+        return results
 
     def backward(
         self,
@@ -136,7 +136,7 @@ class MlaCall(Operation):
         """What a form runs on its queries, keys and values."""
         scale = self.sizes.qk_dim**-0.5 if self._scale is None else self._scale
         settings = plain_settings(self._causal, scale, self._deterministic)
-        return AttentionCall(self.framework, settings, mask, self._given_offsets)
+        return AttentionCall(self.framework, settings, mask)
 
     @property
     def _mutable(self) -> MutableFramework:
@@ -148,7 +148,7 @@ class MlaCall(Operation):
     def _check(self, inputs: Sequence[Array]) -> None:
         framework, mask, q = self.framework, self.mask, inputs[0]
         if mask is not None:
-            self._mask_words = mask.words_on(framework, q, framework.queue(q))
+            self._mask_words = mask.words_on(framework, q)
         self._invoke("check_mla", inputs, *self._mask_words)
         self.sizes = measure(framework, inputs, self._causal, mask is None or mask.is_band)
         self._is_checked = True
@@ -180,11 +180,11 @@ class MlaCall(Operation):
         call = self._calls.get((first, end))
         if call is None:
             call = self.plain_attention(None if mask is None else mask.for_heads(first, end))
-            if mask is not None:
+            if with_plan and mask is not None and not mask.is_band:
                 # A plan does not depend on the head dimension.
                 q, k = inputs[0][..., first:end, :1], inputs[1][..., None, :1]
                 group = HeadGroup(slice(first, end), call, inputs[OPERANDS:])
-                call.apply_mask(group.inputs((q, k, k)), with_plan)
+                call.plan_ahead(group.inputs((q, k, k)))
             self._calls[first, end] = call
         return call
 

@@ -58,8 +58,8 @@ def scaled_dot_product_attention(
         mask, bias = _mask_or_bias(attn_mask if layout is None else layout.fold_mask(attn_mask))
 
     framework = framework_of("query", query)
-    if framework.has_short_ways and mask is None and bias is None and dropout_p == 0:
-        out = framework.attend_plainly(query, key, value, causal, scale, False, True)
+    if framework.has_short_ways and bias is None and dropout_p == 0:
+        out = framework.attend_plainly(query, key, value, causal, mask, scale, False, True)
     else:
         chance = 0.0 if dropout_p == 1 else dropout_p
         out = _heads_first(

@@ -53,7 +53,7 @@ def window(left: int | None, right: int | None = 0, *, align: Alignment = "botto
 
 
 def documents(ids: Array) -> Mask:
-    """`ids[p] == ids[j]`, with ids `[Sk]` or `[B, Sk]` in which each document is one run."""
+    """`ids[p] == ids[j]`, with ids `[Sk]` or `[B, Sk]` of any values, in any order."""
     return Mask([(Kind.DOCUMENTS, given_array("mask ids", ids))])
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,13 @@ from attnkit._frameworks import NUMPY, Array, Framework, torch_is_compiling
 from attnkit.masks._dense import evaluate
 from attnkit.masks._flat import flatten, unflatten
 from attnkit.masks._nodes import Kind, MaskArray, Node, given_array
-from attnkit.masks._plans import PlanCache
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 class Mask:
-    """Made by the functions of `attnkit.masks`. Use one object for many calls to share its plan."""
+    """Made by the functions of `attnkit.masks`."""
 
     # Makes NumPy leave `array & mask` to this class.
     __array_ufunc__ = None
@@ -32,8 +31,6 @@ class Mask:
         self.words = [word for node in nodes for word in node]
         self._arrays = [word for word in self.words if isinstance(word, MaskArray)]
         self.is_band = all(node[0] in (Kind.WINDOW, Kind.BOTH) for node in nodes)
-        self.plans = PlanCache(self._arrays)
-        self._parts: dict[tuple[int, int], tuple[list[Hashable | None], Mask]] = {}
         if not torch_is_compiling() and sys.modules.get("jax") is not None:
             _register_as_pytree()
 
@@ -46,8 +43,13 @@ class Mask:
     __rand__ = __and__
     __ror__ = __or__
 
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a mask is neither true nor false: join masks with & and |, not with `and` and `or`, "
+            "and pass one as mask=, not as causal="
+        )
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        # A plan is valid only at its own address.
         return Mask, (self._nodes,)
 
     def __repr__(self) -> str:
@@ -89,12 +91,11 @@ class Mask:
             visible = visible[head if len(visible) > 1 else 0]
         return plot_tiles(visible, tile, ax)
 
-    def words_on(self, framework: Framework, like: Array, queue: Hashable | None) -> list[object]:
+    def words_on(self, framework: Framework, like: Array) -> Sequence[object]:
         """The expression for the native library, with its arrays on the device of `like`."""
-        return [
-            word.on(framework, like, queue) if isinstance(word, MaskArray) else word
-            for word in self.words
-        ]
+        if not self._arrays:
+            return self.words
+        return [x.on(framework, like) if type(x) is MaskArray else x for x in self.words]
 
     def flat(self) -> tuple[list[int], list[MaskArray]]:
         """`from_flat` makes the same mask from these codes and the arrays' values."""
@@ -110,18 +111,14 @@ class Mask:
         return any(_head_axis(node[0], word) for node in self._nodes for word in node)
 
     def for_heads(self, first: int, end: int) -> Mask:
-        """The mask of these heads alone. It is kept, and its plans with it."""
+        """The mask of these heads alone."""
         if not self.has_heads:
             return self
 
         def part_of(array: Array, axis: int) -> Array:
             return array[(..., slice(first, end), *(slice(None),) * (-axis - 1))]
 
-        versions = [array.version() for array in self._arrays]
-        kept = self._parts.get((first, end))
-        if kept is None or kept[0] != versions or None in versions:
-            kept = self._parts[first, end] = versions, self.map_heads(part_of)
-        return kept[1]
+        return self.map_heads(part_of)
 
     def map_heads(self, function: Callable[[Array, int], Array]) -> Mask:
         """Replaces each array that has a slice for each head with `function(array, head_axis)`."""
@@ -158,7 +155,7 @@ def _register_as_pytree() -> None:
 
     def leaves_and_codes(mask: Mask) -> tuple[list[Array], tuple[int, ...]]:
         codes, arrays = mask.flat()
-        return [array.value for array in arrays], tuple(codes)
+        return [array.as_jax_leaf() for array in arrays], tuple(codes)
 
     sys.modules["jax"].tree_util.register_pytree_node(Mask, leaves_and_codes, Mask.from_flat)
 

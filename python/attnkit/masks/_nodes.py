@@ -3,7 +3,9 @@
 from collections.abc import Hashable
 from typing import Any, Final, TypeAlias
 
-from attnkit._frameworks import NUMPY, Array, Framework, framework_of, own
+import numpy as np
+
+from attnkit._frameworks import Array, Framework, framework_of, own
 
 _MAX_COPIES = 16
 
@@ -29,7 +31,7 @@ class MaskArray:
 
     def __init__(self, name: str, value: Array) -> None:
         self.name, self.value = name, value
-        self._copies: dict[Hashable, tuple[Hashable, Array]] = {}
+        self._copies: dict[Hashable, Array] = {}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return MaskArray, (self.name, self.value)
@@ -38,20 +40,24 @@ class MaskArray:
     def framework(self) -> Framework:
         return framework_of(self.name, self.value)
 
-    def version(self) -> Hashable | None:
-        framework = self.framework
-        return "a private copy" if framework is NUMPY else framework.version(self.value)
-
-    def on(self, framework: Framework, like: Array, queue: Hashable | None) -> Array:
-        version = self.version()
-        if queue is None or version is None:
+    def on(self, framework: Framework, like: Array) -> Array:
+        """What the array holds now, on the device of `like`."""
+        # Only a NumPy array is the mask's own copy, which nothing can change.
+        if not isinstance(self.value, np.ndarray) or (queue := framework.queue(like)) is None:
             return framework.place(self.name, self.value, like)
-        kept = self._copies.get(queue)
-        if kept is None or kept[0] != version:
+        if (copy := self._copies.get(queue)) is None:
             if len(self._copies) >= _MAX_COPIES:
                 self._copies.clear()
-            kept = self._copies[queue] = version, framework.place(self.name, self.value, like)
-        return kept[1]
+            copy = self._copies[queue] = framework.place(self.name, self.value, like)
+        return copy
+
+    def as_jax_leaf(self) -> Array:
+        """Refuses values that `jax.jit` would truncate without a word."""
+        if isinstance(self.value, np.ndarray):
+            from attnkit._jax.arrays import narrowed
+
+            narrowed(self.name, self.value)
+        return self.value
 
 
 def given_array(name: str, value: object) -> MaskArray:
