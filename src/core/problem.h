@@ -78,11 +78,15 @@ struct ForwardArrays {
   OptionalTensor lse;  ///< [batch, seq, heads]
   /// [batch, seq, heads, 2]: the LseTerms of at least the rows whose lse is huge.
   OptionalTensor lse_terms{};
+  /// GPU only: a flag on the device. If it is 0 when the kernels start, they do nothing.
+  const int* only_if = nullptr;
 };
 
 struct BackwardArrays {
   TensorView out, lse, d_out;
   OptionalTensor lse_terms, d_lse;
+  /// GPU only: whether `lse` comes from scores that rounded otherwise than those of `lse_terms`.
+  bool lse_rounds_otherwise = false;
   TensorView dq, dk, dv;
   OptionalTensor d_bias, d_sinks;  ///< normalised as `bias` and `sinks` are
 };

@@ -9,9 +9,10 @@
 #include "attnkit/error.h"
 #include "core/checks.h"
 #include "cuda/common/arrays.h"
+#include "cuda/common/decode.h"
+#include "cuda/common/gradients.h"
 #include "cuda/common/mask_plan.h"
 #include "cuda/common/merge.h"
-#include "cuda/common/packing.h"
 #include "cuda/general/attention.h"
 #include "cuda/linear/attention.h"
 #include "cuda/sm80/attention.h"
@@ -65,6 +66,26 @@ Reason why_not_sm90(const LinearProblem& problem) {
   return why_not_sm90(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
 }
 
+Forward forward_for(const AttentionProblem& problem) {
+  if (!why_not_sm90(problem, Direction::kForward)) {
+    return sm90::has_few_queries(problem) ? sm90::forward_few_queries : sm90::forward;
+  }
+  if (!sm80::forward_obstacle(problem)) return sm80::forward;
+  return suits_decoding(problem) ? general::forward_few_queries : general::forward;
+}
+
+/// A backward, and the forward whose scores round as its own do.
+struct Family {
+  Forward forward;
+  void (*backward)(const AttentionProblem&, const BackwardArrays&, Queue&);
+};
+
+Family backward_family_for(const AttentionProblem& problem) {
+  if (!why_not_sm90(problem, Direction::kBackward)) return {sm90::forward, sm90::backward};
+  if (!sm80::backward_obstacle(problem)) return {sm80::forward, sm80::backward};
+  return {general::forward, general::backward};
+}
+
 linear::Scanner scanner_for(const LinearProblem& problem) {
   return why_not_sm90(problem) ? linear::kRecurrence : sm90::linear_scanner(problem.attention);
 }
@@ -116,21 +137,23 @@ class CudaBackend final : public Backend {
 
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
-    const auto portable = sm80::forward_obstacle(problem) ? general::forward : sm80::forward;
-    const auto run = why_not_sm90(problem, Direction::kForward) ? portable : sm90::forward;
+    const Forward forward = forward_for(problem);
     Queue queue(problem.q.device, context);
-    run(problem, arrays, queue);
+    if (arrays.out.elements() > 0) forward(problem, arrays, queue);
   }
 
-  void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
+  void attention_backward(const AttentionProblem& problem, const BackwardArrays& given,
                           const Context& context) const override {
-    const auto portable = sm80::backward_obstacle(problem) ? general::backward : sm80::backward;
-    const bool tuned = !why_not_sm90(problem, Direction::kBackward);
-    const auto run = tuned ? sm90::backward : portable;
+    const auto [forward, run] = backward_family_for(problem);
     Queue queue(problem.q.device, context);
+    BackwardArrays arrays = given;
+    arrays.lse_rounds_otherwise = forward != forward_for(problem);
+    if (!arrays.lse_terms || arrays.lse_rounds_otherwise) {
+      arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue);
+    }
     // Latent attention saves memory by passing k as dk, and v as dv.
     const bool in_place = arrays.dk.data == problem.k.data && problem.k.elements() > 0;
-    if (!in_place || (tuned && sm90::can_overwrite_keys(problem))) {
+    if (!in_place || (run == sm90::backward && sm90::can_overwrite_keys(problem))) {
       return run(problem, arrays, queue);
     }
     AttentionProblem on_copies = problem;
@@ -174,15 +197,10 @@ class CudaBackend final : public Backend {
     linear::step(problem, out, queue);
   }
 
-  [[nodiscard]] std::size_t mask_plan_bytes(const AttentionProblem& problem) const override {
-    return gpu::mask_plan_bytes(problem);
-  }
-
-  void plan_mask(const AttentionProblem& problem, void* plan,
-                 const Context& context) const override {
+  void plan_mask(const AttentionProblem& problem, const Context& context) const override {
     require_kernel(problem);
     Queue queue(problem.q.device, context);
-    build_mask_plan(problem, prepare_sequences(problem, {}, queue), plan, queue);
+    mask_program_for(problem, queue);
   }
 
   void merge(const MergeProblem& problem, const Partial& merged,

@@ -35,8 +35,9 @@ PartialResults allocate_partials(const AttentionProblem& problem, const DecodeSc
   // One allocation, as each costs host time.
   const std::int64_t lses = round_up(schedule.slots() * rows, 4), outs = lses * width;
   const std::int64_t floats_per_record = sizeof(UnitParts) / sizeof(float);
-  auto* memory = queue.scratch<float>(outs + lses + schedule.records() * floats_per_record);
-  return {memory, memory + outs, rows, width, reinterpret_cast<UnitParts*>(memory + outs + lses)};
+  auto* memory = queue.scratch<float>(outs + 2 * lses + schedule.records() * floats_per_record);
+  return {memory, reinterpret_cast<LseTerms<float>*>(memory + outs), rows, width,
+          reinterpret_cast<UnitParts*>(memory + outs + 2 * lses)};
 }
 
 TensorView input_for(const DecodePlanning& planning, const TensorView& input, Queue& queue) {

@@ -28,10 +28,10 @@ struct HeadScale {
   }
 };
 
-/// Normalised fp32 outputs [slots, rows, width] and their lse [slots, rows].
+/// Normalised fp32 outputs [slots, rows, width] and the terms of their lse [slots, rows].
 struct PartialResults {
   float* out = nullptr;
-  float* lse = nullptr;
+  LseTerms<float>* lse = nullptr;
   int rows = 0, width = 0;
   UnitParts* records = nullptr;
 };

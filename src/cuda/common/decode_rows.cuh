@@ -117,7 +117,7 @@ class DecodeRows {
   template <class Softmax>
   ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const Softmax& softmax,
                                                 bool missed_a_page = false) const {
-    if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}};
+    if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}, {{NAN, NAN}, {NAN, NAN}}};
     PerRow sinks{-kInfinity, -kInfinity};
     if (!kPlain && params_.sinks.data != nullptr && segment_.part == 0) {
       sinks = {params_.sinks[queries_[0].head], params_.sinks[queries_[1].head]};
@@ -142,12 +142,15 @@ class DecodeRows {
             is_whole()};
   }
 
-  ATTNKIT_DEVICE void write_lse(PerRow lse) const {
+  ATTNKIT_DEVICE void write_lse(const OnlineSoftmax::Result& result) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* to =
-          is_whole() ? row_of<float>(params_.lse, half) : params_.partials.lse + partial_row(half);
-      if (thread_column() == 0 && exists(half) && to != nullptr) *to = lse.of[half];
+      if (thread_column() != 0 || !exists(half)) continue;
+      if (!is_whole()) {
+        params_.partials.lse[partial_row(half)] = result.terms[half];
+      } else if (auto* to = row_of<float>(params_.lse, half)) {
+        *to = result.lse.of[half];
+      }
     }
   }
 
@@ -156,7 +159,7 @@ class DecodeRows {
   ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
                             int first_column = 0) const {
     output<Element>(result.normaliser).write(out, first_column);
-    if (first_column == 0) write_lse(result.lse);
+    if (first_column == 0) write_lse(result);
   }
 
  private:

@@ -11,6 +11,16 @@ void clear_gradients(const BackwardArrays& arrays, Queue& queue) {
   }
 }
 
+TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
+                             const BackwardArrays& arrays, Queue& queue) {
+  TensorView out = arrays.dq, terms = arrays.dq;
+  out.shape[3] = problem.v.shape[3] = min_of(problem.qk_dim(), problem.v_dim());
+  terms.shape[3] = 2;
+  terms = queue.scratch_like(terms, DType::kFloat32);
+  forward(problem, {out, std::nullopt, terms, find_huge_lse(arrays.lse, out.dtype, queue)}, queue);
+  return terms;
+}
+
 TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
   if (gradient.shape[2] == heads) return writable(gradient, queue);
   gradient.shape[2] = heads;
@@ -19,13 +29,13 @@ TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
 
 void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
                       const BackwardArrays& written, const StatisticsTable& statistics,
-                      bool natural_lse, Queue& queue) {
+                      Queue& queue) {
   deliver(arrays.dq, written.dq, queue);
   deliver(arrays.dk, written.dk, queue);
   deliver(arrays.dv, written.dv, queue);
   if (arrays.d_bias && written.d_bias) deliver(*arrays.d_bias, *written.d_bias, queue);
   if (arrays.d_sinks && problem.sinks) {
-    compute_sink_gradients(statistics, natural_lse, *problem.sinks, *arrays.d_sinks, queue);
+    compute_sink_gradients(statistics, *problem.sinks, *arrays.d_sinks, queue);
   }
 }
 

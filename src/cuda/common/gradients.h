@@ -10,6 +10,13 @@ namespace attnkit::gpu {
 /// The whole backward of a call with no queries.
 void clear_gradients(const BackwardArrays& arrays, Queue& queue);
 
+using Forward = void (*)(const AttentionProblem&, const ForwardArrays&, Queue&);
+
+/// The LseTerms of all rows, by a `forward` whose scores round as the backward's do. It runs only
+/// if some lse turns out to be huge, and uses dq as scratch memory.
+TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
+                             const BackwardArrays& arrays, Queue& queue);
+
 /// Where a kernel writes dk or dv if it makes `heads` of them, for `deliver` to sum by group.
 TensorView key_gradient(TensorView gradient, int heads, Queue& queue);
 
@@ -17,7 +24,7 @@ TensorView key_gradient(TensorView gradient, int heads, Queue& queue);
 /// sinks'.
 void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
                       const BackwardArrays& written, const StatisticsTable& statistics,
-                      bool natural_lse, Queue& queue);
+                      Queue& queue);
 
 /// The fp32 array that a kernel adds the bias's gradient to. Additions to one element come in any
 /// order, so a deterministic call gives each score an element of its own.

@@ -1,51 +1,67 @@
-// Sorts the 64 x 64 cells of the score matrix into skipped, partial and full, two bits a cell.
+// What a kernel knows of a mask: which tiles it meets, and which keys no query sees. Each launch
+// has a plan of its own, in its own tile shape.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "core/mask_program.h"
 #include "core/problem.h"
 #include "cuda/common/queue.h"
-#include "cuda/common/tiling.h"
+#include "cuda/common/tile_lists.h"
 
 namespace attnkit::gpu {
 
-/// For each cell of one axis, a row of words that cover 32 cells of the other axis each.
-struct CellMap {
-  Coverage* words = nullptr;
+/// A bit for each key of each KV head, set if some query sees it.
+struct SeenKeys {
+  std::uint32_t* words = nullptr;
   TileSlots slots;
-  int words_per_row = 0;
-  std::int64_t head_stride = 0;  ///< 0 when all heads share the mask
+  int head_stride = 0;  ///< 0 when all heads share the mask
 
-  [[nodiscard]] ATTNKIT_HOST_DEVICE Coverage* row(const Sequence& sequence, int head,
-                                                  int cell) const {
-    const std::int64_t slot = slots.first_of(sequence) + cell;
-    return words + head * head_stride + slot * words_per_row;
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t* of(const Sequence& sequence, int kv_head) const {
+    return words + std::int64_t{kv_head} * head_stride +
+           (sequence.k_begin / kKeysPerWord + sequence.index * slots.per_sequence);
   }
 };
 
 struct MaskPlan {
   MaskProgram program;
-  CellMap by_query, by_key;
+  TileLists by_query, by_key;
+  SeenKeys seen;
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool exists() const { return program.step_count > 0; }
-  [[nodiscard]] ATTNKIT_HOST_DEVICE const CellMap& by(Axis axis) const {
+  [[nodiscard]] ATTNKIT_HOST_DEVICE const TileLists& by(Axis axis) const {
     return axis == Axis::kQueries ? by_query : by_key;
+  }
+
+  /// Bit n says whether `key + n` exists and no query sees it, up to the end of the word of `key`.
+  /// Kernels read such keys as zeros: they may hold anything, and a weight of 0 would keep a NaN.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t unseen_from(const Sequence& sequence, int kv_head,
+                                                              int key, bool planned) const {
+    if (key >= sequence.k_len) return 0;
+    const std::uint32_t seen_keys =
+        planned ? seen.of(sequence, kv_head)[key / kKeysPerWord] >> key % kKeysPerWord
+                : bits_of(program.band.keys_of(sequence), key);
+    return low_bits(sequence.k_len - key) & ~seen_keys;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_unseen(const Sequence& sequence, int kv_head,
+                                                   int key) const {
+    return (unseen_from(sequence, kv_head, key, exists()) & 1) != 0;
   }
 };
 
-std::size_t mask_plan_bytes(const AttentionProblem& problem);
+/// A kernel's tiles, of at most two cells a side. A smaller one counts as its cell does.
+struct TileShape {
+  int queries = kKeysPerCell, keys = kKeysPerCell;
+  bool keeps_keys = false;  ///< then the plan also lists the tiles by key
+};
 
-/// Fills `memory` with the plan of the problem's mask.
-void build_mask_plan(const AttentionProblem& problem, const SequenceTable& sequences, void* memory,
-                     Queue& queue);
+/// Just the band when that is the whole mask. Nothing is planned if `*only_if` turns out to be 0.
+MaskPlan plan_tiles(const AttentionProblem& problem, const SequenceTable& sequences,
+                    TileShape shape, Queue& queue, const int* only_if = nullptr);
 
-/// The caller's plan, or a new one in scratch memory, or just the band when that is the whole mask.
-MaskPlan mask_plan_for(const AttentionProblem& problem, const SequenceTable& sequences,
-                       Queue& queue);
-
-/// The same for a kernel that needs no cells.
+/// For a kernel that needs no tiles. Like `plan_tiles`, it fills the mask's tables unless the
+/// problem's plan has them already.
 MaskProgram mask_program_for(const AttentionProblem& problem, Queue& queue);
 
 }  // namespace attnkit::gpu

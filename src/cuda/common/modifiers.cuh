@@ -49,7 +49,8 @@ ATTNKIT_DEVICE void scale_and_cap(Accumulator<kColumns>& scores, Accumulator<kCo
     });
   } else {
     cap_slopes.for_each([](float& slope, int, int) { slope = 1.0F; });
-    scores *= PerRow{scale, scale};
+    // Never fused with what follows, so that the forward's and the backward's round alike.
+    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
   }
 }
 

@@ -1,6 +1,7 @@
 // A partial softmax as a value: (max, sum, accumulator), which merges associatively.
 #pragma once
 
+#include "core/lse_terms.h"
 #include "cuda/common/strided.cuh"
 
 namespace attnkit::gpu {
@@ -12,6 +13,11 @@ struct PartialRun {
 
   /// A finished result is a partial one whose sum is 1.
   ATTNKIT_DEVICE static PartialRun of(const Run& out, float lse) { return {lse, 1.0F, out}; }
+
+  ATTNKIT_DEVICE static PartialRun of(const Run& out, LseTerms<float> lse) {
+    const float sum = __expf(lse.rest);
+    return {sum == 0.0F ? -kInfinity : lse.max, sum, out * sum};
+  }
 
   /// An empty `other` adds nothing, whatever its accumulator holds.
   ATTNKIT_DEVICE void absorb(const PartialRun& other) {

@@ -6,7 +6,12 @@
 
 namespace attnkit::gpu {
 
-template <Axis kKept, int kKeptRows, int kPassingRows>
+/// The tiles down to `run_begin` follow without a gap, and are as partial as this one.
+struct PassingRun : PassingTile {
+  int run_begin = 0;
+};
+
+template <Axis kKept>
 class PlanWalk {
  public:
   ATTNKIT_DEVICE PlanWalk(const MaskPlan& plan, const Sequence& sequence, int head, int first)
@@ -14,87 +19,70 @@ class PlanWalk {
         sequence_(sequence),
         head_(head),
         first_(first),
-        row_(plan.by(kKept).row(sequence, head, first / kKeysPerCell)),
-        second_row_(kKeptRows > kKeysPerCell && first + kKeysPerCell < length_of(sequence, kKept)
-                        ? plan.by(kKept).words_per_row
-                        : 0),
-        cells_(ceil_div(length_of(sequence, other(kKept)), kKeysPerCell)) {}
+        list_(plan.by(kKept)[plan.by(kKept).index_of(sequence, head, first)]) {}
 
-  ATTNKIT_DEVICE int count() const { return count_below(cells_); }
+  ATTNKIT_DEVICE int count() const { return count_before(kMaxLength); }
 
   /// Calls `visit(first, partial)` from the last tile down.
   template <class Visit>
   ATTNKIT_DEVICE void for_each(Visit visit) const {
-    for (int base = (cells_ - 1) / kCellsPerRound * kCellsPerRound; base >= 0;
-         base -= kCellsPerRound) {
-      const Coverage mine = tiles_from(base + 32 * lane_index(), cells_);
-      for (auto lanes = __ballot_sync(kAllLanes, mine.any != 0); lanes != 0;) {
-        const int lane = take_highest(lanes);
-        const std::uint32_t full = __shfl_sync(kAllLanes, mine.all, lane);
-        for (auto tiles = __shfl_sync(kAllLanes, mine.any, lane); tiles != 0;) {
-          const int bit = take_highest(tiles);
-          visit((base + 32 * lane + bit) * kKeysPerCell, (full >> bit & 1) == 0);
+    for (int at = list_.size - 1; at >= 0; --at) {
+      const TileRun& run = list_.runs[at];
+      for (int word = run.words.end - 1; word >= run.words.begin; --word) {
+        for (Coverage left = run.tiles; left.any != 0;) {
+          const int bit = highest_bit(left.any);
+          left.any ^= 1U << bit;
+          visit(row_of(word, bit), (left.all >> bit & 1) == 0);
         }
       }
     }
   }
 
-  /// The same walk a step at a time. `end` is a multiple of the tile size.
-  ATTNKIT_DEVICE PassingTile last_before(int end) const {
-    const int end_cell = min(end / kKeysPerCell, cells_);
-    for (int base = (end_cell - 1) / 32 * 32; base >= 0; base -= 32) {
-      const Coverage tiles = tiles_from(base, end_cell);
-      if (tiles.any == 0) continue;
-      const int bit = highest_bit(tiles.any);
-      return {(base + bit) * kKeysPerCell, (tiles.all >> bit & 1) == 0};
+  /// The same walk a run at a time, for passing tiles of one cell. `end` is where a cell begins.
+  ATTNKIT_DEVICE PassingRun last_before(int end) const {
+    const int end_cell = end / kKeysPerCell, end_word = end_cell / kCellsPerCoverage;
+    for (int at = list_.find(end_word); at >= 0; --at) {
+      const auto [words, tiles] = list_.runs[at];
+      const bool ends_empty = (tiles.any & low_bits(end_cell % kCellsPerCoverage)) == 0;
+      const int word = min(ends_empty ? end_word - 1 : end_word, words.end - 1);
+      if (word < words.begin) continue;
+      const int bit = highest_bit(tiles.any & low_bits(end_cell - word * kCellsPerCoverage));
+      const bool partial = (tiles.all >> bit & 1) == 0;
+      const std::uint32_t unlike = ~(partial ? tiles.any & ~tiles.all : tiles.all) & low_bits(bit);
+      return {{row_of(word, bit), partial}, row_of(word, highest_bit(unlike) + 1)};
     }
-    return {};
+    return {{}, -1};
   }
 
-  /// How many earlier kept tiles also meet the passing tile that starts at `passing`.
+  /// How many earlier kept tiles also meet the passing tile that starts at `passing`. It is
+  /// negative if that tile does not expect this one, which a list that outgrew its memory added.
   ATTNKIT_DEVICE int turn(int passing) const {
-    return PlanWalk<other(kKept), kPassingRows, kKeptRows>(plan_, sequence_, head_, passing)
-        .count_below(first_ / kKeysPerCell);
+    const PlanWalk<other(kKept)> of_passing(plan_, sequence_, head_, passing);
+    const int before = of_passing.count_before(first_);
+    return of_passing.count_before(first_ + kKeysPerCell) > before ? before : -1;
   }
 
-  ATTNKIT_DEVICE int count_below(int end_cell) const {
-    int tiles = 0;
-    for (int cell = 32 * lane_index(); cell < end_cell; cell += kCellsPerRound) {
-      tiles += __popc(tiles_from(cell, end_cell).any);
+  ATTNKIT_DEVICE int count_before(int end) const {
+    const int word = end / kKeysPerCoverage, bit = end / kKeysPerCell % kCellsPerCoverage;
+    int count = 0;
+#pragma unroll 1
+    for (int at = lane_index(); at < list_.size; at += kWarpSize) {
+      const auto [words, tiles] = list_.runs[at];
+      count += Range{words.begin, min(words.end, word)}.size() * __popc(tiles.any);
+      if (words.contains(word)) count += __popc(tiles.any & low_bits(bit));
     }
-    return __reduce_add_sync(kAllLanes, tiles);
+    return __reduce_add_sync(kAllLanes, count);
   }
 
  private:
-  static_assert(kKeptRows == kKeysPerCell || kKeptRows == 2 * kKeysPerCell);
-  static_assert(kPassingRows == kKeysPerCell || kPassingRows == 2 * kKeysPerCell);
-  static constexpr int kCellsPerRound = 32 * kWarpSize;
-
-  ATTNKIT_DEVICE static int take_highest(std::uint32_t& bits) {
-    const int bit = highest_bit(bits);
-    bits ^= 1U << bit;
-    return bit;
-  }
-
-  /// The tiles among 32 cells, each at the bit of its first cell.
-  ATTNKIT_DEVICE Coverage tiles_from(int first_cell, int end_cell) const {
-    if (first_cell >= end_cell) return {};
-    const Coverage upper = row_[first_cell / 32], lower = row_[first_cell / 32 + second_row_];
-    Coverage cells{(upper.any | lower.any) & low_bits(end_cell - first_cell),
-                   upper.all & lower.all};
-    if (kKept == Axis::kKeys && kKeptRows > kKeysPerCell && second_row_ == 0) {
-      cells.all = 0;  // half the keys do not exist
-    }
-    if constexpr (kPassingRows == kKeysPerCell) return cells;
-    return {(cells.any | cells.any >> 1) & 0x55555555, cells.all & cells.all >> 1};
+  ATTNKIT_DEVICE static int row_of(int word, int bit) {
+    return word * kKeysPerCoverage + bit * kKeysPerCell;
   }
 
   const MaskPlan& plan_;
   const Sequence& sequence_;
   int head_, first_;
-  const Coverage* row_;
-  int second_row_;  // the distance to the tile's second row of cells; 0 if it has none
-  int cells_;
+  TileList list_;
 };
 
 }  // namespace attnkit::gpu

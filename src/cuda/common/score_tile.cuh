@@ -53,22 +53,27 @@ struct Visibility {
   template <Axis kRows>
   ATTNKIT_DEVICE static Visibility of(const MaskProgram& program, const ScoreTile<kRows>& tile) {
     const Sequence& sequence = tile.sequence;
-    if (!program.is_one_range()) {
-      return of_words(tile, [&](int query, int key) {
-        return query < sequence.q_len ? program.bits(sequence, tile.head, query, key / 32) : 0;
-      });
+    if (program.is_one_range()) {
+      bool has_gaps = false;
+      // Rows past the sequence's end repeat its last, so that no branch keeps the reads apart.
+      const auto keys_of = [&](int query) {
+        const Reach reach = program.one_range(sequence, tile.head, min(query, sequence.q_len - 1));
+        has_gaps |= reach.has_gaps;
+        return reach.keys;
+      };
+      Visibility visible;
+      if constexpr (kRows == Axis::kQueries) {
+        visible = of_ranges(tile, keys_of);
+      } else {
+        visible = of_words(tile, [&](int query, int key) {
+          return bits_of(keys_of(query), key / 32 * 32) & (query < sequence.q_len ? ~0U : 0);
+        });
+      }
+      if (!__any_sync(kAllLanes, has_gaps)) return visible;
     }
-    // Rows past the sequence's end repeat its last, so that no branch keeps the reads apart.
-    const auto keys_of = [&](int query) {
-      return program.one_range(sequence, tile.head, min(query, sequence.q_len - 1));
-    };
-    if constexpr (kRows == Axis::kQueries) {
-      return of_ranges(tile, keys_of);
-    } else {
-      return of_words(tile, [&](int query, int key) {
-        return bits_of(keys_of(query), key / 32 * 32) & (query < sequence.q_len ? ~0U : 0);
-      });
-    }
+    return of_words(tile, [&](int query, int key) {
+      return query < sequence.q_len ? program.bits(sequence, tile.head, query, key / 32) : 0;
+    });
   }
 
   /// Hides scores in a part of the tile that starts at `first_column`.

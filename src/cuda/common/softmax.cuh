@@ -6,6 +6,7 @@
 
 #include <cfloat>
 
+#include "core/lse_terms.h"
 #include "cuda/common/fragment.cuh"
 
 namespace attnkit::gpu {
@@ -15,6 +16,7 @@ class OnlineSoftmax {
   struct Result {
     PerRow normaliser;  ///< turns the accumulated output into the final one
     PerRow lse;
+    LseTerms<float> terms[2];  ///< their unit is the scale
   };
 
   /// The logits are `scale` times the scores, and `scale` is positive.
@@ -82,14 +84,20 @@ class OnlineSoftmax {
       const float sink = sinks.of[half];
       const bool empty = sum == 0.0F;
       float top = max_.of[half] * scale_, shrink = 1.0F;
+      LseTerms<float> terms{empty ? 0.0F : max_.of[half]};
       if (sink != -kInfinity) {
         const float joint_top = fmaxf(top, sink);
+        if (sink > top) {
+          terms.max = __fdividef(sink, scale_);
+          terms.rest = sink - __fmul_rn(terms.max, scale_);
+        }
         shrink = __expf(top - joint_top);
         sum = sum * shrink + __expf(sink - joint_top);
         top = joint_top;
       }
       result.normaliser.of[half] = empty ? 0.0F : __fdividef(shrink, sum);
       result.lse.of[half] = empty ? sink : top + __logf(sum);
+      result.terms[half] = {terms.max, terms.rest + __logf(sum)};
     }
     return result;
   }

@@ -9,8 +9,21 @@ namespace attnkit::gpu {
 
 /// The statistics of a thread's two rows, when rows are queries.
 struct StatisticsByRow {
-  PerRow row_lse, row_delta;
+  PerRow row_lse{kInfinity, kInfinity}, row_delta{}, row_max{};
 
+  StatisticsByRow() = default;
+
+  /// The warp's rows start at `first` of the tile.
+  template <int kRows>
+  ATTNKIT_DEVICE StatisticsByRow(const TileStatistics<kRows>& tile, int first) {
+    const int row = first + thread_row();
+    row_lse = {tile.lse[row], tile.lse[row + 8]};
+    row_delta = {tile.delta[row], tile.delta[row + 8]};
+    if (tile.maxima != nullptr) row_max = {tile.maxima[row], tile.maxima[row + 8]};
+  }
+
+  ATTNKIT_DEVICE bool has_maxima() const { return row_max.of[0] != 0.0F || row_max.of[1] != 0.0F; }
+  ATTNKIT_DEVICE float max(int half, int) const { return row_max.of[half]; }
   ATTNKIT_DEVICE float lse(int half, int) const { return row_lse.of[half]; }
   ATTNKIT_DEVICE float delta(int half, int) const { return row_delta.of[half]; }
 };
@@ -19,9 +32,13 @@ struct StatisticsByRow {
 template <int kColumns>
 struct StatisticsByColumn {
   const TileStatistics<kColumns>& tile;
+  int first = 0;  ///< the tile's query that column 0 stands for
+  bool any_huge = tile.maxima != nullptr;
 
-  ATTNKIT_DEVICE float lse(int, int column) const { return read(tile.lse, column); }
-  ATTNKIT_DEVICE float delta(int, int column) const { return read(tile.delta, column); }
+  ATTNKIT_DEVICE bool has_maxima() const { return any_huge; }
+  ATTNKIT_DEVICE float max(int, int column) const { return read(tile.maxima + first, column); }
+  ATTNKIT_DEVICE float lse(int, int column) const { return read(tile.lse + first, column); }
+  ATTNKIT_DEVICE float delta(int, int column) const { return read(tile.delta + first, column); }
 
   ATTNKIT_DEVICE static float read(const float* values, int column) {
     const float2 pair = reinterpret_cast<const float2*>(values + thread_column())[column / 2];
@@ -45,6 +62,17 @@ struct HeldStatisticsByColumn : StatisticsByColumn<kColumns> {
   ATTNKIT_DEVICE float lse(int, int column) const { return held[column / 8][column % 2]; }
 };
 
+/// Where an lse is huge, only differences from the maximum are small enough to take the rest of it.
+/// `scores` may be only some of the tile's columns, from `first` on.
+template <int kColumns, class Statistics>
+ATTNKIT_DEVICE void subtract_maxima(Accumulator<kColumns>& scores, const Statistics& statistics,
+                                    int first = 0) {
+  if (!statistics.has_maxima()) [[likely]]
+    return;
+  scores.for_each(
+      [&](float& score, int half, int column) { score -= statistics.max(half, first + column); });
+}
+
 template <int kColumns, class Statistics>
 ATTNKIT_DEVICE void to_weights(Accumulator<kColumns>& scores, float scale,
                                const Statistics& statistics) {
@@ -64,12 +92,9 @@ ATTNKIT_DEVICE void to_score_gradients(Accumulator<kWidth>& d_weights,
   });
 }
 
-/// Both of the above under score modifiers. It goes a few columns at a time, as there are no
+/// All of the above under score modifiers. It goes a few columns at a time, as there are no
 /// registers for a whole tile of softcap derivatives. The weights come out after dropout.
-/// `kAtMostOne` is for scores that may round otherwise than the forward's did, which at huge sizes
-/// would overflow the weights.
-template <class Element, bool kBiasGradient, bool kAtMostOne = false, int kColumns, Axis kRows,
-          class Statistics>
+template <class Element, bool kBiasGradient, int kColumns, Axis kRows, class Statistics>
 ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& scores,
                                                       Accumulator<kColumns>& d_weights,
                                                       const ScoreTile<kRows>& tile,
@@ -85,10 +110,10 @@ ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& sco
 
     Accumulator<kWidth> cap_slopes;
     modify<Element>(weights, cap_slopes, part, modifiers);
+    subtract_maxima(weights, statistics, first);
     visible.apply(weights, first);
     weights.for_each([&](float& weight, int half, int column) {
-      const float exponent = (weight - statistics.lse(half, first + column)) * kLog2E;
-      weight = fast_exp2(kAtMostOne && exponent > 0.0F ? 0.0F : exponent);
+      weight = fast_exp2((weight - statistics.lse(half, first + column)) * kLog2E);
     });
     Accumulator<kWidth> undropped = weights;
     for_each_dropout_factor<kWidth>(part, modifiers, [&](int half, int column, float factor) {

@@ -1,5 +1,7 @@
 #include "cuda/common/statistics.h"
 
+#include <cfloat>
+
 #include "cuda/common/modifiers.h"
 #include "cuda/common/rows.h"
 #include "cuda/common/strided.cuh"
@@ -13,9 +15,10 @@ constexpr int kLanesPerQuery = 8;
 struct StatisticsParams {
   StatisticsTable table;
   SequenceTable sequences;
-  Rows lse, d_lse;
+  LseRows lse;
+  Rows d_lse;
   int heads, dim;
-  bool natural_lse;
+  float tolerance;  ///< for LseTerms::under
   Clearing clearing;
 };
 
@@ -59,10 +62,23 @@ struct StridedOutputs {
   }
 };
 
-/// Rounds a huge lse upwards: its rounding error must shrink the weights, never overflow them.
-ATTNKIT_DEVICE float to_base_two(float lse) {
-  const float scaled = lse * kLog2E;
-  return fabsf(scaled) < 0x1p24F ? scaled : scaled + fabsf(scaled) * 0x1p-21F;
+/// One TileStatistics, of a size that is known only at run time.
+struct TileValues {
+  float *lse, *delta;
+  const float** maxima;
+
+  ATTNKIT_DEVICE TileValues(const StatisticsTable& table, std::int64_t index)
+      : lse(table.values + index * StatisticsTable::floats_per_tile(table.slots)),
+        delta(lse + table.slots.tile_rows),
+        maxima(reinterpret_cast<const float**>(delta + table.slots.tile_rows)) {}
+};
+
+ATTNKIT_DEVICE LseTerms<float> terms_of(const StatisticsParams& params, const Sequence& sequence,
+                                        int row, int head, float lse) {
+  if (!is_huge(lse, params.lse.huge)) return {0.0F, lse};
+  const float* saved = params.lse.terms.at<float>(sequence, Axis::kQueries, row, head);
+  return LseTerms<float>{saved[0], saved[params.lse.term_stride]}.under(lse, params.table.unit,
+                                                                        params.tolerance);
 }
 
 template <class Outputs>
@@ -77,7 +93,9 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
   const TileSlots::Tile tile = slots.find(params.sequences, slot);
   const Sequence& sequence = tile.sequence;
 
-  float* statistics = params.table.values + index * 2 * slots.tile_rows;
+  const TileValues statistics(params.table, index);
+  float* maxima = TileValues(params.table, gridDim.x).lse + index * slots.tile_rows;
+  bool has_maxima = false;
   const int lane = threadIdx.x % kLanesPerQuery;
 #pragma unroll 2
   for (int at = threadIdx.x / kLanesPerQuery; at < slots.tile_rows;
@@ -86,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     float lse = -kInfinity, delta = 0.0F;
     if (row < sequence.q_len) {
       const auto* d_lse = params.d_lse.at<float>(sequence, Axis::kQueries, row, head);
-      lse = __ldg(params.lse.at<float>(sequence, Axis::kQueries, row, head));
+      lse = __ldg(params.lse.lse.at<float>(sequence, Axis::kQueries, row, head));
       if (d_lse != nullptr && lane == 0) delta = -__ldg(d_lse);
 #pragma unroll 2
       for (int run = lane; run * Run::kLength < params.dim; run += kLanesPerQuery) {
@@ -96,10 +114,15 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     delta = sum_over<kLanesPerQuery>(delta);
     if (lane == 0) {
       const bool blind = lse == -kInfinity;
-      statistics[at] = blind ? kInfinity : params.natural_lse ? lse : to_base_two(lse);
-      statistics[slots.tile_rows + at] = blind ? 0.0F : delta;
+      const auto [max, rest] = terms_of(params, sequence, row, head, lse);
+      statistics.lse[at] = blind ? kInfinity : params.table.natural_lse ? rest : rest * kLog2E;
+      statistics.delta[at] = blind ? 0.0F : delta;
+      maxima[at] = max;
+      has_maxima |= max != 0.0F;
     }
   }
+  has_maxima = __syncthreads_or(has_maxima);
+  if (threadIdx.x == 0) *statistics.maxima = has_maxima ? maxima : nullptr;
 
   const Clearing& clearing = params.clearing;
   auto* zeros = reinterpret_cast<float4*>(clearing.per_tile + index * clearing.floats_per_tile);
@@ -112,15 +135,18 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
 constexpr int kSinkThreads = kWarpSize * kWarpSize;
 
 __global__ void __launch_bounds__(kSinkThreads)
-    sink_gradient_kernel(StatisticsTable table, bool natural_lse, HeadValues sinks,
-                         HeadValues d_sinks) {
+    sink_gradient_kernel(StatisticsTable table, HeadValues sinks, HeadValues d_sinks) {
   const int head = blockIdx.x, tile_rows = table.slots.tile_rows;
   const std::int64_t rows = std::int64_t{table.slots.count} * tile_rows;
   const float sink = sinks[head];
   float sum = 0.0F;
   for (std::int64_t row = threadIdx.x; row < rows; row += kSinkThreads) {
-    const float* lse = table.values + 2 * (head * rows + row) - row % tile_rows;
-    sum -= (natural_lse ? expf(sink - *lse) : exp2f(sink * kLog2E - *lse)) * lse[tile_rows];
+    const TileValues tile(table, (head * rows + row) / tile_rows);
+    const int at = row % tile_rows;
+    const float* maxima = *tile.maxima;
+    const float logit = maxima != nullptr ? sink - __fmul_rn(maxima[at], table.unit) : sink;
+    const float lse = tile.lse[at];
+    sum -= (table.natural_lse ? expf(logit - lse) : exp2f(logit * kLog2E - lse)) * tile.delta[at];
   }
 
   __shared__ float warp_sums[kWarpSize];
@@ -131,18 +157,31 @@ __global__ void __launch_bounds__(kSinkThreads)
   if (threadIdx.x == 0) write_real(d_sinks.data, d_sinks.dtype, head * d_sinks.stride, sum);
 }
 
+__global__ void huge_lse_kernel(Strided lse, float huge, int* found) {
+  for_each_item(lse.rows(), [&](std::int64_t row) {
+    if (is_huge(lse.read(lse.offset(lse.index_of_row(row))), huge)) *found = 1;
+  });
+}
+
 }  // namespace
 
+const int* find_huge_lse(const TensorView& lse, DType dtype, Queue& queue) {
+  int* found = queue.zeroed_scratch<int>(1);
+  queue.launch(huge_lse_kernel, queue.grid_for(lse.elements()), Strided::of(lse), huge_lse(dtype),
+               found);
+  return found;
+}
+
 void compute_statistics(const StatisticsTable& table, const SequenceTable& sequences,
-                        const BackwardArrays& arrays, bool natural_lse, const Clearing& clearing,
-                        Queue& queue) {
+                        const BackwardArrays& arrays, const Clearing& clearing, Queue& queue) {
+  const int epsilons = arrays.lse_rounds_otherwise ? kOtherKernelEpsilons : kSameKernelEpsilons;
   const StatisticsParams params{.table = table,
                                 .sequences = sequences,
-                                .lse = Rows::of(arrays.lse),
+                                .lse = LseRows::of(arrays.lse, arrays.lse_terms, arrays.out.dtype),
                                 .d_lse = Rows::of(arrays.d_lse),
                                 .heads = static_cast<int>(arrays.out.shape[2]),
                                 .dim = static_cast<int>(arrays.out.shape[3]),
-                                .natural_lse = natural_lse,
+                                .tolerance = epsilons * FLT_EPSILON,
                                 .clearing = clearing};
   const auto launch = [&]<class Outputs>(const Outputs& outputs) {
     queue.launch(statistics_kernel<Outputs>,
@@ -161,10 +200,10 @@ void compute_statistics(const StatisticsTable& table, const SequenceTable& seque
   }
 }
 
-void compute_sink_gradients(const StatisticsTable& table, bool natural_lse, const TensorView& sinks,
+void compute_sink_gradients(const StatisticsTable& table, const TensorView& sinks,
                             const TensorView& d_sinks, Queue& queue) {
-  queue.launch(sink_gradient_kernel, {sinks.shape[0], kSinkThreads}, table, natural_lse,
-               HeadValues::of(sinks), HeadValues::of(d_sinks));
+  queue.launch(sink_gradient_kernel, {sinks.shape[0], kSinkThreads}, table, HeadValues::of(sinks),
+               HeadValues::of(d_sinks));
 }
 
 }  // namespace attnkit::gpu

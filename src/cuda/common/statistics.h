@@ -10,15 +10,29 @@
 namespace attnkit::gpu {
 
 /// Padding, and rows that see no key, have lse +inf and delta 0: their weights come out as 0.
+/// A row whose lse is huge has its LseTerms instead: `rest` as lse, and `max` among the maxima.
 template <int kRows>
 struct alignas(16) TileStatistics {
-  float lse[kRows];  ///< in base 2, or natural under score modifiers
+  float lse[kRows];
   float delta[kRows];
+  const float* maxima;  ///< 0 for an ordinary row, and null if all are
 };
 
 struct StatisticsTable {
   float* values = nullptr;  ///< a TileStatistics for each (head, slot)
   TileSlots slots;
+  bool natural_lse = false;  ///< or else in base 2
+  float unit = 1.0F;         ///< of the kernel's scores: the scale, unless they are logits
+
+  /// For `values`, which end with the maxima.
+  static std::int64_t floats_for(const TileSlots& slots, int heads) {
+    return std::int64_t{slots.count} * heads * (floats_per_tile(slots) + slots.tile_rows);
+  }
+
+  ATTNKIT_HOST_DEVICE static int floats_per_tile(const TileSlots& slots) {
+    static_assert(sizeof(TileStatistics<4>) == (2 * 4 + 4) * sizeof(float));
+    return 2 * slots.tile_rows + 4;
+  }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int index_of(const Sequence& sequence, int head,
                                                  int row) const {
@@ -40,11 +54,13 @@ struct Clearing {
 
 /// Fastest when `arrays.out` and `arrays.d_out` have 16-bit elements and aligned rows.
 void compute_statistics(const StatisticsTable& table, const SequenceTable& sequences,
-                        const BackwardArrays& arrays, bool natural_lse, const Clearing& clearing,
-                        Queue& queue);
+                        const BackwardArrays& arrays, const Clearing& clearing, Queue& queue);
+
+/// A flag on the device that says whether any of `lse` is huge for gradients of this dtype.
+const int* find_huge_lse(const TensorView& lse, DType dtype, Queue& queue);
 
 /// d_sink = -sum over queries of exp(sink - lse) * delta.
-void compute_sink_gradients(const StatisticsTable& table, bool natural_lse, const TensorView& sinks,
+void compute_sink_gradients(const StatisticsTable& table, const TensorView& sinks,
                             const TensorView& d_sinks, Queue& queue);
 
 }  // namespace attnkit::gpu

@@ -5,6 +5,13 @@
 
 namespace attnkit::gpu {
 
+/// Which products of two floats' parts a sum takes, and in which order.
+enum class Terms : std::uint8_t {
+  kUsual,
+  kAllOfRight,  ///< a weight of 1 gives the right side exactly
+  kTransposed,  ///< k · q gets the bits of the usual q · k, which huge scores need
+};
+
 /// Floats as sums of TF32 values. Two keep all bits but the last, which is in `rest`.
 template <int kCount>
 struct Split {

@@ -12,9 +12,7 @@ namespace attnkit::gpu {
 template <Axis kKept, int kKeptRows, int kPassingRows>
 class TileWalk {
  public:
-  struct Step : PassingTile {
-    int run_begin = 0;  ///< the tiles down to this one follow without a gap, and are as partial
-  };
+  using Step = PassingRun;
 
   /// `head` is that of the queries.
   ATTNKIT_DEVICE TileWalk(const MaskPlan& mask, const Work& work, int head)
@@ -38,16 +36,17 @@ class TileWalk {
       const PassingTile tile = band.last_before(end);
       return {tile, tile.partial ? tile.first : band.first_full()};
     }
-    const PassingTile cell = Planned(mask_, sequence, head_, work_.first).last_before(end);
-    if (kPassingRows == kCellRows || !cell.exists()) return {cell, cell.first};
-    const int last_row = min(cell.first + kCellRows, length_of(sequence, other(kKept))) - 1;
-    return {{last_row / kPassingRows * kPassingRows, cell.partial}, cell.first};
+    Step step = PlanWalk<kKept>(mask_, sequence, head_, work_.first).last_before(end);
+    if (kPassingRows < kKeysPerCell && step.exists()) {
+      const int last_row = min(step.first + kKeysPerCell, length_of(sequence, other(kKept))) - 1;
+      step.first = last_row / kPassingRows * kPassingRows;
+    }
+    return step;
   }
 
  private:
-  static constexpr int kCellRows = max_of(kPassingRows, kKeysPerCell);
+  static_assert(kPassingRows <= kKeysPerCell);
   using Banded = BandWalk<kKept, kKeptRows, kPassingRows>;
-  using Planned = PlanWalk<kKept, max_of(kKeptRows, kKeysPerCell), kCellRows>;
 
   const MaskPlan& mask_;
   const Work& work_;

@@ -44,12 +44,13 @@ std::int64_t backward_bytes_per_head(const AttentionProblem& problem) {
 }
 
 Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,
-                       Queue& queue) {
+                       TileShape shape, Queue& queue, const int* only_if) {
   return {.sequences = sequences,
           .schedule = {},
           .group = problem.heads() / problem.kv_heads(),
           .modifiers = modifiers_of(problem, queue),
-          .mask = mask_plan_for(problem, sequences, queue)};
+          .mask = plan_tiles(problem, sequences, shape, queue, only_if),
+          .only_if = only_if};
 }
 
 void schedule_workload(Workload& workload, const AttentionProblem& problem, const Tiling& tiling,

@@ -24,6 +24,15 @@ struct Workload {
   int heads_per_work = 1;
   ScoreModifiers modifiers;
   MaskPlan mask;
+  const int* only_if = nullptr;  ///< see ForwardArrays
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_wanted() const {
+    return only_if == nullptr || *only_if != 0;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int works() const {
+    return is_wanted() ? schedule.lines * schedule.tiles() : 0;
+  }
 
   template <Features kFeatures>
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool planned() const {
@@ -55,7 +64,7 @@ std::int64_t backward_bytes_per_head(const AttentionProblem& problem);
 
 /// Leaves the schedule to `schedule_workload`.
 Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,
-                       Queue& queue);
+                       TileShape shape, Queue& queue, const int* only_if = nullptr);
 
 void schedule_workload(Workload& workload, const AttentionProblem& problem, const Tiling& tiling,
                        Queue& queue);

@@ -25,8 +25,7 @@ ATTNKIT_DEVICE auto statistics_of(const StatisticsTable& table, const ScoreTile<
   const int first_query = kKept == Axis::kQueries ? tile.first_row : tile.first_column;
   const auto& all = table.tile<kTileRows>(table.index_of(tile.sequence, tile.head, first_query));
   if constexpr (kKept == Axis::kQueries) {
-    const int row = warp_row() + thread_row();
-    return StatisticsByRow{{all.lse[row], all.lse[row + 8]}, {all.delta[row], all.delta[row + 8]}};
+    return StatisticsByRow(all, warp_row());
   } else {
     return StatisticsByColumn<kTileRows>{all};
   }
@@ -45,10 +44,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   Accumulator<kBackwardSlab<Element>> sums{};
   for (auto step = route.start(); step.exists(); step = route.after(step)) {
     Scores weights{}, gradients{};
-    stream.add_product(weights, 0);
+    stream.template add_product<kKept == Axis::kKeys ? Terms::kTransposed : Terms::kUsual>(weights,
+                                                                                           0);
     stream.add_product(gradients, 1);
     const ScoreTile<kKept> tile = route.tile_of(step);
-    to_modified_weights_and_gradients<Element, kKept == Axis::kQueries, /*kAtMostOne=*/true>(
+    to_modified_weights_and_gradients<Element, kKept == Axis::kQueries>(
         weights, gradients, tile, route.visibility_of(step), modifiers,
         statistics_of(params.statistics, tile));
     if (makes_dv) gradients = weights;
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
   if (!makes_dv) sums *= PerRow{modifiers.scale, modifiers.scale};
   Workspace<Element>::of_block().store(sums, params.gradient,
-                                       params.gradient.row(route.kept_place()), slab);
+                                       params.gradient.row(route.result_place()), slab);
 }
 
 template <Axis kKept>
@@ -83,22 +83,22 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
       problem, {{arrays.dq}, {arrays.dk, Axis::kKeys}, {arrays.dv, Axis::kKeys}}, queue);
 
   BackwardParams params{};
-  params.workload = make_workload(problem, sequences, queue);
+  params.workload = make_workload(problem, sequences, {.keeps_keys = true}, queue);
   BackwardArrays used = arrays;
   if (arrays.d_bias) used.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
   params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
 
-  const KeptTiles query_tiles = KeptTiles::of(problem, Axis::kQueries);
-  params.statistics = {queue.scratch<float>(query_tiles.count() * 2 * kTileRows),
-                       query_tiles.slots};
-  compute_statistics(params.statistics, sequences, arrays, /*natural_lse=*/true, {}, queue);
+  const TileSlots slots = KeptTiles::of(problem, Axis::kQueries).slots;
+  params.statistics = {queue.scratch<float>(StatisticsTable::floats_for(slots, problem.heads())),
+                       slots, /*natural_lse=*/true};
+  compute_statistics(params.statistics, sequences, arrays, {}, queue);
 
   const Matrix q = Matrix::of(problem.q), k = Matrix::of(problem.k), v = Matrix::of(problem.v);
   const Matrix d_out = Matrix::of(arrays.d_out);
   make_gradient<Axis::kQueries>(arrays.dq, {{q, d_out}, {k, v, k}}, problem, params, queue);
   make_gradient<Axis::kKeys>(arrays.dk, {{k, v}, {q, d_out, q}}, problem, params, queue);
   make_gradient<Axis::kKeys>(arrays.dv, {{k}, {q, {}, d_out}}, problem, params, queue);
-  finish_gradients(problem, arrays, used, params.statistics, /*natural_lse=*/true, queue);
+  finish_gradients(problem, arrays, used, params.statistics, queue);
 }
 
 }  // namespace attnkit::gpu::general

@@ -86,8 +86,8 @@ ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArray
     return softmax.absorb<kExact>(scores);
   });
 
-  const auto [normaliser, lse] = rows.conclude(softmax, route.missed_a_page());
-  out *= normaliser;
+  const auto result = rows.conclude(softmax, route.missed_a_page());
+  out *= result.normaliser;
   const bool whole = segment.parts.count == 1;
   const int slot = segment.parts.slot(segment.part),
             own_rows = params.rows_from(segment.parts.unit);
@@ -100,9 +100,12 @@ ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArray
   for (int half = 0; half < 2; ++half) {
     const unsigned thread = unhoisted_thread();
     const int row = warp_row(thread) + thread % kWarpSize / kLanesPerRow + 8 * half;
-    float* address = whole ? rows.row_of<float>(params.lse, half)
-                           : params.partials.lse + std::int64_t{slot} * params.partials.rows + row;
-    if (row < own_rows && thread_column() == 0 && address != nullptr) *address = lse.of[half];
+    if (row >= own_rows || thread_column() != 0) continue;
+    if (!whole) {
+      params.partials.lse[std::int64_t{slot} * params.partials.rows + row] = result.terms[half];
+    } else if (auto* lse = rows.row_of<float>(params.lse, half)) {
+      *lse = result.lse.of[half];
+    }
   }
 }
 

@@ -1,5 +1,4 @@
 // The forward pass: a block for each tile of queries, and a launch for each slab of the output.
-#include "cuda/common/decode.h"
 #include "cuda/common/modifiers.cuh"
 #include "cuda/common/packing.h"
 #include "cuda/general/attend.cuh"
@@ -12,7 +11,7 @@ namespace {
 struct ForwardParams {
   Operands operands;
   Matrix out;
-  Rows lse;
+  LseRows lse;
   HeadValues sinks;
   KeptTiles tiles;
   Workload workload;
@@ -23,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     forward_kernel(const __grid_constant__ ForwardParams params, Range slab) {
   const ScoreModifiers& modifiers = params.workload.modifiers;
   const Work work = params.tiles.work(params.workload.sequences, blockIdx.x);
-  if (work.first >= work.sequence.q_len) return;
+  if (work.first >= work.sequence.q_len || !params.workload.is_wanted()) return;
 
   TileRoute<Axis::kQueries> route(params.workload, work);
   OnlineSoftmax softmax(1.0F);
@@ -39,17 +38,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   });
 
   const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
-  const auto [normaliser, lse] = softmax.finish({sink, sink});
-  out *= normaliser;
-  Workspace<Element>::of_block().store(out, params.out, params.out.row(route.kept_place()), slab);
-  if (slab.begin == 0) store_lse(lse, params.lse, work, work.first + warp_row());
+  const auto result = softmax.finish({sink, sink});
+  out *= result.normaliser;
+  Workspace<Element>::of_block().store(out, params.out, params.out.row(route.result_place()), slab);
+  if (slab.begin == 0) store_lse(result, params.lse, work, work.first + warp_row());
 }
 
 }  // namespace
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   if (arrays.out.elements() == 0) return;
-  if (suits_decoding(problem)) return forward_few_queries(problem, arrays, queue);
   const SequenceTable sequences =
       prepare_sequences(problem, {{arrays.out}, {arrays.lse, Axis::kQueries, -kInfinity}}, queue);
   if (sequences.count == 0) return;
@@ -57,10 +55,10 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
       .operands = {.kept = {Matrix::of(problem.q)},
                    .passing = {Matrix::of(problem.k), {}, Matrix::of(problem.v)}},
       .out = Matrix::of(arrays.out),
-      .lse = Rows::of(arrays.lse),
+      .lse = LseRows::of(arrays),
       .sinks = HeadValues::of(problem.sinks),
       .tiles = KeptTiles::of(problem, Axis::kQueries),
-      .workload = make_workload(problem, sequences, queue)};
+      .workload = make_workload(problem, sequences, {}, queue, arrays.only_if)};
   with_element(problem.q.dtype, [&]<class Element>(Element) {
     for (int first = 0; first < problem.v_dim(); first += kForwardSlab<Element>) {
       queue.launch(forward_kernel<Element>, grid_of(params.tiles.count()), params,

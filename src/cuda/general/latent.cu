@@ -16,7 +16,7 @@ struct LatentParams {
   Operands absorption, attention, expansion;
   Matrix absorbed, mixed;  ///< [blocks, 64, 1, rank]
   Matrix out;
-  Rows lse;
+  LseRows lse;
   KeptTiles tiles;
   Workload workload;
 };
@@ -74,10 +74,10 @@ ATTNKIT_DEVICE void mix_latents(const LatentParams& params, const Work& work, Ra
     return softmax.absorb</*kExact=*/true>(scores);
   });
 
-  const auto [normaliser, lse] = softmax.finish({-kInfinity, -kInfinity});
-  mixed *= normaliser;
+  const auto result = softmax.finish({-kInfinity, -kInfinity});
+  mixed *= result.normaliser;
   Workspace<float>::of_block().store(mixed, params.mixed, params.mixed.row(scratch_place()), slab);
-  if (slab.begin == 0) store_lse(lse, params.lse, work, work.first + warp_row());
+  if (slab.begin == 0) store_lse(result, params.lse, work, work.first + warp_row());
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
@@ -141,9 +141,9 @@ void latent_forward(const MlaProblem& problem, const ForwardArrays& arrays, Queu
       .absorbed = absorbed,
       .mixed = mixed,
       .out = Matrix::of(arrays.out),
-      .lse = Rows::of(arrays.lse),
+      .lse = LseRows::of(arrays),
       .tiles = tiles,
-      .workload = make_workload(attention, sequences, queue)};
+      .workload = make_workload(attention, sequences, {}, queue)};
   queue.launch(latent_kernel, grid_of(blocks), params);
 }
 

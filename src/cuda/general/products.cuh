@@ -19,18 +19,20 @@ ATTNKIT_DEVICE void with_columns(Accumulator<kColumns>& tile, int first, Use use
 }
 
 /// `mma` at the full precision of `Element`. Floats take three products of their parts, and a
-/// fourth where it counts: the softmax magnifies the error of a large score, and with `kAllOfB` a
-/// weight of 1 gives `b` exactly.
-template <class Element, bool kAllOfB = false>
+/// fourth where it counts, since the softmax magnifies the error of a large score.
+template <class Element, Terms kTerms = Terms::kUsual>
 ATTNKIT_DEVICE void multiply_add(float* sums, const std::uint32_t* a, const std::uint32_t* b) {
   if constexpr (std::is_same_v<Element, float>) {
     // The tensor cores round sums towards zero, so a long sum is kept away from them.
     const Split<4> left(a);
     const Split<2> right(b);
+    constexpr bool kAllOfB = kTerms == Terms::kAllOfRight,
+                   kTransposed = kTerms == Terms::kTransposed;
     float terms[4] = {};
     mma<float>(terms, kAllOfB ? left.high : left.low, kAllOfB ? right.rest : right.low);
-    mma<float>(terms, left.low, right.high);
+    if constexpr (!kTransposed) mma<float>(terms, left.low, right.high);
     mma<float>(terms, left.high, right.low);
+    if constexpr (kTransposed) mma<float>(terms, left.low, right.high);
     mma<float>(terms, left.high, right.high);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[i] += terms[i];
@@ -40,7 +42,7 @@ ATTNKIT_DEVICE void multiply_add(float* sums, const std::uint32_t* a, const std:
 }
 
 /// scores += kept · passingᵀ
-template <class Element>
+template <Terms kTerms, class Element>
 ATTNKIT_DEVICE void add_scores(Scores& scores, Chunk<Element>& kept, Chunk<Element>& passing) {
   const int lane = lane_index();
   // Unrolled, the split operands of fp32 would outgrow the registers.
@@ -52,8 +54,8 @@ ATTNKIT_DEVICE void add_scores(Scores& scores, Chunk<Element>& kept, Chunk<Eleme
     for (int row = 0; row < kTileRows; row += 16) {
       std::uint32_t b[4];
       load_blocks(b, passing.piece(row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
-      multiply_add<Element>(&scores.at(0, row), a, b);
-      multiply_add<Element>(&scores.at(0, row + 8), a, b + 2);
+      multiply_add<Element, kTerms>(&scores.at(0, row), a, b);
+      multiply_add<Element, kTerms>(&scores.at(0, row + 8), a, b + 2);
     }
   }
 }
@@ -106,7 +108,7 @@ class Weights<float> {
                                     __float_as_uint(own[1]), __float_as_uint(own[3])};
         const std::uint32_t b[2] = {values.word(row + own_key, column + own_column),
                                     values.word(row + own_key + 1, column + own_column)};
-        multiply_add<float, /*kAllOfB=*/true>(strip.values, a, b);
+        multiply_add<float, Terms::kAllOfRight>(strip.values, a, b);
       }
       with_columns<8>(sums, column, [&](Accumulator<8>& place) { place = strip; });
     }

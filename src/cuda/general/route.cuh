@@ -48,13 +48,18 @@ class TileRoute {
   ATTNKIT_DEVICE Step start() const { return last_before(kMaxLength, work_.head * heads()); }
   ATTNKIT_DEVICE Step after(Step step) const { return last_before(step.first, step.head); }
 
-  ATTNKIT_DEVICE Place kept_place(int = 0) const {
+  ATTNKIT_DEVICE Place result_place() const {
     return Place::of(work_.sequence, kKept, work_.first + lane_row(), work_.head);
   }
 
+  ATTNKIT_DEVICE Place kept_place(int = 0) const {
+    return kKept == Axis::kKeys && is_unseen(work_.first, work_.head) ? Place{} : result_place();
+  }
+
   ATTNKIT_DEVICE Place passing_place(Step step) const {
-    return Place::of(work_.sequence, other(kKept), step.first + lane_row(),
-                     kKept == Axis::kQueries ? work_.head / workload_.group : step.head);
+    const int head = kKept == Axis::kQueries ? work_.head / workload_.group : step.head;
+    if (kKept == Axis::kQueries && step.partial && is_unseen(step.first, head)) return {};
+    return Place::of(work_.sequence, other(kKept), step.first + lane_row(), head);
   }
 
   ATTNKIT_DEVICE ScoreTile<kKept> tile_of(Step step) const {
@@ -68,6 +73,10 @@ class TileRoute {
 
  private:
   ATTNKIT_DEVICE int heads() const { return kKept == Axis::kKeys ? workload_.group : 1; }
+
+  ATTNKIT_DEVICE bool is_unseen(int first_key, int kv_head) const {
+    return workload_.mask.is_unseen(work_.sequence, kv_head, first_key + lane_row());
+  }
 
   ATTNKIT_DEVICE Step last_before(int end, int head) const {
     using Walk = TileWalk<kKept, kTileRows, kTileRows>;

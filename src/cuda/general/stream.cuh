@@ -25,12 +25,13 @@ class ChunkStream {
   }
 
   /// scores += kept[product] · passing[product]ᵀ
+  template <Terms kTerms = Terms::kUsual>
   ATTNKIT_DEVICE void add_product(Scores& scores, int product) {
     const int first = product == 0 ? 0 : chunks_of(0);
 #pragma unroll 1
     for (int part = first; part < first + chunks_of(product); ++part) {
       const int stage = acquire();
-      add_scores(scores, kept_chunk(part, stage), passing_chunk(stage));
+      add_scores<kTerms>(scores, kept_chunk(part, stage), passing_chunk(stage));
     }
   }
 

@@ -30,14 +30,17 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
   if (arrays.out.elements() == 0) return;
   const TensorView out = writable(arrays.out, queue);
   const TokenResult lse{arrays.lse, Axis::kQueries, -std::numeric_limits<float>::infinity()};
+  const SequenceTable sequences = prepare_sequences(problem, {{out}, lse}, queue);
+  const ForwardTuning tuning = forward_tuning(element_bytes(problem), padded_dim(problem));
   ForwardParams params{
       .q = Rows::of(problem.q),
       .k = Rows::of(problem.k),
       .v = Rows::of(problem.v),
       .out = Rows::of(out),
-      .lse = Rows::of(arrays.lse),
+      .lse = LseRows::of(arrays),
       .sinks = HeadValues::of(problem.sinks),
-      .workload = make_workload(problem, prepare_sequences(problem, {{out}, lse}, queue), queue)};
+      .workload = make_workload(problem, sequences, {tuning.queries(), tuning.keys}, queue,
+                                arrays.only_if)};
   if (problem.sequences() > 0) launch_forward(problem, params, queue);
   deliver(arrays.out, out, queue);
 }
@@ -57,23 +60,27 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
                                         Axis::kQueries, problem.q_len(), kQueriesPerSlot);
   const std::int64_t rows = std::int64_t{slots.count} * problem.heads() * kQueriesPerSlot;
   const int dim = padded_dim(problem);
-  BackwardParams params{.q = Rows::of(problem.q),
-                        .k = Rows::of(problem.k),
-                        .v = Rows::of(problem.v),
-                        .d_out = Rows::of(used.d_out),
-                        .dq = Rows::of(used.dq),
-                        .dk = Rows::of(used.dk),
-                        .dv = Rows::of(used.dv),
-                        .statistics = {queue.scratch<float>(2 * rows), slots},
-                        .query_sums = queue.scratch<float>(rows * dim),
-                        .workload = make_workload(problem, sequences, queue)};
+  const BackwardTuning tuning = backward_tuning(element_bytes(problem), dim);
+  const StatisticsTable statistics{
+      queue.scratch<float>(StatisticsTable::floats_for(slots, problem.heads())), slots,
+      problem.q.dtype == DType::kFloat32, static_cast<float>(problem.scale)};
+  BackwardParams params{
+      .q = Rows::of(problem.q),
+      .k = Rows::of(problem.k),
+      .v = Rows::of(problem.v),
+      .d_out = Rows::of(used.d_out),
+      .dq = Rows::of(used.dq),
+      .dk = Rows::of(used.dk),
+      .dv = Rows::of(used.dv),
+      .statistics = statistics,
+      .query_sums = queue.scratch<float>(rows * dim),
+      .workload = make_workload(problem, sequences, {tuning.queries, tuning.keys(), true}, queue)};
   params.workload.heads_per_work = params.workload.group / parts;
 
-  const bool natural_lse = problem.q.dtype == DType::kFloat32;
-  compute_statistics(params.statistics, sequences, used, natural_lse,
-                     {params.query_sums, kQueriesPerSlot * dim}, queue);
+  compute_statistics(params.statistics, sequences, used, {params.query_sums, kQueriesPerSlot * dim},
+                     queue);
   launch_backward(problem, params, queue);
-  finish_gradients(problem, arrays, used, params.statistics, natural_lse, queue);
+  finish_gradients(problem, arrays, used, params.statistics, queue);
 }
 
 }  // namespace attnkit::gpu::sm80

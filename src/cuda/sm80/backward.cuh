@@ -4,6 +4,8 @@
 // The block's share of dq comes from dS in shared memory.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/common/softmax_gradient.cuh"
 #include "cuda/sm80/frame.cuh"
 #include "cuda/sm80/query_sums.cuh"
@@ -28,7 +30,7 @@ class Backward {
   struct Stage {
     SharedTile<Element, kQueries, kDim> q, d_out;
     Transposer<Element, kKeys, kQueries> ds;
-    TileStatistics<kStrip> statistics[kTuning.strips];
+    TileStatistics<kQueriesPerSlot> statistics;
   };
 
  public:
@@ -69,6 +71,7 @@ class Backward {
   }
 
  private:
+  using Statistics = StatisticsByColumn<kQueriesPerSlot>;
   using Gradient = Sums<kWarpKeys, kSliceDim>;
   template <bool kHeld>
   using Kept = std::conditional_t<kHeld, RegisterTile<Element, kWarpKeys, kSliceDim>,
@@ -126,14 +129,15 @@ class Backward {
     for (int strip = 0; strip < kQueries; strip += kStrip) {
       const auto q = stage.q.view(strip, column()), d_out = stage.d_out.view(strip, column());
       Sums<kWarpKeys, kStrip> weights{}, gradients{};
-      add_product_with_rows<kSliceDim>(weights, k_, q);
+      add_product_with_rows<kSliceDim, Terms::kTransposed>(weights, k_, q);
       add_product_with_rows<kSliceDim>(gradients, v_, d_out);
       if constexpr (kSlices > 1) shared_.slices.add_up(weights, gradients, warp_);
       if (step.partial) {
         hide<Axis::kKeys>(weights, params_.workload.mask,
                           {work_.sequence, queries.head, work_.first + key(), step.first + strip});
       }
-      const StatisticsByColumn<kStrip> statistics{stage.statistics[strip / kStrip]};
+      const Statistics statistics{stage.statistics,
+                                  step.first % kQueriesPerSlot / kQueries * kQueries + strip};
       weights.for_each_part([&](auto& part, int index) {
         weigh(part, statistics);
         to_score_gradients(gradients.parts[index], part, statistics);
@@ -147,9 +151,10 @@ class Backward {
   }
 
   /// Turns scores into weights. With floats, lse stays in base e, which spares it a rounding.
-  ATTNKIT_DEVICE void weigh(Accumulator<kStrip>& scores,
-                            const StatisticsByColumn<kStrip>& statistics) const {
+  ATTNKIT_DEVICE void weigh(Accumulator<kStrip>& scores, const Statistics& statistics) const {
     const float scale = params_.workload.modifiers.scale;
+    subtract_maxima(scores, statistics);
+    if constexpr (!kIsFloat<Element> && kSlices > 1) snap_to_maxima(scores, statistics);
     if constexpr (kIsFloat<Element>) {
       scores.for_each([&](float& score, int half, int query) {
         score = fast_exp2(fmaf(score, scale, -statistics.lse(half, query)) * kLog2E);
@@ -157,10 +162,19 @@ class Backward {
     } else {
       to_weights(scores, scale, statistics);
     }
-    // These scores may round otherwise than the forward's, which at huge sizes would overflow.
-    if constexpr (kIsFloat<Element> || kSlices > 1) {
-      scores.for_each([](float& weight, int, int) { weight = weight > 1.0F ? 1.0F : weight; });
-    }
+  }
+
+  /// The 16-bit forward sums its scores in one go. A huge one that differs from the forward's
+  /// maximum only by the rounding of its slices is that maximum.
+  ATTNKIT_DEVICE static void snap_to_maxima(Accumulator<kStrip>& differences,
+                                            const Statistics& statistics) {
+    if (!statistics.has_maxima()) [[likely]]
+      return;
+    differences.for_each([&](float& difference, int half, int query) {
+      const float size = fabsf(statistics.max(half, query));
+      if (size != 0.0F && difference > -kOtherKernelEpsilons * FLT_EPSILON * size)
+        difference = 0.0F;
+    });
   }
 
   /// Each warp makes a piece of the step's dq, 32 columns wide if the step has rows enough.
@@ -177,16 +191,19 @@ class Backward {
   ATTNKIT_DEVICE void load_kept(int kv_head) {
     const GlobalRows<Element> k(params_.k, work_.sequence, Axis::kKeys, kv_head);
     const GlobalRows<Element> v(params_.v, work_.sequence, Axis::kKeys, kv_head);
-    shared_.k.template load<kThreads>(k, work_.first);
+    const auto unseen = [&](int key) {
+      return params_.workload.mask.is_unseen(work_.sequence, kv_head, key);
+    };
+    shared_.k.template load<kThreads>(k, work_.first, unseen);
     if constexpr (kTuning.holds_keys) {
-      k.read(k_, work_.first + key(), column());
+      k.read(k_, work_.first + key(), column(), unseen);
     } else {
       k_ = shared_.k.view(key(), column());
     }
     if constexpr (kTuning.holds_values) {
-      v.read(v_, work_.first + key(), column());
+      v.read(v_, work_.first + key(), column(), unseen);
     } else {
-      shared_.v.template load<kThreads>(v, work_.first);
+      shared_.v.template load<kThreads>(v, work_.first, unseen);
       v_ = shared_.v.view(key(), column());
     }
   }
@@ -196,14 +213,12 @@ class Backward {
     stage.q.template load<kThreads>(queries.q, step.first);
     stage.d_out.template load<kThreads>(queries.d_out, step.first);
 
-    // The first threads copy four of the strips' statistics each.
-    const unsigned value = 4 * threadIdx.x, first = step.first;
-    if (value >= 2 * kQueries) return;
+    if (threadIdx.x >= sizeof(stage.statistics) / sizeof(uint4)) return;
+    const unsigned first = step.first;
     const auto& slot =
         params_.statistics.tile<kQueriesPerSlot>(queries.first_slot + first / kQueriesPerSlot);
-    const unsigned query = first % kQueriesPerSlot + value / (2 * kStrip) * kStrip + value % kStrip;
-    start_copy_or_clear(reinterpret_cast<uint4*>(stage.statistics) + threadIdx.x,
-                        (value / kStrip % 2 == 0 ? slot.lse : slot.delta) + query, true);
+    start_copy_or_clear(reinterpret_cast<uint4*>(&stage.statistics) + threadIdx.x,
+                        reinterpret_cast<const uint4*>(&slot) + threadIdx.x, true);
   }
 
   ATTNKIT_DEVICE void write(const Rows& array, Gradient& gradient, float factor) const {

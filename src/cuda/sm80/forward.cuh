@@ -44,7 +44,13 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        shared.v.template load<kThreads>(v, step.first);
+        if (step.partial) {
+          shared.v.template load<kThreads>(v, step.first, [&](int key) {
+            return workload.mask.is_unseen(sequence, work.head / workload.group, key);
+          });
+        } else {
+          shared.v.template load<kThreads>(v, step.first);
+        }
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);
         if (step.partial) {
@@ -57,8 +63,7 @@ struct Forward {
         scores.for_each_part([&](auto& part, int index) {
           out.parts[index] *= softmax[index].template absorb<kIsFloat<Element>>(part);
         });
-        add_product<kKeys, /*kAllOfRight=*/true>(out, as_left_side<Element>(scores),
-                                                 shared.v.view());
+        add_product<kKeys, Terms::kAllOfRight>(out, as_left_side<Element>(scores), shared.v.view());
       } while (step.exists());
     }
 
@@ -89,11 +94,11 @@ struct Forward {
   ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
                                     const Params& params, const Work& work, int first_row) {
     const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
-    const auto [normaliser, lse] = softmax.finish({sink, sink});
-    out *= normaliser;
+    const auto result = softmax.finish({sink, sink});
+    out *= result.normaliser;
     GlobalRows<Element>(params.out, work.sequence, Axis::kQueries, work.head)
         .write(out, first_row, 0);
-    store_lse(lse, params.lse, work, first_row);
+    store_lse(result, params.lse, work, first_row);
   }
 };
 

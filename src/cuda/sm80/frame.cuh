@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTiling.blocks_per_m
     tile_kernel(const __grid_constant__ typename Kernel::Params params) {
   extern __shared__ __align__(128) char memory[];
   const Schedule& schedule = params.workload.schedule;
-  if (blockIdx.x >= schedule.lines * schedule.tiles()) return;
+  if (blockIdx.x >= params.workload.works()) return;
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
   // The main loop seldom reads the work, and has no registers to spare for it.
   if (threadIdx.x == 0) shared.work = schedule.work(params.workload.sequences, blockIdx.x);

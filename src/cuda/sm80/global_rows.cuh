@@ -6,6 +6,10 @@
 
 namespace attnkit::gpu::sm80 {
 
+struct SkipsNoRow {
+  ATTNKIT_DEVICE bool operator()(int /*row*/) const { return false; }
+};
+
 /// What lies outside them reads as zeros, and is not written.
 template <class Element>
 class GlobalRows {
@@ -23,18 +27,20 @@ class GlobalRows {
     return (row < length_) & (column < array_.columns);
   }
 
-  template <int kRows, int kColumns>
+  /// A row for which `skips(row)` reads as zeros too.
+  template <int kRows, int kColumns, class Skips>
   ATTNKIT_DEVICE void read(RegisterTile<Element, kRows, kColumns>& tile, int first_row,
-                           int first_column) const {
+                           int first_column, Skips skips) const {
     static_assert(!kIsFloat<Element>);
 #pragma unroll
     for (int down = 0; down < kRows; down += 8) {
       const int row = first_row + thread_row() + down, column = first_column + thread_column();
       const auto* pairs = reinterpret_cast<const std::uint32_t*>(at(row, column));
+      const bool skipped = skips(row);
 #pragma unroll
       for (int right = 0; right < kColumns; right += 8) {
         tile.blocks[down / 16][right / 16].words[down / 8 % 2 + right / 8 % 2 * 2] =
-            has(row, column + right) ? __ldg(pairs + right / 2) : 0;
+            has(row, column + right) && !skipped ? __ldg(pairs + right / 2) : 0;
       }
     }
   }

@@ -11,7 +11,8 @@ namespace attnkit::gpu::sm80 {
 
 /// Rows of q, k, v and their like are contiguous, 16-byte aligned, and a multiple of 16 bytes long.
 struct ForwardParams {
-  Rows q, k, v, out, lse;
+  Rows q, k, v, out;
+  LseRows lse;
   HeadValues sinks;
   Workload workload;
 };

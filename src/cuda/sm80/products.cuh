@@ -64,9 +64,8 @@ ATTNKIT_DEVICE auto as_left_side(Sums<kRows, kColumns>& sums) {
   return tile;
 }
 
-/// Floats take three products of their parts. With `kAllOfRight`, a fourth makes a weight of 1 give
-/// the right side exactly.
-template <bool kAllOfRight = false, class Element>
+/// Floats take three products of their parts. All of the right side takes a fourth.
+template <Terms kTerms = Terms::kUsual, class Element>
 ATTNKIT_DEVICE void multiply_add(float* sums, const LeftBlock<Element>& left,
                                  const RightBlock<Element>& right) {
   if constexpr (kIsFloat<Element>) {
@@ -76,9 +75,13 @@ ATTNKIT_DEVICE void multiply_add(float* sums, const LeftBlock<Element>& left,
     float terms[4] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if constexpr (kAllOfRight) mma<float>(terms, a.high + 4 * half, b.rest + 2 * half);
-      mma<float>(terms, a.low + 4 * half, b.high + 2 * half);
-      mma<float>(terms, a.high + 4 * half, b.low + 2 * half);
+      const auto add = [&](const std::uint32_t* of_a, const std::uint32_t* of_b) {
+        mma<float>(terms, of_a + 4 * half, of_b + 2 * half);
+      };
+      if constexpr (kTerms == Terms::kAllOfRight) add(a.high, b.rest);
+      if constexpr (kTerms != Terms::kTransposed) add(a.low, b.high);
+      add(a.high, b.low);
+      if constexpr (kTerms == Terms::kTransposed) add(a.low, b.high);
     }
     mma<float>(terms, a.high, b.high);
     mma<float>(terms, a.high + 4, b.high + 2);
@@ -91,8 +94,7 @@ ATTNKIT_DEVICE void multiply_add(float* sums, const LeftBlock<Element>& left,
 
 /// Adds terms `depth` to `depth + 15` to every sum. `read(blocks, column)` gives the right side
 /// for `kWidth` columns.
-template <class Element, int kWidth, bool kAllOfRight, int kRows, int kColumns, class Left,
-          class Read>
+template <class Element, int kWidth, Terms kTerms, int kRows, int kColumns, class Left, class Read>
 ATTNKIT_DEVICE void add_terms(Sums<kRows, kColumns>& sums, const Left& left, int depth, Read read) {
   LeftBlock<Element> a[kRows / 16];
 #pragma unroll
@@ -104,31 +106,33 @@ ATTNKIT_DEVICE void add_terms(Sums<kRows, kColumns>& sums, const Left& left, int
     sums.for_each_part([&](Accumulator<kColumns>& part, int index) {
 #pragma unroll
       for (int i = 0; i < kWidth / 8; ++i) {
-        multiply_add<kAllOfRight>(&part.at(0, column + 8 * i), a[index], b[i]);
+        multiply_add<kTerms>(&part.at(0, column + 8 * i), a[index], b[i]);
       }
     });
   }
 }
 
 /// sums += left · rightᵀ
-template <int kDepth, int kRows, int kColumns, class Left, class Right>
+template <int kDepth, Terms kTerms = Terms::kUsual, int kRows, int kColumns, class Left,
+          class Right>
 ATTNKIT_DEVICE void add_product_with_rows(Sums<kRows, kColumns>& sums, const Left& left,
                                           const Right& right) {
   using Element = typename Right::Element;
   // Unrolled, the products of floats would outgrow the instruction cache.
 #pragma unroll(kIsFloat <Element> ? 2 : kDepth / 16)
   for (int depth = 0; depth < kDepth; depth += 16) {
-    add_terms<Element, 16, false>(sums, left, depth,
-                                  [&](auto& b, int row) { right.read_rows(b, row, depth); });
+    add_terms<Element, 16, kTerms>(sums, left, depth,
+                                   [&](auto& b, int row) { right.read_rows(b, row, depth); });
   }
 }
 
 /// sums += left · right. Of floats, the columns come out in the order that `GlobalRows` stores.
-template <int kDepth, bool kAllOfRight = false, int kRows, int kColumns, class Left, class Right>
+template <int kDepth, Terms kTerms = Terms::kUsual, int kRows, int kColumns, class Left,
+          class Right>
 ATTNKIT_DEVICE void add_product(Sums<kRows, kColumns>& sums, const Left& left, const Right& right) {
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 16) {
-    add_terms<typename Right::Element, 32, kAllOfRight>(
+    add_terms<typename Right::Element, 32, kTerms>(
         sums, left, depth, [&](auto& b, int column) { right.read_columns(b, depth, column); });
   }
 }

@@ -99,9 +99,10 @@ class TileView {
 template <class Element, int kRows, int kColumns>
 class alignas(kPanelRowBytes) SharedTile {
  public:
-  /// All `kThreads` of the block start to copy the rows from `first` on.
-  template <int kThreads>
-  ATTNKIT_DEVICE void load(const GlobalRows<Element>& from, int first) {
+  /// All `kThreads` of the block start to copy the rows from `first` on. A row for which
+  /// `skips(row)` becomes zeros.
+  template <int kThreads, class Skips = SkipsNoRow>
+  ATTNKIT_DEVICE void load(const GlobalRows<Element>& from, int first, Skips skips = {}) {
     constexpr int kLanes = max_of<int>(kPanelPieces, kThreads / kRows);  // on one row
     static_assert(kLanes * kPerPiece <= kColumns && kThreads / kLanes % 8 == 0);
     const int row = threadIdx.x / kLanes, piece = threadIdx.x % kLanes;
@@ -109,11 +110,12 @@ class alignas(kPanelRowBytes) SharedTile {
     const Element* source = from.at(first + row, piece * kPerPiece);
 #pragma unroll
     for (int down = 0; down < kRows; down += kThreads / kLanes) {
+      const bool skipped = skips(first + row + down);
 #pragma unroll
       for (int right = 0; right < kColumns / kPerPiece; right += kLanes) {
         start_copy_or_clear(target + right * kRows + down * kPanelPieces,
                             source + right * kPerPiece,
-                            from.has(first + row + down, (piece + right) * kPerPiece));
+                            from.has(first + row + down, (piece + right) * kPerPiece) & !skipped);
       }
       source += kThreads / kLanes * from.stride();
     }

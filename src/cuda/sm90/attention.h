@@ -30,7 +30,7 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
 /// the first 512 of the 576 columns of one head of keys.
 bool is_latent(const AttentionProblem& problem, const TensorView& k, const TensorView& v);
 
-/// Whether `forward` hands the problem to a decode kernel.
+/// Whether a decode kernel suits the problem better than `forward`.
 bool has_few_queries(const AttentionProblem& problem);
 void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
                          Queue& queue);

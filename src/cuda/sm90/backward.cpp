@@ -35,7 +35,12 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
   const Features features = features_of(problem);
   const BackwardTuning tuning = backward_tuning(kernel_dim(problem), features);
-  const bool packed = problem.packing.has_value(), natural_lse = features == Features::kModified;
+  const bool packed = problem.packing.has_value(), modified = features == Features::kModified;
+  const auto shape_of = [&](Axis kept) {
+    return kept == Axis::kKeys ? TileShape{tuning.passing_rows, kBackwardKeptRows, true}
+                               : TileShape{kBackwardKeptRows, tuning.passing_rows};
+  };
+  Axis planned_for = kept_axis(tuning.passes[0]);
 
   const int heads_per_work = heads_per_key_tile(problem, queue.info());
   BackwardArrays used = arrays;
@@ -47,7 +52,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
 
   BackwardParams params{};
   params.dq = Rows::of(used.dq), params.dk = Rows::of(used.dk), params.dv = Rows::of(used.dv);
-  params.workload = make_workload(problem, sequences, queue);
+  params.workload = make_workload(problem, sequences, shape_of(planned_for), queue);
   if (arrays.d_bias) used.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
   params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
 
@@ -57,19 +62,25 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   // One allocation, as each costs host time.
   const std::int64_t rows = tiles * tuning.passing_rows;
   const std::int64_t sums = tuning.fused() ? rows * kernel_dim(problem) : 0;
-  auto* memory = queue.scratch<float>(sums + 2 * rows + tiles + 1);
-  params.statistics = {memory + sums, slots};
-  const Clearing clearing{.counters = reinterpret_cast<int*>(memory + sums + 2 * rows)};
+  const std::int64_t statistics = StatisticsTable::floats_for(slots, problem.heads());
+  auto* memory = queue.scratch<float>(sums + statistics + tiles + 1);
+  params.statistics = {memory + sums, slots, modified,
+                       modified ? 1.0F : static_cast<float>(problem.scale)};
+  const Clearing clearing{.counters = reinterpret_cast<int*>(memory + sums + statistics)};
   if (tuning.fused()) params.query_sums = {memory, clearing.counters, problem.deterministic};
 
   used.out = readable(arrays.out, queue);
   used.d_out = readable(arrays.d_out, queue);
-  compute_statistics(params.statistics, sequences, used, natural_lse, clearing, queue);
+  compute_statistics(params.statistics, sequences, used, clearing, queue);
 
   const TensorView q = readable(problem.q, queue), k = readable(problem.k, queue);
   const TensorView v = readable(problem.v, queue);
   const auto plan = [&](Pass pass) -> const BackwardParams& {
     const bool keeps_keys = kept_axis(pass) == Axis::kKeys;
+    if (kept_axis(pass) != planned_for) {
+      planned_for = kept_axis(pass);
+      params.workload.mask = plan_tiles(problem, sequences, shape_of(planned_for), queue);
+    }
     params.kept_qk = make_tensor_map(keeps_keys ? k : q, packed, kBackwardKeptRows);
     params.kept_vo = make_tensor_map(keeps_keys ? v : used.d_out, packed, kBackwardKeptRows);
     params.passing_qk = make_tensor_map(keeps_keys ? q : k, packed, tuning.passing_rows);
@@ -84,7 +95,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
     return params;
   };
   kernels_for(problem).backward(std::cref(plan), queue);
-  finish_gradients(problem, arrays, used, params.statistics, natural_lse, queue);
+  finish_gradients(problem, arrays, used, params.statistics, queue);
 }
 
 }  // namespace attnkit::gpu::sm90

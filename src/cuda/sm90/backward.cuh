@@ -8,6 +8,7 @@
 #include "cuda/common/softmax_gradient.cuh"
 #include "cuda/sm90/query_sums.cuh"
 #include "cuda/sm90/tuning.h"
+#include "cuda/sm90/unseen_keys.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -63,6 +64,7 @@ struct Backward {
     Ring<1> kept;
     Ring<kQkStages> qk;
     Ring<kVoStages> vo;
+    Landing landing;  // for whichever warp loads the keys
     WorkQueue<kKept, kKeptRows, kPassingRows, kFeatures> works;
 
     ATTNKIT_DEVICE void init() {
@@ -70,6 +72,7 @@ struct Backward {
       kept.init(1, kWarps);
       qk.init(1, kWarps);
       vo.init(1, kWarps);
+      landing.init();
       works.init(kWarps);
       if constexpr (kFused) query_sums.init();
     }
@@ -100,10 +103,22 @@ struct Backward {
         qk.prefetch<KeptQk>(work.first);
         if constexpr (kMakesDs) vo.prefetch<KeptVo>(work.first);
       }
-      kept.fill(sizeof(KeptQk) + (kMakesDs ? sizeof(KeptVo) : 0), [&](int, Barrier& done) {
-        qk.load(shared.kept_qk, work.first, done);
-        if constexpr (kMakesDs) vo.load(shared.kept_vo, work.first, done);
-      });
+      // Only dS and dq would show what hidden keys and values hold.
+      using Unseen = UnseenKeys<kKeptRows, kFeatures>;
+      constexpr bool kClears = kKept == Axis::kKeys && kMakesDs;
+      const Unseen unseen =
+          kClears ? Unseen(params.workload, work.sequence, head, work.first) : Unseen();
+      kept.fill(
+          sizeof(KeptQk) + (kMakesDs ? sizeof(KeptVo) : 0),
+          [&](int, Barrier& done) {
+            qk.load(shared.kept_qk, work.first, done);
+            if constexpr (kMakesDs) vo.load(shared.kept_vo, work.first, done);
+          },
+          kClears && unseen.any(), shared.landing,
+          [&](int) {
+            unseen.clear(shared.kept_qk);
+            if constexpr (kMakesDs) unseen.clear(shared.kept_vo);
+          });
     });
   }
 
@@ -111,33 +126,46 @@ struct Backward {
     constexpr Axis kPassing = other(kKept);
     constexpr bool kWithStatistics = kPassing == Axis::kQueries;
     constexpr int kQkBytes = sizeof(PassingQk) + (kWithStatistics ? sizeof(Statistics) : 0);
+    using Unseen = UnseenKeys<kPassingRows, kFeatures>;
     const int heads = params.workload.heads_per_work;
     RingWriter qk(shared.qk);
     RingWriter vo(shared.vo);
 
-    shared.works.follow(
-        params.workload, [&](const Work& work, const auto& walk, auto for_each_step) {
-          for_each_step([&](int first, bool partial) {
-            const int turn = kFused && params.query_sums.ordered ? walk.turn(first) : 0;
+    shared.works.follow(params.workload, [&](const Work& work, const auto& walk,
+                                             auto for_each_step) {
+      for_each_step([&](int first, bool partial) {
+        const int turn = kFused && params.query_sums.ordered ? walk.turn(first) : 0;
         // Heads are the inner loop, so that all key tiles reach a query tile at about one time.
 #pragma unroll 1
-            for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
-              // Worked out before the wait, since the consumers are soon waiting for this warp.
-              const GlobalRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
-              const GlobalRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
-              const int index = params.statistics.index_of(work.sequence, head, first);
-              qk.fill(kQkBytes, [&](int stage, Barrier& done) {
+        for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
+          // Worked out before the wait, since the consumers are soon waiting for this warp.
+          const GlobalRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
+          const GlobalRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
+          const int index = params.statistics.index_of(work.sequence, head, first);
+          const Unseen unseen = kPassing == Axis::kKeys && partial
+                                    ? Unseen(params.workload, work.sequence, head, first)
+                                    : Unseen();
+          const bool clears = kPassing == Axis::kKeys && unseen.any();
+          qk.fill(
+              kQkBytes,
+              [&](int stage, Barrier& done) {
                 qk_rows.load(shared.passing_qk[stage], first, done);
                 if constexpr (kWithStatistics) {
                   load_block(shared.statistics[stage], &params.statistics.tile<kPassingRows>(index),
                              done);
                 }
                 shared.steps[stage] = {first, partial, head, {index, turn}};
-              });
-              vo_rows.load_next(vo, shared.passing_vo, first);
-            }
-          });
-        });
+              },
+              clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_qk[stage]); });
+          vo.fill(
+              sizeof(PassingVo),
+              [&](int stage, Barrier& done) {
+                vo_rows.load(shared.passing_vo[stage], first, done);
+              },
+              clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_vo[stage]); });
+        }
+      });
+    });
   }
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
@@ -189,6 +217,7 @@ struct Backward {
         } else {
           await<kMakesDs>(weights);
           if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
+          subtract_maxima(weights, statistics);
           to_weights(weights, scale, statistics);
           if constexpr (kMakesDs) {
 #pragma unroll
@@ -277,11 +306,10 @@ struct Backward {
 
   ATTNKIT_DEVICE static StatisticsByRow read_statistics(const Params& params, const Work& work,
                                                         int first_row) {
-    if (first_row >= work.sequence.q_len) return {{kInfinity, kInfinity}, {}};
+    if (first_row >= work.sequence.q_len) return {};
     const Statistics& tile = params.statistics.tile<kPassingRows>(
         params.statistics.index_of(work.sequence, work.head, first_row));
-    const int row = first_row % kPassingRows + thread_row();
-    return {{tile.lse[row], tile.lse[row + 8]}, {tile.delta[row], tile.delta[row + 8]}};
+    return {tile, first_row % kPassingRows};
   }
 };
 

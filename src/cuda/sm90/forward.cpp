@@ -10,7 +10,6 @@ namespace attnkit::gpu::sm90 {
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   if (arrays.out.elements() == 0) return;
-  if (has_few_queries(problem)) return forward_few_queries(problem, arrays, queue);
   const ForwardTuning tuning = forward_tuning(kernel_dim(problem), features_of(problem));
   const auto map_of = [&](const TensorView& input, int tile_rows) {
     return make_tensor_map(readable(input, queue), problem.packing.has_value(), tile_rows);
@@ -20,14 +19,16 @@ void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue
   const float no_lse = -std::numeric_limits<float>::infinity();
   const SequenceTable sequences =
       prepare_sequences(problem, {{out}, {arrays.lse, Axis::kQueries, no_lse}}, queue);
-  ForwardParams params{.q = map_of(problem.q, tuning.queries()),
-                       .k = map_of(problem.k, tuning.keys),
-                       .v = map_of(problem.v, tuning.keys),
-                       .out_map = map_of(out, 16),
-                       .out = Rows::of(out),
-                       .lse = Rows::of(arrays.lse),
-                       .sinks = HeadValues::of(problem.sinks),
-                       .workload = make_workload(problem, sequences, queue)};
+  ForwardParams params{
+      .q = map_of(problem.q, tuning.queries()),
+      .k = map_of(problem.k, tuning.keys),
+      .v = map_of(problem.v, tuning.keys),
+      .out_map = map_of(out, 16),
+      .out = Rows::of(out),
+      .lse = LseRows::of(arrays),
+      .sinks = HeadValues::of(problem.sinks),
+      .workload = make_workload(problem, sequences, {tuning.queries(), tuning.keys}, queue,
+                                arrays.only_if)};
   schedule_workload(params.workload, problem,
                     {.kept = Axis::kQueries, .kept_rows = tuning.queries(), .may_overhang = true},
                     queue);

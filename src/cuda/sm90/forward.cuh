@@ -7,6 +7,7 @@
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/persistent.cuh"
 #include "cuda/sm90/tuning.h"
+#include "cuda/sm90/unseen_keys.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -48,6 +49,7 @@ struct Forward {
   using Tile = ScoreTile<Axis::kQueries>;
   using Scores = Accumulator<kKeys>;
   using Weights = RegisterOperand<Element, kKeys>;
+  using Unseen = UnseenKeys<kKeys, kFeatures>;
   using Output = Accumulator<value_dim(kDim)>;
 
   struct alignas(8) Step {
@@ -63,6 +65,7 @@ struct Forward {
     Step steps[kTuning.stages];  // travels with k
     Ring<kQueryStages> queries;
     Ring<kTuning.stages> keys, values;
+    Landing landing;
     WorkQueue<Axis::kQueries, kQueries, kKeys, kFeatures> works;
 
     ATTNKIT_DEVICE void init() {
@@ -70,6 +73,7 @@ struct Forward {
       queries.init(1, kWarps);
       keys.init(1, kWarps);
       values.init(1, kWarps);
+      landing.init();
       works.init(kWarps);
     }
   };
@@ -97,15 +101,23 @@ struct Forward {
 
       // Values trail their keys by one step, as the consumers use them.
       int previous_key = -1;
+      Unseen unseen;
+      const auto load_values = [&] {
+        values.fill(
+            sizeof(ValueTile),
+            [&](int stage, Barrier& done) { v.load(shared.v[stage], previous_key, done); },
+            unseen.any(), shared.landing, [&](int stage) { unseen.clear(shared.v[stage]); });
+      };
       for_each_step([&](int first_key, bool partial) {
         keys.fill(sizeof(KeyTile), [&](int stage, Barrier& done) {
           k.load(shared.k[stage], first_key, done);
           shared.steps[stage] = {first_key, partial};
         });
-        if (previous_key >= 0) v.load_next(values, shared.v, previous_key);
+        if (previous_key >= 0) load_values();
         previous_key = first_key;
+        unseen = partial ? Unseen(params.workload, work.sequence, work.head, first_key) : Unseen();
       });
-      v.load_next(values, shared.v, previous_key);
+      load_values();
     });
   }
 
@@ -209,7 +221,7 @@ struct Forward {
     } else {
       store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
     }
-    store_lse(result.lse, params.lse, work, first_row);
+    store_lse(result, params.lse, work, first_row);
   }
 };
 

@@ -18,7 +18,8 @@ namespace attnkit::gpu::sm90 {
 struct ForwardParams {
   TensorMap q, k, v;
   TensorMap out_map;  ///< `out` again, in tiles of one warp's 16 rows
-  Rows out, lse;
+  Rows out;
+  LseRows lse;
   HeadValues sinks;
   Workload workload;
 };

@@ -68,7 +68,7 @@ class WorkQueue {
       slots.fill(0, [&](int stage, Barrier&) { works_[stage] = work; });
     };
     const Schedule& schedule = workload.schedule;
-    const int total = schedule.lines * schedule.tiles();
+    const int total = workload.works();
     std::uint32_t parity = 0;
     for (int number = claim(schedule, total, blockIdx.x); number < total;
          number = claim(schedule, total, number + gridDim.x)) {
@@ -118,8 +118,8 @@ class WorkQueue {
   ATTNKIT_DEVICE static void with_walk(const Workload& workload, const Work& work, Use use) {
     if constexpr (kFeatures != Features::kPlain) {
       if (workload.planned<kFeatures>()) {
-        return use(PlanWalk<kKept, kKeptRows, kPassingRows>(
-            workload.mask, work.sequence, work.head * workload.heads_per_work, work.first));
+        return use(PlanWalk<kKept>(workload.mask, work.sequence,
+                                   work.head * workload.heads_per_work, work.first));
       }
     }
     use(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,

@@ -45,7 +45,7 @@ struct QuerySumTile {
 };
 
 /// Which sum a share belongs to, and how many shares go before it. A negative index ends the
-/// adding.
+/// adding, and a share with a negative turn, which is all zeros, is dropped.
 struct alignas(8) QueryShare {
   int index;
   int turn;
@@ -83,8 +83,9 @@ struct QuerySumStages {
       const QueryShare share = shares[stage];
       if (share.index < 0) return;
       int* progress = sums.progress + share.index;
+      const bool counts = share.turn >= 0;
       bool first = false;
-      if (is_leader()) {
+      if (counts && is_leader()) {
         fence_for_async_readers();  // here, where the wait for it holds no consumer up
         if (sums.ordered) {
           first = share.turn == 0;
@@ -97,7 +98,7 @@ struct QuerySumStages {
         await_stores_read();
       }
       ring.empty[stage].arrive();
-      if (is_leader() && (first || sums.ordered)) advance(progress);
+      if (counts && is_leader() && (first || sums.ordered)) advance(progress);
     }
   }
 

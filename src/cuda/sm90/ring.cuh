@@ -122,6 +122,26 @@ class Barrier {
   std::uint64_t state_;
 };
 
+/// Where the copies complete that one warp wants to change before anyone reads them.
+class Landing {
+ public:
+  ATTNKIT_DEVICE void init() {
+    barrier.init(1);
+    parity_ = 0;
+  }
+
+  ATTNKIT_DEVICE void await() {
+    barrier.wait(parity_);
+    __syncwarp();
+    if (lane_index() == 0) parity_ ^= 1;
+  }
+
+  Barrier barrier;
+
+ private:
+  std::uint32_t parity_;  // here, as the warp has no register to spare
+};
+
 template <int kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
@@ -214,15 +234,34 @@ class RingWriter : public RingCursor<kStages> {
   /// copies of `bytes` in all, which complete on `barrier`.
   template <class Start>
   ATTNKIT_DEVICE void fill(int bytes, Start start) {
+    start_copies(acquire(), bytes, start, barrier());
+    this->advance();
+  }
+
+  /// The same, but if it `amends`, the warp waits for the copies and calls `amend(stage)`.
+  template <class Start, class Amend>
+  ATTNKIT_DEVICE void fill(int bytes, Start start, bool amends, Landing& landing, Amend amend) {
     const int stage = acquire();
-    __syncwarp();  // no lane may still be waiting when the stage comes round again
-    if (is_leader()) {
-      start(stage, this->ring_.full[stage]);
-      this->ring_.full[stage].arrive_expecting(bytes);
-    } else if constexpr (kForRacecheck) {
-      this->ring_.full[stage].arrive_alone();
+    start_copies(stage, bytes, start, amends ? landing.barrier : barrier());
+    if (amends) [[unlikely]] {
+      landing.await();
+      amend(stage);
+      fence_for_async_readers();
+      barrier().arrive();
     }
     this->advance();
+  }
+
+ private:
+  template <class Start>
+  ATTNKIT_DEVICE static void start_copies(int stage, int bytes, Start start, Barrier& done) {
+    __syncwarp();  // no lane may still be waiting when the stage comes round again
+    if (is_leader()) {
+      start(stage, done);
+      done.arrive_expecting(bytes);
+    } else if constexpr (kForRacecheck) {
+      done.arrive_alone();
+    }
   }
 };
 
