@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._attention_call import AttentionCall
 from bench import cli, peers, timing
 from bench.case import Suite
 from bench.problem import Problem, causal
@@ -191,15 +190,11 @@ def test_flex_gets_the_blocks_that_pytorch_would_give_it(pattern):
         assert getattr(actual, name).equal(getattr(expected, name)), name
 
 
-def test_planning_plans_afresh_on_every_timed_call(monkeypatch):
-    plans = []
-    make_plan = AttentionCall._make_plan
-    monkeypatch.setattr(timing, "HOST_CALLS", 3)
-    monkeypatch.setattr(
-        AttentionCall,
-        "_make_plan",
-        lambda *arguments: plans.append(make_plan(*arguments)) or plans[-1],
-    )
-    host = measure(planning.PlanningCase(SMALL_PATTERNS[0]))["host"][OURS]
-    assert (host.status, len(host.rounds_ms)) == ("ok", SETTINGS.rounds)
-    assert len(plans) == 1 + 3 * SETTINGS.rounds
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [(70, planning.one_document), (2048, planning.documents), (70, planning.short_prefixes)],
+)
+def test_planning_is_timed_beside_a_call_with_the_same_results(tokens, options):
+    for row in planning.PlanningCase("small", tokens, options).measure("planning", SETTINGS):
+        for timed in row.measurements.values():
+            assert (timed.status, len(timed.rounds_ms)) == ("ok", SETTINGS.rounds)

@@ -79,7 +79,6 @@ BAD_VALUES = [
         {"mask": masks.documents([0] * 5)},
         "mask ids: expected one value for each slot, in shape [8]",
     ),
-    ({"mask": masks.documents([0, 1] * 4)}, "mask ids: expected each document to be one run"),
     (
         PACKED | {"mask": masks.documents([0] * 8)},
         "mask ids: expected no documents mask on a cache",

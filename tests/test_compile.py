@@ -1,5 +1,6 @@
 """Every operation as a PyTorch operator: torch.compile, torch.export and dispatch modes."""
 
+import contextlib
 import functools
 
 import pytest
@@ -164,6 +165,29 @@ def test_dropout_draws_afresh_and_checkpointing_repeats_it(target):
     expected = Expected(q, k, identity, d_out, dropout_p=0.5, kept=kept)
     expected.check({"out": weights.detach(), "d_v": identity.grad})
     assert not torch.equal(attend(q, k, identity), weights)
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("backend", ["aot_eager_decomp_partition", "inductor"])
+@pytest.mark.parametrize("in_region", [False, True])
+def test_dropout_repeats_when_the_compiler_may_keep_nothing(target, backend, in_region):
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if in_region and region is None:
+        pytest.skip("this PyTorch has no budgets for regions")
+
+    @compiled(backend=backend)
+    def attend(q, k, v):
+        with region(0.0) if in_region else contextlib.nullcontext():
+            return attnkit.attention(q, k, v, dropout_p=0.5)
+
+    q, k, _ = target.qkv(target.dim, batch=1, heads=1)
+    identity = torch.eye(target.dim).to(q)[None, :, None].requires_grad_()
+    with torch._functorch.config.patch(activation_memory_budget=1.0 if in_region else 0.0):
+        weights, d_out = attend(q, k, identity), random_d_out(q, q)
+        weights.backward(d_out)
+        assert not torch.equal(attend(q, k, identity), weights)
+    kept = weights.detach().transpose(1, 2) != 0
+    Expected(q, k, identity, d_out, dropout_p=0.5, kept=kept).check({"d_v": identity.grad})
 
 
 @on(ONE_CPU)

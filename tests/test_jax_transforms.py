@@ -113,6 +113,15 @@ def test_vmap_joins_the_batch_instead_of_looping():
     assert count_in_program("scan", loss, *randn(*[MAPPED] * 3)) == 0
 
 
+def test_jit_does_not_truncate_the_ids_of_a_mask():
+    q = jnp.ones((1, 4, 1, 8))
+    attend = jax.jit(lambda mask: attnkit.attention(q, q, q, mask=mask, return_lse=True)[1])
+    lse = attend(masks.documents([1, 1, 1, 2]))
+    assert lse[0, 0, 0] - lse[0, 3, 0] == pytest.approx(np.log(3), rel=1e-4)
+    with pytest.raises(ValueError, match="mask ids: expected values that fit int32"):
+        attend(masks.documents([1, 1, 1, 1 + 2**32]))
+
+
 def test_vmap_over_a_mask():
     ends = np.random.randint(1, 21, (3, 20), np.int32)
 

@@ -175,3 +175,16 @@ def test_split_documents_are_refused_on_the_gpu_when_asked(target, monkeypatch):
     monkeypatch.setenv("ATTNKIT_CHECK", "1")
     with pytest.raises(ValueError, match="id 0 again at position 2 of sequence 1"):
         attnkit.attention(*target.qkv(3), mask=masks.documents([[0, 0, 1], [0, 1, 0]]))
+
+
+def test_a_mask_is_neither_true_nor_false():
+    mask, q = masks.documents([0, 0, 1]), np.zeros((1, 3, 1, 8), np.float32)
+    for misuse in (
+        lambda: mask and masks.causal(),
+        lambda: mask or masks.causal(),
+        lambda: attnkit.attention(q, q, q, causal=mask),
+        lambda: attnkit.attention(q, q, q, causal=mask, softcap=1.0),
+        lambda: attnkit.attention_with_cache(q, q, q, [3], causal=mask),
+    ):
+        with pytest.raises(TypeError, match="neither true nor false"):
+            misuse()

@@ -1,13 +1,13 @@
-"""A mask's plan is shared between calls exactly when it is still right for them."""
+"""A call uses the values that its mask's arrays hold now, and its backward the same ones."""
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import attnkit
 import mask_cases
 from attnkit import masks
-from attnkit._attention_call import AttentionCall
 from attnkit._frameworks import torch_tensors
 from checking import Expected, check_attention, random_d_out
 from graphs import busy_stream, capture, differentiated
@@ -26,19 +26,6 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
-@pytest.fixture
-def plans_made(monkeypatch):
-    return count_calls(monkeypatch, AttentionCall, "_make_plan")
-
-
-@on(EACH_DEVICE)
-def test_layers_and_their_backward_passes_share_one_plan(target, plans_made):
-    case = Draw(target, 200, 200).ranges()
-    for _ in range(3):
-        check_attention(*target.qkv(200), **case.options)
-    assert len(plans_made) == 1
-
-
 @on(EACH_DEVICE)
 def test_one_mask_serves_different_calls(target):
     case = Draw(target, 200, 300).tiled_ranges()
@@ -50,27 +37,19 @@ def test_one_mask_serves_different_calls(target):
     check_attention(*(x[..., :64] for x in target.qkv(200, 300)), **case.options)
 
 
-@on(ONE_CPU)
-def test_few_plans_are_kept(target):
-    mask = masks.row_ends([1, 2, 3])
-    for k_len in range(1, 40):
-        attnkit.attention(*target.qkv(3, k_len), mask=mask)
-    assert len(mask.plans) == 8
-
-
 @on(EACH_DEVICE)
 @pytest.mark.parametrize("place", ["beside_q", "cpu"])
-def test_a_tensor_changed_in_place_is_planned_again(target, place):
+def test_a_tensor_is_read_again_after_a_write_that_pytorch_does_not_count(target, place):
     end = target.randint(0, 200, 200).to("cpu" if place == "cpu" else target.device)
     mask = masks.row_ends(end)
     for _ in range(2):
         sees = mask_cases.row_ends(end.to(target.device)).sees
         check_attention(*target.qkv(200), mask=mask, sees=sees)
-        end[50:].random_(0, 200)
+        end.data[50:].random_(0, 200)
 
 
 @on(EACH_DEVICE)
-def test_a_tensor_changed_in_inference_mode_is_planned_again(target):
+def test_a_tensor_changed_in_inference_mode_is_read_again(target):
     q, k, v = target.qkv(70)
     with torch.inference_mode():
         end = target.randint(1, 70, 70)
@@ -81,16 +60,30 @@ def test_a_tensor_changed_in_inference_mode_is_planned_again(target):
 
 
 @on(EACH_DEVICE)
-def test_the_backward_uses_the_mask_that_the_forward_did(target):
+@pytest.mark.parametrize("options", [{}, {"softcap": 9.0}], ids=["short_way", "usual_way"])
+@pytest.mark.parametrize("kind", [mask_cases.row_ends, mask_cases.documents])
+def test_the_backward_uses_the_mask_that_the_forward_did(target, kind, options):
     q, k, v = (x.requires_grad_() for x in target.qkv(200))
-    d_out, end = random_d_out(q, v), target.randint(0, 200, 200)
-    case = mask_cases.row_ends(end)
-    expected = Expected(q, k, v, d_out, sees=case.sees)
-    out = attnkit.attention(q, k, v, mask=case.mask)
-    end.fill_(200)
-    attnkit.attention(q, k, v, mask=case.mask)
+    d_out, values = random_d_out(q, v), target.randint(0, 20, 200) * 10
+    case = kind(values)
+    expected = Expected(q, k, v, d_out, sees=case.sees, **options)
+    out = attnkit.attention(q, k, v, mask=case.mask, **options)
+    values.fill_(200)
+    attnkit.attention(q, k, v, mask=case.mask, **options)
     out.backward(d_out)
     expected.check({"d_q": q.grad, "d_k": k.grad, "d_v": v.grad})
+
+
+@on(EACH_DEVICE)
+def test_a_plan_may_be_moved_or_made_again(target):
+    q, k, v = (x.requires_grad_() for x in target.qkv(200))
+    d_out, case = random_d_out(q, v), Draw(target, 200, 200).documents(2)
+    with torch.autograd.graph.save_on_cpu():
+        moved = attnkit.attention(q, k, v, mask=case.mask)
+    again = checkpoint(attnkit.attention, q, k, v, mask=case.mask, use_reentrant=False)
+    for out in (moved, again):
+        gradients = dict(zip(("d_q", "d_k"), torch.autograd.grad(out, (q, k), d_out), strict=True))
+        Expected(q, k, v, d_out, sees=case.sees).check(gradients)
 
 
 @on(ONE_CPU)
@@ -102,18 +95,12 @@ def test_numpy_arrays_are_copied_when_the_mask_is_made(target):
 
 
 @on(EACH_DEVICE)
-def test_packed_plans_follow_the_offsets(target, plans_made):
+def test_packed_plans_follow_the_offsets(target):
     case = Draw(target, 200, 200, packed_tokens=(300, 300)).ranges()
     offsets = target.offsets([100, 200])
-
-    def check(cu_seqlens):
-        check_attention(*target.packed_qkv(300), cu_seqlens_q=cu_seqlens, **case.options)
-        return len(plans_made)
-
-    assert [check(offsets), check(offsets)] == [1, 1]
-    offsets[1] = 170
-    assert [check(offsets), check(target.offsets([30, 270]))] == [2, 3]
-    assert [check([0, 9, 300]), check([0, 9, 300]), check([0, 290, 300])] == [4, 4, 5]
+    for _ in range(2):
+        check_attention(*target.packed_qkv(300), cu_seqlens_q=offsets, **case.options)
+        offsets.data[1] = 170
 
 
 @on(ONE_GPU)
@@ -131,7 +118,7 @@ def test_host_arrays_are_uploaded_once_and_without_waiting(target, monkeypatch):
 
 
 @on(ONE_GPU)
-def test_a_plan_queued_on_one_stream_is_not_used_on_another(target):
+def test_one_mask_serves_two_streams(target):
     q, k, v = target.qkv(200)
     case, d_out = Draw(target, 200, 200).ranges(), random_d_out(q, v)
     with busy_stream():
@@ -164,3 +151,21 @@ def test_a_graph_outlives_a_mask_made_from_a_list(target):
     attnkit.attention(q, k, v, mask=masks.row_ends([0] * 200))
     graph.replay()
     Expected(q, k, v, d_out, sees=lambda at: at.j < at.i).check(results)
+
+
+@on(ONE_GPU)
+@pytest.mark.parametrize("on_host", [torch.tensor, np.array])
+def test_a_capture_refuses_host_arrays_that_a_replay_would_not_follow(target, on_host):
+    q, k, v = target.packed_qkv(200)
+    with pytest.raises(ValueError, match="cu_seqlens_q: expected a tensor on cuda:0 while a CUDA"):
+        capture(lambda: attnkit.attention(q, k, v, cu_seqlens_q=on_host([0, 90, 200])))
+
+
+@on(ONE_GPU)
+def test_scratch_memory_that_runs_out_is_pytorchs_error(target):
+    q, k, v = target.qkv(1 << 18, batch=1)
+    # A deterministic gradient of a bias has an element for each score: 512 GiB.
+    bias = q.new_zeros(1, 1, 1, 1).requires_grad_()
+    out = attnkit.attention(q, k, v, bias=bias, deterministic=True, mask=masks.window(0))
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        out.sum().backward()

@@ -143,12 +143,11 @@ def test_numpy_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target
 @on(CPU_FP32)
 @in_forms("expanded")
 @pytest.mark.parametrize(("mask_heads", "expected"), [(1, 1), (4, 2)])
-def test_groups_passes_and_layers_share_plans(target, form, monkeypatch, mask_heads, expected):
-    plans, make_plan = [], AttentionCall._make_plan
-    monkeypatch.setattr(AttentionCall, "_make_plan", lambda *x: plans.append(x) or make_plan(*x))
+def test_groups_and_passes_share_plans(target, form, monkeypatch, mask_heads, expected):
+    plans, make_plan = [], AttentionCall.plan_ahead
+    monkeypatch.setattr(AttentionCall, "plan_ahead", lambda *x: plans.append(x) or make_plan(*x))
     case = dense(target.booleans(0.5, mask_heads, 40, 40))
-    for _ in range(2):
-        check_mla(draw(target, 40, heads=4), **case.options)
+    check_mla(draw(target, 40, heads=4), **case.options)
     assert len(plans) == expected
 
 

@@ -49,7 +49,7 @@ def test_only_inputs_and_results_are_saved(target, attend):
         out = attend(q, k, v)
     *arrays, lse = saved
     assert [x.data_ptr() for x in arrays] == [x.data_ptr() for x in (q, k, v, out)]
-    assert lse.shape == out.shape[:-1]
+    assert lse.shape == (*out.shape[:-1], 3)
 
 
 @on(ONE_CPU)
@@ -57,9 +57,9 @@ def test_only_inputs_and_results_are_saved(target, attend):
 def test_determinism_reaches_the_backward(target, asked, set_globally, monkeypatch):
     seen = []
 
-    def watched(call, *arguments, invoke=AttentionCall.invoke):
+    def watched(call, *arguments, invoke=AttentionCall.invoke, **named):
         seen.append(dict(zip(call.setting_types, call.settings, strict=True))["deterministic"])
-        invoke(call, *arguments)
+        invoke(call, *arguments, **named)
 
     monkeypatch.setattr(AttentionCall, "invoke", watched)
     q, k, v = target.qkv(9)

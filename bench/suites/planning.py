@@ -1,78 +1,105 @@
-"""What it costs to sort a new mask's tiles into skipped, partial and full."""
+"""What planning adds to a call, beside a call that hides the same keys with no plan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
-from attnkit._attention_call import describe_attention
-from bench import patterns
-from bench.attention_case import failure
+import attnkit
+from attnkit import masks
 from bench.case import DTYPES, Settings, Suite
-from bench.patterns import Pattern
+from bench.reference import TOLERANCE, faults_beyond, worst_block_error
 from bench.results import OURS, Measurement, Row
-from bench.suites.masks import DOCUMENT_STARTS, GPU_SHAPE
-from bench.timing import Call, captured, host_ms, interleaved_rounds
+from bench.timing import host_ms, interleaved_rounds
+
+HEADS, DIM = 4, 64
+UNPLANNED = "unplanned"
+
+# Given the tokens and their device, the options of both calls. Without cu_seqlens they are batched.
+Options = Callable[[torch.Tensor], tuple[dict[str, Any], dict[str, Any]]]
+
+
+def _offsets(tokens: torch.Tensor, length: int) -> torch.Tensor:
+    return torch.arange(0, len(tokens) + 1, length, dtype=torch.int32, device=tokens.device)
+
+
+def causal_ranges(tokens: torch.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
+    return {"mask": masks.row_ends(tokens + 1)}, {"causal": True}
+
+
+def one_document(tokens: torch.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
+    return {"mask": masks.documents(tokens * 0), "causal": True}, {"causal": True}
+
+
+def documents(tokens: torch.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
+    return {"mask": masks.documents(tokens // 1024)}, {"cu_seqlens_q": _offsets(tokens, 1024)}
+
+
+def short_prefixes(tokens: torch.Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
+    packed = {"cu_seqlens_q": _offsets(tokens, 10)}
+    lengths = torch.ones_like(tokens[::10])
+    return {"mask": masks.prefix_lm(lengths), **packed}, {"causal": True, **packed}
 
 
 @dataclass(frozen=True)
 class PlanningCase:
-    pattern: Pattern
-
-    @property
-    def name(self) -> str:
-        return self.pattern.name
+    name: str
+    tokens: int
+    options: Options
+    on_host: bool = False
 
     def measure(self, suite: str, settings: Settings) -> Iterator[Row]:
-        dtype = settings.dtypes[0]
-        for clock in ("device", "host") if settings.on_gpu else ("host",):
-            try:
-                plan = self._planner(DTYPES[dtype], settings.device)
-                if clock == "device":
-                    rounds_ms = interleaved_rounds({OURS: captured(plan)}, settings)[OURS]
-                else:
-                    rounds_ms = [host_ms(plan, settings.device) for _ in range(settings.rounds)]
-                measurement = Measurement(rounds_ms=rounds_ms)
-            except Exception as error:
-                measurement = failure(error, settings.device)
-            yield Row(suite, self.name, dtype, clock, "us", measurements={OURS: measurement})
+        dtype, device = settings.dtypes[0], settings.device
+        drawn = torch.randn(4, self.tokens, HEADS, DIM, dtype=DTYPES[dtype], device=device)
+        chosen = self.options(torch.arange(self.tokens, device=device))
+        for stage in settings.passes:
+            calls = {
+                name: _pass(drawn, options, stage)
+                for name, options in zip((OURS, UNPLANNED), chosen, strict=True)
+            }
+            ours, theirs = (call().reshape(1, -1, HEADS, DIM) for call in calls.values())
+            errors = {stage: worst_block_error(ours, theirs)}
+            measurements = {
+                OURS: Measurement.judged(errors, faults_beyond(TOLERANCE[ours.dtype], errors)),
+                UNPLANNED: Measurement(),
+            }
+            if self.on_host:
+                for _ in range(settings.rounds):
+                    for name, call in calls.items():
+                        measurements[name].rounds_ms.append(host_ms(call, device))
+            else:
+                for name, rounds_ms in interleaved_rounds(calls, settings).items():
+                    measurements[name].rounds_ms = rounds_ms
+            yield Row(suite, self.name, dtype, stage, "us", measurements=measurements)
 
-    def _planner(self, dtype: torch.dtype, device: torch.device) -> Call:
-        shape = self.pattern.shape
-        # Planning reads only their shapes.
-        q = torch.empty(
-            shape.batch, shape.q_len, shape.heads, shape.dim, dtype=dtype, device=device
-        )
-        kv = q.new_empty(shape.batch, shape.k_len, shape.kv_heads, shape.dim)
 
-        def plan() -> object:
-            # All that `attention` does before its kernel. A reused mask would keep its plan.
-            call, inputs = describe_attention(q, kv, kv, **self.pattern.options())
-            call.apply_mask(inputs)
-            return call.plan
-
-        if plan() is None:
-            raise NotImplementedError("this backend makes no plan for this mask")
-        return plan
+def _pass(drawn: torch.Tensor, options: dict[str, Any], stage: str) -> Callable[[], torch.Tensor]:
+    *arrays, d_out = drawn if "cu_seqlens_q" in options else drawn[:, None]
+    if stage == "fwd":
+        return partial(attnkit.attention, *arrays, **options)
+    leaves = [array.detach().requires_grad_() for array in arrays]
+    out = attnkit.attention(*leaves, **options)
+    return lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)[0]
 
 
 def _cases(settings: Settings) -> list[PlanningCase]:
-    device = settings.device
-    chosen = [
-        patterns.image_block(GPU_SHAPE, range(700, 2500), device),
-        patterns.documents(GPU_SHAPE, DOCUMENT_STARTS, packed=False, device=device),
-        patterns.prefix_lm(GPU_SHAPE, prefix=3000, device=device),
-        patterns.window_and_first(GPU_SHAPE, keys=1024, first=4, device=device),
-        patterns.random_blocks(GPU_SHAPE, size=128, share=0.25, device=device),
+    small = 128 if settings.on_gpu else 1
+    lengths = (1 << 18, 1 << 20, 1 << 22) if settings.on_gpu else (1 << 14, 1 << 16)
+    sequences = 100_000 if settings.on_gpu else 10_000
+    return [
+        PlanningCase("host time, ranges", small, causal_ranges, on_host=True),
+        PlanningCase("host time, documents", small, one_document, on_host=True),
+        *(PlanningCase(f"documents of 1024 in {n} tokens", n, documents) for n in lengths),
+        PlanningCase(f"prefix_lm on {sequences} sequences of 10", 10 * sequences, short_prefixes),
     ]
-    return [PlanningCase(pattern) for pattern in chosen]
 
 
 SUITE = Suite(
     "planning",
-    "The time to plan a new mask over 16384 tokens at h32/8 d128, for both passes. `device` is "
-    "one replay of a CUDA graph that holds one plan's launches. `host` is the wall-clock time to "
-    "make the mask object and queue its plan, or on a CPU to compute it. Plans are checked through "
-    "their results, in the masks suite.",
+    f"A call at h{HEADS} d{DIM} that plans its mask, beside an `unplanned` one that hides the same "
+    "keys with `causal` or cu_seqlens, and whose results it must match. Host time is the "
+    "wall-clock time until a small call returns, with the device idle.",
     _cases,
 )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from attnkit._attention_call import AttentionCall
 from attnkit._cache import AppendingCall, CacheCall
@@ -179,6 +180,15 @@ def _refuse_inputs_that_share_memory(k_cache: Tensor, v_cache: Tensor) -> None:
     comptime(while_tracing)
 
 
+@torch.compiler.assume_constant_result
+def _has_memory_budget() -> bool:
+    """Whether the graph being compiled may recompute anything, random numbers included."""
+    region = torch.fx.traceback.get_current_meta().get("custom", {})
+    return torch._functorch.config.activation_memory_budget < 1 or any(
+        "memory_budget" in key for key in region
+    )
+
+
 _OPERATORS: dict[type[Operation], _Operators] = {
     kind: _Operators(kind, kind.name)
     for kind in (AttentionCall, CacheCall, LinearCall, LinearStep, MergeCall, MlaCall, MlaStep)
@@ -199,6 +209,13 @@ class TorchOpsFramework(TorchFramework):
         if torch_is_compiling():
             return torch.as_tensor(np.asarray(value), device=like.device)
         return super().place(name, value, like)
+
+    def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
+        draw = super().seed
+        if seed is None and torch_is_compiling() and _has_memory_budget():
+            # Only in a checkpoint does the compiler restore the generator before it draws again.
+            return 0, checkpoint(lambda x: draw(None, x)[1], like, use_reentrant=False)
+        return draw(seed, like)
 
     def run(
         self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True

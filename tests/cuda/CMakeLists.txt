@@ -1,4 +1,5 @@
-add_executable(attnkit_cuda_tests decode_schedule_test.cpp tile_layer_test.cu tiling_test.cpp)
+add_executable(attnkit_cuda_tests decode_schedule_test.cpp tile_layer_test.cu tile_lists_test.cpp
+  tiling_test.cpp)
 set_target_properties(attnkit_cuda_tests PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(attnkit_cuda_tests PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)

@@ -42,7 +42,7 @@ ATTNKIT_DEVICE void multiply_add(float* sums, const std::uint32_t* a, const std:
 }
 
 /// scores += kept · passingᵀ
-template <Terms kTerms, class Element>
+template <Terms kTerms = Terms::kUsual, class Element>
 ATTNKIT_DEVICE void add_scores(Scores& scores, Chunk<Element>& kept, Chunk<Element>& passing) {
   const int lane = lane_index();
   // Unrolled, the split operands of fp32 would outgrow the registers.
