@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnkit
-from bench import cli, peers, timing
+from bench import cli, peers
 from bench.case import Suite
 from bench.problem import Problem, causal
 from bench.recorded import RecordedRates

@@ -73,7 +73,10 @@ def test_with_few_queries(target, name):
 @pytest.mark.parametrize("planned", [False, True])
 def test_in_packed_sequences(target, planned):
     q, k, v = target.packed_qkv(200, 500)
-    options = {"cu_seqlens_q": target.offsets([130, 0, 70]), "cu_seqlens_k": target.offsets([211, 40, 249])}
+    options = {
+        "cu_seqlens_q": target.offsets([130, 0, 70]),
+        "cu_seqlens_k": target.offsets([211, 40, 249]),
+    }
     case = window(20) | window(50, -45) if planned else window(20)
     d_out = random_d_out(q, v)
     expected = Expected(q, k, v, d_out, sees=case.sees, **options)

@@ -65,7 +65,9 @@ def test_several_words_of_tiles(target, name):
     length = 6500 if target.on_gpu else 4300
     case = long_cases(target, length)[name]
     deterministic = target.kernel == "sm90" and name != "documents"
-    check_attention(*target.qkv(length, batch=1, heads=1), deterministic=deterministic, **case.options)
+    check_attention(
+        *target.qkv(length, batch=1, heads=1), deterministic=deterministic, **case.options
+    )
 
 
 def assert_close(got, expected):
@@ -85,7 +87,9 @@ def test_lists_that_outgrow_their_memory(target, stride, deterministic):
     start, end = torch.zeros(2, q.shape[1], dtype=torch.int64, device=target.device)
     start[rows], end[rows] = keys, keys + 1
     d_out = random_d_out(q, v)
-    results = run_attention(q, k, v, d_out, mask=masks.ranges(start, end), deterministic=deterministic)
+    results = run_attention(
+        q, k, v, d_out, mask=masks.ranges(start, end), deterministic=deterministic
+    )
     out, d_v = torch.zeros_like(v), torch.zeros_like(v)
     out[:, rows], d_v[:, keys] = v[:, keys], d_out[:, rows]
     assert_close(results, {"out": out, "d_v": d_v})

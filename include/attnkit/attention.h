@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -45,8 +46,8 @@ struct AttentionOptions {
   bool deterministic = false;
   /// CPU only: fp64 arithmetic and an fp64 `lse` on fp32 arrays.
   bool fp64_arithmetic = false;
-  /// Memory that `plan_mask` filled for the same shapes, mask and cu_seqlens. When null, the call
-  /// makes its own plan.
+  /// Memory that `plan_mask` or `attention` filled for the same shapes, mask and cu_seqlens. When
+  /// null, the call makes its own plan.
   const void* mask_plan = nullptr;
 };
 
@@ -58,9 +59,9 @@ struct AttentionResults {
   /// keeps the maximum and the log of the sum apart where scores are so large that `lse` loses the
   /// latter. Without it the backward looks for such rows, and repeats the forward if it finds any.
   OptionalTensor lse_terms{};
-  /// Optional: `mask_plan_bytes` of memory for the plan that `attention` makes, so that the
-  /// backward sees the mask as the forward did. It is not used if the options hold a plan.
-  void* mask_plan = nullptr;
+  /// Optional: gives `attention` memory, aligned to 64 bytes, for the plan that it makes if the
+  /// mask has arrays. As the backward's `mask_plan`, that shows it the mask as the forward saw it.
+  std::function<void*(std::size_t bytes)> keep_mask_plan{};
 };
 
 struct ResultGradients {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Framework, MutableFramework, framework_of
-from attnkit._operation import Operation
+from attnkit._operation import SoftmaxOperation
 from attnkit.masks import Mask
 from attnkit.masks._mask import as_mask
 
@@ -14,7 +14,7 @@ _BIAS, _SINKS, _ALIBI_SLOPES = 3, 4, 5
 NO_MODIFIERS = (None,) * 6
 
 
-class AttentionCall(Operation):
+class AttentionCall(SoftmaxOperation):
     """Holds the options from the forward pass to the backward.
 
     The inputs after q, k and v, then `settings`, `plan` and the mask's words, follow the order of
@@ -32,10 +32,8 @@ class AttentionCall(Operation):
         "seed": int,
         "deterministic": bool,
         "fp64_arithmetic": bool,
-        # Gives lse a last axis of three: itself, and the two terms that hold it when it is huge.
         "with_lse_terms": bool,
     }
-    setting_defaults: ClassVar = {"with_lse_terms": False}
     per_batch = 0, 1, 2
     shared = (_SINKS,)
 
@@ -64,15 +62,6 @@ class AttentionCall(Operation):
         results = self.empty_results(inputs, with_lse)
         self.invoke("attention", inputs, *results)
         return results
-
-    def expect_backward(self) -> None:
-        self.settings = (*self.settings[:-1], True)
-
-    def public(self, results: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        out, lse = results[:2]
-        if lse is None or not with_lse:
-            return out, None
-        return out, lse[..., 0] if self.settings[-1] else lse
 
     def forward_and_keep(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
         """The plan follows the results, so that the backward sees the mask as the forward did."""
@@ -143,8 +132,10 @@ class AttentionCall(Operation):
             self.plan = plan
 
 
-def plain_settings(causal: bool, scale: float | None, deterministic: bool) -> tuple[Any, ...]:
-    return causal, scale, None, 0.0, 0, deterministic, False, False
+def plain_settings(
+    causal: bool, scale: float | None, deterministic: bool, with_lse_terms: bool
+) -> tuple[Any, ...]:
+    return causal, scale, None, 0.0, 0, deterministic, False, with_lse_terms
 
 
 def describe_attention(

@@ -79,6 +79,26 @@ class Operation(ABC):
         raise NotImplementedError(f"{self.name} has one kernel")
 
 
+class SoftmaxOperation(Operation):
+    """Its results are `out` and `lse`, and its last setting is `with_lse_terms`.
+
+    That gives `lse` a last axis of three: itself, and the two terms that hold it when it is huge.
+    """
+
+    __slots__ = ()
+
+    setting_defaults: ClassVar = {"with_lse_terms": False}
+
+    def expect_backward(self) -> None:
+        self.settings = (*self.settings[:-1], True)
+
+    def public(self, results: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+        out, lse = results[:2]
+        if lse is None or not with_lse:
+            return out, None
+        return out, lse[..., 0] if self.settings[-1] else lse
+
+
 class Inference(Operation):
     """An operation with no derivative."""
 

@@ -96,10 +96,10 @@ TVMFFIAny attend(Arguments& arguments, Options (*read)(Arguments&), bool keeps_p
   const Options options = read(arguments);
   AttentionResults results = options.results(out, lse);
   std::optional<FrameworkMemory> plan;
-  if (keeps_plan && lse && !options.mask.nodes().empty()) {
-    if (const std::size_t bytes = mask_plan_bytes(call.inputs, options); bytes > 0) {
-      results.mask_plan = plan.emplace(call.inputs.q.device, bytes).data();
-    }
+  if (keeps_plan && lse) {
+    results.keep_mask_plan = [&](std::size_t bytes) {
+      return plan.emplace(out.device, bytes).data();
+    };
   }
   attention(call.inputs, results, options, call.host.context());
   return plan ? plan->release() : TVMFFIAny{};

@@ -19,28 +19,12 @@ OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor&
   return view;
 }
 
-void* aligned_plan(void* plan) {
-  if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
-    refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
-  }
-  return plan;
-}
-
-/// The plan among a forward's results is the one that it used, unless the options gave it another.
-AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options,
-                          const AttentionResults& results, Access access) {
-  AttentionProblem problem = describe(inputs, options);
-  if (results.mask_plan != nullptr && options.mask_plan == nullptr) {
-    problem.mask_plan = {aligned_plan(results.mask_plan), access == Access::kRead};
-  }
-  return problem;
-}
-
 }  // namespace
 
 void attention(const AttentionInputs& inputs, const AttentionResults& results,
                const AttentionOptions& options, const Context& context) {
-  const AttentionProblem problem = describe(inputs, options, results, Access::kWrite);
+  AttentionProblem problem = describe(inputs, options);
+  if (results.keep_mask_plan) problem.mask_plan.keep = &results.keep_mask_plan;
   if (results.lse_terms && !results.lse) refuse("lse", "an array to go with lse_terms", "none");
   const RowArrays rows(inputs.q, problem);
   ForwardArrays arrays = rows.results({results.out, results.lse});
@@ -51,7 +35,7 @@ void attention(const AttentionInputs& inputs, const AttentionResults& results,
 void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
                         const ResultGradients& upstream, const InputGradients& gradients,
                         const AttentionOptions& options, const Context& context) {
-  const AttentionProblem problem = describe(inputs, options, results, Access::kRead);
+  const AttentionProblem problem = describe(inputs, options);
   if (!results.lse) refuse("lse", "the array that attention wrote", "none");
   const RowArrays rows(inputs.q, problem);
   BackwardArrays arrays;
@@ -84,7 +68,10 @@ void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, v
   problem.mask_plan = {};
   const Backend& backend = checked_backend(inputs.q.device, problem, context);
   if (lower_mask(problem).bytes == 0) return;
-  problem.mask_plan = {aligned_plan(plan)};
+  if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
+    refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
+  }
+  problem.mask_plan = {plan};
   backend.plan_mask(problem, context);
 }
 

@@ -8,6 +8,13 @@
 #define ATTNKIT_HOST_DEVICE __attribute__((always_inline)) inline
 #endif
 
+// For loops that seldom run, but lie inside a kernel's main loop.
+#ifdef __CUDA_ARCH__
+#define ATTNKIT_DO_NOT_UNROLL _Pragma("unroll 1")
+#else
+#define ATTNKIT_DO_NOT_UNROLL
+#endif
+
 namespace attnkit {
 
 template <class T>

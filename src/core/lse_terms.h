@@ -24,7 +24,7 @@ ATTNKIT_HOST_DEVICE bool is_huge(Real lse, float limit) {
 /// A key's weight is exp(unit * (score - max) - rest). The kernel that made the terms chooses the
 /// unit of its scores, and only a kernel that rounds its scores alike can use them.
 template <class Real>
-struct LseTerms {
+struct alignas(2 * sizeof(Real)) LseTerms {
   Real max = 0, rest = 0;
 
   /// The terms under an `lse` that may also cover other keys, as in ring attention. One that is

@@ -115,19 +115,21 @@ struct MaskLeaf {
                                         Range within, Visit visit) const {
     if (!seen.has_gaps) return;
     const int end = min_of(seen.keys.end, within.end);
-    for (int key = max_of(seen.keys.begin, within.begin), next = 0; key < end; key = next) {
-      bool visible = false;
-      if (kind == Kind::kDocuments) {
+    int key = max_of(seen.keys.begin, within.begin);
+    if (kind == Kind::kDocuments) {
+      for (int next = 0; key < end; key = next) {
         const Document& other = document_of(sequence, key);
-        visible = other.tokens.begin == sequence.k_begin + seen.keys.begin;
         next = max_of(other.run_end - sequence.k_begin, key + 1);
-      } else {
-        const int block = key / rows_per_entry, word = block / kKeysPerWord;
-        visible = word < row_words &&
-                  (bit_row(sequence, head, row)[word] >> block % kKeysPerWord & 1) != 0;
-        next = (block + 1) * rows_per_entry;
+        visit(Range{key, next}, other.tokens.begin == sequence.k_begin + seen.keys.begin);
       }
-      visit(Range{key, next}, visible);
+      return;
+    }
+    const std::uint32_t* words = bit_row(sequence, head, row);
+    ATTNKIT_DO_NOT_UNROLL
+    for (int block = key / rows_per_entry; key < end; key = ++block * rows_per_entry) {
+      const int word = block / kKeysPerWord;
+      visit(Range{key, (block + 1) * rows_per_entry},
+            word < row_words && (words[word] >> block % kKeysPerWord & 1) != 0);
     }
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "attnkit/mask.h"
@@ -28,10 +29,11 @@ struct Dropout {
   const std::int64_t* seed_offset = nullptr;
 };
 
-/// The caller's memory for the mask's tables. Without any, a call fills scratch memory.
+/// Where the mask's tables are. Without memory or a way to keep it, a call fills scratch memory.
 struct MaskPlanMemory {
   void* memory = nullptr;
   bool filled = false;  ///< by an earlier call; or else this one fills it
+  const std::function<void*(std::size_t bytes)>* keep = nullptr;
 };
 
 /// Optional arrays have their full rank, with extent 1 and stride 0 on the axes they broadcast

@@ -51,8 +51,8 @@ class RowArrays {
 
   /// For an operation that saves nothing more for a backward.
   [[nodiscard]] ForwardArrays results(const AttentionResults& results) const {
-    if (results.lse_terms || results.mask_plan != nullptr) {
-      refuse("results", "out and lse alone", "lse_terms or mask_plan, which only attention saves");
+    if (results.lse_terms || results.keep_mask_plan) {
+      refuse("results", "out and lse alone", "more, which only attention saves");
     }
     return {like_out("out", results.out, Access::kWrite),
             like_lse("lse", results.lse, Access::kWrite)};

@@ -22,8 +22,9 @@ void fill_mask_tables(const LoweredMask& mask, const Context& context) {
 PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context) {
   LoweredMask lowered = lower_mask(problem);
   if (problem.mask_plan.memory == nullptr && !lowered.jobs.empty()) {
-    tables_ = allocate<std::byte>(static_cast<std::int64_t>(lowered.bytes));
-    lowered.place_at(tables_.get());
+    const auto* keep = problem.mask_plan.keep;
+    if (keep == nullptr) tables_ = allocate<std::byte>(static_cast<std::int64_t>(lowered.bytes));
+    lowered.place_at(keep != nullptr ? (*keep)(lowered.bytes) : tables_.get());
   }
   if (!problem.mask_plan.filled) fill_mask_tables(lowered, context);
   program_ = lowered.program;

@@ -15,7 +15,8 @@ constexpr int kWords = 40;
 std::vector<Coverage> random_words(std::mt19937& random) {
   std::vector<Coverage> words(kWords);
   for (int word = 0; word < kWords; ++word) {
-    const auto any = static_cast<std::uint32_t>(random()), all = any & static_cast<std::uint32_t>(random());
+    const auto any = static_cast<std::uint32_t>(random()),
+               all = any & static_cast<std::uint32_t>(random());
     const auto choice = random() % 3;
     if (choice == 0) words[word] = {any, all};
     if (choice == 1 && word > 0) words[word] = words[word - 1];

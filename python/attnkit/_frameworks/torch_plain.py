@@ -4,6 +4,7 @@ Python's layers would cost it more than its launch does, so it makes no `Operati
 backward.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,17 +17,22 @@ from attnkit._frameworks.base import Array, Framework
 from attnkit._frameworks.torch_autograd import gradients_of, recorder, refuse_other_transforms
 from attnkit._library import native
 from attnkit.masks._mask import Mask, as_mask
+from attnkit.masks._nodes import Kind
 
 _WANTED = (True, True, True) + (False,) * len(NO_MODIFIERS)
 
 # The framework, `causal`, `scale`, `deterministic`, `heads_first` and the mask.
-_Call = tuple[Framework, bool, float | None, bool, bool, Mask | None]
+_Call = tuple[Framework, bool, float | None, bool, bool, Mask | Tensor | None]
 
 
 def _forward(call: _Call, q: Tensor, k: Tensor, v: Tensor, keeps: bool) -> tuple[Array, ...]:
     """`out` and, if it `keeps` them, the rest of `AttentionCall.forward_and_keep`."""
     framework, causal, scale, deterministic, heads_first, mask = call
-    words = () if mask is None else mask.words_on(framework, q)
+    words: Sequence[object] = ()
+    if isinstance(mask, Mask):
+        words = mask.words_on(framework, q)
+    elif mask is not None:
+        words = Kind.BLOCKS, mask, 1
     out, lse = framework.empty_out_and_lse(q, v.shape, keeps, None, heads_first, True)
     plan = native("plain_attention")(
         _threads.openmp_is_safe,
@@ -55,8 +61,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
         (framework, *options, heads_first, mask), saved = ctx.call, ctx.saved_tensors
-        operation = AttentionCall(framework, plain_settings(*options), mask, heads_first)
-        operation.expect_backward()
+        operation = AttentionCall(
+            framework, plain_settings(*options, True), as_mask(mask), heads_first
+        )
         inputs, results = saved[:3] + NO_MODIFIERS, saved[3:]
         return None, *gradients_of(operation, inputs, results, (d_out, None), _WANTED)[:3]
 
@@ -79,7 +86,9 @@ def attend_plainly(
     q, k, v = inputs = framework.autocast((adopt("q", q), adopt("k", k), adopt("v", v)))
     refuse_other_transforms(inputs)
     deterministic = bool(deterministic) or framework.wants_determinism()
-    call = framework, bool(causal), scale, deterministic, heads_first, as_mask(mask)
+    if mask is not None and type(mask) is not Tensor:
+        mask = as_mask(mask)
+    call = framework, bool(causal), scale, deterministic, heads_first, mask
     if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return (_Attention.apply if _are_functorch_transforms_active() else _record)(call, q, k, v)
     return _forward(call, q, k, v, False)[0]

@@ -102,6 +102,9 @@ class JaxMlaCall(MlaCall):
         group, operands, _ = self._group(0, self._group_size(choice), inputs)
         return group.explain(_qkv(choice.form, operands))
 
+    def expect_backward(self) -> None:
+        """Its loops carry a plain lse, whose terms the backward makes again if it needs them."""
+
     def _group_size(self, choice: Choice) -> int:
         heads = self.sizes.heads
         most = -(-heads // choice.groups)

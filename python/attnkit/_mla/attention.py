@@ -128,5 +128,5 @@ def _describe(
         None if cu_seqlens_k is None else place("cu_seqlens_k", cu_seqlens_k, q),
     )
     deterministic = bool(deterministic) or framework.wants_determinism()
-    settings = bool(causal), scale, deterministic, os.environ.get("ATTNKIT_MLA_FORM", "")
+    settings = bool(causal), scale, deterministic, os.environ.get("ATTNKIT_MLA_FORM", ""), False
     return MlaCall(framework, settings, as_mask(mask)), inputs

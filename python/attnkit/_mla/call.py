@@ -12,7 +12,7 @@ from attnkit._mla.cost import ABSORBED, FUSED, Choice, choose_backward, choose_f
 from attnkit._mla.expanded import Expanded
 from attnkit._mla.operands import HeadGroup, Operands, Results
 from attnkit._mla.sizes import Sizes, measure
-from attnkit._operation import Operation
+from attnkit._operation import SoftmaxOperation
 from attnkit.masks import Mask
 
 OPERANDS = len(Operands._fields)
@@ -26,7 +26,7 @@ def _runs_of_heads(heads: int, count: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(bounds)]
 
 
-class MlaCall(Operation):
+class MlaCall(SoftmaxOperation):
     """Holds the options and mask plans from the forward pass to the backward.
 
     The inputs, then two settings, follow the order of `MlaCall` in src/binding/export_mla.cpp.
@@ -39,6 +39,7 @@ class MlaCall(Operation):
         "scale": float | None,
         "deterministic": bool,
         "forced_form": str,
+        "with_lse_terms": bool,
     }
     per_batch = 0, 1, 4, 5
     shared = 2, 3
@@ -52,14 +53,16 @@ class MlaCall(Operation):
         mask: Mask | None = None,
     ) -> None:
         super().__init__(framework, settings, mask)
-        self._causal, self._scale, self._deterministic, self._forced = settings
+        self._causal, self._scale, self._deterministic, self._forced, _ = settings
         self._is_checked = False
         self._mask_words: Sequence[object] = ()
         self._calls: dict[tuple[int, int], AttentionCall] = {}
 
     def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
         q, w_up_v = inputs[0], inputs[3]
-        return self.framework.empty_out_and_lse(q, w_up_v.shape, with_lse)
+        return self.framework.empty_out_and_lse(
+            q, w_up_v.shape, with_lse, None, False, self.settings[-1]
+        )
 
     def empty_gradient(self, like: Array) -> Array:
         return self.framework.empty(like, like.shape)
@@ -71,7 +74,7 @@ class MlaCall(Operation):
             return self.forward_in_groups(choice, inputs, with_lse)
         results = self.empty_results(inputs, with_lse)
         plan = None if self.mask is None else self._attention(0, self.sizes.heads, inputs).plan
-        self._invoke("mla_attention", inputs, *results, plan, *self._mask_words)
+        self._invoke("mla_attention", inputs, *self.public(results), plan, *self._mask_words)
         return results
 
     def forward_and_keep(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
@@ -93,7 +96,7 @@ class MlaCall(Operation):
             d_out = self.framework.zeros_like(results[0])
         if not self._is_checked:
             self._check(inputs)
-            self._invoke("check_mla_backward", inputs, *results, d_out, d_lse)
+            self._invoke("check_mla_backward", inputs, *self.public(results), d_out, d_lse)
         choice = choose_backward(self.sizes, self._forced)
         # Each form rounds the scores in its own way, so one's lse would not normalise another's.
         same_form = choice.form == choose_forward(self.sizes, self._forced).form
@@ -135,7 +138,7 @@ class MlaCall(Operation):
     def plain_attention(self, mask: Mask | None) -> AttentionCall:
         """What a form runs on its queries, keys and values."""
         scale = self.sizes.qk_dim**-0.5 if self._scale is None else self._scale
-        settings = plain_settings(self._causal, scale, self._deterministic)
+        settings = plain_settings(self._causal, scale, self._deterministic, self.settings[-1])
         return AttentionCall(self.framework, settings, mask)
 
     @property

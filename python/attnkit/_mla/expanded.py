@@ -166,7 +166,8 @@ class Expanded:
         return zip(self._by_group(operands.q, -2), self._by_group(operands.q_rope, -2), strict=True)
 
     def _results_of(self, results: Results) -> Iterable[_Pair]:
-        return zip(self._by_group(results.out, -2), self._by_group(results.lse, -1), strict=True)
+        lses = self._by_group(results.lse, -2 if results.has_lse_terms else -1)
+        return zip(self._by_group(results.out, -2), lses, strict=True)
 
     def _by_group(self, array: Array, head_axis: int) -> Iterable[Array]:
         if array is None:

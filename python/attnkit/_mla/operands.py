@@ -32,7 +32,14 @@ class Results(NamedTuple):
     lse: Array
 
     def of(self, heads: slice) -> "Results":
-        return Results(self.out[..., heads, :], None if self.lse is None else self.lse[..., heads])
+        out, lse = self
+        if lse is not None:
+            lse = lse[..., heads, :] if self.has_lse_terms else lse[..., heads]
+        return Results(out[..., heads, :], lse)
+
+    @property
+    def has_lse_terms(self) -> bool:
+        return self.lse is not None and bool(self.lse.ndim == self.out.ndim)
 
 
 class HeadGroup(NamedTuple):

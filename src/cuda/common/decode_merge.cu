@@ -30,17 +30,19 @@ ATTNKIT_DEVICE PartialRun merge_run(const PartialResults& partials, const UnitPa
   PartialRun merged;
 #pragma unroll 1
   for (int first = lane_index() & (lanes - 1); first < parts.count; first += kBatch * lanes) {
-    PartialRun batch[kBatch];
+    Run outs[kBatch];
+    LseTerms<float> lses[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int part = first + i * lanes;
+      lses[i].rest = -kInfinity;
       if (part >= parts.count) continue;
       const std::int64_t at = std::int64_t{parts.slot(part)} * partials.rows + row;
-      batch[i] =
-          PartialRun::of(Run::load(partials.out + at * partials.width + column), partials.lse[at]);
+      outs[i] = Run::load(partials.out + at * partials.width + column);
+      lses[i] = partials.lse[at];
     }
 #pragma unroll
-    for (const PartialRun& part : batch) merged.absorb(part);
+    for (int i = 0; i < kBatch; ++i) merged.absorb(PartialRun::of(outs[i], lses[i]));
   }
 #pragma unroll 1
   for (int distance = 1; distance < lanes; distance *= 2) {

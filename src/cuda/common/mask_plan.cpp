@@ -96,7 +96,9 @@ void plan(const AttentionProblem& problem, LoweredMask& mask, const PlanLayout* 
   const bool owns_tables = problem.mask_plan.memory == nullptr;
   const auto table_bytes = static_cast<std::int64_t>(owns_tables ? mask.bytes : 0);
   if (const std::int64_t bytes = table_bytes + (lists != nullptr ? lists->place_at(nullptr) : 0)) {
-    auto* memory = queue.scratch<char>(bytes);
+    const auto* keep = table_bytes > 0 ? problem.mask_plan.keep : nullptr;
+    auto* memory =
+        keep != nullptr ? static_cast<char*>((*keep)(bytes)) : queue.scratch<char>(bytes);
     if (owns_tables) mask.place_at(memory);
     if (lists != nullptr) lists->place_at(memory + table_bytes);
   }

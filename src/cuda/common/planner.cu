@@ -1,15 +1,31 @@
-#include <cooperative_groups.h>
-
 #include <algorithm>
+#include <cstdio>  // DEBUG
 
 #include "cuda/common/planner.h"
-#include "cuda/common/strided.cuh"
+#include "cuda/common/warp.cuh"
 
 namespace attnkit::gpu {
 namespace {
 
 constexpr int kMostThreads = 2 * kKeysPerCell;  // one for each row of the largest tile
-constexpr int kBlocksPerMultiprocessor = 8;
+
+constexpr int kMostBlocksPerMultiprocessor = 32;  // in each phase
+#define STAMP(n) unsigned long long t##n; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t##n))  // DEBUG
+#define REPORT if (phases.debug && threadIdx.x == 0 && share.block == share.blocks - 1) {__nanosleep(200000); printf("  phase %d (%d): %llu %llu %llu\n", phase, share.blocks, t0 % 1000000, t1 % 1000000, t2 % 1000000);}  // DEBUG
+
+/// A block's place among those of its phase.
+struct Share {
+  int block, blocks;
+
+  template <class Visit>
+  ATTNKIT_DEVICE void for_each_item(std::int64_t count, Visit visit) const {
+#pragma unroll 1
+    for (std::int64_t item = std::int64_t{block} * blockDim.x + threadIdx.x; item < count;
+         item += std::int64_t{blocks} * blockDim.x) {
+      visit(item);
+    }
+  }
+};
 
 /// What some rows see of one word of keys.
 struct Survey {
@@ -37,6 +53,7 @@ struct Survey {
     if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = *this;
     __syncthreads();
     Survey joint;
+#pragma unroll 1
     for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) joint.join(of_warps[warp]);
     return joint;
   }
@@ -73,6 +90,7 @@ class QueryTile {
     const int own_word = rows_.begin / kKeysPerCoverage;
     for (int at = 0; at < list.size; ++at) {
       const Range words = list.runs[at].words;
+#pragma unroll 1
       for (int word = words.begin + threadIdx.x; word < words.end; word += blockDim.x) {
         atomicMin(&watchers[word].begin, own_word);
         atomicMax(&watchers[word].end, own_word + 1);
@@ -102,6 +120,7 @@ class QueryTile {
   ATTNKIT_DEVICE void mark_seen(int word, std::uint32_t cells, std::uint32_t seen_whole) const {
     std::uint32_t* seen = params_.plan.seen.of(sequence_, head_ / params_.group);
     const int first = 2 * word * kCellsPerCoverage;
+#pragma unroll 1
     for (int at = threadIdx.x; at < 2 * kCellsPerCoverage; at += blockDim.x) {
       if ((seen_whole >> at / 2 & 1) != 0) seen[first + at] = ~0U;
     }
@@ -130,10 +149,10 @@ class QueryTile {
   Range rows_;
 };
 
-ATTNKIT_DEVICE void list_by_query(const PlannerParams& params) {
+ATTNKIT_DEVICE void list_by_query(const PlannerParams& params, Share share) {
   const TileSlots& slots = params.plan.by_query.slots;
-  for (std::int64_t index = blockIdx.x; index < std::int64_t{params.heads} * slots.count;
-       index += gridDim.x) {
+  for (std::int64_t index = share.block; index < std::int64_t{params.heads} * slots.count;
+       index += share.blocks) {
     const auto [sequence, first] = slots.find(params.sequences, index % slots.count);
     if (first >= sequence.q_len) continue;
     const QueryTile tile(params, sequence, index / slots.count, first);
@@ -144,10 +163,10 @@ ATTNKIT_DEVICE void list_by_query(const PlannerParams& params) {
 
 /// A warp takes a word of keys. Its lanes look that up for 32 cells of queries, and after a
 /// transpose each has those cells for the tile of keys whose list it writes.
-ATTNKIT_DEVICE void list_by_key(const PlannerParams& params) {
+ATTNKIT_DEVICE void list_by_key(const PlannerParams& params, Share share) {
   const TileLists &by_query = params.plan.by_query, &by_key = params.plan.by_key;
   const TileSlots& slots = params.key_words;
-  for_each_item(std::int64_t{params.heads} * slots.count * kWarpSize, [&](std::int64_t thread) {
+  share.for_each_item(std::int64_t{params.heads} * slots.count * kWarpSize, [&](std::int64_t thread) {
     const std::int64_t index = thread / kWarpSize;
     const auto head = static_cast<int>(index / slots.count);
     const auto [sequence, first] = slots.find(params.sequences, index % slots.count);
@@ -170,37 +189,60 @@ ATTNKIT_DEVICE void list_by_key(const PlannerParams& params) {
   });
 }
 
-ATTNKIT_DEVICE void fill_tables(const PlannerParams& params, int pass) {
+ATTNKIT_DEVICE void fill_tables(const PlannerParams& params, int pass, Share share) {
   for (int at = 0; at < params.job_count; ++at) {
     const TableJob& job = params.jobs[at];
     if (pass >= job.passes()) continue;
-    for_each_item(job.entries, [&](std::int64_t entry) { job.fill(pass, entry); });
+    share.for_each_item(job.entries, [&](std::int64_t entry) { job.fill(pass, entry); });
   }
   if (pass > 0) return;
-  for_each_item(params.seen_words, [&](std::int64_t at) { params.plan.seen.words[at] = 0; });
-  for_each_item(std::int64_t{params.heads} * params.key_words.count, [&](std::int64_t at) {
+  share.for_each_item(params.seen_words, [&](std::int64_t at) { params.plan.seen.words[at] = 0; });
+  share.for_each_item(std::int64_t{params.heads} * params.key_words.count, [&](std::int64_t at) {
     params.watchers[at] = {kMaxLength, 0};
   });
 }
 
-/// `phases` has a bit for each. More than one need a cooperative launch.
-__global__ void __launch_bounds__(kMostThreads, kBlocksPerMultiprocessor)
-    planner_kernel(const __grid_constant__ PlannerParams params, unsigned phases) {
+/// Each phase has the next blocks of the grid.
+struct Phases {
+  std::array<int, kPlannerPhases> ends;
+  unsigned* finished;  ///< counts blocks, and goes back to 0; null if there is only one phase
+  bool debug;  // DEBUG
+};
+
+/// One launch, as a small plan's time would go into more. A block waits for all of the earlier
+/// phases, whose blocks have lower numbers and so have been started before it.
+__global__ void __launch_bounds__(kMostThreads)
+    planner_kernel(const __grid_constant__ PlannerParams params,
+                   const __grid_constant__ Phases phases) {
+  await_previous_kernel();
   let_next_kernel_start();
   if (params.only_if != nullptr && *params.only_if == 0) return;
-  while (true) {
-    const int phase = __ffs(phases) - 1;
-    if (phase == kListByQuery) {
-      list_by_query(params);
-    } else if (phase == kListByKey) {
-      list_by_key(params);
-    } else {
-      fill_tables(params, phase);
+  int phase = 0, first = 0;
+  while (blockIdx.x >= phases.ends[phase]) first = phases.ends[phase++];
+  const Share share{static_cast<int>(blockIdx.x) - first, phases.ends[phase] - first};
+  STAMP(0);
+
+  if (first > 0 && threadIdx.x == 0) {
+    while (*static_cast<volatile unsigned*>(phases.finished) < first) {
     }
-    phases &= phases - 1;
-    if (phases == 0) return;
-    cooperative_groups::this_grid().sync();
+    __threadfence();
   }
+  __syncthreads();
+  STAMP(1);
+  if (phase == kListByQuery) {
+    list_by_query(params, share);
+  } else if (phase == kListByKey) {
+    list_by_key(params, share);
+  } else {
+    fill_tables(params, phase, share);
+  }
+  __syncthreads();
+  STAMP(2);
+  if (phases.finished != nullptr && threadIdx.x == 0) {
+    __threadfence();
+    atomicInc(phases.finished, gridDim.x - 1);
+  }
+  REPORT;
 }
 
 /// How many threads a phase can keep busy, if blocks have `block_threads`.
@@ -222,27 +264,18 @@ void launch_planner(const PlannerParams& params, Queue& queue) {
   const int rows = sequences.packed != nullptr ? sequences.extent.q_len / sequences.count
                                                : sequences.extent.q_len;
   const int threads = params.heads > 0 && rows <= kWarpSize ? kWarpSize : kMostThreads;
-  std::array<std::int64_t, kPlannerPhases> blocks{};
-  unsigned phases = 0;
+  const std::int64_t most_blocks = queue.info().multiprocessors * kMostBlocksPerMultiprocessor;
+  Phases phases{};
+  int blocks = 0, count = 0;
   for (int phase = 0; phase < kPlannerPhases; ++phase) {
-    blocks[phase] = ceil_div(threads_for(params, phase, threads), threads);
-    if (blocks[phase] > 0) phases |= 1U << phase;
+    const std::int64_t wanted = ceil_div(threads_for(params, phase, threads), threads);
+    count += wanted > 0 ? 1 : 0;
+    phases.ends[phase] = blocks += static_cast<int>(std::min(wanted, most_blocks));
   }
-
-  // A small plan's time goes into launches, and a large one's needs more blocks than can meet.
-  const std::int64_t most = *std::ranges::max_element(blocks);
-  const std::int64_t resident = queue.info().multiprocessors * kBlocksPerMultiprocessor;
-  if (most <= 2 * resident) {
-    const bool meet = (phases & (phases - 1)) != 0;
-    return queue.launch(
-        planner_kernel,
-        {.blocks = std::min(most, resident / 2), .threads = threads, .cooperative = meet}, params,
-        phases);
-  }
-  for (int phase = 0; phase < kPlannerPhases; ++phase) {
-    queue.launch(planner_kernel, {std::min(blocks[phase], 64 * resident), threads}, params,
-                 1U << phase);
-  }
+  if (count > 1) phases.finished = reinterpret_cast<unsigned*>(queue.counter());
+  phases.debug = getenv("PLAN_DEBUG") != nullptr;  // DEBUG
+  queue.launch(planner_kernel, {.blocks = blocks, .threads = threads, .starts_early = true}, params,
+               phases);
 }
 
 }  // namespace attnkit::gpu

@@ -110,7 +110,7 @@ void Queue::launch_untyped(const void* kernel, Grid grid, const void** arguments
     throw Unsupported("the call has more than 2^31 tiles");
   }
   if (grid.shared_bytes > 0) allow_shared_memory(kernel, device_.index, grid.shared_bytes);
-  std::array<cudaLaunchAttribute, 3> attributes{};
+  std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (grid.starts_early && info().major >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -119,10 +119,6 @@ void Queue::launch_untyped(const void* kernel, Grid grid, const void** arguments
   if (grid.cluster_blocks > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
-  }
-  if (grid.cooperative) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
   }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                   .blockDim = dim3(grid.threads),

@@ -62,8 +62,6 @@ class Queue {
     bool starts_early = false;
     /// So many neighbouring blocks run at the same time, and can reach each other's shared memory.
     int cluster_blocks = 1;
-    /// All blocks run at the same time, and can meet.
-    bool cooperative = false;
   };
 
   /// Does nothing for an empty grid.

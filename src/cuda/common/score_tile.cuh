@@ -28,6 +28,29 @@ struct ScoreTile {
   }
 };
 
+/// The keys of a thread's two queries. They hold for all the tiles that pass by.
+struct RowRanges {
+  Range keys[2];
+  bool say_all = false;  ///< for the whole warp; or else the mask is more than a range for each row
+
+  RowRanges() = default;
+
+  ATTNKIT_DEVICE RowRanges(const MaskProgram& program, const ScoreTile<Axis::kQueries>& tile) {
+    if (!program.is_one_range()) return;
+    const Reach upper = reach_of(program, tile, tile.row(0));
+    const Reach lower = reach_of(program, tile, tile.row(1));
+    keys[0] = upper.keys, keys[1] = lower.keys;
+    say_all = !__any_sync(kAllLanes, upper.has_gaps || lower.has_gaps);
+  }
+
+  /// Queries past the sequence's end repeat its last, so that no branch keeps the reads apart.
+  template <Axis kRows>
+  ATTNKIT_DEVICE static Reach reach_of(const MaskProgram& program, const ScoreTile<kRows>& tile,
+                                       int query) {
+    return program.one_range(tile.sequence, tile.head, min(query, tile.sequence.q_len - 1));
+  }
+};
+
 /// Bit n of a row's words says whether the score n columns right of the thread's first is visible.
 template <int kColumns>
 struct Visibility {
@@ -43,37 +66,41 @@ struct Visibility {
 
   template <Axis kRows>
   ATTNKIT_DEVICE static Visibility of(const Band& band, const ScoreTile<kRows>& tile) {
-    return of_ranges(tile, [&](int row) {
+    const auto columns_of = [&](int row) {
       Range seen = across(band, tile.sequence, kRows, row);
       if (kRows == Axis::kKeys && row >= tile.sequence.k_len) seen.end = 0;
       return seen;
-    });
+    };
+    return of_ranges(tile, {columns_of(tile.row(0)), columns_of(tile.row(1))});
   }
 
-  template <Axis kRows>
-  ATTNKIT_DEVICE static Visibility of(const MaskProgram& program, const ScoreTile<kRows>& tile) {
-    const Sequence& sequence = tile.sequence;
+  ATTNKIT_DEVICE static Visibility of(const MaskProgram& program,
+                                      const ScoreTile<Axis::kQueries>& tile) {
+    return of(program, tile, RowRanges(program, tile));
+  }
+
+  ATTNKIT_DEVICE static Visibility of(const MaskProgram& program,
+                                      const ScoreTile<Axis::kQueries>& tile,
+                                      const RowRanges& ranges) {
+    return ranges.say_all ? of_ranges(tile, ranges.keys) : of_expression(program, tile);
+  }
+
+  ATTNKIT_DEVICE static Visibility of(const MaskProgram& program,
+                                      const ScoreTile<Axis::kKeys>& tile) {
     if (program.is_one_range()) {
+      std::uint32_t keys[kWords];
       bool has_gaps = false;
-      // Rows past the sequence's end repeat its last, so that no branch keeps the reads apart.
-      const auto keys_of = [&](int query) {
-        const Reach reach = program.one_range(sequence, tile.head, min(query, sequence.q_len - 1));
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        const int query = tile.first_column + 32 * word + lane_index();
+        const Reach reach = RowRanges::reach_of(program, tile, query);
+        keys[word] =
+            bits_of(reach.keys, tile.first_row / 32 * 32) & (query < tile.sequence.q_len ? ~0U : 0);
         has_gaps |= reach.has_gaps;
-        return reach.keys;
-      };
-      Visibility visible;
-      if constexpr (kRows == Axis::kQueries) {
-        visible = of_ranges(tile, keys_of);
-      } else {
-        visible = of_words(tile, [&](int query, int key) {
-          return bits_of(keys_of(query), key / 32 * 32) & (query < sequence.q_len ? ~0U : 0);
-        });
       }
-      if (!__any_sync(kAllLanes, has_gaps)) return visible;
+      if (!__any_sync(kAllLanes, has_gaps)) return dealt(tile, keys);
     }
-    return of_words(tile, [&](int query, int key) {
-      return query < sequence.q_len ? program.bits(sequence, tile.head, query, key / 32) : 0;
-    });
+    return of_expression(program, tile);
   }
 
   /// Hides scores in a part of the tile that starts at `first_column`.
@@ -86,10 +113,12 @@ struct Visibility {
   }
 
  private:
-  /// `columns_of(row)` gives what a row sees.
-  template <Axis kRows, class ColumnsOf>
-  ATTNKIT_DEVICE static Visibility of_ranges(const ScoreTile<kRows>& tile, ColumnsOf columns_of) {
-    const Range seen[2] = {columns_of(tile.row(0)), columns_of(tile.row(1))};
+  /// How many words of 32 keys each lane works out for its warp.
+  template <Axis kRows>
+  static constexpr int kLaneWords = kRows == Axis::kQueries ? kWords / 2 : kWords;
+
+  template <Axis kRows>
+  ATTNKIT_DEVICE static Visibility of_ranges(const ScoreTile<kRows>& tile, const Range (&seen)[2]) {
     Visibility visible;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -101,35 +130,42 @@ struct Visibility {
     return visible;
   }
 
-  /// Each lane calls `bits(query, key)` for the 32 keys around one, and the warp deals them out.
-  template <Axis kRows, class Bits>
-  ATTNKIT_DEVICE static Visibility of_words(const ScoreTile<kRows>& tile, Bits bits) {
+  template <Axis kRows>
+  ATTNKIT_DEVICE static Visibility of_expression(const MaskProgram& program,
+                                                 const ScoreTile<kRows>& tile) {
+    constexpr int kCount = kLaneWords<kRows>;
+    const int lane = lane_index();
+    std::uint32_t keys[kCount] = {};
+    // One copy of the program's code serves all words, which shift into their registers.
+#pragma unroll 1
+    for (int at = 0; at < kCount; ++at) {
+      const int query =
+          kRows == Axis::kQueries ? tile.first_row + lane % 16 : tile.first_column + 32 * at + lane;
+      const int word = kRows == Axis::kQueries ? tile.first_column / 32 + 2 * at + lane / 16
+                                               : tile.first_row / 32;
+#pragma unroll
+      for (int i = 1; i < kCount; ++i) keys[i - 1] = keys[i];
+      keys[kCount - 1] =
+          query < tile.sequence.q_len ? program.bits(tile.sequence, tile.head, query, word) : 0;
+    }
+    return dealt(tile, keys);
+  }
+
+  /// Hands the lanes' words of keys to the threads that hold their scores.
+  template <Axis kRows>
+  ATTNKIT_DEVICE static Visibility dealt(const ScoreTile<kRows>& tile,
+                                         const std::uint32_t (&keys)[kLaneWords<kRows>]) {
     Visibility visible;
-    const auto deal = [&](int word, std::uint32_t rows, int first_lane) {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      constexpr bool kByQuery = kRows == Axis::kQueries;
+      const std::uint32_t rows =
+          kByQuery ? keys[word / 2] : transpose_bits(keys[kByQuery ? 0 : word]);
+      const int first_lane = kByQuery ? word % 2 * 16 : tile.first_row % 32;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int lane = first_lane + thread_row() + 8 * half;
         visible.words[half][word] = __shfl_sync(kAllLanes, rows, lane) >> thread_column();
-      }
-    };
-    const int lane = lane_index();
-    if constexpr (kRows == Axis::kQueries) {
-#pragma unroll
-      for (int word = 0; word < kWords; word += 2) {
-        const auto rows =
-            bits(tile.first_row + lane % 16, tile.first_column + 32 * (word + lane / 16));
-        deal(word, rows, 0);
-        deal(word + 1, rows, 16);
-      }
-    } else {
-      std::uint32_t columns[kWords];
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        columns[word] = bits(tile.first_column + 32 * word + lane, tile.first_row);
-      }
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        deal(word, transpose_bits(columns[word]), tile.first_row % 32);
       }
     }
     return visible;

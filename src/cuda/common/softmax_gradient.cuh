@@ -67,8 +67,7 @@ struct HeldStatisticsByColumn : StatisticsByColumn<kColumns> {
 template <int kColumns, class Statistics>
 ATTNKIT_DEVICE void subtract_maxima(Accumulator<kColumns>& scores, const Statistics& statistics,
                                     int first = 0) {
-  if (!statistics.has_maxima()) [[likely]]
-    return;
+  if (!statistics.has_maxima()) return;
   scores.for_each(
       [&](float& score, int half, int column) { score -= statistics.max(half, first + column); });
 }

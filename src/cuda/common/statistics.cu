@@ -20,6 +20,7 @@ struct StatisticsParams {
   int heads, dim;
   float tolerance;  ///< for LseTerms::under
   Clearing clearing;
+  bool beside_planner;
 };
 
 /// An output and its gradient, in whole runs of 16-bit elements.
@@ -86,7 +87,8 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     statistics_kernel(const __grid_constant__ StatisticsParams params,
                       const __grid_constant__ Outputs outputs) {
   let_next_kernel_start();
-  await_previous_kernel();
+  // One block's wait keeps the backward behind the planner, which has waited for all before it.
+  if (!params.beside_planner || blockIdx.x == 0) await_previous_kernel();
   const TileSlots& slots = params.table.slots;
   const int head = blockIdx.x % params.heads, slot = blockIdx.x / params.heads;
   const std::int64_t index = head * slots.count + slot;
@@ -172,17 +174,18 @@ const int* find_huge_lse(const TensorView& lse, DType dtype, Queue& queue) {
   return found;
 }
 
-void compute_statistics(const StatisticsTable& table, const SequenceTable& sequences,
+void compute_statistics(const StatisticsTable& table, const Workload& workload,
                         const BackwardArrays& arrays, const Clearing& clearing, Queue& queue) {
   const int epsilons = arrays.lse_rounds_otherwise ? kOtherKernelEpsilons : kSameKernelEpsilons;
   const StatisticsParams params{.table = table,
-                                .sequences = sequences,
+                                .sequences = workload.sequences,
                                 .lse = LseRows::of(arrays.lse, arrays.lse_terms, arrays.out.dtype),
                                 .d_lse = Rows::of(arrays.d_lse),
                                 .heads = static_cast<int>(arrays.out.shape[2]),
                                 .dim = static_cast<int>(arrays.out.shape[3]),
                                 .tolerance = epsilons * FLT_EPSILON,
-                                .clearing = clearing};
+                                .clearing = clearing,
+                                .beside_planner = workload.mask.exists()};
   const auto launch = [&]<class Outputs>(const Outputs& outputs) {
     queue.launch(statistics_kernel<Outputs>,
                  {.blocks = std::int64_t{table.slots.count} * params.heads,

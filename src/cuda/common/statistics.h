@@ -5,7 +5,7 @@
 
 #include "core/problem.h"
 #include "cuda/common/queue.h"
-#include "cuda/common/tiling.h"
+#include "cuda/common/workload.h"
 
 namespace attnkit::gpu {
 
@@ -52,8 +52,9 @@ struct Clearing {
   int* counters = nullptr;  ///< if any, one for each (head, slot), and one more
 };
 
-/// Fastest when `arrays.out` and `arrays.d_out` have 16-bit elements and aligned rows.
-void compute_statistics(const StatisticsTable& table, const SequenceTable& sequences,
+/// Fastest when `arrays.out` and `arrays.d_out` have 16-bit elements and aligned rows. It runs
+/// beside the workload's planner, so nothing may be queued between `make_workload` and this.
+void compute_statistics(const StatisticsTable& table, const Workload& workload,
                         const BackwardArrays& arrays, const Clearing& clearing, Queue& queue);
 
 /// A flag on the device that says whether any of `lse` is huge for gradients of this dtype.

@@ -16,8 +16,7 @@ ATTNKIT_DEVICE void store_lse(const OnlineSoftmax::Result& result, const LseRows
     const int row = first_row + thread_row() + 8 * half;
     const float lse = result.lse.of[half];
     if (auto* to = arrays.lse.at<float>(work.sequence, Axis::kQueries, row, work.head)) *to = lse;
-    if (fabsf(lse) < arrays.huge) [[likely]]
-      continue;
+    if (fabsf(lse) < arrays.huge) continue;
     if (auto* to = arrays.terms.at<float>(work.sequence, Axis::kQueries, row, work.head)) {
       to[0] = result.terms[half].max;
       to[arrays.term_stride] = result.terms[half].rest;

@@ -83,15 +83,15 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
       problem, {{arrays.dq}, {arrays.dk, Axis::kKeys}, {arrays.dv, Axis::kKeys}}, queue);
 
   BackwardParams params{};
-  params.workload = make_workload(problem, sequences, {.keeps_keys = true}, queue);
   BackwardArrays used = arrays;
   if (arrays.d_bias) used.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
-  params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
 
   const TileSlots slots = KeptTiles::of(problem, Axis::kQueries).slots;
   params.statistics = {queue.scratch<float>(StatisticsTable::floats_for(slots, problem.heads())),
                        slots, /*natural_lse=*/true};
-  compute_statistics(params.statistics, sequences, arrays, {}, queue);
+  params.workload = make_workload(problem, sequences, {.keeps_keys = true}, queue);
+  params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
+  compute_statistics(params.statistics, params.workload, arrays, {}, queue);
 
   const Matrix q = Matrix::of(problem.q), k = Matrix::of(problem.k), v = Matrix::of(problem.v);
   const Matrix d_out = Matrix::of(arrays.d_out);

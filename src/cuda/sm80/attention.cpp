@@ -77,8 +77,8 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
       .workload = make_workload(problem, sequences, {tuning.queries, tuning.keys(), true}, queue)};
   params.workload.heads_per_work = params.workload.group / parts;
 
-  compute_statistics(params.statistics, sequences, used, {params.query_sums, kQueriesPerSlot * dim},
-                     queue);
+  compute_statistics(params.statistics, params.workload, used,
+                     {params.query_sums, kQueriesPerSlot * dim}, queue);
   launch_backward(problem, params, queue);
   finish_gradients(problem, arrays, used, params.statistics, queue);
 }

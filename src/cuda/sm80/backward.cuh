@@ -125,6 +125,9 @@ class Backward {
 
   /// Also leaves dS in the stage.
   ATTNKIT_DEVICE void add_key_gradients(Stage& stage, const Queries& queries, PassingTile step) {
+    const int first_in_slot = kQueries < kQueriesPerSlot ? step.first % kQueriesPerSlot : 0;
+    // One branch for both, as each keeps the products and the exponentials apart.
+    const bool is_special = step.partial || stage.statistics.maxima != nullptr;
 #pragma unroll 1
     for (int strip = 0; strip < kQueries; strip += kStrip) {
       const auto q = stage.q.view(strip, column()), d_out = stage.d_out.view(strip, column());
@@ -132,12 +135,13 @@ class Backward {
       add_product_with_rows<kSliceDim, Terms::kTransposed>(weights, k_, q);
       add_product_with_rows<kSliceDim>(gradients, v_, d_out);
       if constexpr (kSlices > 1) shared_.slices.add_up(weights, gradients, warp_);
-      if (step.partial) {
+      const Statistics statistics{stage.statistics, first_in_slot + strip};
+      if (is_special) [[unlikely]] {
+        weights.for_each_part(
+            [&](auto& part, int) { subtract_maxima_of_slices(part, statistics); });
         hide<Axis::kKeys>(weights, params_.workload.mask,
                           {work_.sequence, queries.head, work_.first + key(), step.first + strip});
       }
-      const Statistics statistics{stage.statistics,
-                                  step.first % kQueriesPerSlot / kQueries * kQueries + strip};
       weights.for_each_part([&](auto& part, int index) {
         weigh(part, statistics);
         to_score_gradients(gradients.parts[index], part, statistics);
@@ -153,8 +157,6 @@ class Backward {
   /// Turns scores into weights. With floats, lse stays in base e, which spares it a rounding.
   ATTNKIT_DEVICE void weigh(Accumulator<kStrip>& scores, const Statistics& statistics) const {
     const float scale = params_.workload.modifiers.scale;
-    subtract_maxima(scores, statistics);
-    if constexpr (!kIsFloat<Element> && kSlices > 1) snap_to_maxima(scores, statistics);
     if constexpr (kIsFloat<Element>) {
       scores.for_each([&](float& score, int half, int query) {
         score = fast_exp2(fmaf(score, scale, -statistics.lse(half, query)) * kLog2E);
@@ -166,14 +168,14 @@ class Backward {
 
   /// The 16-bit forward sums its scores in one go. A huge one that differs from the forward's
   /// maximum only by the rounding of its slices is that maximum.
-  ATTNKIT_DEVICE static void snap_to_maxima(Accumulator<kStrip>& differences,
-                                            const Statistics& statistics) {
-    if (!statistics.has_maxima()) [[likely]]
-      return;
-    differences.for_each([&](float& difference, int half, int query) {
-      const float size = fabsf(statistics.max(half, query));
-      if (size != 0.0F && difference > -kOtherKernelEpsilons * FLT_EPSILON * size)
-        difference = 0.0F;
+  ATTNKIT_DEVICE static void subtract_maxima_of_slices(Accumulator<kStrip>& scores,
+                                                       const Statistics& statistics) {
+    subtract_maxima(scores, statistics);
+    if (kIsFloat<Element> || kSlices == 1 || !statistics.has_maxima()) return;
+    scores.for_each([&](float& difference, int half, int query) {
+      const float rounding =
+          kOtherKernelEpsilons * FLT_EPSILON * fabsf(statistics.max(half, query));
+      if (rounding != 0.0F && difference > -rounding) difference = 0.0F;
     });
   }
 

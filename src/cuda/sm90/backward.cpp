@@ -52,9 +52,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
 
   BackwardParams params{};
   params.dq = Rows::of(used.dq), params.dk = Rows::of(used.dk), params.dv = Rows::of(used.dv);
-  params.workload = make_workload(problem, sequences, shape_of(planned_for), queue);
   if (arrays.d_bias) used.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
-  params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
 
   const TileSlots slots =
       TileSlots::of(sequences.count, packed, Axis::kQueries, problem.q_len(), tuning.passing_rows);
@@ -71,7 +69,9 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
 
   used.out = readable(arrays.out, queue);
   used.d_out = readable(arrays.d_out, queue);
-  compute_statistics(params.statistics, sequences, used, clearing, queue);
+  params.workload = make_workload(problem, sequences, shape_of(planned_for), queue);
+  params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
+  compute_statistics(params.statistics, params.workload, used, clearing, queue);
 
   const TensorView q = readable(problem.q, queue), k = readable(problem.k, queue);
   const TensorView v = readable(problem.v, queue);

@@ -50,6 +50,8 @@ struct Forward {
   using Scores = Accumulator<kKeys>;
   using Weights = RegisterOperand<Element, kKeys>;
   using Unseen = UnseenKeys<kKeys, kFeatures>;
+  /// Read while the first product runs. Score modifiers leave no registers for them.
+  using Ranges = Maybe<kFeatures == Features::kMasked, RowRanges>;
   using Output = Accumulator<value_dim(kDim)>;
 
   struct alignas(8) Step {
@@ -100,12 +102,14 @@ struct Forward {
       const GlobalRows v(params.v, work.sequence, Axis::kKeys, kv_head);
 
       // Values trail their keys by one step, as the consumers use them.
-      int previous_key = -1;
-      Unseen unseen;
+      PassingTile previous;
       const auto load_values = [&] {
+        const Unseen unseen =
+            previous.partial ? Unseen(params.workload, work.sequence, work.head, previous.first)
+                             : Unseen();
         values.fill(
             sizeof(ValueTile),
-            [&](int stage, Barrier& done) { v.load(shared.v[stage], previous_key, done); },
+            [&](int stage, Barrier& done) { v.load(shared.v[stage], previous.first, done); },
             unseen.any(), shared.landing, [&](int stage) { unseen.clear(shared.v[stage]); });
       };
       for_each_step([&](int first_key, bool partial) {
@@ -113,9 +117,8 @@ struct Forward {
           k.load(shared.k[stage], first_key, done);
           shared.steps[stage] = {first_key, partial};
         });
-        if (previous_key >= 0) load_values();
-        previous_key = first_key;
-        unseen = partial ? Unseen(params.workload, work.sequence, work.head, first_key) : Unseen();
+        if (previous.exists()) load_values();
+        previous = {first_key, partial};
       });
       load_values();
     });
@@ -144,9 +147,10 @@ struct Forward {
 
         const Step first = shared.steps[keys.acquire()];
         multiply(scores, q, shared.k[keys.stage()].rows());
+        const Ranges ranges(params.workload.mask.program, tile_of(first));
         await<0>(scores);
         release_keys(steps == 1);
-        absorb(softmax, scores, params.workload, tile_of(first), first.partial);
+        absorb(softmax, scores, params.workload, ranges, tile_of(first), first.partial);
         Weights weights = after_dropout(scores, params.workload, tile_of(first));
 
         // Each step's scores are issued together with the last step's P·V. The softmax between two
@@ -165,7 +169,7 @@ struct Forward {
 
           await<1>(scores);
           release_keys(left == 1);
-          rescale = absorb(softmax, scores, params.workload, tile_of(step), step.partial);
+          rescale = absorb(softmax, scores, params.workload, ranges, tile_of(step), step.partial);
           await<0>(out);
           values.release();
           has_keys = keys.try_acquire();
@@ -185,12 +189,17 @@ struct Forward {
   }
 
   ATTNKIT_DEVICE static PerRow absorb(OnlineSoftmax& softmax, Scores& scores,
-                                      const Workload& workload, const Tile& tile, bool partial) {
+                                      const Workload& workload, const Ranges& ranges,
+                                      const Tile& tile, bool partial) {
     if constexpr (kModified) {
       Scores unused_slopes;
       modify<Element>(scores, unused_slopes, tile, workload.modifiers);
     }
-    if (partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
+    if constexpr (kFeatures == Features::kMasked) {
+      if (partial) Visibility<kKeys>::of(workload.mask.program, tile, ranges).apply(scores);
+    } else {
+      if (partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
+    }
     return kModified ? softmax.absorb(scores) : softmax.absorb_quickly(scores);
   }
 

@@ -15,7 +15,7 @@ using ElementOf = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfl
 /// Stands for a member that one variant of a kernel does without.
 struct Absent {
   template <class... Ignored>
-  ATTNKIT_DEVICE explicit Absent(Ignored&...) {}
+  ATTNKIT_DEVICE explicit Absent(const Ignored&...) {}
 };
 
 template <bool kPresent, class T>
