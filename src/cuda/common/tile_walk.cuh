@@ -36,7 +36,15 @@ class TileWalk {
       const PassingTile tile = band.last_before(end);
       return {tile, tile.partial ? tile.first : band.first_full()};
     }
-    Step step = PlanWalk<kKept>(mask_, sequence, head_, work_.first).last_before(end);
+    return planned_before(mask_, work_, head_, end);
+  }
+
+ private:
+  /// A call, so that its registers do not crowd the main loop of a band.
+  __device__ __noinline__ static Step planned_before(const MaskPlan& mask, const Work& work,
+                                                     int head, int end) {
+    const Sequence& sequence = work.sequence;
+    Step step = PlanWalk<kKept>(mask, sequence, head, work.first).last_before(end);
     if (kPassingRows < kKeysPerCell && step.exists()) {
       const int last_row = min(step.first + kKeysPerCell, length_of(sequence, other(kKept))) - 1;
       step.first = last_row / kPassingRows * kPassingRows;
@@ -44,7 +52,6 @@ class TileWalk {
     return step;
   }
 
- private:
   static_assert(kPassingRows <= kKeysPerCell);
   using Banded = BandWalk<kKept, kKeptRows, kPassingRows>;
 
@@ -53,11 +60,10 @@ class TileWalk {
   int head_;
 };
 
-/// For a tile that starts at a multiple of `kColumns`.
+/// A call too, for the same reason.
 template <int kColumns, Axis kRows>
-ATTNKIT_DEVICE Visibility<kColumns> visibility_under(const MaskPlan& mask,
-                                                     const ScoreTile<kRows>& tile) {
-  if (!mask.exists()) return Visibility<kColumns>::of(mask.program.band, tile);
+__device__ __noinline__ Visibility<kColumns> planned_visibility(const MaskPlan& mask,
+                                                                ScoreTile<kRows> tile) {
   if constexpr (kRows == Axis::kKeys || kColumns >= kKeysPerCell) {
     return Visibility<kColumns>::of(mask.program, tile);
   } else {
@@ -69,6 +75,14 @@ ATTNKIT_DEVICE Visibility<kColumns> visibility_under(const MaskPlan& mask,
     };
     return {{{part(0)}, {part(1)}}};
   }
+}
+
+/// For a tile that starts at a multiple of `kColumns`.
+template <int kColumns, Axis kRows>
+ATTNKIT_DEVICE Visibility<kColumns> visibility_under(const MaskPlan& mask,
+                                                     const ScoreTile<kRows>& tile) {
+  return mask.exists() ? planned_visibility<kColumns>(mask, tile)
+                       : Visibility<kColumns>::of(mask.program.band, tile);
 }
 
 }  // namespace attnkit::gpu
