@@ -1,8 +1,11 @@
 // Attention over a KV cache, contiguous or paged, to which new tokens are appended first.
 //
 // A sequence's queries are aligned with the end of its keys. Slots and table entries that none of
-// its queries sees may hold anything. A sequence with a bad length or page id, or with no room for
-// its new tokens, is an error on the CPU; on a GPU its results are NaN and its cache is left alone.
+// its queries sees may hold anything. A sequence with a bad length or page id, with no room for its
+// new tokens, or that would append to a slot which the call uses for another key, is an error on
+// the CPU; on a GPU its results are NaN and its cache is left alone.
+//
+// A cache that is appended to may share no element with another array, nor any cache with a result.
 #pragma once
 
 #include <optional>
@@ -38,7 +41,8 @@ struct CacheInputs {
 
 /// These mean what they do in AttentionOptions. Keys count from the start of their sequence.
 struct CacheOptions {
-  bool causal = true;
+  /// True if absent. It must be given with a prefix_lm mask, whose prefix true cancels.
+  std::optional<bool> causal{};
   Mask mask{};
   std::optional<double> scale{};
   std::optional<double> softcap{};

@@ -70,10 +70,11 @@ struct LinearDecodeOptions {
   double scale = 1.0;
 };
 
-/// One token for each batch entry, whose state is updated in place.
+/// One token for each batch entry, whose state is updated in place. No other array may share an
+/// element with the pool.
 ///
 /// A slot out of range or named twice throws on the CPU and under ATTNKIT_CHECK=1, before any state
-/// changes. Otherwise, on a GPU, a slot out of range touches nothing and gives a row of NaN.
+/// changes. Otherwise, on a GPU, each entry with such a slot touches nothing and gives NaN.
 void linear_attention_decode(const LinearInputs& inputs, const StatePool& pool,
                              const TensorView& out, const LinearDecodeOptions& options = {},
                              const Context& context = {});

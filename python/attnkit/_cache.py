@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from attnkit._frameworks import Array, Framework, framework_of
+from attnkit._frameworks import Array, framework_of
+from attnkit._host_values import check_host_values
 from attnkit._operation import Inference
 from attnkit.masks import Mask
-from attnkit.masks._mask import as_mask
+from attnkit.masks._mask import as_mask, causal_by_default
 
 _NUMBERS = float, int, np.floating, np.integer
 
@@ -70,7 +71,7 @@ def attention_with_cache(
     k: Array | None = None,
     v: Array | None = None,
     block_table: Array | None = None,
-    causal: bool = True,
+    causal: bool | None = None,
     mask: Mask | Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -85,8 +86,9 @@ def attention_with_cache(
     """Appends `k` and `v` to a KV cache in place, then attends to it. It has no gradients.
 
     Keys count from the start of their sequence, and queries are aligned with its end. Slots and
-    table entries that no query of a sequence sees may hold anything. A bad length or page id raises
-    on the CPU; on a GPU that sequence's output is NaN and its cache is left alone.
+    table entries that no query of a sequence sees may hold anything. A sequence is bad if its length
+    or a page id is, or if it would append to a slot that the call uses for another key. That raises
+    where the values are on the host; otherwise its output is NaN and its cache is left alone.
 
     Args:
         q: `[batch, Sq, heads, dim]`; `[tokens, heads, dim]` with `cu_seqlens_q`.
@@ -97,7 +99,8 @@ def attention_with_cache(
         k: `[batch, new, kv_heads, dim]` to append; with `cu_seqlens_q`, one for each query.
         v: The values that go with `k`.
         block_table: `[batch, max_pages]`, each sequence's page ids in order.
-        causal: Hides keys after the query's own position.
+        causal: Hides keys after the query's own position. True by default, but it must be given
+            with `masks.prefix_lm`.
         mask: One of `attnkit.masks`, or booleans as for `masks.dense`.
         scale: As in `attention`.
         softcap: As in `attention`.
@@ -140,7 +143,7 @@ def _describe(
     k: Array | None = None,
     v: Array | None = None,
     block_table: Array | None = None,
-    causal: bool = True,
+    causal: bool | None = None,
     mask: Mask | Array | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -157,32 +160,35 @@ def _describe(
     q = adopt("q", q)
     tokens = q, None if k is None else adopt("k", k), None if v is None else adopt("v", v)
     k_cache, v_cache = adopt_cache("k_cache", k_cache), adopt_cache("v_cache", v_cache)
-    k_scale, k_scales = _number_or_array(framework, "k_scale", k_scale, q)
-    v_scale, v_scales = _number_or_array(framework, "v_scale", v_scale, q)
+    k_scale, k_scales = _number_or_array(k_scale)
+    v_scale, v_scales = _number_or_array(v_scale)
     inputs = (
         *framework.autocast(tokens, k_cache),
         k_cache,
         v_cache,
         place("cache_lens", cache_lens, q),
         None if block_table is None else place("block_table", block_table, q),
-        k_scales,
-        v_scales,
+        None if k_scales is None else place("k_scale", k_scales, q),
+        None if v_scales is None else place("v_scale", v_scales, q),
         None if alibi_slopes is None else place("alibi_slopes", alibi_slopes, q),
         None if sinks is None else place("sinks", sinks, q),
         None if cu_seqlens_q is None else place("cu_seqlens_q", cu_seqlens_q, q),
     )
-    settings = k_scale, v_scale, bool(causal), scale, softcap, bool(batch_invariant)
-    kind = CacheCall if k is None else AppendingCall
-    return kind(framework, settings, as_mask(mask)), inputs
+    mask = as_mask(mask)
+    causal = causal_by_default(causal, mask)
+    settings = k_scale, v_scale, causal, scale, softcap, bool(batch_invariant)
+    call = (CacheCall if k is None else AppendingCall)(framework, settings, mask)
+    if framework.uploads_for(q):
+        given = {5: cache_lens, 6: block_table, 7: k_scales, 8: v_scales, 11: cu_seqlens_q}
+        check_host_values(call, inputs, given)
+    return call, inputs
 
 
-def _number_or_array(
-    framework: Framework, name: str, value: Any, like: Array
-) -> tuple[float | None, Array | None]:
+def _number_or_array(value: Any) -> tuple[float | None, Array | None]:
     if value is None:
         return None, None
     if isinstance(value, _NUMBERS):
         return float(value), None
     if isinstance(value, (list, tuple)) and all(isinstance(x, _NUMBERS) for x in value):
         value = np.array(value, np.float32)
-    return None, framework.place(name, value, like)
+    return None, value

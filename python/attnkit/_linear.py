@@ -3,6 +3,7 @@
 from typing import Any
 
 from attnkit._frameworks import Array, framework_of
+from attnkit._host_values import check_host_values
 from attnkit._linear_call import LinearStep, describe_linear
 
 
@@ -91,8 +92,8 @@ def linear_attention_decode(
 ) -> Array:
     """One token of `linear_attention` for each batch entry, in place. It has no gradients.
 
-    A slot out of range or named twice raises on the CPU and under `ATTNKIT_CHECK=1`, before any
-    state changes. Otherwise, on a GPU, a slot out of range touches nothing and gives a row of NaN.
+    A slot out of range or named twice raises where `slots` is on the host, before any state changes.
+    On a GPU, each entry with such a slot touches nothing and gives a row of NaN.
 
     Args:
         q: `[batch, 1, heads, dim]`.
@@ -120,5 +121,8 @@ def linear_attention_decode(
         framework.adopt_writable("states", states),
         place("slots", slots, q),
     )
-    results = framework.run(LinearStep(framework, (scale,)), inputs)
+    call = LinearStep(framework, (scale,))
+    if framework.uploads_for(q):
+        check_host_values(call, inputs, {6: slots})
+    results = framework.run(call, inputs)
     return results if len(results) > 1 else results[0]

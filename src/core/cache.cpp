@@ -2,6 +2,7 @@
 
 #include "core/describe.h"
 #include "core/dispatch.h"
+#include "core/overlap.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
@@ -11,6 +12,11 @@ void attention_with_cache(const CacheInputs& inputs, const KvCache& cache,
                           const Context& context) {
   const CacheProblem problem = describe(inputs, cache, options);
   const ForwardArrays arrays = RowArrays(inputs.q, problem.attention).results(results);
+  for (const UpdatedArray& updated :
+       {UpdatedArray({"k_cache", cache.k}), UpdatedArray({"v_cache", cache.v})}) {
+    updated.expect_apart("out", arrays.out);
+    updated.expect_apart("lse", arrays.lse);
+  }
   checked_backend(inputs.q.device, problem, context).attention_with_cache(problem, arrays, context);
 }
 

@@ -1,6 +1,7 @@
 // A checked, normalised call on a KV cache, and where its sequences and keys lie.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 
 #include "attnkit/cache.h"
@@ -8,6 +9,12 @@
 #include "core/sequences.h"
 
 namespace attnkit {
+
+/// What an fp8 cache may be scaled by: a positive number that is normal in fp32.
+template <class Real>
+ATTNKIT_HOST_DEVICE bool is_valid_scale(Real scale) {
+  return scale >= FLT_MIN && scale <= FLT_MAX;
+}
 
 struct CacheProblem {
   /// Its k and v hold no data and give only the shape [batch, capacity, kv_heads, dim], where the
@@ -55,22 +62,31 @@ struct CacheIndex {
     return index;
   }
 
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int added_to(const Sequence& sequence) const {
+    return appended < 0 ? sequence.q_len : appended;
+  }
+
   /// Completes a sequence of which only the index and the queries are known.
   [[nodiscard]] ATTNKIT_HOST_DEVICE Entry entry(Sequence sequence) const {
     const std::int64_t length = lengths[sequence.index];
-    const int added = appended < 0 ? sequence.q_len : appended;
+    const int added = added_to(sequence);
     const bool fits = length >= 0 && length <= max_k_len - added;
     sequence.k_begin = 0;
     sequence.k_len = fits ? static_cast<int>(length) + added : 0;
     return {sequence, fits ? static_cast<int>(length) : 0, fits};
   }
 
+  /// What the table holds, be it a page or not.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t id(int sequence, int ordinal) const {
+    return read_index(table.data, table.dtype,
+                      sequence * table_row_stride + ordinal * table.stride);
+  }
+
   /// The id of a sequence's page number `ordinal`, or -1 if the table names no page there.
   [[nodiscard]] ATTNKIT_HOST_DEVICE int page(int sequence, int ordinal) const {
     if (table.data == nullptr) return sequence;
-    const std::int64_t id =
-        read_index(table.data, table.dtype, sequence * table_row_stride + ordinal * table.stride);
-    return id >= 0 && id < pages ? static_cast<int>(id) : -1;
+    const std::int64_t named = id(sequence, ordinal);
+    return named >= 0 && named < pages ? static_cast<int>(named) : -1;
   }
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/dispatch.h"
+
 namespace attnkit {
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
@@ -81,7 +83,7 @@ void Argument::expect_dtype_of(const Argument& other) const {
 }
 
 void Argument::expect_device_of(const Argument& other) const {
-  if (view_.device != other.view_.device) {
+  if (view_.device != other.view_.device && other.view_.device != kNoDevice) {
     refuse(name_, text("device ", other.view_.device, " like ", other.name_), text(view_.device));
   }
 }

@@ -1,10 +1,10 @@
 // Checks the arguments of a call on a KV cache.
 #include <algorithm>
-#include <limits>
 
 #include "core/describe.h"
 #include "core/layout.h"
 #include "core/mask_lowering.h"
+#include "core/overlap.h"
 
 namespace attnkit {
 namespace {
@@ -69,9 +69,9 @@ CacheScale describe_scale(std::string_view name, CacheScale scale, const Argumen
     refuse(name, text("no scale for a cache of dtype ", cache.dtype, " (only fp8 has one)"),
            scale.per_head ? "an array" : text(scale.factor));
   }
-  using Limits = std::numeric_limits<float>;
-  const bool in_range = scale.factor >= Limits::min() && scale.factor <= Limits::max();
-  if (!in_range) refuse(name, "a positive number that is finite in fp32", text(scale.factor));
+  if (!is_valid_scale(scale.factor)) {
+    refuse(name, "a positive number that is finite in fp32", text(scale.factor));
+  }
   if (scale.per_head) {
     scale.per_head =
         floats_beside(q, name, *scale.per_head).broadcast_to({cache.shape[2]}, "[kv_heads]");
@@ -91,6 +91,32 @@ void check_new_tokens(const Argument& q, const Argument& tokens, const Argument&
   cache.expect_writable();
 }
 
+void expect_inputs_apart(const UpdatedArray& updated, const CacheProblem& problem) {
+  const AttentionProblem& attention = problem.attention;
+  updated.expect_apart("q", attention.q);
+  updated.expect_apart("k", problem.new_k);
+  updated.expect_apart("v", problem.new_v);
+  updated.expect_apart("cache_lens", problem.cache.lengths);
+  updated.expect_apart("block_table", problem.cache.block_table);
+  updated.expect_apart("k_scale", problem.cache.k_scale.per_head);
+  updated.expect_apart("v_scale", problem.cache.v_scale.per_head);
+  updated.expect_apart("alibi_slopes", attention.alibi_slopes);
+  updated.expect_apart("sinks", attention.sinks);
+  if (attention.packing) updated.expect_apart("cu_seqlens_q", attention.packing->cu_seqlens_q);
+  for (const Mask::Node& node : attention.mask) {
+    updated.expect_apart("mask", node.start);
+    updated.expect_apart("mask", node.values);
+  }
+}
+
+bool is_causal(const CacheOptions& options) {
+  if (options.causal) return *options.causal;
+  if (std::ranges::count(options.mask.nodes(), Mask::Node::Kind::kPrefix, &Mask::Node::kind) > 0) {
+    refuse("causal", "an explicit value with a prefix_lm mask, whose prefix true cancels", "none");
+  }
+  return true;
+}
+
 }  // namespace
 
 CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
@@ -105,7 +131,7 @@ CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
   AttentionProblem& attention = problem.attention;
   attention =
       describe_options({inputs.q, shape_only(cache.k, capacity), shape_only(cache.v, capacity)},
-                       {.causal = options.causal,
+                       {.causal = is_causal(options),
                         .mask = options.mask,
                         .scale = options.scale,
                         .softcap = options.softcap,
@@ -130,6 +156,9 @@ CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
     expect_same("length", kSeqAxis, v, k);
     problem.new_k = with_rank(k.view(), 4);
     problem.new_v = with_rank(v.view(), 4);
+    UpdatedArray(k_cache).expect_apart("v_cache", cache.v);
+    expect_inputs_apart(UpdatedArray(k_cache), problem);
+    expect_inputs_apart(UpdatedArray(v_cache), problem);
   } else if (inputs.k || inputs.v) {
     refuse(inputs.k ? "v" : "k", text("new tokens to go with ", inputs.k ? "k" : "v"), "none");
   }

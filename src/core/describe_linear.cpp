@@ -2,6 +2,7 @@
 
 #include "core/describe.h"
 #include "core/layout.h"
+#include "core/overlap.h"
 
 namespace attnkit {
 namespace {
@@ -78,6 +79,13 @@ LinearStepProblem describe(const LinearInputs& inputs, const StatePool& pool,
   expect_states(states, pool.states.shape[0], "[slots, heads, dim, v_dim]", attention);
   states.expect_writable();
   indices_beside(q, "slots", pool.slots).expect_shape(shape_of(inputs.q).first(1), "[batch]");
+  const UpdatedArray updated(states);
+  updated.expect_apart("q", inputs.q);
+  updated.expect_apart("k", inputs.k);
+  updated.expect_apart("v", inputs.v);
+  updated.expect_apart("slope", inputs.slope);
+  updated.expect_apart("log_gate", inputs.log_gate);
+  updated.expect_apart("slots", pool.slots);
   problem.tokens.state = pool.states;
   return problem;
 }

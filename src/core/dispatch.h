@@ -9,8 +9,9 @@
 
 namespace attnkit {
 
-/// Of arrays that a tracing framework has yet to compute. A call on them ends in `ArgumentsPassed`,
-/// after every check that reads no value.
+/// Of arrays that are only outlined, such as those that a tracing framework has yet to compute. A
+/// call on them ends in `ArgumentsPassed`, after every check that reads none of their values. Host
+/// arrays may stand beside them, to have their values checked before they go to a device.
 inline constexpr Device kNoDevice{Device::Kind::kCpu, -1};
 struct ArgumentsPassed {};
 
@@ -27,9 +28,8 @@ inline const Backend& backend_for(Device device) {
 /// The backend of `device`, once the values in the problem's index arrays have been checked.
 template <class Problem>
 const Backend& checked_backend(Device device, const Problem& problem, const Context& context) {
-  const Backend& backend = backend_for(device);
-  check_index_values(problem, backend, context);
-  return backend;
+  check_index_values(problem, backend_for(device == kNoDevice ? Device{} : device), context);
+  return backend_for(device);
 }
 
 /// What `explain()` returns, or the reason why the call that it explains is unsupported.

@@ -3,7 +3,9 @@
 #include <cstdlib>
 #include <unordered_map>
 
+#include "core/cache_checks.h"
 #include "core/checks.h"
+#include "core/dispatch.h"
 
 namespace attnkit {
 namespace {
@@ -11,7 +13,7 @@ namespace {
 using Indices = std::vector<std::int64_t>;
 
 bool should_check(Device device) {
-  if (device.kind == Device::Kind::kCpu) return true;
+  if (device.kind == Device::Kind::kCpu) return device != kNoDevice;
   const char* setting = std::getenv("ATTNKIT_CHECK");
   return setting != nullptr && std::string_view(setting) == "1";
 }
@@ -35,31 +37,32 @@ void check_offsets(std::string_view name, const Indices& offsets, int tokens, in
   }
 }
 
-void check_length(const CacheProblem& problem, int sequence, std::int64_t length, int added) {
-  if (length >= 0 && length <= problem.max_k_len - added) return;
-  const std::string got = text(length, " in sequence ", sequence);
-  if (length < 0) refuse("cache_lens", "lengths of at least 0", got);
-  const int capacity = problem.attention.k_len();
-  const std::string total = added > 0 ? text(got, " with ", added, " to append") : got;
-  if (length > capacity - added) {
-    refuse("cache_lens", text("lengths within the cache's capacity of ", capacity), total);
+/// Each sequence's index and q_len, which is 0 if the offsets are only outlined.
+std::vector<Sequence> checked_queries(const AttentionProblem& problem, const Backend& backend,
+                                      const Context& context) {
+  const auto& packing = problem.packing;
+  Indices offsets(packing ? problem.sequences() + 1 : 0);
+  if (packing && packing->cu_seqlens_q.device != kNoDevice) {
+    offsets = backend.read_indices(packing->cu_seqlens_q, context);
+    check_offsets("cu_seqlens_q", offsets, problem.q_len(), packing->max_q_len);
   }
-  refuse("cache_lens",
-         text("lengths within the ", problem.max_k_len,
-              " keys that mask covers (masks.tree covers only the last keys of each sequence)"),
-         total);
+  std::vector<Sequence> queries(problem.sequences());
+  for (int index = 0; index < problem.sequences(); ++index) {
+    const std::int64_t length = packing ? offsets[index + 1] - offsets[index] : problem.q_len();
+    queries[index] = {.index = index, .q_len = static_cast<int>(length)};
+  }
+  return queries;
 }
 
-/// `ids` is the sequence's row of the block table.
-void check_pages(const CacheProblem& problem, int sequence, const std::int64_t* ids, Range keys) {
-  if (keys.size() == 0) return;
-  const std::int64_t pages = problem.cache.k.shape[0], page_size = problem.cache.k.shape[1];
-  for (std::int64_t at = keys.begin / page_size; at * page_size < keys.end; ++at) {
-    if (ids[at] < 0 || ids[at] >= pages) {
-      refuse("block_table", text("page ids from 0 to ", pages - 1),
-             text(ids[at], " at index ", at, " of sequence ", sequence));
-    }
-  }
+/// Points `array` at a copy of its values on the host, which lives as long as the result.
+[[nodiscard]] Indices bring_to_host(TensorView& array, const Backend& backend,
+                                    const Context& context) {
+  Indices values = backend.read_indices(array, context);
+  const auto& shape = array.shape;
+  array = array.rank == 1
+              ? TensorView::contiguous(values.data(), DType::kInt64, {shape[0]})
+              : TensorView::contiguous(values.data(), DType::kInt64, {shape[0], shape[1]});
+  return values;
 }
 
 }  // namespace
@@ -78,31 +81,18 @@ void check_index_values(const AttentionProblem& problem, const Backend& backend,
 
 void check_index_values(const CacheProblem& problem, const Backend& backend,
                         const Context& context) {
-  const AttentionProblem& attention = problem.attention;
-  if (!should_check(attention.q.device)) return;
-
-  Indices offsets;
-  if (const auto& packing = attention.packing) {
-    offsets = backend.read_indices(packing->cu_seqlens_q, context);
-    check_offsets("cu_seqlens_q", offsets, attention.q_len(), packing->max_q_len);
+  const Device device = problem.attention.q.device;
+  if (device != kNoDevice && !should_check(device)) return;
+  const std::vector<Sequence> queries = checked_queries(problem.attention, backend, context);
+  if (device.kind == Device::Kind::kCpu) {
+    check_cache_values(problem, queries);
+    return;
   }
-  const Indices lengths = backend.read_indices(problem.cache.lengths, context);
-  const OptionalTensor& table = problem.cache.block_table;
-  const bool checks_pages = table && attention.q.device.kind != Device::Kind::kCpu;
-  const Indices ids = checks_pages ? backend.read_indices(*table, context) : Indices();
-  const int appended = CacheIndex::of(problem).appended;
-
-  for (int index = 0; index < attention.sequences(); ++index) {
-    const int q_len = attention.packing ? static_cast<int>(offsets[index + 1] - offsets[index])
-                                        : attention.q_len();
-    const int added = appended < 0 ? q_len : appended;
-    check_length(problem, index, lengths[index], added);
-    if (!checks_pages) continue;
-    const Sequence sequence{.q_len = q_len, .k_len = static_cast<int>(lengths[index]) + added};
-    const std::int64_t* row = ids.data() + index * table->shape[1];
-    check_pages(problem, index, row, {sequence.k_len - added, sequence.k_len});
-    if (attention.mask.empty()) check_pages(problem, index, row, attention.band.keys_of(sequence));
-  }
+  CacheProblem readable = problem;
+  OptionalTensor& table = readable.cache.block_table;
+  const Indices lengths = bring_to_host(readable.cache.lengths, backend, context);
+  const Indices ids = table ? bring_to_host(*table, backend, context) : Indices();
+  check_cache_values(readable, queries);
 }
 
 void check_index_values(const LinearProblem& problem, const Backend& backend,

@@ -6,11 +6,11 @@
 namespace attnkit {
 
 /// Always checks CPU arrays. Reading GPU arrays waits for the stream, so they are checked only
-/// under ATTNKIT_CHECK=1. The arrays of a mask that has a plan were checked when it was made.
+/// under ATTNKIT_CHECK=1.
 void check_index_values(const AttentionProblem& problem, const Backend& backend,
                         const Context& context);
 
-/// On the CPU this leaves page ids to the backend, which knows exactly which pages are seen.
+/// On the CPU this leaves the block table to the backend, which knows exactly which keys are seen.
 void check_index_values(const CacheProblem& problem, const Backend& backend,
                         const Context& context);
 

@@ -2,6 +2,7 @@
 
 #include "core/describe.h"
 #include "core/dispatch.h"
+#include "core/overlap.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
@@ -91,6 +92,7 @@ void linear_attention_decode(const LinearInputs& inputs, const StatePool& pool,
   const LinearStepProblem problem = describe(inputs, pool, options);
   const AttentionProblem& of = problem.tokens.attention;
   const TensorView written = RowArrays(inputs.q, of).like_out("out", out, Access::kWrite);
+  UpdatedArray({"states", pool.states}).expect_apart("out", out);
   checked_backend(supported_device(of), problem, context)
       .linear_attention_decode(problem, written, context);
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "attnkit/error.h"
+#include "core/cache_checks.h"
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {
@@ -24,12 +25,9 @@ std::uint32_t seen_by_any(const PlannedMask& mask, const Sequence& sequence, int
 
 void check_page(const CacheIndex& index, int sequence, int entry) {
   if (index.page(sequence, entry) >= 0) return;
-  const std::int64_t id =
-      read_index(index.table.data, index.table.dtype,
-                 sequence * index.table_row_stride + entry * index.table.stride);
   throw ValueError("block_table: expected a page id in [0, " + std::to_string(index.pages) +
                    ") for sequence " + std::to_string(sequence) + " at entry " +
-                   std::to_string(entry) + ", got " + std::to_string(id));
+                   std::to_string(entry) + ", got " + std::to_string(index.id(sequence, entry)));
 }
 
 /// Asks the mask only about words that hold a key without a page.
@@ -70,10 +68,10 @@ void store_token(const TensorView& tokens, Index from, const KeyArray& cache, st
         target[d * to_step] = std::byte{to_float8(value / scale)};
       }
     } else if (from_step == 1 && to_step == 1) {
-      std::memmove(target, source, dim * size);
+      std::memcpy(target, source, dim * size);
     } else {
       for (std::int64_t d = 0; d < dim; ++d) {
-        std::memmove(target + d * to_step * size, source + d * from_step * size, size);
+        std::memcpy(target + d * to_step * size, source + d * from_step * size, size);
       }
     }
   }
@@ -90,6 +88,13 @@ void check_pages(const CacheProblem& problem, const KeySource& source, const Pla
       check_page(index, sequence.index, key / index.page_size);
     }
   }
+  check_appends(problem, source.sequences, [&](const Sequence& sequence, Range keys) {
+    for (int word = keys.begin / kKeysPerWord; word * kKeysPerWord < keys.end; ++word) {
+      const std::uint32_t seen = seen_by_any(mask, sequence, problem.attention.heads(), word);
+      if ((seen & bits_of(keys, word * kKeysPerWord)) != 0) return true;
+    }
+    return false;
+  });
 }
 
 void append(const CacheProblem& problem, const KeySource& source, const Context& context) {

@@ -7,7 +7,8 @@
 
 namespace attnkit::cpu {
 
-/// Throws unless the table names a page wherever a token is appended or some query sees one.
+/// Throws unless the table names a page wherever a token is appended or some query sees one,
+/// and each new token has a slot of its own.
 void check_pages(const CacheProblem& problem, const KeySource& source, const PlannedMask& mask);
 
 /// Writes the new tokens, if there are any, to the end of each sequence. Allocates nothing.

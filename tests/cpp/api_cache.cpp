@@ -78,6 +78,36 @@ TEST_F(CacheApi, AFullCacheIsRefusedWithNothingWritten) {
   EXPECT_EQ(values_, before);
 }
 
+TEST_F(CacheApi, ArraysThatOverlapACacheAreRefusedWithNothingWritten) {
+  const Pages before = values_;
+  KvCache same = cache();
+  same.k = same.v;
+  const TensorView out = view(out_.data(), 1), inside = view(&values_[3], 1);
+  EXPECT_THROW(attention_with_cache(inputs(), same, {out}), ValueError);
+  EXPECT_THROW(attention_with_cache({inputs().q, inside, inputs().v}, cache(), {out}), ValueError);
+  EXPECT_THROW(attention_with_cache(inputs(), cache(), {inside}), ValueError);
+  EXPECT_EQ(values_, before);
+}
+
+TEST_F(CacheApi, APageNamedTwiceIsRefusedWithNothingWritten) {
+  table_[1] = table_[0];
+  const Pages before = values_;
+  EXPECT_THROW(run(), ValueError);
+  EXPECT_EQ(values_, before);
+  setenv("ATTNKIT_CHECK", "1", 1);
+  EXPECT_EQ(complaint_on_a_gpu(),
+            "block_table: expected each new token to have a slot of its own, got page 2 at index 1 "
+            "of sequence 0, which appends to a slot that sequence 0 uses at index 0");
+}
+
+TEST_F(CacheApi, APrefixNeedsAnExplicitCausal) {
+  std::int32_t prefix = 4;
+  const Mask mask = Mask::prefix_lm(TensorView::contiguous(&prefix, DType::kInt32, {1}));
+  EXPECT_THROW(run({.mask = mask}), ValueError);
+  run({.causal = false, .mask = mask});
+  EXPECT_FLOAT_EQ(out_[0], 7.5);
+}
+
 TEST_F(CacheApi, ExplainNamesTheKernel) {
   EXPECT_TRUE(explain(inputs(), cache()).starts_with("cpu"));
 }

@@ -51,6 +51,10 @@ class Framework(ABC):
     def place(self, name: str, value: object, like: Array) -> Array:
         """As `adopt`, but also brings lists and host arrays to the device, without waiting."""
 
+    def uploads_for(self, like: Array) -> bool:
+        """Whether `place` takes values that the host can read now to where it may not."""
+        return False
+
     def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
         """Under mixed precision, the arrays in its dtype, or in that of `like`."""
         return arrays

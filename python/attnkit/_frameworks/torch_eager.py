@@ -20,6 +20,9 @@ class EagerTorchFramework(TorchFramework):
     attend_plainly = attend_plainly
     wants_determinism = staticmethod(torch._C._get_deterministic_algorithms)
 
+    def uploads_for(self, like: Array) -> bool:
+        return bool(like.is_cuda)
+
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return allocator_beside(like)(*contiguous(shape, dtype or like.dtype))
 

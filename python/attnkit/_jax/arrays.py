@@ -59,6 +59,9 @@ class JaxFramework(Framework):
     def place(self, name: str, value: object, like: Array) -> Array:
         return self.adopt(name, value if isinstance(value, jax.Array) else host_array(name, value))
 
+    def uploads_for(self, like: Array) -> bool:
+        return True
+
     def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
         if seed is None:
             raise ValueError("seed: expected a key or an integer for dropout in JAX, got None")

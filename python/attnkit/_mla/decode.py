@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, framework_of
+from attnkit._host_values import check_host_values
 from attnkit._operation import Inference
 
 
@@ -96,4 +97,7 @@ def _describe(
         framework.place("cache_lens", cache_lens, q),
         None if block_table is None else framework.place("block_table", block_table, q),
     )
-    return MlaStep(framework, (rank, scale, bool(causal))), inputs
+    call = MlaStep(framework, (rank, scale, bool(causal)))
+    if framework.uploads_for(q):
+        check_host_values(call, inputs, {2: cache_lens, 3: block_table})
+    return call, inputs

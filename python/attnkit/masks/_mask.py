@@ -106,6 +106,10 @@ class Mask:
         return Mask(unflatten(codes, arrays))
 
     @property
+    def has_prefix(self) -> bool:
+        return any(node[0] == Kind.PREFIX for node in self._nodes)
+
+    @property
     def has_heads(self) -> bool:
         """Whether any of its arrays has a slice for each head."""
         return any(_head_axis(node[0], word) for node in self._nodes for word in node)
@@ -143,6 +147,18 @@ class Mask:
 
 def as_mask(mask: Mask | Array | None) -> Mask | None:
     return mask if mask is None or isinstance(mask, Mask) else _of_booleans(mask)
+
+
+def causal_by_default(causal: bool | None, mask: Mask | None) -> bool:
+    """The setting of a function that is causal unless it is told otherwise."""
+    if causal is not None:
+        return bool(causal)
+    if mask is not None and mask.has_prefix:
+        raise ValueError(
+            "causal: expected an explicit causal= with masks.prefix_lm, as the default of True "
+            "cancels the prefix; pass causal=False to keep it"
+        )
+    return True
 
 
 def _of_booleans(visible: Array) -> Mask:

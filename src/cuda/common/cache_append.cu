@@ -1,12 +1,12 @@
 #include <algorithm>
 
-#include "cuda/common/decode.h"
+#include "cuda/common/cache_faults.cuh"
 #include "cuda/common/strided.cuh"
 
 namespace attnkit::gpu {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = CacheFaults::kThreads;
 constexpr int kRunsPerBlock = 4 * kThreads;
 constexpr int kMaxBlocksPerSequence = 128;
 
@@ -26,47 +26,16 @@ struct AppendParams {
   Transfer arrays[2];  // k, then v
   int blocks_per_sequence;
   int* faulty;
+  Claims claims;
 };
 
-ATTNKIT_DEVICE bool any_query_sees(const DecodeParams& params, const Sequence& sequence,
-                                   Range keys) {
-  const DecodeSchedule& schedule = params.schedule;
-  for (int word = keys.begin / kKeysPerWord; word * kKeysPerWord < keys.end; ++word) {
-    for (int row = 0; row < sequence.q_len * schedule.group * schedule.kv_heads; ++row) {
-      const auto seen =
-          params.mask.bits(sequence, row / sequence.q_len, row % sequence.q_len, word);
-      if ((seen & bits_of(keys, word * kKeysPerWord)) != 0) return true;
-    }
-  }
-  return false;
-}
-
-/// Whether a page that is read or written does not exist. The whole block looks.
-ATTNKIT_DEVICE bool needs_missing_page(const DecodeParams& params, const CacheIndex::Entry& entry) {
-  const CacheIndex& cache = params.schedule.cache;
-  const Sequence& sequence = entry.sequence;
-  if (cache.table.data == nullptr || sequence.k_len == 0) return false;
-  const Range seen = params.schedule.seen_keys(sequence, {0, sequence.q_len});
-  const int first_key = seen.size() > 0 ? min(seen.begin, entry.old_length) : entry.old_length;
-  const int end = ceil_div(sequence.k_len, cache.page_size);
-  const auto for_each_missing = [&](auto visit) {
-#pragma unroll 4
-    for (int ordinal = first_key / cache.page_size + threadIdx.x; ordinal < end;
-         ordinal += kThreads) {
-      if (cache.page(sequence.index, ordinal) < 0) visit(ordinal * cache.page_size);
-    }
-  };
-
-  bool missing = false;
-  for_each_missing([&](int) { missing = true; });
-  if (missing) {
-    missing = false;
-    for_each_missing([&](int key) {
-      const Range keys{key, min(key + cache.page_size, sequence.k_len)};
-      missing = missing || keys.end > entry.old_length || any_query_sees(params, sequence, keys);
-    });
-  }
-  return __syncthreads_or(missing);
+__global__ void __launch_bounds__(kThreads)
+    claim_kernel(const __grid_constant__ DecodeParams params, const Claims claims,
+                 int blocks_per_sequence) {
+  let_next_kernel_start();
+  const int block = blockIdx.x % blocks_per_sequence;
+  CacheFaults(params, claims, blockIdx.x / blocks_per_sequence)
+      .claim_pages(block * kThreads + threadIdx.x, blocks_per_sequence * kThreads);
 }
 
 /// Every block of a sequence checks it for itself, so none writes before the verdict.
@@ -77,14 +46,17 @@ __global__ void __launch_bounds__(kThreads)
   const CacheIndex& cache = schedule.cache;
   const int index = blockIdx.x / append.blocks_per_sequence;
   const int block = blockIdx.x % append.blocks_per_sequence;
-  const CacheIndex::Entry entry = cache.entry(schedule.queries[index]);
+  const CacheFaults faults(params, append.claims, index);
+  const CacheIndex::Entry& entry = faults.entry();
   const int key_runs = append.arrays[0].runs_per_token();
   const int runs_per_token = key_runs + append.arrays[1].runs_per_token();
   const int tokens_per_block = ceil_div(kRunsPerBlock, runs_per_token);
   const int tokens = entry.sequence.k_len - entry.old_length;
   if (block > 0 && block * tokens_per_block >= tokens) return;
 
-  const bool faulty = !entry.well_formed || needs_missing_page(params, entry);
+  bool faulty = !entry.well_formed || faults.lacks_a_page_or_scale();
+  await_previous_kernel();
+  faulty = faulty || faults.overwrites_a_key();
   if (block == 0 && threadIdx.x == 0) append.faulty[index] = faulty;
   if (faulty) return;
 
@@ -108,6 +80,25 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+/// None where each sequence searches the whole table sooner than another kernel is launched.
+Claims claim_pages(const CacheProblem& problem, const DecodeParams& params, Queue& queue) {
+  constexpr int kMostSearchers = 256, kMostSearchedEntries = 16384;
+  const OptionalTensor& table = problem.cache.block_table;
+  if (!table || !problem.new_k) return {};
+  const CacheIndex& cache = params.schedule.cache;
+  const std::int64_t sequences = table->shape[0], max_pages = table->shape[1];
+  const std::int64_t tokens = problem.new_k->shape[1];
+  const std::int64_t searches = tokens > 0 ? ceil_div(tokens - 1, cache.page_size) + 1 : 0;
+  if (sequences <= kMostSearchers && searches * max_pages <= kMostSearchedEntries / sequences) {
+    return {};
+  }
+  const Claims claims = Claims::of(cache.pages, problem.new_k->shape[0] * tokens, queue);
+  const auto blocks = static_cast<int>(
+      std::clamp<std::int64_t>(ceil_div(max_pages, 4 * kThreads), 1, kMaxBlocksPerSequence));
+  queue.launch(claim_kernel, {sequences * blocks, kThreads}, params, claims, blocks);
+  return claims;
+}
+
 }  // namespace
 
 const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue) {
@@ -116,7 +107,8 @@ const int* check_and_append(const CacheProblem& problem, const DecodeParams& par
   AppendParams append{.arrays = {{{}, Strided::of(cache.k), params.k_scale},
                                  {{}, Strided::of(cache.v), params.v_scale}},
                       .blocks_per_sequence = 1,
-                      .faulty = queue.scratch<int>(sequences)};
+                      .faulty = queue.scratch<int>(sequences),
+                      .claims = claim_pages(problem, params, queue)};
   if (problem.new_k && problem.new_v) {
     append.arrays[0].from = Strided::of(*problem.new_k);
     append.arrays[1].from = Strided::of(*problem.new_v);
@@ -125,7 +117,10 @@ const int* check_and_append(const CacheProblem& problem, const DecodeParams& par
     append.blocks_per_sequence = static_cast<int>(
         std::clamp<std::int64_t>(ceil_div(runs, kRunsPerBlock), 1, kMaxBlocksPerSequence));
   }
-  queue.launch(append_kernel, {std::int64_t{sequences} * append.blocks_per_sequence, kThreads},
+  queue.launch(append_kernel,
+               {.blocks = std::int64_t{sequences} * append.blocks_per_sequence,
+                .threads = kThreads,
+                .starts_early = append.claims.exist()},
                params, append);
   return append.faulty;
 }

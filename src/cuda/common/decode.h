@@ -1,6 +1,7 @@
 // What a decode kernel is told, and the kernels around it that any GPU can run.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -23,8 +24,11 @@ struct HeadScale {
     return {static_cast<float>(scale.factor), HeadValues::of(scale.per_head)};
   }
 
+  /// NaN for a bad value in the array.
   ATTNKIT_HOST_DEVICE float operator[](int kv_head) const {
-    return per_head.data != nullptr ? factor * per_head[kv_head] : factor;
+    if (per_head.data == nullptr) return factor;
+    const float scale = factor * per_head[kv_head];
+    return is_valid_scale(scale) ? scale : NAN;
   }
 };
 
@@ -97,8 +101,8 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
 void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue);
 
-/// Finds the sequences that have a bad length or page id, and appends the others' new tokens.
-/// Returns a flag for each sequence.
+/// Finds the sequences that have a bad length, page id or scale, or that would overwrite a key, and
+/// appends the others' new tokens. Returns a flag for each sequence.
 const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue);
 
 /// Joins the units that were cut. If it `runs_beside` the decode kernel, it works a plain schedule

@@ -35,7 +35,8 @@ __global__ void carry_kernel(const __grid_constant__ ScanPlan plan, States first
 #pragma unroll
           for (int at = 0; at < kBatch; ++at) {
             if (base + at < count) *plan.leaving.at(slot_of(base + at), head, row, column) = state;
-            state = Retention::of(log_decays[at]).update(state, terms[at]);
+            const Retention kept = Retention::of(log_decays[at]);
+            state = kept.clears() ? terms[at] : kept.update(state, terms[at]);
           }
         }
       });

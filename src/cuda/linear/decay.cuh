@@ -16,6 +16,9 @@ struct Retention {
     return {expf(log_decay), 0.0F};
   }
 
+  /// Then the state is to be dropped, as an infinity in it would survive `update`.
+  ATTNKIT_DEVICE bool clears() const { return high == 0.0F; }
+
   ATTNKIT_DEVICE float update(float state, float term) const {
     return fmaf(high, state, fmaf(low, state, term));
   }
@@ -47,7 +50,7 @@ class ChunkDecay {
     levels_[lane_index()] = plan.reverse ? after : through;
     writes_[lane_index()] = {fast_exp2(until_the_end.x) * plan.write_scale,
                              fast_exp2(until_the_end.y) * plan.write_scale};
-    if (lane_index() == 0) retention_ = Retention::of(total / kLog2E);
+    if (lane_index() == 0) kept_ = Retention::of(total / kLog2E).update(1.0F, 0.0F);
   }
 
   /// The levels of a thread's two tokens, when its warp's rows start at `first_row`.
@@ -79,11 +82,13 @@ class ChunkDecay {
   /// How much of an even token's term, and of the next one's, is in the leaving state.
   ATTNKIT_DEVICE float2 writes(int token) const { return writes_[token / 2]; }
 
-  ATTNKIT_DEVICE Retention retention() const { return retention_; }
+  /// How much of the entering state is in the leaving one. Rounded once a chunk, it drifts by less
+  /// than a 16-bit error in a million tokens.
+  ATTNKIT_DEVICE float kept() const { return kept_; }
 
  private:
   float2 levels_[kWarpSize], writes_[kWarpSize];
-  Retention retention_;
+  float kept_;
 };
 
 }  // namespace attnkit::gpu::linear

@@ -9,6 +9,7 @@
 #include "cuda/common/element_types.cuh"
 #include "cuda/general/products.cuh"
 #include "cuda/linear/kernels.h"
+#include "cuda/linear/units.cuh"
 
 namespace attnkit::gpu::linear {
 namespace {
@@ -23,12 +24,18 @@ using general::warp_row;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTokensPerThread = kLongestGatePiece / kThreads;
 
+/// States in the dtype of q.
+struct NarrowStates {
+  Matrix values;           ///< no columns if absent
+  float* units = nullptr;  ///< in fp16, one for each state and head
+};
+
 struct GateParams {
   Pieces pieces;
   Gates gates;
   Matrix q, k, v, d_out;
   States entering, leaving;
-  Matrix narrow_entering, narrow_leaving;  ///< the same in the dtype of q; no columns if absent
+  NarrowStates narrow_entering, narrow_leaving;
   Rows d_log_gate;
   float* piece_slopes;  ///< each piece's share of d_slope
   float scale;
@@ -131,7 +138,7 @@ class GateGradient {
   /// A tile's queries with all earlier pieces' keys, or its keys with all later pieces' queries.
   ATTNKIT_DEVICE void add_pairs_with_state(int tile, Axis axis) {
     const bool of_queries = axis == Axis::kQueries;
-    const Matrix& state = of_queries ? params_.narrow_entering : params_.narrow_leaving;
+    const auto& [state, units] = of_queries ? params_.narrow_entering : params_.narrow_leaving;
     const Matrix& rows = of_queries ? params_.q : params_.k;
     if (state.columns == 0) return;
     const int first_token = tile + warp_row() + thread_row();
@@ -156,6 +163,7 @@ class GateGradient {
       const int token = first_token + 8 * half;
       const double level = shared_.levels[token];
       float& term = terms.of[half];
+      if constexpr (std::is_same_v<Element, __half>) term *= units[blockIdx.x];
       term *= of_queries ? params_.scale * expf(level) : expf(total_level_ - level);
       spans_ += term * static_cast<float>(of_queries ? token + 1 : length_ - 1 - token);
       if (of_queries) entering_ += term, term = -term;
@@ -231,12 +239,46 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (threadIdx.x == 0) params.piece_slopes[blockIdx.x] = 0.0F;
 }
 
-Matrix narrowed(const OptionalTensor& states, DType dtype, Queue& queue) {
+/// A block takes one head of one state, and a warp one row at a time.
+__global__ void __launch_bounds__(kThreads, 8)
+    to_half_kernel(const States from, const NarrowStates to, int heads, int rows) {
+  __shared__ float warps_largest[kWarps];
+  const int slot = blockIdx.x / heads, head = blockIdx.x % heads, warp = threadIdx.x / kWarpSize;
+  const auto for_each_value = [&](auto visit) {
+    for (int row = warp; row < rows; row += kWarps) {
+      for (int column = lane_index(); column < to.values.columns; column += kWarpSize) {
+        visit(*from.at(slot, head, row, column), row, column);
+      }
+    }
+  };
+
+  float largest = 0.0F;
+  for_each_value([&](float value, int, int) { largest = fmaxf(largest, fabsf(value)); });
+  largest = max_over<kWarpSize>(largest);
+  if (lane_index() == 0) warps_largest[warp] = largest;
+  __syncthreads();
+  for (const float other : warps_largest) largest = fmaxf(largest, other);
+
+  const Unit unit = Unit::for_half(largest);
+  if (threadIdx.x == 0) to.units[blockIdx.x] = unit.size;
+  for_each_value([&](float value, int row, int column) {
+    reinterpret_cast<__half*>(to.values.row({slot, head, row}))[column] = value * unit.inverse;
+  });
+}
+
+NarrowStates narrowed(const OptionalTensor& states, DType dtype, Queue& queue) {
   if (!states) return {};
-  if (states->dtype == dtype && has_aligned_rows(*states)) return Matrix::of(*states);
+  if (states->dtype == dtype && has_aligned_rows(*states)) return {Matrix::of(*states)};
   const TensorView copy = queue.scratch_like(*states, dtype);
-  copy_or_sum(copy, *states, queue);
-  return Matrix::of(copy);
+  if (dtype != DType::kFloat16) {
+    copy_or_sum(copy, *states, queue);
+    return {Matrix::of(copy)};
+  }
+  const std::int64_t count = copy.shape[0] * copy.shape[1];
+  const NarrowStates narrow{Matrix::of(copy), queue.scratch<float>(count)};
+  queue.launch(to_half_kernel, {count, kThreads}, States::of(states), narrow,
+               static_cast<int>(copy.shape[1]), static_cast<int>(copy.shape[2]));
+  return narrow;
 }
 
 }  // namespace

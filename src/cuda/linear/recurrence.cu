@@ -78,6 +78,10 @@ __global__ void __launch_bounds__(kThreads)
 
     for (int at = 0; at < count; ++at) {
       const Retention retention{batch.retentions[at].x, batch.retentions[at].y};
+      if (retention.clears()) {
+#pragma unroll
+        for (float(&quad)[4] : state) quad[0] = quad[1] = quad[2] = quad[3] = 0.0F;
+      }
       const float v = batch.v[at][lane];
       float out = 0.0F;
 #pragma unroll
@@ -107,7 +111,8 @@ __global__ void __launch_bounds__(kThreads)
   const Retention last = Retention::of(
       plan.reverse ? plan.gates.log_decay(piece.sequence, piece.head, piece.tokens.begin) : 0.0F);
   for_each_element([&](float value, int row) {
-    *plan.leaving.at(index, piece.head, row, column) = last.update(value, 0.0F);
+    *plan.leaving.at(index, piece.head, row, column) =
+        last.clears() ? 0.0F : last.update(value, 0.0F);
   });
   if (plan.summarises() && column < kWarpSize && warp == 0) {
     double sum = 0.0;

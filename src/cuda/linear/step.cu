@@ -4,7 +4,9 @@
 
 #include "core/sequences.h"
 #include "cuda/common/arrays.h"
+#include "cuda/common/claims.cuh"
 #include "cuda/common/element_types.cuh"
+#include "cuda/common/strided.cuh"
 #include "cuda/linear/decay.cuh"
 
 namespace attnkit::gpu::linear {
@@ -15,12 +17,36 @@ constexpr int kThreads = 512, kBlocks = 2;
 /// multiprocessor.
 constexpr int kBatch = 4;
 
+/// Which state of the pool each batch entry updates.
+struct Slots {
+  TokenOffsets of;
+  int batch;
+  std::int64_t count;
+  Claims claims;  ///< only for more entries than a block has threads
+
+  ATTNKIT_DEVICE bool has(std::int64_t slot) const { return slot >= 0 && slot < count; }
+
+  /// True in some thread of the block if another entry names the same slot.
+  ATTNKIT_DEVICE bool is_contested(std::int64_t slot, int entry) const {
+    const Claims::Id own = entry;
+    const Claims::Id other = claims.exist() ? claims.rival(slot, own, entry) : threadIdx.x;
+    return other < static_cast<Claims::Id>(batch) && other != own && of[other] == slot;
+  }
+};
+
+__global__ void claim_kernel(const Slots slots) {
+  for_each_item(slots.batch, [&](int entry) {
+    if (const std::int64_t slot = slots.of[entry]; slots.has(slot)) {
+      slots.claims.claim(slot, entry, entry);
+    }
+  });
+}
+
 struct StepParams {
   Rows q, k, v, out;
   Gates gates;
   States states;
-  TokenOffsets slots;
-  std::int64_t slot_count;
+  Slots slots;
   int heads, dim, v_dim;
   int threads_per_row;  ///< a power of two
   float scale;
@@ -43,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     return array.at<Element>(sequence, Axis::kQueries, 0, head);
   };
 
-  const std::int64_t slot = params.slots[sequence.index];
+  const std::int64_t slot = params.slots.of[sequence.index];
   const float log_decay = params.gates.log_decay(sequence, head, 0);
   const auto read = [&](const Rows& array, int at) {
     return static_cast<float>(row_of(array)[at]);
@@ -54,25 +80,26 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     q[at] = read(params.q, at), k[at] = read(params.k, at);
   }
   v[thread] = value;
-  if (slot < 0 || slot >= params.slot_count) {
+  if (__syncthreads_or(!params.slots.has(slot) ||
+                       params.slots.is_contested(slot, sequence.index))) {
     if (thread < params.v_dim) write(slot == -1 ? 0.0F : NAN);
     return;
   }
-  __syncthreads();
 
   const Retention retention = Retention::of(log_decay);
   const int row_step = kThreads / params.threads_per_row;
   const int column = thread % params.threads_per_row * kWidth;
   const int rows = column < params.v_dim ? params.dim : 0;
+  const int rows_kept = retention.clears() ? 0 : rows;
   const auto at = [&](int row) {
     return reinterpret_cast<Columns<kWidth>*>(params.states.at(slot, head, row, column));
   };
   Columns<kWidth> out{};
   for (int first = thread / params.threads_per_row; first < rows; first += kBatch * row_step) {
-    Columns<kWidth> state[kBatch];
+    Columns<kWidth> state[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * row_step < rows) state[i] = *at(first + i * row_step);
+      if (first + i * row_step < rows_kept) state[i] = *at(first + i * row_step);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -103,6 +130,19 @@ TensorView from_column(TensorView array, int first) {
   return array;
 }
 
+Slots slots_of(const LinearStepProblem& problem, Queue& queue) {
+  const TensorView& given = problem.slots;
+  Slots slots{.of = {given.data, given.dtype, given.strides[0]},
+              .batch = problem.tokens.attention.batch(),
+              .count = problem.tokens.state->shape[0],
+              .claims = {}};
+  if (slots.batch > kThreads) {
+    slots.claims = Claims::of(slots.count, slots.batch, queue);
+    queue.launch(claim_kernel, queue.grid_for(slots.batch), slots);
+  }
+  return slots;
+}
+
 }  // namespace
 
 void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue) {
@@ -112,6 +152,7 @@ void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue)
   // All memory is in hand before a state changes.
   const TensorView written = writable(out, queue);
   const TensorView q = readable(of.q, queue), k = readable(of.k, queue), v = readable(of.v, queue);
+  const Slots slots = slots_of(problem, queue);
   for (int first = 0; first < of.v_dim(); first += kThreads) {
     const int columns = min_of(of.v_dim() - first, kThreads);
     const StepParams params{
@@ -121,8 +162,7 @@ void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue)
         .out = Rows::of(from_column(written, first)),
         .gates = Gates::of(problem.tokens),
         .states = States::of(from_column(states, first)),
-        .slots = {problem.slots.data, problem.slots.dtype, problem.slots.strides[0]},
-        .slot_count = states.shape[0],
+        .slots = slots,
         .heads = of.heads(),
         .dim = of.qk_dim(),
         .v_dim = columns,

@@ -1,11 +1,12 @@
 // Linear attention in chunks of 64 tokens:
 //   out = (q · kᵀ, weighed by the decays) · v  +  reads * (q · S),
 //   S = kept * S + kᵀ · (writes * v).
-// A warpgroup keeps 64 columns of S in its registers, transposed, for the whole piece. The tensor
-// cores need a third of the time that memory does, so one product simply follows another.
+// A warpgroup keeps 64 columns of S in its registers, transposed, for the whole piece. The weights,
+// S and writes * v are rounded to 16 bits for the products, in fp16 each row in a unit of its own.
 #pragma once
 
 #include "cuda/linear/decay.cuh"
+#include "cuda/linear/units.cuh"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/roles.cuh"
 #include "cuda/sm90/tma.cuh"
@@ -23,15 +24,24 @@ struct LinearScan {
   using Params = LinearParams;
   using KeyTile = SharedTile<Element, kTokens, kDim>;
   using ValueTile = SharedTile<Element, kTokens, kValueDim>;
-  using State = Accumulator<kDim>;
+
+  /// A warp's 16 columns of S as rows, each in the unit of the values last written to it.
+  struct State {
+    Accumulator<kDim> values;
+    linear::RowUnits units;
+  };
+
+  /// A warpgroup's columns of S, where they can be the right side of a product.
+  using StateTile = SharedTile<Element, kRowsPerGroup, kDim>;
 
   struct Shared {
     KeyTile q[kTuning.stages], k[kTuning.stages];
     ValueTile v[kTuning.stages];
-    SharedTile<Element, kRowsPerGroup, kDim> state[kConsumers];
+    StateTile state[kConsumers];
     SharedTile<Element, kTokens, kRowsPerGroup> out[kConsumers];
     linear::ChunkDecay decay[kTuning.stages];
     Ring<kTuning.stages> ring;
+    linear::SharedUnits<Element, kRowsPerGroup> state_units[kConsumers];
   };
 
   template <class Visit>
@@ -73,7 +83,7 @@ struct LinearScan {
     const int own_column = warp * kRowsPerWarp + thread_row();
     RingReader stages(shared.ring);
     State state;
-    state.for_each([&](float& value, int half, int row) {
+    state.values.for_each([&](float& value, int half, int row) {
       value =
           plan.entering.read(piece.slot, piece.head, thread_column() + row, own_column + 8 * half);
     });
@@ -81,67 +91,87 @@ struct LinearScan {
     for_each_chunk(piece, plan.reverse, [&](int first) {
       const int stage = stages.acquire();
       const linear::ChunkDecay& decay = shared.decay[stage];
-      Accumulator<kRowsPerGroup> out;
       if (!plan.summarises()) {
         Accumulator<kTokens> scores;
-        publish(state, plan.read_scale, shared.state[group], group, first_row);
+        Accumulator<kRowsPerGroup> out;
+        publish(state, shared, group, first_row);
         multiply(scores, shared.q[stage].rows(), shared.k[stage].rows());
         multiply(out, shared.q[stage].rows(), shared.state[group].rows());
         await<1>(scores);
         decay.weigh(scores, first_row, plan);
+        const linear::RowUnits units = linear::fit_rows<Element>(scores);
         auto weights = narrow<Element>(scores);
         await<0>(out);
-        out *= decay.reads(first_row);
+        shared.state_units[group].multiply_columns(out);
+        out *= plan.read_scale * decay.reads(first_row) * units.inverses();
         multiply_add(out, weights, shared.v[stage].template columns<64>(group * kRowsPerGroup));
         await<0>(out);
+        out *= units.sizes();
         rows_of(params.out, piece)
             .store(narrow<Element>(out), shared.out[group], first_row, first + first_row,
                    group * kRowsPerGroup);
       }
-
-      auto written = written_values(shared.v[stage], decay, warp * kRowsPerWarp);
-      const linear::Retention retention = decay.retention();
-      state.for_each([&](float& value, int, int) { value = retention.update(value, 0.0F); });
-      multiply_add(state, written, shared.k[stage].columns());
-      await<0>(state);
+      write(state, shared, stage, warp);
       stages.release();
     });
 
     if (const int index = plan.leaves_at(piece); index >= 0) {
-      state.for_each([&](float value, int half, int row) {
+      state.values *= state.units.sizes();
+      state.values.for_each([&](float value, int half, int row) {
         *plan.leaving.at(index, piece.head, thread_column() + row, own_column + 8 * half) = value;
       });
     }
     await_stores_read();
   }
 
-  /// Rounds the state into shared memory, where it can be the right side of a product.
-  template <class Tile>
-  ATTNKIT_DEVICE static void publish(State state, float scale, Tile& tile, int group,
-                                     int first_row) {
-    state *= PerRow{scale, scale};
+  /// Rounds the state into shared memory.
+  ATTNKIT_DEVICE static void publish(State state, Shared& shared, int group, int first_row) {
+    const PerRow sizes = state.units.sizes() * linear::fit_rows<Element>(state.values).sizes();
     meet_at(group, kThreadsPerGroup);  // no warp is still reading the last one
-    tile.store(first_row, narrow<Element>(state));
+    shared.state[group].store(first_row, narrow<Element>(state.values));
+    shared.state_units[group].set(first_row, sizes);
     fence_for_async_readers();
     meet_at(group, kThreadsPerGroup);
+  }
+
+  /// Takes the state through a chunk.
+  ATTNKIT_DEVICE static void write(State& state, const Shared& shared, int stage, int warp) {
+    const linear::ChunkDecay& decay = shared.decay[stage];
+    Accumulator<kTokens> terms = written_values(shared.v[stage], decay, warp * kRowsPerWarp);
+    // What is cleared is dropped, not multiplied by 0, so that an infinity does not outlast it.
+    if (uniform(decay.kept() == 0.0F)) {
+      state.values = {};
+      terms.for_each([&](float& term, int, int token) {
+        const float2 by = decay.writes(thread_column() + token - token % 2);
+        if ((token % 2 == 0 ? by.x : by.y) == 0.0F) term = 0.0F;
+      });
+    }
+    const linear::RowUnits units = linear::fit_rows<Element>(terms);
+    auto written = narrow<Element>(terms);
+    state.values *= decay.kept() * state.units.sizes() * units.inverses();
+    state.units = units;
+    multiply_add(state.values, written, shared.k[stage].columns());
+    await<0>(state.values);
   }
 
   /// 16 columns of the values, transposed, each token times its share in the leaving state.
   ATTNKIT_DEVICE static auto written_values(const ValueTile& v, const linear::ChunkDecay& decay,
                                             int first_column) {
-    RegisterOperand<Element, kTokens> written;
+    Accumulator<kTokens> terms;
 #pragma unroll
     for (int token = 0; token < kTokens; token += 16) {
       const uint4 loaded = v.template load<true>(token, first_column);
       const std::uint32_t pairs[4] = {loaded.x, loaded.z, loaded.y, loaded.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 by = decay.writes(token + i / 2 * 8 + thread_column());
+        const int first = token + i / 2 * 8;
+        const float2 by = decay.writes(first + thread_column());
         const float2 values = unpack<Element>(pairs[i]);
-        written.pairs[token / 4 + i] = pack<Element>(values.x * by.x, values.y * by.y);
+        terms.at(i % 2, first) = values.x * by.x;
+        terms.at(i % 2, first + 1) = values.y * by.y;
       }
     }
-    return written;
+    return terms;
   }
 };
 

@@ -42,8 +42,9 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Appends `k` and `v` to the caches in place, then attends to them. It has no gradients.
 
-    A bad index value raises on the CPU; on a GPU that sequence's output is NaN. Either way its
-    cache is left alone. The arguments not listed are those of `flash_attn_func`.
+    A bad index value, such as a row or page that two sequences append to, raises on the CPU; on a
+    GPU that sequence's output is NaN. Either way its cache is left alone. The arguments not listed
+    are those of `flash_attn_func`.
 
     Args:
         q: `[batch, Sq, heads, dim]`.

@@ -1,0 +1,53 @@
+// Which keys of a paged cache a call uses, and when an append would destroy one of them.
+//
+// `sees(sequence, keys)` says whether any query of the sequence sees any of those keys.
+#pragma once
+
+#include "core/cache_problem.h"
+
+namespace attnkit {
+
+ATTNKIT_HOST_DEVICE Range new_keys(const CacheIndex::Entry& entry) {
+  return {entry.old_length, entry.sequence.k_len};
+}
+
+/// Holds the new keys and those that the band shows. A mask may hide some of the latter.
+ATTNKIT_HOST_DEVICE Range keys_in_reach(const Band& band, const CacheIndex::Entry& entry) {
+  const Range seen = band.keys_of(entry.sequence);
+  return {seen.size() > 0 ? min_of(seen.begin, entry.old_length) : entry.old_length,
+          entry.sequence.k_len};
+}
+
+/// Where the pages of some keys stand in their sequence's row of the block table.
+ATTNKIT_HOST_DEVICE Range ordinals_of(Range keys, int page_size) {
+  if (keys.size() == 0) return {};
+  return {keys.begin / page_size, ceil_div(keys.end, page_size)};
+}
+
+/// One entry of the block table.
+struct PageUse {
+  CacheIndex::Entry entry;
+  int ordinal = 0;
+
+  /// Whether the sequence appends to, or sees, any of these slots of the page.
+  template <class Sees>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool uses(Range slots, int page_size, const Sees& sees) const {
+    const int first = ordinal * page_size;
+    const Range keys{first + slots.begin, min_of(first + slots.end, entry.sequence.k_len)};
+    return keys.size() > 0 && (keys.end > entry.old_length || sees(entry.sequence, keys));
+  }
+
+  /// Whether the sequence appends to a slot that `other`, which names the same page, uses.
+  template <class Sees>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool overwrites(const PageUse& other, int page_size,
+                                                    const Sees& sees) const {
+    if (other.entry.sequence.index == entry.sequence.index && other.ordinal == ordinal)
+      return false;
+    const int first = ordinal * page_size;
+    const Range written{max_of(entry.old_length - first, 0),
+                        min_of(entry.sequence.k_len - first, page_size)};
+    return other.uses(written, page_size, sees);
+  }
+};
+
+}  // namespace attnkit

@@ -1,0 +1,144 @@
+"""Linear attention where its intermediates leave fp16's range, and gates that grow or clear."""
+
+import pytest
+import torch
+
+import attnkit
+from linear_cases import (
+    GENERAL,
+    TUNED,
+    USUAL,
+    check_linear,
+    check_step,
+    differentiated,
+    draw,
+    draw_step,
+    draw_upstream,
+    run_linear,
+)
+from linear_reference import chunked, recurrence, reference_linear
+from targets import ONE_GPU, Target, on
+
+FP16 = [Target("cpu", "fp16", 64), *(Target("cuda", "fp16", dim) for dim in (64, 128, 40))]
+
+
+def exact_in_chunks(**arguments):
+    return reference_linear(lambda *arrays: chunked(*arrays, size=64), **arguments)
+
+
+def assert_equals_the_recurrence(arguments, upstream):
+    """The bound is relative to each result's size, and owes nothing to arithmetic in fp16."""
+    results = run_linear(arguments, upstream)
+    exact = differentiated(exact_in_chunks, arguments, upstream, torch.float64)
+    for name, got in results.items():
+        assert exact[name].to(got.dtype).isfinite().all(), f"{name} must be representable"
+        info = torch.finfo(got.dtype)
+        rounding = info.smallest_normal * info.eps * got.numel() ** 0.5
+        # d_slope sums the tokens' gradients, and may be near 0 by luck.
+        size = exact["d_log_gate"].abs().sum(1) if name == "d_slope" else exact[name]
+        assert (got - exact[name]).norm() <= 2e-3 * size.norm() + rounding, name
+
+
+@on(FP16)
+@pytest.mark.parametrize("heads", [1, 80], ids=["cut into pieces", "whole"])
+def test_a_state_beyond_65504(target, heads):
+    if heads > 1 and not target.on_gpu:
+        pytest.skip("only a GPU needs many heads to leave sequences whole")
+    arguments = draw(target, 4096, batch=1, heads=heads, only=())
+    for name, mean in {"q": 1e-3, "k": 4.5, "v": 4.5}.items():
+        arguments[name] = mean * (1 + arguments[name] / 10)
+    d_out, _ = draw_upstream(arguments)
+    assert_equals_the_recurrence(arguments, (d_out * 1e-3, None))
+
+
+# The sizes of q, k, v and d_out, and the scale.
+SIZES = {
+    "large states": (1e-4, 300, 300, 1e-4, 1.0),
+    "large gradients of states": (300, 1e-4, 1e-4, 300, 1.0),
+    "large weights": (300, 300, 1e-4, 1e-4, 1.0),
+    "tiny states": (1e3, 1e-4, 1e-4, 1e3, 1.0),
+    "tiny weights": (1e-4, 1e-4, 1e3, 1e3, 1.0),
+    "a large scale": (1e-3, 1e-3, 1e-3, 1e-3, 1e8),
+    "a tiny scale": (300, 300, 300, 300, 1e-9),
+}
+
+
+@on(FP16)
+@pytest.mark.parametrize("v_dim", [64, 128])
+@pytest.mark.parametrize("sizes", SIZES)
+def test_intermediates_out_of_range(target, sizes, v_dim):
+    *of_inputs, of_d_out, scale = SIZES[sizes]
+    arguments = draw(target, 700, batch=1, v_dim=v_dim) | {"scale": scale}
+    for name, size in zip("qkv", of_inputs, strict=True):
+        arguments[name] *= size
+    arguments["state"] *= of_inputs[1] * of_inputs[2]
+    d_out, d_state = draw_upstream(arguments)
+    assert_equals_the_recurrence(
+        arguments, (d_out * of_d_out, d_state * (of_inputs[0] * of_d_out * scale))
+    )
+
+
+@on(FP16)
+def test_each_column_of_the_values_has_its_own_range(target):
+    arguments = draw(target, 300, only=())
+    arguments["q"] *= 1e-4
+    arguments["k"] *= 1e3
+    arguments["v"] *= torch.tensor([1e3, 1e-4], device=target.device).repeat(target.dim // 2)
+    arguments["v"][:, 100, :, 2] = torch.inf
+    out, _ = attnkit.linear_attention(**arguments)
+    exact, _ = exact_in_chunks(**{name: x.double() for name, x in arguments.items()})
+    errors = (out - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors[..., [0, 1, *range(3, target.dim)]].max() < 2e-3
+
+
+@on(FP16)
+def test_a_state_that_has_all_but_decayed(target):
+    arguments = draw(target, 128, only=("slope",))
+    arguments["slope"].fill_(0.4)
+    arguments["v"][:, 70:] = 0
+    _, state = attnkit.linear_attention(**arguments)
+    _, exact = exact_in_chunks(**{name: x.double() for name, x in arguments.items()})
+    assert (state - exact).norm() < 2e-3 * exact.norm()
+
+
+@on(FP16)
+def test_gates_that_grow_the_state_beyond_fp16(target):
+    arguments = draw(target, 64, only=("log_gate",))
+    arguments["log_gate"].fill_(0.25)
+    for name in "qkv":
+        arguments[name] *= 1e-2
+    d_out, _ = draw_upstream(arguments)
+    assert_equals_the_recurrence(arguments, (d_out * 1e-2, None))
+
+
+@on(USUAL)
+def test_gates_of_either_sign(target):
+    arguments = draw(target, 200)
+    arguments["log_gate"].normal_(std=0.1)
+    check_linear(arguments)
+
+
+@on(TUNED + GENERAL)
+@pytest.mark.parametrize("at", [10, 130], ids=["chunks earlier", "in the same chunk"])
+def test_an_infinite_value_ends_with_the_chunk_whose_gate_clears_it(target, at):
+    arguments = draw(target, 900, batch=1, only=("log_gate",))
+    arguments["log_gate"][:, 150] = -torch.inf
+    arguments["v"][:, at] = torch.inf
+    out, state = attnkit.linear_attention(**arguments)
+    later = {name: x[:, 150:].double() for name, x in arguments.items()}
+    exact, exact_state = reference_linear(recurrence, **later)
+    first = 192 if target in TUNED else 150
+    for got, expected in ((out[:, first:], exact[:, first - 150 :]), (state, exact_state)):
+        assert (got - expected).norm() < 1e-2 * expected.norm()
+
+
+@on(ONE_GPU)
+def test_a_step_whose_gate_clears_its_state_ignores_what_that_held(target):
+    step = draw_step(target, [1, 3])
+    step["log_gate"][0] = -torch.inf
+
+    def on_a_dirty_slot(**step):
+        step["states"][1] = torch.nan
+        return attnkit.linear_attention_decode(**step)
+
+    check_step(step, on_a_dirty_slot)
