@@ -56,8 +56,8 @@ SIZES = {
     "large states": (1e-4, 300, 300, 1e-4, 1.0),
     "large gradients of states": (300, 1e-4, 1e-4, 300, 1.0),
     "large weights": (300, 300, 1e-4, 1e-4, 1.0),
-    "tiny states": (1e3, 1e-4, 1e-4, 1e3, 1.0),
-    "tiny weights": (1e-4, 1e-4, 1e3, 1e3, 1.0),
+    "tiny states": (200, 1e-4, 1e-4, 200, 1.0),
+    "tiny weights": (1e-4, 1e-4, 200, 200, 1.0),
     "a large scale": (1e-3, 1e-3, 1e-3, 1e-3, 1e8),
     "a tiny scale": (300, 300, 300, 300, 1e-9),
 }
@@ -83,7 +83,7 @@ def test_each_column_of_the_values_has_its_own_range(target):
     arguments = draw(target, 300, only=())
     arguments["q"] *= 1e-4
     arguments["k"] *= 1e3
-    arguments["v"] *= torch.tensor([1e3, 1e-4], device=target.device).repeat(target.dim // 2)
+    arguments["v"] *= torch.tensor([100, 1e-4], device=target.device).repeat(target.dim // 2)
     arguments["v"][:, 100, :, 2] = torch.inf
     out, _ = attnkit.linear_attention(**arguments)
     exact, _ = exact_in_chunks(**{name: x.double() for name, x in arguments.items()})

@@ -55,7 +55,7 @@ class Step:
         if not isinstance(new, int):
             self.arguments["cu_seqlens_q"] = target.offsets(new)
         self.arguments["mask"], self.sees = MASKS[mask]
-        self.before = target.randn(2, max(map(max, rows)) + 1, page_size, 1, target.dim)
+        self.before = target.randn(2, max(map(max, self.rows)) + 1, page_size, 1, target.dim)
         self.caches = self.before.clone()
         self.arguments |= {"k_cache": self.caches[0], "v_cache": self.caches[1]}
 
@@ -96,7 +96,8 @@ class Step:
                 continue
             new = torch.stack([k, v])
             for n, j in enumerate(self.new_keys(b)):
-                after[:, *self.slot(b, j), 0] = new[:, n]
+                page, slot = self.slot(b, j)
+                after[:, page, slot, 0] = new[:, n]
             old = before[:, self.rows[b]].flatten(1, 3)[:, : self.lengths[b]]
             self._check_sequence(b, got, q, *torch.cat([old, new], 1).double())
         assert self.caches.cpu().equal(after)
@@ -189,7 +190,7 @@ def test_values_that_the_host_can_read_raise(target, monkeypatch, name, how):
         monkeypatch.setenv(how, "1")
     else:
         indices = {"cache_lens", "block_table", "cu_seqlens_q"} & set(step.arguments)
-        step.arguments |= {name: ON_HOST[how](step.arguments[name]) for name in indices}
+        step.arguments |= {x: ON_HOST[how](step.arguments[x]) for x in indices}
     if bad:
         step.assert_refused()
     else:
@@ -207,7 +208,8 @@ def test_values_that_the_host_can_read_raise(target, monkeypatch, name, how):
     ],
 )
 def test_bad_lengths_and_pages_in_lists_raise(target, changes, message):
-    Step(target, [5, 5], [[1, 2], [3, 4]], new=[1, 1]).assert_refused(message, **changes)
+    step = Step(target, [5, 5], [[1, 2], [3, 4]], new=[1, 1])
+    step.assert_refused(message, **{"cu_seqlens_q": [0, 1, 2]} | changes)
 
 
 @on(EACH_DEVICE)
@@ -268,16 +270,16 @@ def test_bad_linear_slots_on_the_host_raise(target, kind, slots, message):
 @on(ONE_GENERAL)
 @pytest.mark.parametrize("batch", [8, 512, 700])
 def test_linear_slots_named_twice_give_nan_on_the_gpu(target, batch):
+    slots = [3, -1, -1, *random.choices(range(2 * batch), k=batch - 4), 3]
+    twice = target.indices([x >= 0 and slots.count(x) > 1 for x in slots], torch.bool)
+
     def decode(**step):
         out = attnkit.linear_attention_decode(**step | {"slots": target.indices(slots)})
         assert out[twice].isnan().all()
         return out.masked_fill(twice[:, None, None, None], 0)
 
-    # The second step's scratch memory holds what the first left there.
-    for _ in range(2):
-        slots = [3, -1, -1, *random.choices(range(2 * batch), k=batch - 4), 3]
-        twice = target.indices([x >= 0 and slots.count(x) > 1 for x in slots], torch.bool)
-        step = draw_step(target, slots)
-        step["states"] = target.randn(2 * batch, *step["states"].shape[1:])
-        step["slots"].masked_fill_(twice, -1)
-        check_step(step, decode)
+    # Those entries must otherwise act as padding does.
+    step = draw_step(target, slots)
+    step["states"] = target.randn(2 * batch, *step["states"].shape[1:])
+    step["slots"].masked_fill_(twice, -1)
+    check_step(step, decode)

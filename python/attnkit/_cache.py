@@ -86,9 +86,11 @@ def attention_with_cache(
     """Appends `k` and `v` to a KV cache in place, then attends to it. It has no gradients.
 
     Keys count from the start of their sequence, and queries are aligned with its end. Slots and
-    table entries that no query of a sequence sees may hold anything. A sequence is bad if its length
-    or a page id is, or if it would append to a slot that the call uses for another key. That raises
-    where the values are on the host; otherwise its output is NaN and its cache is left alone.
+    table entries that no query of a sequence sees may hold anything.
+
+    A sequence is bad if its length or a page id is, or if it would append to a slot that the call
+    uses for another key. That raises where the values are on the host; otherwise its output is NaN
+    and it writes nothing.
 
     Args:
         q: `[batch, Sq, heads, dim]`; `[tokens, heads, dim]` with `cu_seqlens_q`.

@@ -92,8 +92,8 @@ def linear_attention_decode(
 ) -> Array:
     """One token of `linear_attention` for each batch entry, in place. It has no gradients.
 
-    A slot out of range or named twice raises where `slots` is on the host, before any state changes.
-    On a GPU, each entry with such a slot touches nothing and gives a row of NaN.
+    A slot out of range or named twice raises where `slots` is on the host, before any state
+    changes. On a GPU, each entry with such a slot touches nothing and gives a row of NaN.
 
     Args:
         q: `[batch, 1, heads, dim]`.
