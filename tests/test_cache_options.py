@@ -23,7 +23,15 @@ def test_every_kind_of_mask(target, kind):
 def test_masks_with_packed_queries(target, kind):
     mask = KINDS[kind](Draw(target, 70, 333, batch=4, heads=4, packed_tokens=(75, None)))
     lengths, q_lens = [332, 5, 0, 200], [1, 0, 70, 2]
-    check_cache(target, lengths, q_lens, append=True, unused_tokens=1, **mask.options)
+    check_cache(
+        target,
+        lengths,
+        q_lens,
+        append=True,
+        unused_tokens=1,
+        causal=kind != "prefix_lm",
+        **mask.options,
+    )
 
 
 @on(USUAL)

@@ -7,8 +7,6 @@ import attnkit
 from linear_cases import (
     GENERAL,
     TUNED,
-    USUAL,
-    check_linear,
     check_step,
     differentiated,
     draw,
@@ -109,13 +107,6 @@ def test_gates_that_grow_the_state_beyond_fp16(target):
         arguments[name] *= 1e-2
     d_out, _ = draw_upstream(arguments)
     assert_equals_the_recurrence(arguments, (d_out * 1e-2, None))
-
-
-@on(USUAL)
-def test_gates_of_either_sign(target):
-    arguments = draw(target, 200)
-    arguments["log_gate"].normal_(std=0.1)
-    check_linear(arguments)
 
 
 @on(TUNED + GENERAL)

@@ -4,7 +4,6 @@
 #include <bit>
 #include <vector>
 
-#include "core/cache_writes.h"
 #include "core/checks.h"
 #include "core/dispatch.h"
 
@@ -104,21 +103,18 @@ void check_cache_values(const CacheProblem& problem, std::span<const Sequence> q
   }
   if (!cache.block_table || !is_on_host(*cache.block_table) || is_on_host(attention.q)) return;
 
-  const auto surely_seen = [&](const Sequence& sequence) {
-    return attention.mask.empty() ? attention.band.keys_of(sequence) : Range{};
-  };
+  const bool band_says_all = attention.mask.empty();
   for (const Sequence& sequence : queries) {
     const CacheIndex::Entry entry = index.entry(sequence);
     check_pages(index, sequence.index, new_keys(entry));
-    check_pages(index, sequence.index, surely_seen(entry.sequence));
+    if (band_says_all) check_pages(index, sequence.index, attention.band.keys_of(entry.sequence));
   }
-  check_appends(problem, queries, [&](const Sequence& sequence, Range keys) {
-    return surely_seen(sequence).first_from(keys.begin) < keys.end;
-  });
+  MaskProgram band;
+  band.band = attention.band;
+  check_appends(problem, queries, {.mask = band, .heads = band_says_all ? 1 : 0});
 }
 
-void check_appends(const CacheProblem& problem, std::span<const Sequence> sequences,
-                   const SeesKeys& sees) {
+void check_appends(const CacheProblem& problem, std::span<const Sequence> sequences, Sight sight) {
   if (!problem.new_k || !problem.cache.block_table) return;
   const CacheIndex index = CacheIndex::of(problem);
   const Writers writers(index, sequences);
@@ -128,7 +124,7 @@ void check_appends(const CacheProblem& problem, std::span<const Sequence> sequen
         ordinals_of(keys_in_reach(problem.attention.band, entry), index.page_size);
     for (int ordinal = ordinals.begin; ordinal < ordinals.end; ++ordinal) {
       for (const auto& [page, writer] : writers.of(index.page(sequence.index, ordinal))) {
-        if (!writer.overwrites({entry, ordinal}, index.page_size, sees)) continue;
+        if (!writer.overwrites({entry, ordinal}, index.page_size, sight)) continue;
         refuse("block_table", "each new token to have a slot of its own",
                text("page ", page, " at index ", writer.ordinal, " of sequence ",
                     writer.entry.sequence.index, ", which appends to a slot that sequence ",

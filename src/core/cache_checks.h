@@ -1,10 +1,9 @@
 // Checks of the values that a call on a KV cache is given, where the host can read them.
 #pragma once
 
-#include <functional>
 #include <span>
 
-#include "core/cache_problem.h"
+#include "core/cache_writes.h"
 
 namespace attnkit {
 
@@ -13,12 +12,8 @@ namespace attnkit {
 /// `queries` has each sequence's index and q_len, which is 0 if it is not known.
 void check_cache_values(const CacheProblem& problem, std::span<const Sequence> queries);
 
-/// Whether any query of the sequence sees any of the keys.
-using SeesKeys = std::function<bool(const Sequence&, Range)>;
-
 /// Throws if a sequence appends to a slot that the call also uses for another key. The lengths, and
 /// the pages that are appended to, have been checked.
-void check_appends(const CacheProblem& problem, std::span<const Sequence> sequences,
-                   const SeesKeys& sees);
+void check_appends(const CacheProblem& problem, std::span<const Sequence> sequences, Sight sight);
 
 }  // namespace attnkit

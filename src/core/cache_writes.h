@@ -1,9 +1,8 @@
 // Which keys of a paged cache a call uses, and when an append would destroy one of them.
-//
-// `sees(sequence, keys)` says whether any query of the sequence sees any of those keys.
 #pragma once
 
 #include "core/cache_problem.h"
+#include "core/mask_program.h"
 
 namespace attnkit {
 
@@ -24,29 +23,46 @@ ATTNKIT_HOST_DEVICE Range ordinals_of(Range keys, int page_size) {
   return {keys.begin / page_size, ceil_div(keys.end, page_size)};
 }
 
+/// What the first `heads` heads of the queries see.
+struct Sight {
+  const MaskProgram& mask;
+  int heads;
+
+  /// Slow, as it may ask every row.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool reaches(const Sequence& sequence, Range keys) const {
+    for (int word = keys.begin / kKeysPerWord; word * kKeysPerWord < keys.end; ++word) {
+      const std::uint32_t wanted = bits_of(keys, word * kKeysPerWord);
+      for (int head = 0; head < heads; ++head) {
+        for (int row = 0; row < sequence.q_len; ++row) {
+          if ((mask.bits(sequence, head, row, word) & wanted) != 0) return true;
+        }
+      }
+    }
+    return false;
+  }
+};
+
 /// One entry of the block table.
 struct PageUse {
   CacheIndex::Entry entry;
   int ordinal = 0;
 
   /// Whether the sequence appends to, or sees, any of these slots of the page.
-  template <class Sees>
-  [[nodiscard]] ATTNKIT_HOST_DEVICE bool uses(Range slots, int page_size, const Sees& sees) const {
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool uses(Range slots, int page_size, Sight sight) const {
     const int first = ordinal * page_size;
     const Range keys{first + slots.begin, min_of(first + slots.end, entry.sequence.k_len)};
-    return keys.size() > 0 && (keys.end > entry.old_length || sees(entry.sequence, keys));
+    return keys.size() > 0 && (keys.end > entry.old_length || sight.reaches(entry.sequence, keys));
   }
 
   /// Whether the sequence appends to a slot that `other`, which names the same page, uses.
-  template <class Sees>
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool overwrites(const PageUse& other, int page_size,
-                                                    const Sees& sees) const {
-    if (other.entry.sequence.index == entry.sequence.index && other.ordinal == ordinal)
-      return false;
+                                                    Sight sight) const {
+    const bool is_itself =
+        other.entry.sequence.index == entry.sequence.index && other.ordinal == ordinal;
     const int first = ordinal * page_size;
     const Range written{max_of(entry.old_length - first, 0),
                         min_of(entry.sequence.k_len - first, page_size)};
-    return other.uses(written, page_size, sees);
+    return !is_itself && other.uses(written, page_size, sight);
   }
 };
 

@@ -88,13 +88,8 @@ void check_pages(const CacheProblem& problem, const KeySource& source, const Pla
       check_page(index, sequence.index, key / index.page_size);
     }
   }
-  check_appends(problem, source.sequences, [&](const Sequence& sequence, Range keys) {
-    for (int word = keys.begin / kKeysPerWord; word * kKeysPerWord < keys.end; ++word) {
-      const std::uint32_t seen = seen_by_any(mask, sequence, problem.attention.heads(), word);
-      if ((seen & bits_of(keys, word * kKeysPerWord)) != 0) return true;
-    }
-    return false;
-  });
+  check_appends(problem, source.sequences,
+                {mask.program(), mask.varies_by_head() ? problem.attention.heads() : 1});
 }
 
 void append(const CacheProblem& problem, const KeySource& source, const Context& context) {

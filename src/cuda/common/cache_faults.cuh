@@ -64,24 +64,12 @@ class CacheFaults {
   }
 
  private:
-  struct Sees {
-    const DecodeParams& params;
-
-    ATTNKIT_DEVICE bool operator()(const Sequence& sequence, Range keys) const {
-      const int rows = sequence.q_len * params.schedule.group * params.schedule.kv_heads;
-      for (int word = keys.begin / kKeysPerWord; word * kKeysPerWord < keys.end; ++word) {
-        for (int row = 0; row < rows; ++row) {
-          const auto seen =
-              params.mask.bits(sequence, row / sequence.q_len, row % sequence.q_len, word);
-          if ((seen & bits_of(keys, word * kKeysPerWord)) != 0) return true;
-        }
-      }
-      return false;
-    }
-  };
-
   ATTNKIT_DEVICE const CacheIndex& cache() const { return params_.schedule.cache; }
   ATTNKIT_DEVICE bool is_paged() const { return cache().table.data != nullptr; }
+
+  ATTNKIT_DEVICE Sight sight() const {
+    return {params_.mask, params_.schedule.group * params_.schedule.kv_heads};
+  }
 
   ATTNKIT_DEVICE CacheIndex::Entry entry_of(int sequence) const {
     return cache().entry(params_.schedule.queries[sequence]);
@@ -124,7 +112,7 @@ class CacheFaults {
   }
 
   ATTNKIT_DEVICE bool overwrites(int ordinal, const PageUse& other) const {
-    return PageUse{entry_, ordinal}.overwrites(other, cache().page_size, Sees{params_});
+    return PageUse{entry_, ordinal}.overwrites(other, cache().page_size, sight());
   }
 
   // Each of these looks at the thread's own share.
@@ -142,7 +130,7 @@ class CacheFaults {
         index, in_reach(entry_), threadIdx.x, kThreads,
         [&](std::int64_t id) { return id < 0 || id >= cache().pages; },
         [&](int ordinal) {
-          return PageUse{entry_, ordinal}.uses({0, page_size}, page_size, Sees{params_});
+          return PageUse{entry_, ordinal}.uses({0, page_size}, page_size, sight());
         });
   }
 
