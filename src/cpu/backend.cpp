@@ -29,8 +29,11 @@ void fill_unused_results(const AttentionProblem& problem, const ForwardArrays& a
   if (!problem.packing) return;
   const TensorView& cu_seqlens = problem.packing->cu_seqlens_q;
   fill_unused_tokens(arrays.out, cu_seqlens, 0, context);
-  if (arrays.lse) {
-    fill_unused_tokens(*arrays.lse, cu_seqlens, -std::numeric_limits<double>::infinity(), context);
+  constexpr double kEmpty = -std::numeric_limits<double>::infinity();
+  if (arrays.lse) fill_unused_tokens(*arrays.lse, cu_seqlens, kEmpty, context);
+  if (arrays.lse_terms) {
+    fill_unused_tokens(slice(*arrays.lse_terms, 3, 0, 1), cu_seqlens, 0, context);
+    fill_unused_tokens(slice(*arrays.lse_terms, 3, 1, 2), cu_seqlens, kEmpty, context);
   }
 }
 

@@ -130,7 +130,8 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
   const KeySource source(problem);
   const PlannedMask mask(problem, context);
   const std::vector<Unit> units = units_of(problem, source.sequences, 1);
-  BackwardCall<T> call{problem, arrays, source, mask.program(), kernels, {}, {}};
+  const Normalisers<T> normalisers(problem, arrays, context);
+  BackwardCall<T> call{problem, arrays, source, mask.program(), kernels, normalisers, {}, {}};
 
   std::optional<TemporaryArray> sink_terms;
   if (problem.sinks) {

@@ -7,9 +7,13 @@
 
 #include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
+#include "cpu/long_sums.h"
+#include "cpu/normalisers.h"
 #include "cpu/score_walk.h"
+#include "cpu/sparse_products.h"
 
 namespace attnkit::cpu {
 
@@ -21,6 +25,7 @@ struct BackwardCall {
   const KeySource& source;
   const MaskProgram& mask;
   const CallKernels<T>& kernels;
+  const Normalisers<T>& normalisers;
   OptionalTensor bias_sums;   ///< of type T and shaped as d_bias; tasks add to it
   OptionalTensor sink_terms;  ///< each row's part of d_sinks, shaped as lse
 
@@ -61,70 +66,133 @@ class BackwardWorker {
         d_out_rows_(max_panels, v_dim_),
         d_out_columns_(max_panels, v_dim_),
         scratch_(1, v_dim_),
-        own_sums_(call.problem, max_panels, max_cells) {}
+        own_sums_(call.problem, max_panels, max_cells),
+        long_dq_(kernels_, call.problem.q.dtype, max_panels, qk_dim_),
+        sparse_(kernels_, std::max(qk_dim_, v_dim_)) {}
 
   /// Stores the gradients that are this task's alone, and leaves the others in `partial`: dq when
   /// the unit has other key strips, dk and dv when it has other row strips.
   void run(const BackwardTask& task, const GradientSums<T>* partial) {
+    const TaskScope scope(kernels_.of(*task.unit));
+    if (!attempt(task, partial, Products::kUsual)) attempt(task, partial, Products::kSparse);
+  }
+
+ private:
+  struct RowStatistics {
+    PerRow<T> max, rest, delta;
+    bool has_max;  ///< most panels' are all 0
+  };
+
+  /// Where one tile's gradients are summed.
+  struct TileSums {
+    Vectors<T> dq, dk, dv;
+  };
+
+  /// Returns false if a NaN or an infinity may have crossed the mask.
+  bool attempt(const BackwardTask& task, const GradientSums<T>* partial, Products products) {
     const Unit& unit = *task.unit;
-    const TaskScope scope(kernels_.of(unit));
     const bool whole_dq = task.keys.count == 1, whole_dk = task.rows.count == 1;
     const TileSets<T>& dq = (whole_dq ? own_sums_ : *partial).dq;
     const TileSets<T>& dk = (whole_dk ? own_sums_ : *partial).dk;
     const TileSets<T>& dv = (whole_dk ? own_sums_ : *partial).dv;
     const std::int64_t panels = task.rows.size(unit.panels()), cells = task.keys.size(unit.cells());
+    const auto of_cell = [&](const TileSets<T>& sums, int dim, std::int64_t place) {
+      const std::int64_t keys = unit.sequence.k_len - task.keys.item(place) * kTileSize;
+      return Vectors<T>{sums[place], clamp_index(keys, kTileSize), dim, Lying::kAsRows};
+    };
     dk.clear(0, cells);
     dv.clear(0, cells);
 
+    bool hides = false, clean = true;
     for (std::int64_t first = 0; first < panels; first += max_panels_) {
       const auto count = static_cast<int>(std::min<std::int64_t>(max_panels_, panels - first));
       const std::int64_t first_dq = whole_dq ? 0 : first;
+      const auto dq_of = [&](int at) {
+        return Vectors<T>{dq[first_dq + at], walk_.panel(at).rows, qk_dim_, Lying::kAsColumns};
+      };
       walk_.start({&unit, task.rows, first, count});
+      long_dq_.start(unit);
       dq.clear(first_dq, count);
       for (int at = 0; at < count; ++at) load_panel(at, task.keys);
       walk_.for_each_tile(task.keys, [&](const ScoreTile<T>& tile) {
         const std::int64_t place = task.keys.place_of(tile.cell);
-        differentiate(tile, dq[first_dq + tile.panel], dk[place], dv[place]);
+        const TileSums sums{dq_of(tile.panel), of_cell(dk, qk_dim_, place),
+                            of_cell(dv, v_dim_, place)};
+        if (long_dq_.is_due(tile.panel)) long_dq_.settle(tile.panel, sums.dq);
+        differentiate(tile, products);
+        if (products == Products::kSparse && tile.visible) return add_sparsely(tile, sums);
+        add(tile, sums);
       });
-      for (int at = 0; whole_dq && at < count; ++at) call_.store_dq(walk_.panel(at), dq[at]);
+      for (int at = 0; at < count; ++at) {
+        long_dq_.finish(at, dq_of(at));
+        hides |= walk_.has_hidden_scores(at);
+        clean = clean && (!walk_.has_hidden_scores(at) || dq_of(at).are_finite(kernels_));
+        if (whole_dq) call_.store_dq(walk_.panel(at), dq[at]);
+      }
     }
 
-    for (std::int64_t place = 0; whole_dk && place < cells; ++place) {
+    for (std::int64_t place = 0; place < cells; ++place) {
+      clean = clean && (!hides || (of_cell(dk, qk_dim_, place).are_finite(kernels_) &&
+                                   of_cell(dv, v_dim_, place).are_finite(kernels_)));
+      if (!whole_dk) continue;
       call_.store_dk_dv(unit, static_cast<int>(task.keys.item(place)), dk[place], dv[place]);
     }
+    return clean;
   }
 
- private:
-  struct RowStatistics {
-    PerRow<T> lse, delta;
-  };
-
-  void differentiate(const ScoreTile<T>& tile, Tile<T>* dq, Tile<T>* dk, Tile<T>* dv) {
+  /// Turns the tile's scores into weights, and leaves their gradients in `d_scores()`.
+  void differentiate(const ScoreTile<T>& tile, Products products) {
     const AttentionKernels<T>& attention = kernels_.of(*walk_.panel(tile.panel).unit);
     const Extent& extent = tile.extent;
-    const auto& [lse, delta] = statistics_[tile.panel];
-    Tile<T>& weights = tile.scores;
-    Tile<T>& d_scores = *scratch_[0];
+    const auto& [max, rest, delta, has_max] = statistics_[tile.panel];
+    T scale = tile.scale;
+    if (has_max) {
+      if (scale != 1) kernels_.scale(tile.scores, extent, std::exchange(scale, 1));
+      kernels_.lower(tile.scores, extent, max);
+    }
+    attention.dot_keys(tile.values, d_out_columns_[tile.panel], v_dim_, extent, d_scores());
+    if (tile.dropout) kernels_.multiply(d_scores(), extent, *tile.dropout);
+    attention.softmax_backward(tile.scores, scale, d_scores(), extent, rest, delta);
+    if (tile.dropout) kernels_.multiply(tile.scores, extent, *tile.dropout);
 
-    attention.dot_keys(tile.values, d_out_columns_[tile.panel], v_dim_, extent, d_scores);
-    if (tile.dropout) kernels_.multiply(d_scores, extent, *tile.dropout);
-    attention.softmax_backward(weights, tile.scale, d_scores, extent, lse, delta);
-    if (tile.dropout) kernels_.multiply(weights, extent, *tile.dropout);
-    attention.sum_over_rows(weights, d_out_rows_[tile.panel], v_dim_, extent, dv);
-
-    if (call_.bias_sums) add_to_bias(*call_.bias_sums, tile, d_scores);
-    if (tile.cap_slopes) kernels_.multiply(d_scores, extent, *tile.cap_slopes);
-    attention.sum_over_rows(d_scores, q_rows_[tile.panel], qk_dim_, extent, dk);
-    attention.sum_over_keys(d_scores, tile.keys, qk_dim_, extent, ones_, dq);
+    // Other tasks add to the bias too, so the first attempt has to be right, and the only one.
+    if (call_.bias_sums && products == Products::kUsual) {
+      if (tile.visible) kernels_.hide(d_scores(), extent, *tile.visible, 0);
+      add_to_bias(*call_.bias_sums, tile);
+    }
+    if (tile.cap_slopes) kernels_.multiply(d_scores(), extent, *tile.cap_slopes);
   }
 
-  void add_to_bias(const TensorView& sums, const ScoreTile<T>& tile, const Tile<T>& d_scores) {
+  void add(const ScoreTile<T>& tile, const TileSums& sums) {
+    const AttentionKernels<T>& attention = kernels_.of(*walk_.panel(tile.panel).unit);
+    const Extent& extent = tile.extent;
+    attention.sum_over_rows(tile.scores, d_out_rows_[tile.panel], v_dim_, extent, sums.dv.tiles);
+    attention.sum_over_rows(d_scores(), q_rows_[tile.panel], qk_dim_, extent, sums.dk.tiles);
+    attention.sum_over_keys(d_scores(), tile.keys, qk_dim_, extent, ones_, sums.dq.tiles);
+  }
+
+  void add_sparsely(const ScoreTile<T>& tile, const TileSums& sums) {
+    const Panel& panel = walk_.panel(tile.panel);
+    const Extent& extent = tile.extent;
+    const ArrayRows keys = walk_.rows_in(call_.source.k, panel.unit->kv_head);
+    kernels_.hide(tile.scores, extent, *tile.visible, 0);
+    kernels_.hide(d_scores(), extent, *tile.visible, 0);
+    sparse_.sum_over_rows(tile.scores, extent, panel.rows_in(call_.arrays.d_out), sums.dv);
+    sparse_.sum_over_rows(d_scores(), extent, panel.rows_in(call_.problem.q), sums.dk);
+    sparse_.sum_over_keys(
+        d_scores(), extent, [&](int /*row*/) -> auto& { return keys; }, sums.dq);
+  }
+
+  [[nodiscard]] Tile<T>& d_scores() const { return *scratch_[0]; }
+
+  void add_to_bias(const TensorView& sums, const ScoreTile<T>& tile) {
     const auto [keys, rows] = tile.extent;
+    const Tile<T>& terms = d_scores();
     const ArrayRows targets = walk_.panel(tile.panel).scores_in(sums, tile.cell, keys.end);
     for (int row = 0; row < rows; ++row) {
       T* target = reinterpret_cast<T*>(targets.starts[row]);
       for (int key = keys.begin; key < keys.end; ++key) {
-        target[key * targets.step] += d_scores.at[key][row];
+        target[key * targets.step] += terms.at[key][row];
       }
     }
   }
@@ -133,18 +201,22 @@ class BackwardWorker {
     const AttentionProblem& problem = call_.problem;
     const BackwardArrays& arrays = call_.arrays;
     const Panel& panel = walk_.panel(at);
-    auto& [lse, delta] = statistics_[at];
+    auto& [max, rest, delta, has_max] = statistics_[at];
     ArrayRows q = panel.rows_in(problem.q), d_out = panel.rows_in(arrays.d_out);
 
     // A row that saw nothing gets probabilities of 0, and whatever else it holds is left unread.
-    lse = for_every_row(kInfinity);
+    max = {};
+    rest = for_every_row(kInfinity);
+    has_max = false;
     for (int row = 0; row < panel.rows; ++row) {
-      const T row_lse = read_at<T>(arrays.lse, panel.index_of(row));
-      if (row_lse == -kInfinity) {
+      const LseTerms<T> terms = call_.normalisers.of(panel.index_of(row));
+      if (terms.rest == -kInfinity) {
         q.starts[row] = d_out.starts[row] = nullptr;
-      } else {
-        lse.at[row] = row_lse;
+        continue;
       }
+      max.at[row] = terms.max;
+      rest.at[row] = terms.rest;
+      has_max |= terms.max != 0;
     }
     const AttentionKernels<T>& attention = kernels_.of(*panel.unit);
     attention.load_summed(q, q_rows_[at]);
@@ -153,11 +225,13 @@ class BackwardWorker {
     attention.dot_own_rows(panel.rows_in(arrays.out), d_out_columns_[at], scratch_[0], delta);
 
     for (int row = 0; arrays.d_lse && row < panel.rows; ++row) {
-      if (lse.at[row] != kInfinity) delta.at[row] -= read_at<T>(*arrays.d_lse, panel.index_of(row));
+      if (rest.at[row] != kInfinity)
+        delta.at[row] -= read_at<T>(*arrays.d_lse, panel.index_of(row));
     }
     if (!call_.sink_terms || !problem.sinks || keys.index != 0) return;
     for (int row = 0; row < panel.rows; ++row) {
-      const T probability = std::exp(read_at<T>(*problem.sinks, {panel.head(row)}) - lse.at[row]);
+      const T sink = read_at<T>(*problem.sinks, {panel.head(row)});
+      const T probability = std::exp((sink - max.at[row]) - rest.at[row]);
       write_at(*call_.sink_terms, panel.index_of(row), -probability * delta.at[row]);
     }
   }
@@ -173,6 +247,8 @@ class BackwardWorker {
   TileSets<T> q_rows_, d_out_rows_, d_out_columns_;
   TileSets<T> scratch_;
   GradientSums<T> own_sums_;
+  LongSums<T> long_dq_;
+  SparseProducts<T> sparse_;
 };
 
 }  // namespace attnkit::cpu

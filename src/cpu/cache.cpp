@@ -11,17 +11,6 @@
 namespace attnkit::cpu {
 namespace {
 
-/// Bit n says whether any query of the sequence sees key `32 * word + n`.
-std::uint32_t seen_by_any(const PlannedMask& mask, const Sequence& sequence, int heads, int word) {
-  std::uint32_t seen = 0;
-  for (int head = 0; head < (mask.varies_by_head() ? heads : std::min(heads, 1)); ++head) {
-    for (int row = 0; row < sequence.q_len; ++row) {
-      seen |= mask.program().bits(sequence, head, row, word);
-    }
-  }
-  return seen;
-}
-
 void check_page(const CacheIndex& index, int sequence, int entry) {
   if (index.page(sequence, entry) >= 0) return;
   const std::int64_t id =
@@ -32,23 +21,32 @@ void check_page(const CacheIndex& index, int sequence, int entry) {
                    std::to_string(entry) + ", got " + std::to_string(id));
 }
 
-/// Asks the mask only about words that hold a key without a page.
+/// Raises if the row sees any of `keys`, none of which has a page.
+void check_hidden(const CacheIndex& index, const MaskProgram& mask, const Sequence& sequence,
+                  int head, int row, Range keys) {
+  while ((keys.begin = skip_hidden_keys(mask, sequence, head, row, keys)) < keys.end) {
+    const int word = keys.begin / kKeysPerWord, first = word * kKeysPerWord;
+    if (const std::uint32_t seen = mask.bits(sequence, head, row, word) & bits_of(keys, first)) {
+      check_page(index, sequence.index, (first + std::countr_zero(seen)) / index.page_size);
+    }
+    keys.begin = first + kKeysPerWord;
+  }
+}
+
+/// Asks the mask only about the runs of keys that have no page.
 void check_seen_pages(const CacheIndex& index, const PlannedMask& mask, const Sequence& sequence,
                       int heads) {
-  const Band& band = mask.program().band;
-  const Range keys{band.keys_of(sequence, 0).begin, band.keys_of(sequence, sequence.q_len - 1).end};
-  if (sequence.q_len == 0 || keys.size() == 0) return;
-  int next_word = 0;
+  const Range keys = mask.program().band.keys_of(sequence);
+  if (keys.size() == 0) return;
   const int entries = ceil_div(keys.end, index.page_size);
   for (int entry = keys.begin / index.page_size; entry < entries; ++entry) {
-    if (index.page(sequence.index, entry) >= 0) continue;
-    const int first = entry * index.page_size, end = std::min(first + index.page_size, keys.end);
-    next_word = std::max(next_word, first / kKeysPerWord);
-    for (; next_word * kKeysPerWord < end; ++next_word) {
-      std::uint32_t seen = seen_by_any(mask, sequence, heads, next_word);
-      for (; seen != 0; seen &= seen - 1) {
-        const int key = next_word * kKeysPerWord + std::countr_zero(seen);
-        check_page(index, sequence.index, key / index.page_size);
+    const int first = entry;
+    while (entry < entries && index.page(sequence.index, entry) < 0) ++entry;
+    if (entry == first) continue;
+    const Range missing{first * index.page_size, std::min(entry * index.page_size, keys.end)};
+    for (int head = 0; head < (mask.varies_by_head() ? heads : std::min(heads, 1)); ++head) {
+      for (int row = 0; row < sequence.q_len; ++row) {
+        check_hidden(index, mask.program(), sequence, head, row, missing);
       }
     }
   }

@@ -10,27 +10,26 @@
 namespace attnkit::cpu {
 namespace {
 
-/// A sequence's result for each strip of its keys, to be merged. Their lse is in fp64, so that the
-/// merge still weighs them rightly when the scores are huge.
+/// A sequence's result for each strip of its keys, to be merged. Each holds the terms of its lse,
+/// so that the merge still weighs them rightly when the scores are huge.
 class StripResults {
  public:
   StripResults(int strips, const TensorView& out, DType dtype)
-      : outs_(stacked(out, strips, 4), dtype), lses_(stacked(out, strips, 3), DType::kFloat64) {
+      : outs_(stacked(out, strips), dtype), terms_(terms_like(outs_.view(), dtype)) {
     for (int at = 0; at < strips; ++at) {
-      parts_.push_back({slice(outs_.view(), 0, at, at + 1), slice(lses_.view(), 0, at, at + 1)});
+      parts_.push_back({slice(outs_.view(), 0, at, at + 1), slice(terms_.view(), 0, at, at + 1)});
     }
   }
 
   [[nodiscard]] std::span<const Partial> parts() const { return parts_; }
 
  private:
-  static TensorView stacked(TensorView array, int count, int rank) {
+  static TensorView stacked(TensorView array, int count) {
     array.shape[0] = count;
-    array.rank = rank;
     return array;
   }
 
-  TemporaryArray outs_, lses_;
+  TemporaryArray outs_, terms_;
   std::vector<Partial> parts_;
 };
 
@@ -74,7 +73,7 @@ class ForwardPass {
       const Sequence& sequence = block.unit->sequence;
       if (keys.count == 1) return team_[worker].run(block, keys, results_of(sequence));
       const Partial& part = strip_results_[sequence.index]->parts()[keys.index];
-      team_[worker].run(block, keys, {part.out, part.lse});
+      team_[worker].run(block, keys, {part.out, std::nullopt, part.lse});
     });
     workers_.for_each(std::ssize(merges_), [&](int worker, std::int64_t task) {
       const auto [sequence, first_row] = merges_[task];
@@ -94,7 +93,8 @@ class ForwardPass {
       return packed_ ? slice(array, 1, sequence.q_begin, sequence.q_begin + sequence.q_len)
                      : slice(array, 0, sequence.index, sequence.index + 1);
     };
-    return {part_of(arrays_.out), arrays_.lse ? part_of(*arrays_.lse) : OptionalTensor{}};
+    return {part_of(arrays_.out), arrays_.lse ? part_of(*arrays_.lse) : OptionalTensor{},
+            arrays_.lse_terms ? part_of(*arrays_.lse_terms) : OptionalTensor{}};
   }
 
   const ForwardArrays& arrays_;

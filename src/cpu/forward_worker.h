@@ -3,9 +3,13 @@
 
 #include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
+#include "cpu/long_sums.h"
+#include "cpu/lse.h"
 #include "cpu/score_walk.h"
+#include "cpu/sparse_products.h"
 
 namespace attnkit::cpu {
 
@@ -19,35 +23,48 @@ class ForwardWorker {
         values_(source.v),
         kernels_(kernels),
         softmax_(max_panels),
-        out_(max_panels, problem.v_dim()) {}
+        out_(max_panels, problem.v_dim()),
+        long_sums_(kernels, problem.q.dtype, max_panels, problem.v_dim()),
+        sparse_(kernels, problem.v_dim()) {}
 
   /// `results` holds only the block's sequence.
   void run(const RowBlock& block, Strip keys, const ForwardArrays& results) {
-    const AttentionKernels<T>& attention = kernels_.of(*block.unit);
-    const TaskScope scope(attention);
-    const bool in_place = block.unit->in_place;
-    const int dim = problem_.v_dim();
-    walk_.start(block);
-    out_.clear(0, block.panels);
-    for (int at = 0; at < block.panels; ++at) start_softmax(at, keys);
+    const TaskScope scope(kernels_.of(*block.unit));
+    attend(block, keys, results, Products::kUsual);
 
-    walk_.for_each_tile(keys, [&](const ScoreTile<T>& tile) {
-      RunningSoftmax<T>& softmax = softmax_[tile.panel];
-      Tile<T>* out = out_[tile.panel];
-      attention.absorb(tile.scores, tile.scale, tile.extent, softmax);
-      if (tile.dropout) kernels_.multiply(tile.scores, tile.extent, *tile.dropout);
-      if (in_place) {
-        kernels_.scale_rows(out, tile.extent.rows, dim, softmax.rescale);
-        kernels_.sum_over_keys_in_place(tile.scores, walk_.in_place(values_), out);
-      } else {
-        attention.sum_over_keys(tile.scores, tile.values, dim, tile.extent, softmax.rescale, out);
-      }
-    });
-
-    for (int at = 0; at < block.panels; ++at) finish(at, results);
+    static_assert(kMaxBlockPanels <= 32);
+    std::uint32_t tainted = 0;
+    for (int at = 0; at < block.panels; ++at) {
+      if (walk_.has_hidden_scores(at) && !out_of(at).are_finite(kernels_)) tainted |= 1U << at;
+    }
+    for (; tainted != 0; tainted &= tainted - 1) {
+      const RowBlock panel{block.unit, block.strip, block.first + std::countr_zero(tainted), 1};
+      attend(panel, keys, results, Products::kSparse);
+    }
   }
 
  private:
+  struct Softmax : RunningSoftmax<T> {
+    /// For the keys in the panel's total.
+    PerRow<T> settled_max;
+    PerRow<double> settled_sum;
+  };
+
+  void attend(const RowBlock& block, Strip keys, const ForwardArrays& results, Products products) {
+    walk_.start(block);
+    long_sums_.start(*block.unit);
+    out_.clear(0, block.panels);
+    for (int at = 0; at < block.panels; ++at) start_softmax(at, keys);
+    walk_.for_each_tile(keys, [&](const ScoreTile<T>& tile) { absorb(tile, products); });
+    for (int at = 0; at < block.panels; ++at) finish(at, results);
+  }
+
+  [[nodiscard]] Vectors<T> out_of(int at) const {
+    const Panel& panel = walk_.panel(at);
+    return {out_[at], panel.rows, problem_.v_dim(),
+            panel.unit->in_place ? Lying::kAsRows : Lying::kAsColumns};
+  }
+
   /// A sink is a key with no value, which the first strip has already absorbed.
   void start_softmax(int at, Strip keys) {
     RunningSoftmax<T>& softmax = softmax_[at];
@@ -61,17 +78,73 @@ class ForwardWorker {
     }
   }
 
+  void absorb(const ScoreTile<T>& tile, Products products) {
+    const Panel& panel = walk_.panel(tile.panel);
+    const AttentionKernels<T>& attention = kernels_.of(*panel.unit);
+    RunningSoftmax<T>& softmax = softmax_[tile.panel];
+    const Vectors<T> out = out_of(tile.panel);
+    if (long_sums_.is_due(tile.panel)) settle(tile.panel);
+
+    attention.absorb(tile.scores, tile.scale, tile.extent, softmax);
+    if (tile.dropout) kernels_.multiply(tile.scores, tile.extent, *tile.dropout);
+    if (products == Products::kSparse && tile.visible) {
+      const auto values_of = [&](int row) { return walk_.rows_in(values_, panel.kv_head(row)); };
+      out.scale(kernels_, softmax.rescale);
+      sparse_.sum_over_keys(tile.scores, tile.extent, values_of, out);
+    } else if (panel.unit->in_place) {
+      out.scale(kernels_, softmax.rescale);
+      kernels_.sum_over_keys_in_place(tile.scores, walk_.in_place(values_), out.tiles);
+    } else {
+      attention.sum_over_keys(tile.scores, tile.values, out.dim, tile.extent, softmax.rescale,
+                              out.tiles);
+    }
+  }
+
+  void settle(int at) {
+    Softmax& softmax = softmax_[at];
+    if (long_sums_.has_total(at)) {
+      rescale_totals(at);
+    } else {
+      softmax.settled_sum = {};
+    }
+    long_sums_.settle(at, out_of(at));
+    softmax.settled_max = softmax.max;
+    for (int row = 0; row < walk_.panel(at).rows; ++row) {
+      softmax.settled_sum.at[row] += std::exchange(softmax.sum.at[row], 0);
+    }
+  }
+
+  /// Brings what has settled under the running maximum.
+  void rescale_totals(int at) {
+    Softmax& softmax = softmax_[at];
+    PerRow<T> factors = for_every_row(T{1});
+    bool has_risen = false;
+    for (int row = 0; row < walk_.panel(at).rows; ++row) {
+      if (softmax.settled_max.at[row] == softmax.max.at[row]) continue;
+      const T fall = softmax.settled_max.at[row] - softmax.max.at[row];
+      softmax.settled_sum.at[row] *= factors.at[row] = fall < kLogFaintest<T> ? 0 : std::exp(fall);
+      has_risen = true;
+    }
+    if (has_risen) long_sums_.rescale(at, out_of(at), factors);
+  }
+
   void finish(int at, const ForwardArrays& results) {
     const Panel& panel = walk_.panel(at);
-    const RunningSoftmax<T>& softmax = softmax_[at];
+    Softmax& softmax = softmax_[at];
+    if (long_sums_.has_total(at)) {
+      rescale_totals(at);
+      long_sums_.finish(at, out_of(at));
+      for (int row = 0; row < panel.rows; ++row) softmax.sum.at[row] += softmax.settled_sum.at[row];
+    }
+
     const auto index_of = [&](int row) { return Index{0, panel.token(row), panel.head(row), 0}; };
     ArrayRows out = rows_at(results.out, panel.rows, problem_.v_dim(), index_of);
     PerRow<T> factors{};
     for (int row = 0; row < panel.rows; ++row) {
       const T sum = softmax.sum.at[row];
       factors.at[row] = sum == 0 ? 0 : values_.scale(panel.kv_head(row)) / sum;
-      if (!results.lse) continue;
-      write_at(*results.lse, index_of(row), double{softmax.max.at[row]} + std::log(sum));
+      if (!results.lse && !results.lse_terms) continue;
+      write_lse<T>(results, index_of(row), {softmax.max.at[row], std::log(sum)});
     }
     if (panel.unit->in_place) {
       kernels_.scale_rows(out_[at], panel.rows, out.length, factors);
@@ -85,8 +158,10 @@ class ForwardWorker {
   const AttentionProblem& problem_;
   const KeyArray& values_;
   const CallKernels<T>& kernels_;
-  std::vector<RunningSoftmax<T>> softmax_;
-  TileSets<T> out_;  ///< unnormalised; as rows for a unit read in place, else as columns
+  std::vector<Softmax> softmax_;
+  TileSets<T> out_;  ///< unnormalised
+  LongSums<T> long_sums_;
+  SparseProducts<T> sparse_;
 };
 
 }  // namespace attnkit::cpu

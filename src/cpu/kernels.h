@@ -12,6 +12,8 @@ enum class KeyUse : std::uint8_t { kDots, kSums, kBoth };
 /// in a form that only the same table's products can read. Scores and sums are plain tiles.
 template <class T>
 struct AttentionKernels {
+  /// Whether they run under `FlushSubnormals`, as their products lose subnormals anyway.
+  bool flushes_subnormals;
   /// A thread calls the rest only between these two.
   void (*begin)();
   void (*end)();
@@ -67,8 +69,15 @@ struct TileKernels {
   /// A factor of 0 gives 0 whatever the row holds.
   void (*scale_rows)(Tile<T>* rows, int count, int dim, const PerRow<T>& factors);
 
+  // simd/sums.h.
+  void (*scale_columns)(Tile<T>* columns, int count, int dim, const PerRow<T>& factors);
+  /// totals += sums, which leaves the rounding errors in `sums`
+  void (*carry)(Tile<T>& sums, const Extent& extent, Tile<T>& totals);
+  bool (*is_finite)(const Tile<T>& tile, const Extent& extent);
+
   // simd/modifiers.h.
-  void (*hide)(Tile<T>& scores, const Extent& extent, const VisibleKeys& visible);
+  /// Writes `hidden` where a row does not see a key.
+  void (*hide)(Tile<T>& tile, const Extent& extent, const VisibleKeys& visible, T hidden);
   /// Leaves the derivative of the cap in `slopes`.
   void (*softcap)(Tile<T>& scores, const Extent& extent, T cap, Tile<T>& slopes);
   /// `diagonals` holds each row's position, counted from the tile's first key.
@@ -78,6 +87,8 @@ struct TileKernels {
   void (*draw_dropout)(const DropoutTile& dropout, const RowPlaces& places, const Extent& extent,
                        Tile<T>& factors);
   void (*scale)(Tile<T>& tile, const Extent& extent, T factor);
+  /// tile[key][row] -= amounts[row]
+  void (*lower)(Tile<T>& tile, const Extent& extent, const PerRow<T>& amounts);
   void (*add)(Tile<T>& tile, const Extent& extent, const Tile<T>& terms);
   void (*multiply)(Tile<T>& tile, const Extent& extent, const Tile<T>& factors);
 

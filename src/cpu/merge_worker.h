@@ -1,5 +1,5 @@
 // Merges partial results, 64 rows at a time. A part's share of a row is w = exp(its lse - the
-// merged lse).
+// merged lse). In place of its lse, a part may hold the terms of it, along a fourth axis.
 #pragma once
 
 #include <algorithm>
@@ -9,15 +9,15 @@
 #include <vector>
 
 #include "core/problem.h"
-#include "cpu/arrays.h"
 #include "cpu/kernels.h"
+#include "cpu/lse.h"
 
 namespace attnkit::cpu {
 
 /// Up to 64 consecutive rows, with every part's share of them.
 class RowShares {
  public:
-  explicit RowShares(std::size_t max_parts) : shares_(max_parts) {}
+  explicit RowShares(std::size_t max_parts) : shares_(max_parts), terms_(max_parts) {}
 
   void start(std::span<const Partial> parts, std::int64_t first_row) {
     parts_ = parts;
@@ -31,7 +31,7 @@ class RowShares {
 
   [[nodiscard]] int rows() const { return rows_; }
   [[nodiscard]] const Index& index_of(int row) const { return indices_[row]; }
-  [[nodiscard]] double lse(int row) const { return lse_.at[row]; }
+  [[nodiscard]] LseTerms<double> lse(int row) const { return lse_[row]; }
   [[nodiscard]] double share(std::size_t part, int row) const { return shares_[part].at[row]; }
 
   /// Up to 64 elements of each row, from `first` on.
@@ -57,23 +57,32 @@ class RowShares {
  private:
   static constexpr double kEmpty = -std::numeric_limits<double>::infinity();
 
-  void weigh(int row) {
-    const auto in_use = std::span(shares_).first(parts_.size());
-    double max = kEmpty, sum = 0;
-    for (std::size_t part = 0; part < parts_.size(); ++part) {
-      shares_[part].at[row] = read_at<double>(parts_[part].lse, indices_[row]);
-      max = std::max(max, shares_[part].at[row]);
-    }
-    for (PerRow<double>& shares : in_use) {
-      sum += shares.at[row] = shares.at[row] == kEmpty ? 0 : std::exp(shares.at[row] - max);
-    }
-    for (PerRow<double>& shares : in_use) shares.at[row] /= sum == 0 ? 1 : sum;
-    lse_.at[row] = max + std::log(sum);
+  [[nodiscard]] LseTerms<double> terms_in(const TensorView& lse, int row) const {
+    if (lse.rank == 3) return {read_at<double>(lse, indices_[row]), 0};
+    const auto terms = read_terms<double>(lse, indices_[row]);
+    return terms.rest == kEmpty ? LseTerms<double>{kEmpty, 0} : terms;
   }
 
-  PerRow<double> lse_{};
+  void weigh(int row) {
+    double max = kEmpty, sum = 0;
+    for (std::size_t part = 0; part < parts_.size(); ++part) {
+      terms_[part] = terms_in(parts_[part].lse, row);
+      max = std::max(max, terms_[part].max);
+    }
+    for (std::size_t part = 0; part < parts_.size(); ++part) {
+      const auto [own_max, rest] = terms_[part];
+      sum += shares_[part].at[row] = own_max == kEmpty ? 0 : std::exp((own_max - max) + rest);
+    }
+    for (PerRow<double>& shares : std::span(shares_).first(parts_.size())) {
+      shares.at[row] /= sum == 0 ? 1 : sum;
+    }
+    lse_[row] = {max, std::log(sum)};
+  }
+
+  std::array<LseTerms<double>, kTileSize> lse_{};
   std::span<const Partial> parts_;
   std::vector<PerRow<double>> shares_;
+  std::vector<LseTerms<double>> terms_;  ///< of one row
   std::array<Index, kTileSize> indices_{};
   int rows_ = 0;
 };
@@ -101,8 +110,8 @@ class MergeWorker {
       }
       kernels_.store_rows(&sums, out);
     }
-    for (int row = 0; merged.lse && row < shares_.rows(); ++row) {
-      write_at(*merged.lse, shares_.index_of(row), shares_.lse(row));
+    for (int row = 0; row < shares_.rows(); ++row) {
+      write_lse<T>(merged, shares_.index_of(row), shares_.lse(row));
     }
   }
 

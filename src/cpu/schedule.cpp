@@ -12,7 +12,7 @@ namespace {
 constexpr int kLoadCostInRows = 16;
 /// Larger blocks load K and V less often, until their own tiles no longer stay in the L2 cache.
 constexpr std::size_t kBlockBytes = 512 << 10;
-constexpr int kMinBlockPanels = 4, kMaxBlockPanels = 16;
+constexpr int kMinBlockPanels = 4;
 /// With this many blocks each, workers finish close together even under a causal mask.
 constexpr int kBlocksPerWorker = 4;
 /// A strip should have enough keys to outweigh loading its queries and merging its result.

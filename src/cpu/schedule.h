@@ -54,6 +54,8 @@ struct Strip {
   }
 };
 
+inline constexpr int kMaxBlockPanels = 16;
+
 /// The panels from the `first`th of a strip on, which meet each cell of keys together.
 struct RowBlock {
   const Unit* unit = nullptr;

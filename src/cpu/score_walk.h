@@ -4,33 +4,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <utility>
 #include <vector>
 
-#include "cpu/instruction_set.h"
+#include "cpu/call_kernels.h"
 #include "cpu/key_source.h"
+#include "cpu/tile_sets.h"
 #include "cpu/visibility.h"
-#include "cpu/workers.h"
 
 namespace attnkit::cpu {
-
-/// So many sets of tiles, each holding 64 rows or columns of length `dim`.
-template <class T>
-class TileSets {
- public:
-  TileSets(std::int64_t sets, int dim)
-      : set_size_(tiles_for(dim)), tiles_(allocate<Tile<T>>(sets * set_size_)) {}
-
-  Tile<T>* operator[](std::int64_t set) const { return tiles_.get() + set * set_size_; }
-
-  void clear(std::int64_t first, std::int64_t count) const {
-    std::memset((*this)[first], 0, count * set_size_ * sizeof(Tile<T>));
-  }
-
- private:
-  int set_size_;
-  Buffer<Tile<T>> tiles_;
-};
 
 /// One panel against one cell.
 template <class T>
@@ -38,39 +21,13 @@ struct ScoreTile {
   int panel;  ///< within the block
   int cell;
   Extent extent;
-  Tile<T>& scores;            ///< modified, and -inf where hidden
-  T scale;                    ///< positive, and yet to be applied to the scores
-  const Tile<T>* keys;        ///< if loaded; zeros where no row of the block sees them
-  const Tile<T>* values;      ///< likewise
-  const Tile<T>* cap_slopes;  ///< null without a softcap
-  const Tile<T>* dropout;     ///< factors for the weights; null without dropout
-};
-
-/// The kernels of one call.
-template <class T>
-struct CallKernels : TileKernels<T> {
-  explicit CallKernels(const AttentionProblem& problem)
-      : TileKernels<T>(chosen_kernels<T>()), tiled(chosen_attention<T>(problem.q.dtype)) {}
-
-  [[nodiscard]] const AttentionKernels<T>& of(const Unit& unit) const {
-    return unit.in_place ? this->attention : tiled;
-  }
-
-  const AttentionKernels<T>& tiled;
-};
-
-/// Sets this thread up for one task. Between tasks, other libraries may use it in their own ways.
-template <class T>
-class TaskScope {
- public:
-  explicit TaskScope(const AttentionKernels<T>& kernels) : kernels_(kernels) { kernels.begin(); }
-  ~TaskScope() { kernels_.end(); }
-  TaskScope(const TaskScope&) = delete;
-  TaskScope& operator=(const TaskScope&) = delete;
-
- private:
-  const AttentionKernels<T>& kernels_;
-  FlushSubnormals flush_;
+  Tile<T>& scores;             ///< modified, and -inf where hidden
+  T scale;                     ///< positive, and yet to be applied to the scores
+  const Tile<T>* keys;         ///< if loaded; zeros where no row of the block sees them
+  const Tile<T>* values;       ///< likewise
+  const Tile<T>* cap_slopes;   ///< null without a softcap
+  const Tile<T>* dropout;      ///< factors for the weights; null without dropout
+  const VisibleKeys* visible;  ///< null if no score is hidden
 };
 
 enum class Pass : std::uint8_t { kForward, kBackward };
@@ -99,6 +56,8 @@ class ScoreWalk {
     block_ = block;
     for (int at = 0; at < block.panels; ++at) {
       const Panel& panel = panels_[at].panel = {*block.unit, block.strip.item(block.first + at)};
+      panels_[at].next_cell = 0;
+      panels_[at].has_hidden_scores = false;
       load_queries(panel, queries_[at]);
       if (!problem_.alibi_slopes) continue;
       for (int row = 0; row < panel.rows; ++row) {
@@ -110,12 +69,15 @@ class ScoreWalk {
 
   [[nodiscard]] const Panel& panel(int at) const { return panels_[at].panel; }
 
+  /// Whether any of the panel's tiles so far had one.
+  [[nodiscard]] bool has_hidden_scores(int at) const { return panels_[at].has_hidden_scores; }
+
   /// Calls `visit(tile)` for each tile in `strip` that has a visible score, cell by cell.
   template <class Visit>
   void for_each_tile(Strip strip, Visit visit) {
     const Range cells = cells_in_band(mask_.band, panel(0), panel(block_.panels - 1));
-    for (int first = cells.begin; first < cells.end; first += kCellsPerCoverage) {
-      std::uint32_t pending = survey(first, strip);
+    for (int first = cells.begin; first < cells.end; first = next_survey()) {
+      std::uint32_t pending = survey({first, cells.end}, strip);
       while (pending != 0) {
         cell_ = first + std::countr_zero(pending);
         pending &= pending - 1;
@@ -134,11 +96,20 @@ class ScoreWalk {
     return array.in_place(*block_.unit, cell_, seen_, next_cell_);
   }
 
+  /// The same for one of the unit's KV heads, with null rows for the keys that no row sees.
+  [[nodiscard]] ArrayRows rows_in(const KeyArray& array, int kv_head) const {
+    Unit one_head = *block_.unit;
+    one_head.kv_head = kv_head;
+    return array.rows(one_head, cell_, seen_);
+  }
+
  private:
   struct PanelState {
     Panel panel;
     PerRow<T> alibi_slopes{};
     Coverage coverage;
+    int next_cell = 0;  ///< it sees none between those surveyed and this one
+    bool has_hidden_scores = false;
     SeenKeys seen;
     VisibleKeys visible{};
   };
@@ -164,17 +135,28 @@ class ScoreWalk {
     kernels_.scale_rows(queries, panel.rows, rows.length, factors);
   }
 
-  /// Returns the strip's cells that any panel may see.
-  std::uint32_t survey(int first_cell, Strip strip) {
+  /// Returns which of the first 32 `cells` are the strip's, and may be seen by some panel.
+  std::uint32_t survey(Range cells, Strip strip) {
+    const int after = cells.begin + kCellsPerCoverage;
     std::uint32_t any = 0;
-    for (int at = 0; at < block_.panels; ++at) {
-      panels_[at].coverage = coverage_of(mask_, panel(at), first_cell);
-      any |= panels_[at].coverage.any;
+    for (PanelState& state : std::span(panels_).first(block_.panels)) {
+      state.coverage = {};
+      if (state.next_cell >= after) continue;
+      state.coverage = coverage_of(mask_, state.panel, cells.begin);
+      state.next_cell = state.coverage.any != 0
+                            ? after
+                            : next_visible_cell(mask_, state.panel, {after, cells.end});
+      any |= state.coverage.any;
     }
     for (int bit = 0; strip.count > 1 && bit < kCellsPerCoverage; ++bit) {
-      if (!strip.owns(first_cell + bit)) any &= ~(1U << bit);
+      if (!strip.owns(cells.begin + bit)) any &= ~(1U << bit);
     }
     return any;
+  }
+
+  [[nodiscard]] int next_survey() const {
+    const auto in_use = std::span(panels_).first(block_.panels);
+    return std::ranges::min_element(in_use, {}, &PanelState::next_cell)->next_cell;
   }
 
   /// Returns whether any row sees a key. Keys that none sees are left out: they may hold NaN.
@@ -206,7 +188,7 @@ class ScoreWalk {
     const int cell = cell_;
     const Extent extent{seen.keys, panel(at).rows};
     ScoreTile<T> tile{at,       cell,       extent,  work.scores, scale_,
-                      keys_[0], values_[0], nullptr, nullptr};
+                      keys_[0], values_[0], nullptr, nullptr,     nullptr};
     if (block_.unit->in_place) {
       kernels_.dot_keys_in_place(in_place(source_.k), queries_[at], tile.scores);
     } else {
@@ -228,7 +210,11 @@ class ScoreWalk {
                             &work.bias);
       kernels_.add(tile.scores, extent, work.bias);
     }
-    if (!seen.by_all) kernels_.hide(tile.scores, extent, panels_[at].visible);
+    if (!seen.by_all) {
+      tile.visible = &panels_[at].visible;
+      kernels_.hide(tile.scores, extent, *tile.visible, -std::numeric_limits<T>::infinity());
+      panels_[at].has_hidden_scores = true;
+    }
     if (problem_.dropout.probability != 0) {
       kernels_.draw_dropout(dropout_of(cell), panel(at).places, extent, work.dropout);
       tile.dropout = &work.dropout;

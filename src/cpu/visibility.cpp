@@ -47,6 +47,25 @@ Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell
   return cells;
 }
 
+int skip_hidden_keys(const MaskProgram& mask, const Sequence& sequence, int head, int row,
+                     Range keys) {
+  // One side of an intersection may lead to keys that the other hides.
+  for (int key = keys.begin, next = 0; key < keys.end; key = next) {
+    next = mask.next_visible(sequence, head, row, key);
+    if (next == key) return key;
+  }
+  return keys.end;
+}
+
+int next_visible_cell(const MaskProgram& mask, const Panel& panel, Range cells) {
+  Range hidden{cells.begin * kTileSize, cells.end * kTileSize};
+  for (int row = 0; row < panel.rows && hidden.size() > 0; ++row) {
+    hidden.end =
+        skip_hidden_keys(mask, panel.unit->sequence, panel.head(row), panel.token(row), hidden);
+  }
+  return std::max(hidden.end / kTileSize, cells.begin);
+}
+
 SeenKeys find_visible_keys(const MaskProgram& mask, const Panel& panel, int cell,
                            VisibleKeys& visible) {
   std::uint64_t by_any = 0, by_all = ~std::uint64_t{0};

@@ -44,8 +44,8 @@ class Workers {
   int count_;
 };
 
-/// While one lives, this thread's subnormal results become zero. A peaked softmax makes many of
-/// them, none of which matters, and each costs an x86 core over a hundred cycles.
+/// While one lives, this thread's subnormal results become zero. A state that decays makes many
+/// of them, and each can cost an x86 core over a hundred cycles.
 class FlushSubnormals {
  public:
   FlushSubnormals();

@@ -46,7 +46,7 @@ class CarriedScan : public Scan {
     };
     for (int slot = reverse ? slots - 1 : 0; 0 <= slot && slot < slots; slot = next(slot)) {
       const std::optional<T> kept = kept_[slot];
-      if (!kept) continue;
+      if (!kept || *kept == 0) continue;
       const T* from = row_in(slot);
       T* to = row_in(next(slot));
       for (std::int64_t at = 0; at < v.shape[3]; ++at) to[at] += *kept * from[at];

@@ -18,6 +18,11 @@ inline double log_decay(const LinearProblem& problem, const Piece& piece, int to
   return value < kLogDecayFloor ? kLogDecayFloor : value;
 }
 
+/// Whether the token forgets the state before it, even one that holds NaN or infinities.
+inline bool resets(const LinearProblem& problem, const Piece& piece, int token) {
+  return log_decay(problem, piece, token) == kLogDecayFloor;
+}
+
 /// How much of the state that enters a piece is in the one that leaves it.
 inline double kept_through(const LinearProblem& problem, const Piece& piece) {
   double level = 0;
@@ -38,10 +43,11 @@ Retention<T> retention_of(double log_decay) {
 template <class T>
 class ChunkDecay {
  public:
-  Tile<T> between{};   ///< how much of each key's term each row sees
-  PerRow<T> reads{};   ///< how much of the entering state each token sees
-  PerRow<T> writes{};  ///< how much of each token's term is in the leaving state
-  T kept = 1;          ///< how much of the entering state is
+  Tile<T> between{};       ///< how much of each key's term each row sees
+  PerRow<T> reads{};       ///< how much of the entering state each token sees
+  PerRow<T> writes{};      ///< how much of each token's term is in the leaving state
+  T kept = 1;              ///< how much of the entering state is
+  bool has_reset = false;  ///< whether any of the tokens `resets`
 
   void start_piece() {
     tokens_ = 0;
@@ -60,10 +66,13 @@ class ChunkDecay {
  private:
   void compute(const TileKernels<T>& kernels, const LinearProblem& problem, const Chunk& chunk) {
     tokens_ = chunk.size();
+    has_reset = false;
     double exact[kTileSize], total = 0;
     for (int row = 0; row < tokens_; ++row) {
       const double before = total;
-      total += log_decay(problem, chunk.piece, chunk.token(row));
+      const double step = log_decay(problem, chunk.piece, chunk.token(row));
+      has_reset |= step == kLogDecayFloor;
+      total += step;
       exact[row] = chunk.reverse ? before : total;
     }
     Levels<T> levels{};

@@ -48,7 +48,7 @@ class GateGradient {
     for (int at = 0; at < piece.tokens.size(); ++at) {
       const int token = piece.tokens.begin + at;
       if (at % kBlockTokens == 0) gradient = at_blocks_[at / kBlockTokens];
-      if (log_decay(problem_, piece, token) == kLogDecayFloor) gradient = 0;
+      if (resets(problem_, piece, token)) gradient = 0;
       if (d_log_gate) write_at(*d_log_gate, piece.index_of(token), gradient);
       total += gradient;
       gradient += static_cast<double>(as_key_[at]) - as_query_[at];

@@ -8,6 +8,7 @@
 
 #include "cpu/linear/decay.h"
 #include "cpu/linear/state.h"
+#include "cpu/tile_sets.h"
 
 namespace attnkit::cpu::linear {
 
@@ -56,10 +57,10 @@ class Scanner {
         look_ahead(chunk, {&scan.k, &scan.v, &scan.q, &scan.out, &second->q, &second->out});
       }
       if (probed && !scan.reverse) probes.at_block(first / kBlockTokens, state_);
-      load_keys_and_values(scan, chunk);
-      read(scan, chunk, StateSide::kKeys, scan.q, scan.out, probes);
-      if (second != nullptr) read(scan, chunk, StateSide::kValues, second->q, second->out, {});
-      update_state(chunk);
+      take(scan, chunk, [&](const Chunk& part) {
+        read(scan, part, StateSide::kKeys, scan.q, scan.out, probes);
+        if (second != nullptr) read(scan, part, StateSide::kValues, second->q, second->out, {});
+      });
       if (probed && scan.reverse) probes.at_block(first / kBlockTokens, state_);
     });
     if (leaving) store_state(kernels_, state_, *leaving);
@@ -71,8 +72,7 @@ class Scanner {
     start(scan, entering);
     for_each_chunk(piece, scan.reverse, [&](const Chunk& chunk) {
       look_ahead(chunk, {&scan.k, &scan.v});
-      load_keys_and_values(scan, chunk);
-      update_state(chunk);
+      take(scan, chunk, [](const Chunk& /*part*/) {});
     });
     store_state(kernels_, state_, leaving);
   }
@@ -107,6 +107,36 @@ class Scanner {
                                        array->strides[1] * element, next.size(),
                                        static_cast<int>(array->shape[3]) * element};
     }
+  }
+
+  /// Takes a chunk into the state, and calls `read_out(tokens)` on the way.
+  template <class ReadOut>
+  void take(const Scan& scan, const Chunk& chunk, ReadOut read_out) {
+    load_keys_and_values(scan, chunk);
+    if (!decay_.has_reset || operands_are_finite(chunk)) {
+      read_out(chunk);
+      return update_state(chunk);
+    }
+    // A decay of 0 does not stop a NaN or an infinity, so this goes token by token.
+    for (int row = 0; row < chunk.size(); ++row) {
+      const Chunk token{chunk.piece, {chunk.token(row), chunk.token(row) + 1}, chunk.reverse};
+      load_keys_and_values(scan, token);
+      if (decay_.has_reset && !chunk.reverse) load_state(kernels_, std::nullopt, state_);
+      read_out(token);
+      update_state(token);
+      if (decay_.has_reset && chunk.reverse) load_state(kernels_, std::nullopt, state_);
+    }
+  }
+
+  [[nodiscard]] bool operands_are_finite(const Chunk& chunk) const {
+    const auto finite = [&](Tile<T>* rows, int count, int dim) {
+      return Vectors<T>{rows, count, dim, Lying::kAsRows}.are_finite(kernels_);
+    };
+    for (int band = 0; band < tiles_for(state_.dim); ++band) {
+      const int rows = std::min(kTileSize, state_.dim - band * kTileSize);
+      if (!finite(state_.band(band), rows, state_.v_dim)) return false;
+    }
+    return finite(k_, chunk.size(), state_.dim) && finite(v_, chunk.size(), state_.v_dim);
   }
 
   void load_keys_and_values(const Scan& scan, const Chunk& chunk) {

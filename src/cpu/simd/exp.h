@@ -33,17 +33,24 @@ struct ExpParts {
   Vec<T> power, fraction;
 };
 
-/// For x whose exponential is finite. `power` is exactly 0 where it underflows, -inf included.
 template <class T>
-ATTNKIT_INLINE ExpParts<T> exp_parts(Vec<T> x) {
+inline constexpr auto kLog2E = static_cast<T>(1.4426950408889634);
+
+/// Here the exponent of `power` reaches that of 0.
+template <class T>
+inline constexpr T kUnderflow = -ExpConstants<T>::kExponentBias / kLog2E<T>;
+
+/// For x whose exponential is finite. `power` is exactly 0 where x is below `least`, which is at
+/// least kUnderflow.
+template <class T>
+ATTNKIT_INLINE ExpParts<T> exp_parts(Vec<T> x, T least) {
   using Constants = ExpConstants<T>;
-  constexpr auto kLog2E = static_cast<T>(1.4426950408889634);
   // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
   constexpr T kRounder = static_cast<T>(3ULL << (Constants::kMantissaBits - 1)) +
                          static_cast<T>(Constants::kExponentBias);
-  x = max(splat<T>(-Constants::kExponentBias / kLog2E), x);
-  const Vec<T> rounded = x * kLog2E + kRounder;
-  const Vec<T> remainder = x * kLog2E - (rounded - kRounder);
+  x = x < least ? splat(kUnderflow<T>) : x;
+  const Vec<T> rounded = x * kLog2E<T> + kRounder;
+  const Vec<T> remainder = x * kLog2E<T> - (rounded - kRounder);
   Vec<T> series = splat<T>(Constants::kSeries[0]);
 #pragma GCC unroll 16
   for (unsigned term = 1; term < sizeof(Constants::kSeries) / sizeof(T); ++term) {
@@ -54,15 +61,15 @@ ATTNKIT_INLINE ExpParts<T> exp_parts(Vec<T> x) {
 }
 
 template <class T>
-ATTNKIT_INLINE Vec<T> exp(Vec<T> x) {
-  const auto [power, fraction] = exp_parts<T>(x);
+ATTNKIT_INLINE Vec<T> exp(Vec<T> x, T least) {
+  const auto [power, fraction] = exp_parts<T>(x, least);
   return power * (fraction + 1);
 }
 
 /// Goes through e^x - 1, which keeps its relative accuracy near 0.
 template <class T>
 ATTNKIT_INLINE Vec<T> tanh(Vec<T> x) {
-  const auto [power, fraction] = exp_parts<T>(max(x, -x) * -2);
+  const auto [power, fraction] = exp_parts<T>(max(x, -x) * -2, kLogFaintest<T>);
   const Vec<T> less_one = power * fraction + (power - 1);
   const Vec<T> negative = less_one / (less_one + 2);
   return x < 0 ? negative : -negative;

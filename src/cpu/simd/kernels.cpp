@@ -6,12 +6,14 @@
 #include "cpu/simd/modifiers.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
+#include "cpu/simd/sums.h"
 #include "cpu/simd/transfer.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 template <class T>
 constexpr AttentionKernels<T> kAttentionKernels = {
+    .flushes_subnormals = false,
     .begin = [] {},
     .end = [] {},
     .load_keys = [](const ArrayRows& from, KeyUse, Tile<T>* keys) { load_rows<T>(from, 1, keys); },
@@ -44,11 +46,15 @@ constexpr TileKernels<T> kTileKernels = {
     .dot_keys_in_place = dot_keys_in_place<T>,
     .sum_over_keys_in_place = sum_over_keys_in_place<T>,
     .scale_rows = scale_rows<T>,
+    .scale_columns = scale_columns<T>,
+    .carry = carry<T>,
+    .is_finite = is_finite<T>,
     .hide = hide<T>,
     .softcap = softcap<T>,
     .alibi = alibi<T>,
     .draw_dropout = draw_dropout<T>,
     .scale = scale<T>,
+    .lower = lower<T>,
     .add = add<T>,
     .multiply = multiply<T>,
     .exponentiate = exponentiate<T>,

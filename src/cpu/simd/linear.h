@@ -17,7 +17,7 @@ using StateProduct = Product<T, kUpdate, kReadA, /*kLooksAhead=*/true>;
 template <class T>
 ATTNKIT_INLINE Vec<T> exp_or_infinity(Vec<T> x) {
   constexpr T kOverflow = (ExpConstants<T>::kExponentBias + 1) * T(0.6931471805599453);
-  return exp<T>(x > kOverflow ? splat(kOverflow) : x);
+  return exp<T>(x > kOverflow ? splat(kOverflow) : x, kUnderflow<T>);
 }
 
 template <class T>
@@ -45,8 +45,7 @@ void weigh_earlier_keys(const Tile<T>* keys, const Tile<T>* columns, int dim, in
     const Range band{first, min_of(first + kBandSize, tokens)};
     dot_keys_within(keys, columns, dim, band, {first, tokens}, weights);
   }
-  Vec<T> lanes;
-  for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = static_cast<T>(lane);
+  const Vec<T> lanes = lane_numbers<T>();
   for (int row = 0; row < tokens; row += kLanes<T>) {
     Vec<T> distances = lanes + static_cast<T>(row);
     for (int key = 0; key < min_of(round_up(row + 1, kBandSize), tokens); ++key, distances -= 1) {
@@ -128,11 +127,12 @@ void step_state(const ArrayRows& state, const T* query, const T* key, const Tile
                 Retention<T> kept, Tile<T>* out) {
   const RowAccess<T, PlainFormat<T, T>> access(state, {});
   const int count = state.count, length = state.length;
+  const bool forgets = kept.high == 0;  // NaN and infinities too
   for (int row = 0; row < count; ++row) {
     const T q = query[row], k = key[row];
     along_row<T>(0, length, [&](int part, int column) ATTNKIT_INLINE_LAMBDA {
       const int d = part * kTileSize + column;
-      const Vec<T> old = access.read(row, d);
+      const Vec<T> old = forgets ? Vec<T>{} : access.read(row, d);
       const Vec<T> updated =
           kept.high * old + (kept.low * old + k * load(&value[part].at[0][column]));
       access.write(row, d, updated);

@@ -7,11 +7,11 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 template <class T>
-void hide(Tile<T>& scores, const Extent& extent, const VisibleKeys& visible) {
+void hide(Tile<T>& tile, const Extent& extent, const VisibleKeys& visible, T hidden) {
   for_each_vector<T>(extent, [&](unsigned key, int row) {
     const auto words = load_as<T, std::uint32_t>(&visible.words[key / kKeysPerWord].at[row]);
     const auto seen = __builtin_convertvector(words & 1U << key % kKeysPerWord, Bits<T>);
-    store(&scores.at[key][row], seen == 0 ? splat(-kInfinity<T>) : load(&scores.at[key][row]));
+    store(&tile.at[key][row], seen == 0 ? splat(hidden) : load(&tile.at[key][row]));
   });
 }
 
@@ -63,6 +63,13 @@ template <class T>
 void scale(Tile<T>& tile, const Extent& extent, T factor) {
   for_each_vector<T>(extent, [&](int key, int row) {
     store(&tile.at[key][row], load(&tile.at[key][row]) * factor);
+  });
+}
+
+template <class T>
+void lower(Tile<T>& tile, const Extent& extent, const PerRow<T>& amounts) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    store(&tile.at[key][row], load(&tile.at[key][row]) - load(&amounts.at[row]));
   });
 }
 

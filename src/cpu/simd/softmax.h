@@ -8,9 +8,12 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 /// How scores become weights when these keep the precision of `T`.
 template <class T>
 struct PreciseWeights {
+  /// So many are summed apart, or a heavy key would round away the faint ones after it.
+  static constexpr int kKeysPerSum = 8;
+
   /// The queries already hold the scale.
   static ATTNKIT_INLINE Vec<T> scaled(Vec<T> scores, T /*scale*/) { return scores; }
-  static ATTNKIT_INLINE Vec<T> exp(Vec<T> x) { return ATTNKIT_ISA::exp<T>(x); }
+  static ATTNKIT_INLINE Vec<T> exp(Vec<T> x) { return ATTNKIT_ISA::exp<T>(x, kLogFaintest<T>); }
 };
 
 /// Passes over NaN, which reaches the result through the exponential instead.
@@ -39,12 +42,17 @@ void absorb(Tile<T>& scores, T scale, const Extent& extent, RunningSoftmax<T>& s
     const Vec<T> new_max = max(tile_max, old_max);
     const Vec<T> shift = new_max == -kInfinity<T> ? Vec<T>{} : new_max;
     Vec<T> sum{};
+    for (int key = keys.begin; key < keys.end;) {
+      const int end = min_of((key | (Weights::kKeysPerSum - 1)) + 1, keys.end);
+      Vec<T> part{};
 #pragma GCC unroll 2
-    for (int key = keys.begin; key < keys.end; ++key) {
-      const Vec<T> weight =
-          Weights::exp(Weights::scaled(load(&scores.at[key][row]), scale) - shift);
-      store(&scores.at[key][row], weight);
-      sum += weight;
+      for (; key < end; ++key) {
+        const Vec<T> weight =
+            Weights::exp(Weights::scaled(load(&scores.at[key][row]), scale) - shift);
+        store(&scores.at[key][row], weight);
+        part += weight;
+      }
+      sum += part;
     }
     const Vec<T> rescale = Weights::exp(old_max - shift);
     store(&softmax.max.at[row], new_max);

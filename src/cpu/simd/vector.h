@@ -67,6 +67,14 @@ ATTNKIT_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};
 }
 
+/// 0, 1, 2 and so on.
+template <class T>
+ATTNKIT_INLINE Vec<T> lane_numbers() {
+  Vec<T> lanes;
+  for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = static_cast<T>(lane);
+  return lanes;
+}
+
 /// `b` when either is NaN.
 template <class V>
 ATTNKIT_INLINE V max(V a, V b) {

@@ -9,6 +9,8 @@ namespace {
 
 /// For weights that will be rounded to bf16. Beside AMX's products, these steps take the longest.
 struct LeanWeights {
+  static constexpr int kKeysPerSum = kTileSize;
+
   /// Never fused with what follows: the largest score must equal the maximum exactly.
   static ATTNKIT_INLINE Vec<float> scaled(Vec<float> scores, float scale) {
     Vec<float> product = scores * scale;
@@ -41,6 +43,7 @@ float load_dotted(const ArrayRows& from, float factor, Tile<float>* columns) {
 }  // namespace
 
 constinit const AttentionKernels<float> kAttention = {
+    .flushes_subnormals = true,
     .begin = tmm::configure,
     .end = tmm::release,
     .load_keys = load_keys,

@@ -1,0 +1,41 @@
+// The kernels that one call of attention takes, and the state of a thread that runs them.
+#pragma once
+
+#include <optional>
+
+#include "cpu/instruction_set.h"
+#include "cpu/schedule.h"
+#include "cpu/workers.h"
+
+namespace attnkit::cpu {
+
+template <class T>
+struct CallKernels : TileKernels<T> {
+  explicit CallKernels(const AttentionProblem& problem)
+      : TileKernels<T>(chosen_kernels<T>()), tiled(chosen_attention<T>(problem.q.dtype)) {}
+
+  [[nodiscard]] const AttentionKernels<T>& of(const Unit& unit) const {
+    return unit.in_place ? this->attention : tiled;
+  }
+
+  const AttentionKernels<T>& tiled;
+};
+
+/// Sets this thread up for one task. Between tasks, other libraries may use it in their own ways.
+template <class T>
+class TaskScope {
+ public:
+  explicit TaskScope(const AttentionKernels<T>& kernels) : kernels_(kernels) {
+    if (kernels.flushes_subnormals) flush_.emplace();
+    kernels.begin();
+  }
+  ~TaskScope() { kernels_.end(); }
+  TaskScope(const TaskScope&) = delete;
+  TaskScope& operator=(const TaskScope&) = delete;
+
+ private:
+  const AttentionKernels<T>& kernels_;
+  std::optional<FlushSubnormals> flush_;
+};
+
+}  // namespace attnkit::cpu
