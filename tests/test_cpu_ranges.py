@@ -31,6 +31,10 @@ def assert_close(results, exact, tolerance):
     assert all(error < tolerance for error in errors.values()), errors
 
 
+def linear_by_recurrence(**arguments):
+    return reference_linear(recurrence, **arguments)
+
+
 def tolerance_of(target):
     return max(4 * torch.finfo(target.dtype).eps, 2e-5)
 
@@ -111,13 +115,13 @@ def test_a_huge_lse_may_cover_more_keys_than_the_backward_gets(target):
 
 @on(FP32)
 @TILES_AND_DECODE
-@pytest.mark.parametrize("heavy", [0, 100_001])
+@pytest.mark.parametrize(("heavy", "threads"), [(0, 1), (100_001, 5)], indirect=["threads"])
 def test_faint_keys_count_beside_a_heavy_one(target, threads, q_len, heavy):
     keys = 2**18
     q, k, v = target.qkv(q_len, keys, batch=1, heads=1)
     q[..., 0], q[..., 1:], k[..., 0] = 4, 0, 0
     k[:, heavy, :, 0] = torch.tensor(99.0 * (keys - 1)).log()
-    d_out = random_d_out(q, v)
+    d_out = v[:, heavy, None].expand_as(q)
     results = run_attention(q, k, v, d_out)
 
     # All rows have the same weights, so one stands for them.
@@ -132,7 +136,8 @@ def test_faint_keys_count_beside_a_heavy_one(target, threads, q_len, heavy):
         "d_v": weights[:, None] * d_out.sum(0),
     }
     results = {name: results[name][0, :, 0] for name in exact}
-    assert_close({"out": results.pop("out")}, exact, 5e-6)
+    assert_close({"out": results.pop("out")}, exact, 3e-6)
+    # The heavy key's score gradient is a difference a hundred times smaller than its terms.
     assert_close(results, exact, 2e-4)
 
 
@@ -155,6 +160,16 @@ def test_values_near_the_smallest_normal_number(target, threads, q_len, tiny):
     options = {"causal": True, "bias": target.randn(q_len, 300)}
     results = run_attention(**arrays, **options)
     assert_close(results, Expected(**arrays, **options).exact, 2e-5)
+
+
+@on(FP32)
+@pytest.mark.parametrize("tiny", ["q", "k", "v", "d_out"])
+def test_linear_attention_near_the_smallest_normal_number(target, tiny):
+    arguments = draw(target, 100, only=["log_gate"])
+    d_out, _ = draw_upstream(arguments)
+    (arguments | {"d_out": d_out})[tiny].mul_(1e-37)
+    exact = differentiated(linear_by_recurrence, arguments, (d_out, None), torch.float64)
+    assert_close(differentiated(attnkit.linear_attention, arguments, (d_out, None)), exact, 2e-5)
 
 
 def document_options(target, q_len, modified):
@@ -222,10 +237,7 @@ def test_a_closed_gate_stops_an_infinity(target, threads, spoilt, document):
     arguments["log_gate"][:, [begin, end]] = -torch.inf
     d_out, d_final = draw_upstream(arguments)
 
-    def reference(**given):
-        return reference_linear(recurrence, **given)
-
-    exact = differentiated(reference, arguments, (d_out, d_final), torch.float64)
+    exact = differentiated(linear_by_recurrence, arguments, (d_out, d_final), torch.float64)
     (arguments | {"d_out": d_out})[spoilt][0, begin + 4, 0, 3] = torch.inf
     results = differentiated(attnkit.linear_attention, arguments, (d_out, d_final))
     assert not all(x.isfinite().all() for x in results.values())
@@ -237,11 +249,11 @@ def test_a_closed_gate_stops_an_infinity(target, threads, spoilt, document):
 
 @on(FP32)
 def test_a_closed_gate_clears_a_spoilt_state_in_a_decode_step(target):
-    q, k, v = (x[:, 0] for x in target.qkv(1))
+    q, k, v = target.qkv(1)
     states = torch.full((2, 2, 16, 16), torch.inf)
-    log_gate = torch.full((2, 2), -torch.inf)
+    log_gate = torch.full((2, 1, 2), -torch.inf)
     out = attnkit.linear_attention_decode(
         q, k, v, states, target.indices([0, 1]), log_gate=log_gate
     )
-    torch.testing.assert_close(states, k[..., None] * v[..., None, :])
+    torch.testing.assert_close(states, k[:, 0, :, :, None] * v[:, 0, :, None, :])
     torch.testing.assert_close(out, (q * k).sum(-1, keepdim=True) * v)

@@ -1,8 +1,6 @@
 // The kernels that one call of attention takes, and the state of a thread that runs them.
 #pragma once
 
-#include <optional>
-
 #include "cpu/instruction_set.h"
 #include "cpu/schedule.h"
 #include "cpu/workers.h"
@@ -25,8 +23,8 @@ struct CallKernels : TileKernels<T> {
 template <class T>
 class TaskScope {
  public:
-  explicit TaskScope(const AttentionKernels<T>& kernels) : kernels_(kernels) {
-    if (kernels.flushes_subnormals) flush_.emplace();
+  explicit TaskScope(const AttentionKernels<T>& kernels)
+      : kernels_(kernels), flush_(kernels.flushes_subnormals) {
     kernels.begin();
   }
   ~TaskScope() { kernels_.end(); }
@@ -35,7 +33,7 @@ class TaskScope {
 
  private:
   const AttentionKernels<T>& kernels_;
-  std::optional<FlushSubnormals> flush_;
+  FlushSubnormals flush_;
 };
 
 }  // namespace attnkit::cpu

@@ -56,7 +56,7 @@ class ScoreWalk {
     block_ = block;
     for (int at = 0; at < block.panels; ++at) {
       const Panel& panel = panels_[at].panel = {*block.unit, block.strip.item(block.first + at)};
-      panels_[at].next_cell = 0;
+      panels_[at].survey = {};
       panels_[at].has_hidden_scores = false;
       load_queries(panel, queries_[at]);
       if (!problem_.alibi_slopes) continue;
@@ -107,8 +107,7 @@ class ScoreWalk {
   struct PanelState {
     Panel panel;
     PerRow<T> alibi_slopes{};
-    Coverage coverage;
-    int next_cell = 0;  ///< it sees none between those surveyed and this one
+    Survey survey;
     bool has_hidden_scores = false;
     SeenKeys seen;
     VisibleKeys visible{};
@@ -137,16 +136,10 @@ class ScoreWalk {
 
   /// Returns which of the first 32 `cells` are the strip's, and may be seen by some panel.
   std::uint32_t survey(Range cells, Strip strip) {
-    const int after = cells.begin + kCellsPerCoverage;
     std::uint32_t any = 0;
     for (PanelState& state : std::span(panels_).first(block_.panels)) {
-      state.coverage = {};
-      if (state.next_cell >= after) continue;
-      state.coverage = coverage_of(mask_, state.panel, cells.begin);
-      state.next_cell = state.coverage.any != 0
-                            ? after
-                            : next_visible_cell(mask_, state.panel, {after, cells.end});
-      any |= state.coverage.any;
+      state.survey.advance(mask_, state.panel, cells);
+      any |= state.survey.coverage.any;
     }
     for (int bit = 0; strip.count > 1 && bit < kCellsPerCoverage; ++bit) {
       if (!strip.owns(cells.begin + bit)) any &= ~(1U << bit);
@@ -155,17 +148,18 @@ class ScoreWalk {
   }
 
   [[nodiscard]] int next_survey() const {
-    const auto in_use = std::span(panels_).first(block_.panels);
-    return std::ranges::min_element(in_use, {}, &PanelState::next_cell)->next_cell;
+    int cell = kMaxLength;
+    for (int at = 0; at < block_.panels; ++at) cell = std::min(cell, panels_[at].survey.next_cell);
+    return cell;
   }
 
   /// Returns whether any row sees a key. Keys that none sees are left out: they may hold NaN.
   bool load_cell(int coverage_bit) {
     seen_ = 0;
     for (PanelState& state : std::span(panels_).first(block_.panels)) {
-      if ((state.coverage.any >> coverage_bit & 1) == 0) {
+      if ((state.survey.coverage.any >> coverage_bit & 1) == 0) {
         state.seen = {};
-      } else if ((state.coverage.all >> coverage_bit & 1) != 0) {
+      } else if ((state.survey.coverage.all >> coverage_bit & 1) != 0) {
         state.seen = kWholeCell;
       } else {
         state.seen = find_visible_keys(mask_, state.panel, cell_, state.visible);

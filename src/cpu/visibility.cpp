@@ -5,6 +5,47 @@
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {
+namespace {
+
+/// Calls `visit(row, value)` with the mask's value for each row. Leaves of large blocks are slow to
+/// read, so the rows that share a block share one reading.
+template <class OfRange, class OfLeaf, class Visit>
+void evaluate_rows(const MaskProgram& mask, const Panel& panel, OfRange of_range, OfLeaf of_leaf,
+                   Visit visit) {
+  struct Reading {
+    int head = 0, end_token = 0;
+    decltype(of_range({})) value{};
+  };
+  Reading latest[Mask::kMaxLeaves];
+  for (int row = 0; row < panel.rows; ++row) {
+    const int head = panel.head(row), token = panel.token(row);
+    const auto read = [&](const MaskLeaf& leaf) {
+      if (leaf.kind != MaskLeaf::Kind::kBlocks) return of_leaf(leaf, head, token);
+      Reading& reading = latest[&leaf - mask.leaves];
+      // Tokens start again with each KV head of a unit.
+      if (token >= reading.end_token || token < reading.end_token - leaf.rows_per_entry ||
+          (head != reading.head && leaf.head_stride != 0)) {
+        reading = {head, round_up(token + 1, leaf.rows_per_entry), of_leaf(leaf, head, token)};
+      }
+      return reading.value;
+    };
+    visit(row, mask.evaluate(of_range(mask.band.keys_of(panel.unit->sequence, token)), read));
+  }
+}
+
+Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell) {
+  const auto of_range = [&](Range keys) { return attnkit::coverage_of(keys, first_cell); };
+  const auto of_leaf = [&](const MaskLeaf& leaf, int head, int token) {
+    return leaf.coverage(panel.unit->sequence, head, token, first_cell);
+  };
+  Coverage cells{0, ~0U};
+  evaluate_rows(mask, panel, of_range, of_leaf, [&](int /*row*/, Coverage of_row) {
+    cells = {cells.any | of_row.any, cells.all & of_row.all};
+  });
+  return cells;
+}
+
+}  // namespace
 
 void fill_mask_tables(const LoweredMask& mask, const Context& context) {
   for (const TableJob& job : mask.jobs) {
@@ -37,16 +78,6 @@ Range cells_in_band(const Band& band, const Panel& first, const Panel& last) {
   return keys.size() == 0 ? Range{} : Range{keys.begin / kTileSize, tiles_for(keys.end)};
 }
 
-Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell) {
-  Coverage cells{0, ~0U};
-  for (int row = 0; row < panel.rows; ++row) {
-    const Coverage of_row =
-        mask.coverage(panel.unit->sequence, panel.head(row), panel.token(row), first_cell);
-    cells = {cells.any | of_row.any, cells.all & of_row.all};
-  }
-  return cells;
-}
-
 int skip_hidden_keys(const MaskProgram& mask, const Sequence& sequence, int head, int row,
                      Range keys) {
   // One side of an intersection may lead to keys that the other hides.
@@ -57,29 +88,42 @@ int skip_hidden_keys(const MaskProgram& mask, const Sequence& sequence, int head
   return keys.end;
 }
 
-int next_visible_cell(const MaskProgram& mask, const Panel& panel, Range cells) {
-  Range hidden{cells.begin * kTileSize, cells.end * kTileSize};
+void Survey::advance(const MaskProgram& mask, const Panel& panel, Range cells) {
+  const int after = cells.begin + kCellsPerCoverage;
+  coverage = {};
+  if (next_cell >= after) return;
+  coverage = coverage_of(mask, panel, cells.begin);
+  // Searching pays only where the panel has left its visible keys behind.
+  Range hidden{after * kTileSize, (coverage.any == 0 ? cells.end : after) * kTileSize};
   for (int row = 0; row < panel.rows && hidden.size() > 0; ++row) {
     hidden.end =
         skip_hidden_keys(mask, panel.unit->sequence, panel.head(row), panel.token(row), hidden);
   }
-  return std::max(hidden.end / kTileSize, cells.begin);
+  next_cell = std::max(hidden.end / kTileSize, after);
 }
 
 SeenKeys find_visible_keys(const MaskProgram& mask, const Panel& panel, int cell,
                            VisibleKeys& visible) {
+  const Sequence& sequence = panel.unit->sequence;
+  const auto join = [](std::uint32_t low, std::uint64_t high) {
+    return low | high << kKeysPerWord;
+  };
+  const auto of_range = [&](Range keys) {
+    return join(bits_of(keys, cell * kTileSize), bits_of(keys, cell * kTileSize + kKeysPerWord));
+  };
+  const auto of_leaf = [&](const MaskLeaf& leaf, int head, int token) {
+    const Reach seen = leaf.reach(sequence, head, token);
+    if (!seen.has_gaps) return of_range(seen.keys);
+    return join(leaf.bits(sequence, head, token, 2 * cell),
+                leaf.bits(sequence, head, token, 2 * cell + 1));
+  };
   std::uint64_t by_any = 0, by_all = ~std::uint64_t{0};
-  for (int row = 0; row < panel.rows; ++row) {
-    std::uint64_t keys = 0;
-    for (int word = 0; word < 2; ++word) {
-      const std::uint32_t bits =
-          mask.bits(panel.unit->sequence, panel.head(row), panel.token(row), 2 * cell + word);
-      visible.words[word].at[row] = bits;
-      keys |= std::uint64_t{bits} << (word * kKeysPerWord);
-    }
+  evaluate_rows(mask, panel, of_range, of_leaf, [&](int row, std::uint64_t keys) {
+    visible.words[0].at[row] = static_cast<std::uint32_t>(keys);
+    visible.words[1].at[row] = static_cast<std::uint32_t>(keys >> kKeysPerWord);
     by_any |= keys;
     by_all &= keys;
-  }
+  });
   const Range keys{std::countr_zero(by_any), kTileSize - std::countl_zero(by_any)};
   return {by_any, keys, std::popcount(by_all) == keys.size()};
 }

@@ -26,15 +26,18 @@ class PlannedMask {
 /// The cells that the band leaves to the rows from one panel to another.
 Range cells_in_band(const Band& band, const Panel& first, const Panel& last);
 
-/// Which cells from `first_cell` on some row may see, and which every row sees whole.
-Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell);
-
 /// The row sees none of `keys` before the result, which is `keys.end` if it sees none at all.
 int skip_hidden_keys(const MaskProgram& mask, const Sequence& sequence, int head, int row,
                      Range keys);
 
-/// The same for all the rows of a panel, in cells. The result is not below `cells.begin`.
-int next_visible_cell(const MaskProgram& mask, const Panel& panel, Range cells);
+/// What a panel sees of 32 cells at a time, on its way along the keys.
+struct Survey {
+  Coverage coverage;  ///< which of them some row may see, and which every row sees whole
+  int next_cell = 0;  ///< it lies after them, and no row sees a cell in between
+
+  /// Moves on to the first 32 of `cells`.
+  void advance(const MaskProgram& mask, const Panel& panel, Range cells);
+};
 
 struct SeenKeys {
   std::uint64_t by_any = 0;  ///< bit n stands for the cell's nth key

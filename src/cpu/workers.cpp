@@ -65,12 +65,12 @@ void Workers::hand_out(std::int64_t tasks,
 }
 
 #ifdef __x86_64__
-FlushSubnormals::FlushSubnormals() : saved_mode_(_MM_GET_FLUSH_ZERO_MODE()) {
-  _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+FlushSubnormals::FlushSubnormals(bool wanted) : saved_mode_(_MM_GET_FLUSH_ZERO_MODE()) {
+  if (wanted) _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
 }
 FlushSubnormals::~FlushSubnormals() { _MM_SET_FLUSH_ZERO_MODE(saved_mode_); }
 #else
-FlushSubnormals::FlushSubnormals() = default;
+FlushSubnormals::FlushSubnormals(bool /*wanted*/) {}
 FlushSubnormals::~FlushSubnormals() = default;
 #endif
 

@@ -48,7 +48,7 @@ class Workers {
 /// of them, and each can cost an x86 core over a hundred cycles.
 class FlushSubnormals {
  public:
-  FlushSubnormals();
+  explicit FlushSubnormals(bool wanted = true);
   ~FlushSubnormals();
   FlushSubnormals(const FlushSubnormals&) = delete;
   FlushSubnormals& operator=(const FlushSubnormals&) = delete;

@@ -55,8 +55,29 @@ TEST(MaskLowering, PackedSequencesMayReuseDocumentIds) {
   trial.check();
 }
 
+TEST(MaskLowering, DocumentsMayBeScatteredAndHaveAnyIds) {
+  for (const int run : {1, 7, 80}) {
+    SCOPED_TRACE(run);
+    // These differ only in their upper halves.
+    const auto id_of = [&](std::int64_t token) { return (scrambled(token / run, 3) - 1) << 40; };
+    Array ids({2, 270}, DType::kInt64, Layout::kScattered), packed_ids({300}, DType::kInt64);
+    Trial batched(kBatched), packed(kPacked);
+    batched.options.mask = Mask::documents(ids.fill(id_of).view());
+    batched.sees = [&](const Place& at) {
+      return id_of(at.sequence * 270 + at.position) == id_of(at.sequence * 270 + at.key);
+    };
+    batched.check();
+    packed.pack({0, 70, 200}, {0, 130, 300});
+    packed.options.mask = Mask::documents(packed_ids.fill(id_of).view());
+    packed.sees = [&](const Place& at) {
+      return id_of(at.sequence * 130 + at.position) == id_of(at.sequence * 130 + at.key);
+    };
+    packed.check();
+  }
+}
+
 TEST(MaskLowering, BlocksAndDenseArraysBroadcast) {
-  for (const int size : {1, 5, 64, 100}) {
+  for (const int size : {1, 5, 33, 64, 100}) {
     for (int axes = 0; axes < 16; axes += 3) {
       SCOPED_TRACE("size " + std::to_string(size) + ", axes " + std::to_string(axes));
       Shape shape{2, 4, ceil_div(140, size), ceil_div(270, size)};
@@ -127,6 +148,15 @@ TEST(MaskLowering, RangeTablesAreLinearAndStoreRepeatedAxesOnce) {
   EXPECT_EQ(lowered.bytes, sizeof(Range) * 16 * kLength);
   EXPECT_FALSE(lowered.varies_by_sequence);
   EXPECT_TRUE(lowered.varies_by_head);
+}
+
+TEST(MaskLowering, LargeBlocksTakeOneBitEach) {
+  constexpr int kLength = 1 << 20, kBlocks = kLength / 128;
+  AttentionProblem problem;
+  problem.q = problem.k = TensorView::contiguous(nullptr, DType::kFloat32, {1, kLength, 16, 64});
+  const TensorView flags = TensorView::contiguous(nullptr, DType::kBool, {1, 1, kBlocks, kBlocks});
+  problem.mask = {{.kind = Mask::Node::Kind::kBlocks, .values = flags, .block_size = 128}};
+  EXPECT_EQ(lower_mask(problem).bytes, kBlocks * kBlocks / 8);
 }
 
 }  // namespace

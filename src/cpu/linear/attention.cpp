@@ -2,6 +2,7 @@
 #include "cpu/instruction_set.h"
 #include "cpu/linear/carried_scan.h"
 #include "cpu/linear/gate_gradient.h"
+#include "cpu/linear/range.h"
 #include "cpu/operations.h"
 #include "cpu/workers.h"
 
@@ -22,8 +23,9 @@ double multiply_adds_of(const AttentionProblem& problem, Directions directions) 
 template <class T>
 class Scans {
  public:
-  Scans(const LinearProblem& problem, Directions directions, const Context& context)
+  Scans(const LinearProblem& problem, Directions directions, bool flushes, const Context& context)
       : problem_(problem),
+        flushes_(flushes),
         kernels_(chosen_kernels<T>()),
         workers_(context, multiply_adds_of(problem.attention, directions)),
         pieces_(problem.attention, workers_.count(), directions),
@@ -45,7 +47,7 @@ class Scans {
     });
     for (const CarriedScan<T>* scan : scans) {
       workers_.for_each(scan->k.shape[3], [&](int /*worker*/, std::int64_t row) {
-        const FlushSubnormals flush;
+        const FlushSubnormals flush(flushes_);
         scan->carry(row);
       });
     }
@@ -55,7 +57,7 @@ class Scans {
   template <class Visit>
   void for_each_piece(Visit visit) const {
     workers_.for_each(pieces_.count(), [&](int worker, std::int64_t number) {
-      const FlushSubnormals flush;
+      const FlushSubnormals flush(flushes_);
       visit(worker, number, pieces_.all[number]);
     });
   }
@@ -67,6 +69,7 @@ class Scans {
 
  private:
   const LinearProblem& problem_;
+  bool flushes_;  ///< whether subnormal results become zero
   const TileKernels<T>& kernels_;
   Workers workers_;
   Pieces pieces_;
@@ -80,7 +83,9 @@ template <class T>
 void linear_forward(const LinearProblem& problem, const LinearArrays& arrays,
                     const Context& context) {
   using namespace linear;
-  Scans<T> scans(problem, Directions::kForward, context);
+  const AttentionProblem& given = problem.attention;
+  Scans<T> scans(problem, Directions::kForward, may_flush<T>({&given.q, &given.k, &given.v}),
+                 context);
   CarriedScan<T> scan(forward_scan(problem, arrays), scans.pieces().slots);
   scans.carry_states({&scan});
   const std::int64_t blocks = ceil_div(problem.attention.q_len(), kBlockTokens);
@@ -99,7 +104,9 @@ template <class T>
 void linear_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
                      const Context& context) {
   using namespace linear;
-  Scans<T> scans(problem, Directions::kBoth, context);
+  const AttentionProblem& given = problem.attention;
+  const bool flushes = may_flush<T>({&given.q, &given.k, &given.v, &arrays.d_out});
+  Scans<T> scans(problem, Directions::kBoth, flushes, context);
   const Pieces& pieces = scans.pieces();
   const bool trains_gates = arrays.d_slope || arrays.d_log_gate;
   std::vector<GateGradient<T>> gates;
