@@ -27,7 +27,7 @@ struct ScoreTile {
   const Tile<T>* values;       ///< likewise
   const Tile<T>* cap_slopes;   ///< null without a softcap
   const Tile<T>* dropout;      ///< factors for the weights; null without dropout
-  const VisibleKeys* visible;  ///< null if no score is hidden
+  const VisibleKeys* visible;  ///< null if every row sees the whole cell
 };
 
 enum class Pass : std::uint8_t { kForward, kBackward };
@@ -205,8 +205,11 @@ class ScoreWalk {
       kernels_.add(tile.scores, extent, work.bias);
     }
     if (!seen.by_all) {
+      kernels_.hide(tile.scores, extent, panels_[at].visible, -std::numeric_limits<T>::infinity());
+    }
+    // A matrix unit also multiplies keys beyond the extent.
+    if (!seen.by_all || seen.keys.size() < kTileSize) {
       tile.visible = &panels_[at].visible;
-      kernels_.hide(tile.scores, extent, *tile.visible, -std::numeric_limits<T>::infinity());
       panels_[at].has_hidden_scores = true;
     }
     if (problem_.dropout.probability != 0) {

@@ -193,7 +193,7 @@ TEST(CpuVisibility, ASurveyTakesNoMoreStepsAmongMoreHiddenKeys) {
     for (const Mask& mask : {documents, Mask::window(500, 0) | first_keys, one_column,
                              (documents & Mask::causal()) | one_column}) {
       const Masked masked(mask, length, length);
-      EXPECT_LE(masked.steps_of(masked.unit().panels() / 4), 5);
+      EXPECT_LE(masked.steps_of(masked.unit().panels() / 4), 8);
     }
   }
 }
