@@ -191,6 +191,18 @@ def test_dropout_repeats_when_the_compiler_may_keep_nothing(target, backend, in_
 
 
 @on(ONE_CPU)
+def test_a_saved_call_of_the_operator_may_lack_its_last_setting(target):
+    q, k, v = (x.requires_grad_() for x in target.qkv(40))
+    d_out, d_lse = random_d_out(q, v), target.randn(2, 40, 2)
+    settings = True, None, None, 0.0, 0, False, False
+    results = torch.ops.attnkit.attention(
+        [q, k, v], [], [True] * 3 + [False] * 6, [], [], *settings
+    )
+    (d_q,) = torch.autograd.grad(results, q, (d_out, d_lse))
+    Expected(q, k, v, d_out, d_lse, causal=True).check({"lse": results[1].detach(), "d_q": d_q})
+
+
+@on(ONE_CPU)
 def test_the_explicit_backward_passes(target):
     def gradients(q, k, v, d_out, latent):
         out, lse = attnkit.attention(q, k, v, return_lse=True)

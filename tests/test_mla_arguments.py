@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import attnkit
-from mla_cases import ExpectedMla, draw, forced_form, in_forms, leaves_of, random_d_out  # noqa: F401
+import mask_cases
+from mla_cases import ExpectedMla, check_mla, draw, forced_form, in_forms, leaves_of, random_d_out  # noqa: F401
 from mla_decode_cases import LatentCacheCase
 from targets import Target, on
 
@@ -169,3 +170,11 @@ def test_decoding_has_no_gradient(target):
         case.run()
     with torch.no_grad():
         case.check()
+
+
+@on(CPU_FP32)
+def test_a_prefix_needs_an_explicit_causal(target):
+    arrays, case = draw(target, 20), mask_cases.prefix_lm(target.indices([5, 12]))
+    with pytest.raises(ValueError, match="causal: expected an explicit causal="):
+        attnkit.mla_attention(**arrays, mask=case.mask)
+    check_mla(arrays, causal=False, **case.options)

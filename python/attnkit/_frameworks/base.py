@@ -122,7 +122,8 @@ class Framework(ABC):
         """One row for each of q's, as wide as the last of `values`. Wrong ranks are refused later.
 
         `heads_first`, where it is taken, says that the axes of q are swapped. Those of `out` then
-        are too, but its memory and `lse` are as without it. `with_terms` gives `lse` a last axis of 3.
+        are too, but its memory and `lse` are as without it.
+        `with_terms` gives `lse` a last axis of 3.
         """
         rows = tuple(q.shape)[:-1]
         out = self.empty(q, rows + tuple(values)[-1:])

@@ -38,8 +38,8 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
 def _refuse_during_capture(name: str, given: str, like: Tensor) -> None:
     if like.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError(
-            f"{name}: expected a tensor on {like.device} while a CUDA graph is captured, got {given}, "
-            "whose later values no replay would see; a constant may be a list"
+            f"{name}: expected a tensor on {like.device} while a CUDA graph is captured, "
+            f"got {given}, whose later values no replay would see; a constant may be a list"
         )
 
 

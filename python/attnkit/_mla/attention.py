@@ -6,7 +6,7 @@ from typing import Any
 from attnkit._frameworks import Array, framework_of
 from attnkit._mla.call import OPERANDS, MlaCall
 from attnkit.masks import Mask
-from attnkit.masks._mask import as_mask
+from attnkit.masks._mask import as_mask, causal_by_default
 
 
 def mla_attention(
@@ -17,7 +17,7 @@ def mla_attention(
     *,
     q_rope: Array | None = None,
     k_rope: Array | None = None,
-    causal: bool = True,
+    causal: bool | None = None,
     mask: Mask | Array | None = None,
     scale: float | None = None,
     cu_seqlens_q: Array | None = None,
@@ -37,7 +37,8 @@ def mla_attention(
         w_up_v: `[rank, heads, v_dim]`.
         q_rope: `[batch, Sq, heads, rope_dim]`, already rotated. `q_rope . k_rope` joins the score.
         k_rope: `[batch, Sk, rope_dim]`, already rotated and shared by all heads.
-        causal: Hides keys after the query's own position.
+        causal: Hides keys after the query's own position. True by default, but it must be given
+            with `masks.prefix_lm`.
         mask: As in `attention`.
         scale: Any finite number; `(dim + rope_dim) ** -0.5` by default.
         cu_seqlens_q: As in `attention`.
@@ -102,7 +103,7 @@ def _describe(
     w_up_v: Array,
     q_rope: Array | None = None,
     k_rope: Array | None = None,
-    causal: bool = True,
+    causal: bool | None = None,
     mask: Mask | Array | None = None,
     scale: float | None = None,
     cu_seqlens_q: Array | None = None,
@@ -128,5 +129,7 @@ def _describe(
         None if cu_seqlens_k is None else place("cu_seqlens_k", cu_seqlens_k, q),
     )
     deterministic = bool(deterministic) or framework.wants_determinism()
-    settings = bool(causal), scale, deterministic, os.environ.get("ATTNKIT_MLA_FORM", ""), False
-    return MlaCall(framework, settings, as_mask(mask)), inputs
+    mask = as_mask(mask)
+    causal = causal_by_default(causal, mask)
+    settings = causal, scale, deterministic, os.environ.get("ATTNKIT_MLA_FORM", ""), False
+    return MlaCall(framework, settings, mask), inputs
