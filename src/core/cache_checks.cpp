@@ -72,7 +72,8 @@ class Writers {
 
   [[nodiscard]] std::span<const Writer> of(int page) const {
     if (!may_be_written_[bit_of(page)]) return {};
-    return std::ranges::equal_range(sorted_, page, {}, &Writer::page);
+    return {std::ranges::lower_bound(sorted_, page, {}, &Writer::page),
+            std::ranges::upper_bound(sorted_, page, {}, &Writer::page)};
   }
 
  private:
