@@ -49,6 +49,16 @@ struct GradientSums {
 
   GradientSums(const AttentionProblem& problem, std::int64_t panels, std::int64_t cells)
       : dq(panels, problem.qk_dim()), dk(cells, problem.qk_dim()), dv(cells, problem.v_dim()) {}
+
+  [[nodiscard]] Vectors<T> dq_at(std::int64_t place, int rows) const {
+    return dq.vectors(place, rows, Lying::kAsColumns);
+  }
+  [[nodiscard]] Vectors<T> dk_at(std::int64_t place, int keys = kTileSize) const {
+    return dk.vectors(place, keys, Lying::kAsRows);
+  }
+  [[nodiscard]] Vectors<T> dv_at(std::int64_t place, int keys = kTileSize) const {
+    return dv.vectors(place, keys, Lying::kAsRows);
+  }
 };
 
 template <class T>
@@ -92,52 +102,48 @@ class BackwardWorker {
   bool attempt(const BackwardTask& task, const GradientSums<T>* partial, Products products) {
     const Unit& unit = *task.unit;
     const bool whole_dq = task.keys.count == 1, whole_dk = task.rows.count == 1;
-    const TileSets<T>& dq = (whole_dq ? own_sums_ : *partial).dq;
-    const TileSets<T>& dk = (whole_dk ? own_sums_ : *partial).dk;
-    const TileSets<T>& dv = (whole_dk ? own_sums_ : *partial).dv;
+    const GradientSums<T>& of_rows = whole_dq ? own_sums_ : *partial;
+    const GradientSums<T>& of_keys = whole_dk ? own_sums_ : *partial;
     const std::int64_t panels = task.rows.size(unit.panels()), cells = task.keys.size(unit.cells());
-    const auto of_cell = [&](const TileSets<T>& sums, int dim, std::int64_t place) {
-      const std::int64_t keys = unit.sequence.k_len - task.keys.item(place) * kTileSize;
-      return Vectors<T>{sums[place], clamp_index(keys, kTileSize), dim, Lying::kAsRows};
-    };
-    dk.clear(0, cells);
-    dv.clear(0, cells);
+    of_keys.dk.clear(0, cells);
+    of_keys.dv.clear(0, cells);
 
-    bool hides = false, clean = true;
+    bool hides = false, tainted = false;
     for (std::int64_t first = 0; first < panels; first += max_panels_) {
       const auto count = static_cast<int>(std::min<std::int64_t>(max_panels_, panels - first));
       const std::int64_t first_dq = whole_dq ? 0 : first;
-      const auto dq_of = [&](int at) {
-        return Vectors<T>{dq[first_dq + at], walk_.panel(at).rows, qk_dim_, Lying::kAsColumns};
-      };
+      const auto dq_of = [&](int at) { return of_rows.dq_at(first_dq + at, walk_.panel(at).rows); };
       walk_.start({&unit, task.rows, first, count});
       long_dq_.start(unit);
-      dq.clear(first_dq, count);
+      of_rows.dq.clear(first_dq, count);
       for (int at = 0; at < count; ++at) load_panel(at, task.keys);
       walk_.for_each_tile(task.keys, [&](const ScoreTile<T>& tile) {
         const std::int64_t place = task.keys.place_of(tile.cell);
-        const TileSums sums{dq_of(tile.panel), of_cell(dk, qk_dim_, place),
-                            of_cell(dv, v_dim_, place)};
-        if (long_dq_.is_due(tile.panel)) long_dq_.settle(tile.panel, sums.dq);
-        differentiate(tile, products);
-        if (products == Products::kSparse && tile.visible) return add_sparsely(tile, sums);
-        add(tile, sums);
+        take(tile, {dq_of(tile.panel), of_keys.dk_at(place), of_keys.dv_at(place)}, products);
       });
       for (int at = 0; at < count; ++at) {
         long_dq_.finish(at, dq_of(at));
         hides |= walk_.has_hidden_scores(at);
-        clean = clean && (!walk_.has_hidden_scores(at) || dq_of(at).are_finite(kernels_));
-        if (whole_dq) call_.store_dq(walk_.panel(at), dq[at]);
+        tainted |= hides && !dq_of(at).are_finite(kernels_);
+        if (whole_dq) call_.store_dq(walk_.panel(at), dq_of(at).tiles);
       }
     }
 
     for (std::int64_t place = 0; place < cells; ++place) {
-      clean = clean && (!hides || (of_cell(dk, qk_dim_, place).are_finite(kernels_) &&
-                                   of_cell(dv, v_dim_, place).are_finite(kernels_)));
-      if (!whole_dk) continue;
-      call_.store_dk_dv(unit, static_cast<int>(task.keys.item(place)), dk[place], dv[place]);
+      const auto cell = static_cast<int>(task.keys.item(place));
+      const int keys = std::min(kTileSize, unit.sequence.k_len - cell * kTileSize);
+      const Vectors<T> dk = of_keys.dk_at(place, keys), dv = of_keys.dv_at(place, keys);
+      tainted |= hides && !(dk.are_finite(kernels_) && dv.are_finite(kernels_));
+      if (whole_dk) call_.store_dk_dv(unit, cell, dk.tiles, dv.tiles);
     }
-    return clean;
+    return !tainted;
+  }
+
+  void take(const ScoreTile<T>& tile, const TileSums& sums, Products products) {
+    if (long_dq_.is_due(tile.panel)) long_dq_.settle(tile.panel, sums.dq);
+    differentiate(tile, products);
+    if (products == Products::kSparse && tile.visible) return add_sparsely(tile, sums);
+    add(tile, sums);
   }
 
   /// Turns the tile's scores into weights, and leaves their gradients in `d_scores()`.

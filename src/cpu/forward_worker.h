@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <utility>
 #include <vector>
 
@@ -61,8 +62,7 @@ class ForwardWorker {
 
   [[nodiscard]] Vectors<T> out_of(int at) const {
     const Panel& panel = walk_.panel(at);
-    return {out_[at], panel.rows, problem_.v_dim(),
-            panel.unit->in_place ? Lying::kAsRows : Lying::kAsColumns};
+    return out_.vectors(at, panel.rows, panel.unit->in_place ? Lying::kAsRows : Lying::kAsColumns);
   }
 
   /// A sink is a key with no value, which the first strip has already absorbed.
@@ -116,13 +116,14 @@ class ForwardWorker {
 
   /// Brings what has settled under the running maximum.
   void rescale_totals(int at) {
+    constexpr T kFaintest = -kWeightDepth<T> * std::numbers::ln2_v<T>;
     Softmax& softmax = softmax_[at];
     PerRow<T> factors = for_every_row(T{1});
     bool has_risen = false;
     for (int row = 0; row < walk_.panel(at).rows; ++row) {
       if (softmax.settled_max.at[row] == softmax.max.at[row]) continue;
       const T fall = softmax.settled_max.at[row] - softmax.max.at[row];
-      softmax.settled_sum.at[row] *= factors.at[row] = fall < kLogFaintest<T> ? 0 : std::exp(fall);
+      softmax.settled_sum.at[row] *= factors.at[row] = fall < kFaintest ? 0 : std::exp(fall);
       has_risen = true;
     }
     if (has_risen) long_sums_.rescale(at, out_of(at), factors);

@@ -75,11 +75,10 @@ struct VisibleKeys {
   PerRow<std::uint32_t> words[kTileSize / kKeysPerWord];
 };
 
-/// Attention's weights below the exponential of this are 0; in fp32 that is 2^-80. A peaked softmax
-/// would otherwise make many subnormal products, each of which can cost over a hundred cycles.
+/// Attention's weights of 2^-kWeightDepth or less are 0. A peaked softmax would otherwise make many
+/// subnormal products, each of which can cost over a hundred cycles.
 template <class T>
-inline constexpr T kLogFaintest = static_cast<T>((sizeof(T) == 4 ? -80 : -900) *
-                                                 0.6931471805599453);
+inline constexpr int kWeightDepth = sizeof(T) == sizeof(float) ? 80 : 900;
 
 template <class T>
 struct RunningSoftmax {

@@ -8,24 +8,6 @@
 
 namespace attnkit::cpu {
 
-/// So many sets of tiles, each holding 64 rows or columns of length `dim`.
-template <class T>
-class TileSets {
- public:
-  TileSets(std::int64_t sets, int dim)
-      : set_size_(tiles_for(dim)), tiles_(allocate<Tile<T>>(sets * set_size_)) {}
-
-  Tile<T>* operator[](std::int64_t set) const { return tiles_.get() + set * set_size_; }
-
-  void clear(std::int64_t first, std::int64_t count) const {
-    std::memset((*this)[first], 0, count * set_size_ * sizeof(Tile<T>));
-  }
-
- private:
-  int set_size_;
-  Buffer<Tile<T>> tiles_;
-};
-
 /// The two ways in which a set of tiles holds vectors; see `Tile`.
 enum class Lying : std::uint8_t { kAsRows, kAsColumns };
 
@@ -60,6 +42,28 @@ struct Vectors {
     }
     return true;
   }
+};
+
+/// So many sets of tiles, each holding 64 rows or columns of length `dim`.
+template <class T>
+class TileSets {
+ public:
+  TileSets(std::int64_t sets, int dim)
+      : dim_(dim), set_size_(tiles_for(dim)), tiles_(allocate<Tile<T>>(sets * set_size_)) {}
+
+  Tile<T>* operator[](std::int64_t set) const { return tiles_.get() + set * set_size_; }
+
+  [[nodiscard]] Vectors<T> vectors(std::int64_t set, int count, Lying lying) const {
+    return {(*this)[set], count, dim_, lying};
+  }
+
+  void clear(std::int64_t first, std::int64_t count) const {
+    std::memset((*this)[first], 0, count * set_size_ * sizeof(Tile<T>));
+  }
+
+ private:
+  int dim_, set_size_;
+  Buffer<Tile<T>> tiles_;
 };
 
 }  // namespace attnkit::cpu

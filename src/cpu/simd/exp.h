@@ -27,50 +27,50 @@ struct ExpConstants<double> {
       0.6931471805599453};
 };
 
-/// e^x = power * (1 + fraction).
+consteval double two_to_the(int exponent) {
+  return exponent == 0 ? 1 : 2 * two_to_the(exponent - 1);
+}
+
+/// e^x = power * (one + fraction), where `one` is a power of two.
 template <class T>
 struct ExpParts {
-  Vec<T> power, fraction;
+  Vec<T> power;
+  T one;
+  Vec<T> fraction;
 };
 
-template <class T>
-inline constexpr auto kLog2E = static_cast<T>(1.4426950408889634);
-
-/// Here the exponent of `power` reaches that of 0.
-template <class T>
-inline constexpr T kUnderflow = -ExpConstants<T>::kExponentBias / kLog2E<T>;
-
-/// For x whose exponential is finite. `power` is exactly 0 where x is below `least`, which is at
-/// least kUnderflow.
-template <class T>
-ATTNKIT_INLINE ExpParts<T> exp_parts(Vec<T> x, T least) {
+/// For x whose exponential is finite. `power` is exactly 0 where that is 2^-kDepth or less, -inf
+/// included: it is scaled so as to underflow there.
+template <class T, int kDepth = ExpConstants<T>::kExponentBias>
+ATTNKIT_INLINE ExpParts<T> exp_parts(Vec<T> x) {
   using Constants = ExpConstants<T>;
+  constexpr auto kLog2E = static_cast<T>(1.4426950408889634);
+  constexpr auto kOne = static_cast<T>(two_to_the(Constants::kExponentBias - kDepth));
   // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
-  constexpr T kRounder = static_cast<T>(3ULL << (Constants::kMantissaBits - 1)) +
-                         static_cast<T>(Constants::kExponentBias);
-  x = x < least ? splat(kUnderflow<T>) : x;
-  const Vec<T> rounded = x * kLog2E<T> + kRounder;
-  const Vec<T> remainder = x * kLog2E<T> - (rounded - kRounder);
-  Vec<T> series = splat<T>(Constants::kSeries[0]);
+  constexpr T kRounder = static_cast<T>(3ULL << (Constants::kMantissaBits - 1)) + kDepth;
+  x = max(splat<T>(-kDepth / kLog2E), x);
+  const Vec<T> rounded = x * kLog2E + kRounder;
+  const Vec<T> remainder = x * kLog2E - (rounded - kRounder);
+  Vec<T> series = splat<T>(Constants::kSeries[0] * kOne);
 #pragma GCC unroll 16
   for (unsigned term = 1; term < sizeof(Constants::kSeries) / sizeof(T); ++term) {
-    series = series * remainder + Constants::kSeries[term];
+    series = series * remainder + Constants::kSeries[term] * kOne;
   }
-  return {bits_as<Vec<T>>(bits_as<Bits<T>>(rounded) << Constants::kMantissaBits),
+  return {bits_as<Vec<T>>(bits_as<Bits<T>>(rounded) << Constants::kMantissaBits), kOne,
           series * remainder};
 }
 
-template <class T>
-ATTNKIT_INLINE Vec<T> exp(Vec<T> x, T least) {
-  const auto [power, fraction] = exp_parts<T>(x, least);
-  return power * (fraction + 1);
+template <class T, int kDepth = ExpConstants<T>::kExponentBias>
+ATTNKIT_INLINE Vec<T> exp(Vec<T> x) {
+  const auto [power, one, fraction] = exp_parts<T, kDepth>(x);
+  return power * (fraction + one);
 }
 
 /// Goes through e^x - 1, which keeps its relative accuracy near 0.
 template <class T>
 ATTNKIT_INLINE Vec<T> tanh(Vec<T> x) {
-  const auto [power, fraction] = exp_parts<T>(max(x, -x) * -2, kLogFaintest<T>);
-  const Vec<T> less_one = power * fraction + (power - 1);
+  const auto [power, one, fraction] = exp_parts<T>(max(x, -x) * -2);
+  const Vec<T> less_one = power * fraction + (power * one - 1);
   const Vec<T> negative = less_one / (less_one + 2);
   return x < 0 ? negative : -negative;
 }

@@ -17,7 +17,7 @@ using StateProduct = Product<T, kUpdate, kReadA, /*kLooksAhead=*/true>;
 template <class T>
 ATTNKIT_INLINE Vec<T> exp_or_infinity(Vec<T> x) {
   constexpr T kOverflow = (ExpConstants<T>::kExponentBias + 1) * T(0.6931471805599453);
-  return exp<T>(x > kOverflow ? splat(kOverflow) : x, kUnderflow<T>);
+  return exp<T>(x > kOverflow ? splat(kOverflow) : x);
 }
 
 template <class T>

@@ -13,7 +13,7 @@ struct PreciseWeights {
 
   /// The queries already hold the scale.
   static ATTNKIT_INLINE Vec<T> scaled(Vec<T> scores, T /*scale*/) { return scores; }
-  static ATTNKIT_INLINE Vec<T> exp(Vec<T> x) { return ATTNKIT_ISA::exp<T>(x, kLogFaintest<T>); }
+  static ATTNKIT_INLINE Vec<T> exp(Vec<T> x) { return ATTNKIT_ISA::exp<T, kWeightDepth<T>>(x); }
 };
 
 /// Passes over NaN, which reaches the result through the exponential instead.

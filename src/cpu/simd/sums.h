@@ -5,10 +5,18 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
+/// As `for_each_vector`, in the order of memory: totals have seldom stayed in the nearest cache.
+template <class T, class Visit>
+ATTNKIT_INLINE void in_memory_order(Extent extent, Visit visit) {
+  for (int key = extent.keys.begin; key < extent.keys.end; ++key) {
+    for (int row = 0; row < extent.rows; row += kLanes<T>) visit(key, row);
+  }
+}
+
 template <class T>
 void scale_columns(Tile<T>* columns, int count, int dim, const PerRow<T>& factors) {
   for (int part = 0; part < tiles_for(dim); ++part) {
-    for_each_vector<T>({part_of(dim, part), count}, [&](int d, int row) {
+    in_memory_order<T>({part_of(dim, part), count}, [&](int d, int row) {
       T* at = &columns[part].at[d][row];
       store(at, load(at) * load(&factors.at[row]));
     });
@@ -17,7 +25,7 @@ void scale_columns(Tile<T>* columns, int count, int dim, const PerRow<T>& factor
 
 template <class T>
 void carry(Tile<T>& sums, const Extent& extent, Tile<T>& totals) {
-  for_each_vector<T>(extent, [&](int key, int row) {
+  in_memory_order<T>(extent, [&](int key, int row) {
     const Vec<T> sum = load(&sums.at[key][row]), before = load(&totals.at[key][row]);
     const Vec<T> total = before + sum;
     store(&totals.at[key][row], total);
@@ -26,20 +34,26 @@ void carry(Tile<T>& sums, const Extent& extent, Tile<T>& totals) {
   });
 }
 
+/// Only a finite number times 0 is 0.
 template <class T>
 bool is_finite(const Tile<T>& tile, const Extent& extent) {
-  const Vec<T> lanes = lane_numbers<T>();
-  Bits<T> found{};
-  for (int row = 0; row < extent.rows; row += kLanes<T>) {
-    Bits<T> nans{};
-    for (int key = extent.keys.begin; key < extent.keys.end; ++key) {
-      nans |= bits_as<Bits<T>>(load(&tile.at[key][row]) * 0);
+  const auto [keys, rows] = extent;
+  Vec<T> found{};
+  for (int row = 0; row < rows; row += kLanes<T>) {
+    // Several chains hide the latency of each sum.
+    constexpr int kChains = 8;
+    Vec<T> chains[kChains] = {};
+    int key = keys.begin;
+    for (; key + kChains <= keys.end; key += kChains) {
+      unrolled<kChains>([&](int at) { chains[at] += load(&tile.at[key + at][row]) * 0; });
     }
-    found |= lanes < static_cast<T>(extent.rows - row) ? nans : Bits<T>{};
+    for (; key < keys.end; ++key) chains[0] += load(&tile.at[key][row]) * 0;
+    unrolled<kChains - 1>([&](int at) { chains[at + 1] += chains[at]; });
+    found += lane_numbers<T>() < static_cast<T>(rows - row) ? chains[kChains - 1] : Vec<T>{};
   }
-  // Of a finite number times 0, only the sign is left.
-  for (int lane = 1; lane < kLanes<T>; ++lane) found[0] |= found[lane];
-  return found[0] << 1 == 0;
+  bool finite = true;
+  for (int lane = 0; lane < kLanes<T>; ++lane) finite &= found[lane] == 0;
+  return finite;
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
