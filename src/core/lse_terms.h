@@ -18,7 +18,7 @@ constexpr float huge_lse(DType dtype) {
 template <class Real>
 ATTNKIT_HOST_DEVICE bool is_huge(Real lse, float limit) {
   const Real size = lse < 0 ? -lse : lse;
-  return size >= limit && size - size == 0;
+  return size >= limit && size * 0 == 0;
 }
 
 /// A key's weight is exp(unit * (score - max) - rest). The kernel that made the terms chooses the
