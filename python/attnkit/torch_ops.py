@@ -180,7 +180,7 @@ def _refuse_inputs_that_share_memory(k_cache: Tensor, v_cache: Tensor) -> None:
     comptime(while_tracing)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_memory_budget() -> bool:
     """Whether the graph being compiled may recompute anything, random numbers included."""
     region = torch.fx.traceback.get_current_meta().get("custom", {})

@@ -1,6 +1,7 @@
 // One token for each sequence. A task reads and writes one head's state once, where it lies.
 #include "cpu/instruction_set.h"
 #include "cpu/linear/decay.h"
+#include "cpu/linear/range.h"
 #include "cpu/linear/state.h"
 #include "cpu/operations.h"
 #include "cpu/workers.h"
@@ -59,8 +60,9 @@ void linear_step(const LinearStepProblem& problem, const TensorView& out, const 
   const std::int64_t tasks = std::int64_t{of.batch()} * heads;
   const Workers workers = Workers::for_elements(context, tasks * of.qk_dim() * of.v_dim());
   auto team = workers.make_team<linear::Stepper<T>>(tasks, problem, chosen_kernels<T>());
+  const bool flushes = linear::may_flush<T>({&of.q, &of.k, &of.v});
   workers.for_each(tasks, [&](int worker, std::int64_t task) {
-    const FlushSubnormals flush;
+    const FlushSubnormals flush(flushes);
     team[worker].run(static_cast<int>(task / heads), static_cast<int>(task % heads), out);
   });
 }
