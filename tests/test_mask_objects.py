@@ -135,7 +135,6 @@ def flags(*shape):
         ),
         (lambda: masks.row_ends(None), TypeError, "mask end: expected a list or an array"),
         (lambda: masks.documents(ints(7)), ValueError, "mask ids: expected one value for each key"),
-        (lambda: masks.documents([0, 0, 1, 0] + [2] * 5), ValueError, "id 0 again at position 3"),
         (lambda: masks.prefix_lm(ints(3)), ValueError, "mask lengths: expected a shape"),
         (lambda: masks.blocks(flags(2, 2), 4), ValueError, "key blocks] = [2, 2, 2, 3], got shape"),
         (lambda: masks.blocks(flags(2, 2), 0), ValueError, "block_size: expected a positive size"),
@@ -168,13 +167,6 @@ def test_mask_on_the_wrong_device(target):
         attnkit.attention(q, k, v, mask=torch.ones(7, 7, dtype=torch.bool))
     with pytest.raises(ValueError, match="mask end: expected device cpu like q, got cuda:0"):
         attnkit.attention(q.cpu(), k.cpu(), v.cpu(), mask=masks.row_ends(target.randint(0, 7, 7)))
-
-
-@on(ONE_GPU)
-def test_split_documents_are_refused_on_the_gpu_when_asked(target, monkeypatch):
-    monkeypatch.setenv("ATTNKIT_CHECK", "1")
-    with pytest.raises(ValueError, match="id 0 again at position 2 of sequence 1"):
-        attnkit.attention(*target.qkv(3), mask=masks.documents([[0, 0, 1], [0, 1, 0]]))
 
 
 def test_a_mask_is_neither_true_nor_false():

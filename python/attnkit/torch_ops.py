@@ -17,7 +17,7 @@ from attnkit._attention_call import AttentionCall
 from attnkit._cache import AppendingCall, CacheCall
 from attnkit._frameworks import Array, torch_is_compiling
 from attnkit._frameworks.torch_autograd import refuse_double_backward, refuse_other_transforms
-from attnkit._frameworks.torch_eager import TORCH
+from attnkit._frameworks.torch_eager import EagerTorchFramework
 from attnkit._frameworks.torch_tensors import TorchFramework
 from attnkit._linear_call import LinearCall, LinearStep
 from attnkit._merge import MergeCall
@@ -39,6 +39,16 @@ _SCHEMA_TYPES: dict[object, str] = {
 _MISPLACES_COPIES_OF_VIEWS = torch.__version__ < "2.16"
 _Tensors = Sequence[Tensor]
 _Flags = Sequence[bool]
+
+
+class _InsideOperators(EagerTorchFramework):
+    def empty_out_and_lse(self, q: Array, *layout: Any, **named: Any) -> tuple[Array, Array]:
+        out, lse = super().empty_out_and_lse(q, *layout, **named)
+        # Kernels may write the terms of huge rows alone, but an operator's results must repeat.
+        return out, lse.zero_() if lse is not None and lse.ndim == out.ndim else lse
+
+
+_INSIDE = _InsideOperators()
 
 
 class _Operators:
@@ -83,7 +93,7 @@ class _Operators:
         self, mask_arrays: Sequence[Tensor], codes: Sequence[int], *settings: Any
     ) -> Any:
         mask = Mask.from_flat(codes, mask_arrays) if codes else None
-        return self._kind(TORCH, self._completed(settings), mask)
+        return self._kind(_INSIDE, self._completed(settings), mask)
 
     def _outline(self, settings: Sequence[Any]) -> Operation:
         """Good for shapes alone."""

@@ -36,7 +36,7 @@ class ForwardWorker {
     static_assert(kMaxBlockPanels <= 32);
     std::uint32_t tainted = 0;
     for (int at = 0; at < block.panels; ++at) {
-      if (walk_.has_hidden_scores(at) && !out_of(at).are_finite(kernels_)) tainted |= 1U << at;
+      if (walk_.has_hidden_scores(at) && is_tainted(at)) tainted |= 1U << at;
     }
     for (; tainted != 0; tainted &= tainted - 1) {
       const RowBlock panel{block.unit, block.strip, block.first + std::countr_zero(tainted), 1};
@@ -63,6 +63,19 @@ class ForwardWorker {
   [[nodiscard]] Vectors<T> out_of(int at) const {
     const Panel& panel = walk_.panel(at);
     return out_.vectors(at, panel.rows, panel.unit->in_place ? Lying::kAsRows : Lying::kAsColumns);
+  }
+
+  /// Whether a row has finite weights but no finite result. Other rows' NaN is their own.
+  [[nodiscard]] bool is_tainted(int at) const {
+    const Vectors<T> out = out_of(at);
+    if (out.are_finite(kernels_)) return false;
+    for (int row = 0; row < walk_.panel(at).rows; ++row) {
+      if (std::isnan(softmax_[at].sum.at[row])) continue;
+      for (int d = 0; d < out.dim; ++d) {
+        if (!std::isfinite(out.at(row, d))) return true;
+      }
+    }
+    return false;
   }
 
   /// A sink is a key with no value, which the first strip has already absorbed.
