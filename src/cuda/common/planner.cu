@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdio>  // DEBUG
 
 #include "cuda/common/planner.h"
 #include "cuda/common/warp.cuh"
@@ -10,8 +9,6 @@ namespace {
 constexpr int kMostThreads = 2 * kKeysPerCell;  // one for each row of the largest tile
 
 constexpr int kMostBlocksPerMultiprocessor = 32;  // in each phase
-#define STAMP(n) unsigned long long t##n; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t##n))  // DEBUG
-#define REPORT if (phases.debug && threadIdx.x == 0 && share.block == share.blocks - 1) {__nanosleep(200000); printf("  phase %d (%d): %llu %llu %llu\n", phase, share.blocks, t0 % 1000000, t1 % 1000000, t2 % 1000000);}  // DEBUG
 
 /// A block's place among those of its phase.
 struct Share {
@@ -166,27 +163,28 @@ ATTNKIT_DEVICE void list_by_query(const PlannerParams& params, Share share) {
 ATTNKIT_DEVICE void list_by_key(const PlannerParams& params, Share share) {
   const TileLists &by_query = params.plan.by_query, &by_key = params.plan.by_key;
   const TileSlots& slots = params.key_words;
-  share.for_each_item(std::int64_t{params.heads} * slots.count * kWarpSize, [&](std::int64_t thread) {
-    const std::int64_t index = thread / kWarpSize;
-    const auto head = static_cast<int>(index / slots.count);
-    const auto [sequence, first] = slots.find(params.sequences, index % slots.count);
-    if (first >= sequence.k_len) return;
+  share.for_each_item(
+      std::int64_t{params.heads} * slots.count * kWarpSize, [&](std::int64_t thread) {
+        const std::int64_t index = thread / kWarpSize;
+        const auto head = static_cast<int>(index / slots.count);
+        const auto [sequence, first] = slots.find(params.sequences, index % slots.count);
+        if (first >= sequence.k_len) return;
 
-    const int key = first + lane_index() * kKeysPerCell;
-    const bool has_list = key < sequence.k_len && key % by_key.slots.tile_rows == 0;
-    TileListWriter list(by_key, by_key.index_of(sequence, head, key), sequence.q_len);
-    const Range words = params.watchers[index];
-    for (int word = words.begin; word < words.end; ++word) {
-      const int query = word * kKeysPerCoverage + lane_index() * kKeysPerCell;
-      Coverage tiles;
-      if (query < sequence.q_len && query % by_query.slots.tile_rows == 0) {
-        tiles = by_query[by_query.index_of(sequence, head, query)].at(first / kKeysPerCoverage);
-      }
-      tiles = {transpose_bits(tiles.any), transpose_bits(tiles.all)};
-      if (has_list) list.append(word, tiles);
-    }
-    if (has_list) list.close();
-  });
+        const int key = first + lane_index() * kKeysPerCell;
+        const bool has_list = key < sequence.k_len && key % by_key.slots.tile_rows == 0;
+        TileListWriter list(by_key, by_key.index_of(sequence, head, key), sequence.q_len);
+        const Range words = params.watchers[index];
+        for (int word = words.begin; word < words.end; ++word) {
+          const int query = word * kKeysPerCoverage + lane_index() * kKeysPerCell;
+          Coverage tiles;
+          if (query < sequence.q_len && query % by_query.slots.tile_rows == 0) {
+            tiles = by_query[by_query.index_of(sequence, head, query)].at(first / kKeysPerCoverage);
+          }
+          tiles = {transpose_bits(tiles.any), transpose_bits(tiles.all)};
+          if (has_list) list.append(word, tiles);
+        }
+        if (has_list) list.close();
+      });
 }
 
 ATTNKIT_DEVICE void fill_tables(const PlannerParams& params, int pass, Share share) {
@@ -206,7 +204,6 @@ ATTNKIT_DEVICE void fill_tables(const PlannerParams& params, int pass, Share sha
 struct Phases {
   std::array<int, kPlannerPhases> ends;
   unsigned* finished;  ///< counts blocks, and goes back to 0; null if there is only one phase
-  bool debug;  // DEBUG
 };
 
 /// One launch, as a small plan's time would go into more. A block waits for all of the earlier
@@ -220,7 +217,6 @@ __global__ void __launch_bounds__(kMostThreads)
   int phase = 0, first = 0;
   while (blockIdx.x >= phases.ends[phase]) first = phases.ends[phase++];
   const Share share{static_cast<int>(blockIdx.x) - first, phases.ends[phase] - first};
-  STAMP(0);
 
   if (first > 0 && threadIdx.x == 0) {
     while (*static_cast<volatile unsigned*>(phases.finished) < first) {
@@ -228,7 +224,6 @@ __global__ void __launch_bounds__(kMostThreads)
     __threadfence();
   }
   __syncthreads();
-  STAMP(1);
   if (phase == kListByQuery) {
     list_by_query(params, share);
   } else if (phase == kListByKey) {
@@ -237,12 +232,10 @@ __global__ void __launch_bounds__(kMostThreads)
     fill_tables(params, phase, share);
   }
   __syncthreads();
-  STAMP(2);
   if (phases.finished != nullptr && threadIdx.x == 0) {
     __threadfence();
     atomicInc(phases.finished, gridDim.x - 1);
   }
-  REPORT;
 }
 
 /// How many threads a phase can keep busy, if blocks have `block_threads`.
@@ -273,7 +266,6 @@ void launch_planner(const PlannerParams& params, Queue& queue) {
     phases.ends[phase] = blocks += static_cast<int>(std::min(wanted, most_blocks));
   }
   if (count > 1) phases.finished = reinterpret_cast<unsigned*>(queue.counter());
-  phases.debug = getenv("PLAN_DEBUG") != nullptr;  // DEBUG
   queue.launch(planner_kernel, {.blocks = blocks, .threads = threads, .starts_early = true}, params,
                phases);
 }
