@@ -62,9 +62,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
         framework, causal, scale, deterministic, heads_first, mask = ctx.call
         settings, saved = plain_settings(causal, scale, deterministic, True), ctx.saved_tensors
-        operation = AttentionCall(
-            framework, settings, as_mask(mask), heads_first
-        )
+        operation = AttentionCall(framework, settings, as_mask(mask), heads_first)
         inputs, results = saved[:3] + NO_MODIFIERS, saved[3:]
         return None, *gradients_of(operation, inputs, results, (d_out, None), _WANTED)[:3]
 
