@@ -5,13 +5,12 @@ from functools import partial
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnkit.transformers._extras import refuse_extras
+from attnkit.transformers._extras import names_to_ignore, refuse_extras
 from attnkit.transformers._layer import layer_attention
 from attnkit.transformers._model_mask import model_mask
+from attnkit.transformers._models import NAME, watch_models
 
 __all__ = ["NAME", "refuse_extras", "register"]
-
-NAME = "attnkit"
 
 
 def register(*, ignore: Iterable[str] = ()) -> None:
@@ -20,9 +19,9 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     Args:
         ignore: Names of more keyword arguments that reach the attention function but have no
             bearing on it. One that attnkit does not know raises `NotImplementedError` otherwise.
+            One that is known to change the result raises `ValueError` here.
     """
-    if isinstance(ignore, str):
-        raise TypeError(f"ignore: expected a collection of names, got the string {ignore!r}")
-    AttentionInterface.register(NAME, partial(layer_attention, ignore=tuple(ignore)))
+    AttentionInterface.register(NAME, partial(layer_attention, ignore=names_to_ignore(ignore)))
     # Without a mask function, transformers would drop padding silently.
     AttentionMaskInterface.register(NAME, model_mask)
+    watch_models()

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 import attnkit
-from attnkit.transformers._carrier import Band, band_in, carry_band
+from attnkit import masks
 from attnkit.transformers._extras import refuse_extras
-from attnkit.transformers._shared_masks import Offsets, shared_mask
+from attnkit.transformers._lazy import LazyMask, visible_in
+from attnkit.transformers._packing import may_attend_across, offsets_of, within_offsets, within_positions
+from attnkit.transformers._selection import chosen_blocks, chosen_keys
+from attnkit.transformers._visible import Band, Packing, Visible
 
 
 def layer_attention(
@@ -24,7 +27,10 @@ def layer_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
@@ -37,57 +43,104 @@ def layer_attention(
     """
     refuse_extras(extras, ignore)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    offsets = _offsets_of(cu_seq_lens_q, cu_seq_lens_k)
+    batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
+
+    additive = None
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        left = None if sliding_window is None else sliding_window - 1
+        to_itself = causal or not may_attend_across(getattr(module, "config", None))
+        packing: Packing = "with_cache" if to_itself and q_len == k_len > 1 else "never"
+        visible = Visible((left, 0 if causal else left), packing=packing)
+    else:
+        visible, additive = _read(attention_mask, q_len, k_len)
+
+    chosen = None if indices is None else chosen_keys(indices, query, k_len)
+    if block_indices is not None:
+        if attention_mask is None:
+            raise NotImplementedError(
+                "block_indices: the layer gives no mask with them, so its padding is unknown; "
+                'choose attnkit with attn_implementation="attnkit" or set_attn_implementation'
+            )
+        blocks = chosen_blocks(block_indices, module, query, k_len)
+        chosen = blocks if chosen is None else chosen & blocks
+
+    parts, bias = visible.beyond_band(), position_bias
+    if additive is not None:
+        if chosen is not None:
+            additive = torch.where(chosen, additive, torch.finfo(additive.dtype).min)
+        parts.append(masks.dense(_with_weight(additive)))
+        bias = additive if bias is None else bias + additive
+    elif chosen is not None:
+        parts.append(masks.dense(chosen))
+
     options: dict[str, Any] = {
         "scale": scaling,
         "softcap": softcap,
         "sinks": s_aux,
-        "bias": position_bias,
+        "bias": bias,
         "dropout_p": dropout,
         "deterministic": bool(deterministic),
     }
-
-    if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        left = None if sliding_window is None else sliding_window - 1
-        attention_mask = carry_band(left, 0 if causal else left, q.device)
-    elif not isinstance(attention_mask, Tensor):
-        raise TypeError(f"attention_mask: expected a tensor, got {type(attention_mask).__name__}")
-    elif attention_mask.is_floating_point():
-        options["bias"] = (
-            attention_mask if position_bias is None else position_bias + attention_mask
-        )
-
-    band = band_in(attention_mask)
-    if band is not None and offsets is None:
-        return attnkit.attention(q, k, v, **_band_options(band), **options), None
+    offsets = offsets_of(cu_seq_lens_q, cu_seq_lens_k)
+    if offsets is None:
+        packed = within_positions(extras.get("position_ids"), visible, extras.get("use_cache"), k)
+        if packed is not None:
+            parts.append(packed)
     # A packed call counts a bias from the start of each sequence, so one with a bias is masked.
-    if band is not None and offsets is not None and position_bias is None:
+    elif parts or bias is not None or sinks is not None:
+        parts.append(within_offsets(offsets, batch, q_len, k_len, q.device))
+    else:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         options |= {"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]}
-        out = attnkit.attention(q, k, v, **_band_options(band), **options)
-        return out.unflatten(0, (query.shape[0], query.shape[2])), None
-    mask = shared_mask(attention_mask, offsets, q.shape[0], q.shape[1], k.shape[1])
-    return attnkit.attention(q, k, v, mask=mask, **options), None
+        out = attnkit.attention(q, k, v, **_mask_options(visible.band, []), **options)
+        return out.unflatten(0, (batch, q_len)), None
+
+    options |= _mask_options(visible.band, parts)
+    if sinks is None:
+        return attnkit.attention(q, k, v, **options), None
+    return _with_row_sinks(q, k, v, sinks, options), None
 
 
-def _band_options(band: Band) -> dict[str, Any]:
+def _read(mask: object, q_len: int, k_len: int) -> tuple[Visible, Tensor | None]:
+    """What a mask shows, and what it adds to the scores."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask: expected a tensor, got {type(mask).__name__}")
+    if isinstance(mask, LazyMask):
+        if mask.is_compact and mask.shape[2] == q_len and mask.shape[3] == k_len:
+            return visible_in(mask), None
+        return Visible(), mask + 0  # A plain tensor of its values.
+    if mask.dtype == torch.bool:
+        return Visible(booleans=mask), None
+    if not mask.is_floating_point():
+        raise TypeError(f"attention_mask: expected a boolean or additive mask, got {mask.dtype}")
+    return Visible(), mask
+
+
+def _with_weight(additive: Tensor) -> Tensor:
+    """Keys at the lowest value weigh nothing, unless the row has no others."""
+    lowest = additive <= torch.finfo(additive.dtype).min
+    return ~lowest | (lowest.all(-1, keepdim=True) & (additive != -torch.inf))
+
+
+def _mask_options(band: Band, parts: list[masks.Mask]) -> dict[str, Any]:
     left, right = band
-    if left is None and (right is None or right == 0):
-        return {"causal": right is not None}
-    return {"mask": attnkit.masks.window(left, right)}
+    is_plain = left is None and (right is None or right == 0)
+    mask = None if is_plain else masks.window(left, right)
+    for part in parts:
+        mask = part if mask is None else mask & part
+    return {"causal": is_plain and right is not None, "mask": mask}
 
 
-def _offsets_of(of_queries: Tensor | None, of_keys: Tensor | None) -> Offsets | None:
-    if of_queries is None:
-        if of_keys is not None:
-            raise ValueError("cu_seq_lens_q: expected offsets to go with cu_seq_lens_k, got None")
-        return None
-    offsets = of_queries, of_queries if of_keys is None else of_keys
-    for name, array in zip(("cu_seq_lens_q", "cu_seq_lens_k"), offsets, strict=True):
-        if not isinstance(array, Tensor) or array.dtype not in (torch.int32, torch.int64):
-            got = array.dtype if isinstance(array, Tensor) else type(array).__name__
-            raise TypeError(f"{name}: expected an int32 or int64 tensor, got {got}")
-        if array.ndim != 1 or array.shape != of_queries.shape or len(array) == 0:
-            raise ValueError(f"{name}: expected shape [sequences + 1], got {list(array.shape)}")
-    return offsets
+def _with_row_sinks(
+    q: Tensor, k: Tensor, v: Tensor, sinks: object, options: dict[str, Any]
+) -> Tensor:
+    """A sink of each query's own takes its share of the weight from what the keys gave."""
+    batch, q_len, heads, _ = q.shape
+    if not isinstance(sinks, Tensor) or sinks.shape != (batch, heads, q_len, 1):
+        got = list(sinks.shape) if isinstance(sinks, Tensor) else type(sinks).__name__
+        raise ValueError(f"sinks: expected shape [{batch}, {heads}, {q_len}, 1], got {got}")
+    out, lse = attnkit.attention(q, k, v, return_lse=True, **options)
+    share = torch.sigmoid(lse[..., None] - sinks.transpose(1, 2))
+    weighted: Tensor = (out * share).to(out.dtype)
+    return weighted

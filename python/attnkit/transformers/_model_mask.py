@@ -1,15 +1,17 @@
 """The mask function, which transformers calls once in a forward pass for each kind of layer."""
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnkit.transformers._carrier import carry_band, carry_ranges
+from attnkit.transformers._lazy import lazy_mask
+from attnkit.transformers._models import refuse_own_attention
+from attnkit.transformers._packing import may_attend_across
 from attnkit.transformers._reach import MaskFunction, Reach, reach_of
 from attnkit.transformers._tracing import is_recorded
+from attnkit.transformers._visible import Packing, Visible
 
 
 class _Frame(NamedTuple):
@@ -38,6 +40,7 @@ class _Padding(NamedTuple):
     first: Tensor
     end: Tensor
     real_keys: Tensor | None  # `[B, Sk]`, if there may be padding between them.
+    is_certain: bool  # Otherwise the mask was not read, and every key may be real.
 
 
 def model_mask(
@@ -46,41 +49,50 @@ def model_mask(
     attention_mask: Tensor | None = None,
     **arguments: Any,
 ) -> Tensor | None:
-    """Takes the arguments of `sdpa_mask`. Gives a carrier, booleans, or None to hide nothing."""
-    compiling = torch.compiler.is_compiling()
-    if not compiling:
-        _refuse_own_attention(arguments.get("config"))
-    mask = _smallest_form(mask_function, attention_mask, arguments)
-    if mask is not None and not compiling and mask.is_inference():
-        # A mask keeps its plan only for tensors whose writes PyTorch counts.
-        with torch.inference_mode(False):
-            return mask.clone()
-    return mask
+    """Takes the arguments of `eager_mask`, and gives a lazy form of its result."""
+    if not torch.compiler.is_compiling():
+        refuse_own_attention(arguments.get("config"))
+    frame = _frame_of(arguments)
+    visible = _smallest_form(mask_function, attention_mask, frame, arguments)
+    if visible is None:
+        return None
+    shape = frame.batch, 1, frame.q_len, frame.k_len
+    return lazy_mask(shape, arguments.get("dtype", torch.float32), frame.device, visible)
 
 
 def _smallest_form(
-    function: MaskFunction, padding_mask: Tensor | None, arguments: dict[str, Any]
-) -> Tensor | None:
-    frame = _frame_of(arguments)
+    function: MaskFunction, padding_mask: Tensor | None, frame: _Frame, arguments: dict[str, Any]
+) -> Visible | None:
     reach = reach_of(function, lambda: frame.positions())
-    # Models forbid the skip when they compute with the mask, and so does a one-query step on a
-    # static cache, whose booleans are a single row. Packing forbids it for SDPA's sake alone.
-    may_skip = arguments.get("allow_is_causal_skip", True) or arguments.get(
-        "allow_is_bidirectional_skip", False
-    )
-    if reach is None or not (may_skip or reach.packed):
+    may_be_none = arguments.get("allow_is_bidirectional_skip", False)
+    # Where transformers forbids a skip, as in a step on a static cache, `sdpa` does not wait.
+    may_wait = may_be_none or arguments.get("allow_is_causal_skip", True)
+    if reach is None or (frame.q_len == 1 and not may_wait):
         return _booleans(function, padding_mask, arguments)
 
-    padding = None if padding_mask is None else _padding_of(padding_mask, frame)
+    padding = None if padding_mask is None else _padding_of(padding_mask, frame, may_wait)
     left, right = reach.left, reach.right
+    packing = _packing(reach, padding_mask, padding, frame, arguments.get("config"))
     if padding is None:
         if left is None and right is None:
-            return None
+            return None if may_be_none else Visible()
         if frame.ends_together() and not isinstance(left, Tensor) and not isinstance(right, Tensor):
-            return carry_band(left, right, frame.device)
+            return Visible((left, right), packing=packing)
     elif padding.real_keys is not None and frame.q_len == 1:
         return _booleans(function, padding_mask, arguments)
-    return _ranges(reach, padding, frame)
+    return _ranges(reach, padding, frame)._replace(packing=packing)
+
+
+def _packing(
+    reach: Reach, padding_mask: Tensor | None, padding: _Padding | None, frame: _Frame, config: Any
+) -> Packing:
+    """transformers looks for packing only if there is neither a cache nor a padding mask."""
+    is_padded = padding is not None and padding.is_certain
+    if reach.packed or is_padded or frame.q_len == 1 or frame.q_len != frame.k_len:
+        return "never"
+    if reach.right is None and may_attend_across(config):
+        return "never"
+    return "with_cache" if padding_mask is None else "maybe"
 
 
 def _frame_of(arguments: dict[str, Any]) -> _Frame:
@@ -96,20 +108,20 @@ def _frame_of(arguments: dict[str, Any]) -> _Frame:
     return _Frame(batch, q_len, k_len, q_offset, k_offset, positions.device)
 
 
-def _padding_of(padding_mask: Tensor, frame: _Frame) -> _Padding | None:
+def _padding_of(padding_mask: Tensor, frame: _Frame, may_wait: bool) -> _Padding | None:
     """None if every key is real. This is the one place that waits for the device."""
     real = padding_mask[:, frame.k_offset : frame.k_offset + frame.k_len].bool()
     # A static cache has more slots than the mask has tokens.
     real = torch.nn.functional.pad(real, (0, frame.k_len - real.shape[1]))
     count, so_far = real.sum(1, keepdim=True), real.cumsum(1)
     first, end = (so_far == 0).sum(1, keepdim=True), (so_far < count).sum(1, keepdim=True) + 1
-    if is_recorded(real):
-        return _Padding(first, end, real)
+    if not may_wait or is_recorded(real):
+        return _Padding(first, end, real, False)
     all_real, has_holes = torch.stack([real.all(), (end - first > count).any()]).tolist()
-    return None if all_real else _Padding(first, end, real if has_holes else None)
+    return None if all_real else _Padding(first, end, real if has_holes else None, True)
 
 
-def _ranges(reach: Reach, padding: _Padding | None, frame: _Frame) -> Tensor:
+def _ranges(reach: Reach, padding: _Padding | None, frame: _Frame) -> Visible:
     own_key = frame.positions() - frame.k_offset
     start = torch.zeros_like(own_key) if reach.left is None else own_key - reach.left
     end = (
@@ -117,32 +129,20 @@ def _ranges(reach: Reach, padding: _Padding | None, frame: _Frame) -> Tensor:
     )
     if padding is not None:
         start, end = torch.maximum(start, padding.first), torch.minimum(end, padding.end)
-    start, end = start.expand(frame.batch, -1), end.expand(frame.batch, -1)
-    return carry_ranges(start, end, None if padding is None else padding.real_keys)
+    start, end = start.expand(frame.batch, -1).int(), end.expand(frame.batch, -1).int()
+    if padding is None or padding.real_keys is None:
+        return Visible(start=start, end=end)
+    return Visible(start=start, end=end, booleans=padding.real_keys[:, None, None])
 
 
 def _booleans(
     function: MaskFunction, padding_mask: Tensor | None, arguments: dict[str, Any]
-) -> Tensor | None:
+) -> Visible:
     never_skip: dict[str, Any] = {
         "allow_is_causal_skip": False,
         "allow_is_bidirectional_skip": False,
     }
-    return masking_utils.sdpa_mask(
+    booleans = masking_utils.sdpa_mask(
         mask_function=function, attention_mask=padding_mask, **(arguments | never_skip)
     )
-
-
-def _refuse_own_attention(config: Any) -> None:
-    """transformers lets any model be built with any registered name, even one it never calls."""
-    model_file = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    if (
-        model_file is not None
-        and ".modeling_" in model_file.__name__
-        and not hasattr(model_file, "ALL_ATTENTION_FUNCTIONS")
-        and not config.sub_configs
-    ):
-        raise NotImplementedError(
-            f"attn_implementation: {config.model_type} computes attention by itself in this "
-            "version of transformers, so it cannot use attnkit"
-        )
+    return Visible(booleans=booleans)

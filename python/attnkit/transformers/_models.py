@@ -1,0 +1,98 @@
+"""The models that treat an attention implementation which they do not know differently."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+
+NAME = "attnkit"
+
+
+def refuse_own_attention(config: Any) -> None:
+    """transformers lets any model be built with any registered name, even one it never calls."""
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    if ".modeling_" in name and name in sys.modules and _has_own_attention(sys.modules[name]):
+        _refuse(config)
+
+
+@functools.cache
+def _has_own_attention(file: ModuleType) -> bool:
+    """A file with no attention layers, such as PaliGemma's, makes masks for its sub-models."""
+    return not hasattr(file, "ALL_ATTENTION_FUNCTIONS") and any(
+        "Attention" in name
+        and isinstance(value, type)
+        and issubclass(value, nn.Module)
+        and value.__module__ == file.__name__
+        for name, value in vars(file).items()
+    )
+
+
+def _refuse(config: Any, *_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        f"attn_implementation: {config.model_type} computes attention by itself in this "
+        "version of transformers, so it cannot use attnkit"
+    )
+
+
+@functools.cache
+def watch_models() -> None:
+    """transformers has no hook for a model that is built with, or switched to, an implementation.
+
+    These two methods bracket both. They are unchanged for every other implementation.
+    """
+    choose: Callable[..., str] = PreTrainedModel.get_correct_attn_implementation
+    finish: Callable[..., None] = PreTrainedModel.post_init
+
+    @functools.wraps(choose)
+    def get_correct_attn_implementation(model: Any, *args: Any, **kwargs: Any) -> str:
+        chosen = choose(model, *args, **kwargs)
+        if chosen == NAME:
+            _fill_class_tables(model)
+            _ask_indexers_for_masks(model)
+        return chosen
+
+    @functools.wraps(finish)
+    def post_init(model: Any, *args: Any, **kwargs: Any) -> None:
+        finish(model, *args, **kwargs)
+        if model.config._attn_implementation == NAME:
+            _ask_indexers_for_masks(model)
+
+    for method in (get_correct_attn_implementation, post_init):
+        setattr(PreTrainedModel, method.__name__, method)
+
+
+def _fill_class_tables(model: nn.Module) -> None:
+    """Some models look their attention layer up by name, and would end in a bare `KeyError`."""
+    for kind in type(model).__mro__:
+        for name, table in getattr(sys.modules.get(kind.__module__), "__dict__", {}).items():
+            if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
+                table.setdefault(NAME, _refuse)
+
+
+def _ask_indexers_for_masks(model: nn.Module) -> None:
+    """MiniMax-M3's indexer drops the mask, padding and all, for any name but two."""
+    for module in model.modules():
+        indexer: Any = module
+        if type(module).__name__ == "MiniMaxM3VLIndexer" and type(indexer.config) is not _AsEager:
+            indexer.config = _AsEager(indexer.config)
+
+
+class _AsEager:
+    """A configuration that answers "eager" in place of attnkit's name."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    @property
+    def _attn_implementation(self) -> str:
+        name: str = self._config._attn_implementation
+        return "eager" if name == NAME else name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_config":  # Asked of a copy that is still empty.
+            raise AttributeError(name)
+        return getattr(self._config, name)

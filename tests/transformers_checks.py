@@ -1,0 +1,121 @@
+"""The uses of a model that the sweep compares with eager. Each gives tensors by name."""
+
+import copy
+import inspect
+
+import torch
+import transformers
+
+from transformers_inputs import BATCH, tokens
+
+DOCUMENTS = [6, 1, 9, 4]
+
+
+def _outputs(model, inputs):
+    """Every output, at the real tokens only: padding that sees no key has no right value."""
+    results = model(**inputs)
+    masks = [inputs.get(name) for name in ("decoder_attention_mask", "attention_mask")]
+    outputs = {}
+    for name, x in results.items():
+        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
+            real = next((m for m in masks if m is not None and m.shape == x.shape[:2]), None)
+            x = x if real is None else x[real.bool()]
+            outputs[name] = x.masked_fill(x < -1e30, 0)  # Tokens that are ruled out.
+    return outputs
+
+
+@torch.no_grad()
+def padded(model, inputs):
+    return _outputs(model, inputs)
+
+
+@torch.no_grad()
+def unpadded(model, inputs):
+    absent = "attention_mask", "decoder_attention_mask", "pixel_mask"
+    return _outputs(model, {name: x for name, x in inputs.items() if name not in absent})
+
+
+def gradients(model, inputs):
+    outputs = [x for x in _outputs(model, inputs).values() if x.requires_grad]
+    loss = sum((x * torch.randn(x.shape).to(x.device)).sum() for x in outputs)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return {"gradients": torch.cat([part.flatten() for part in parts])}
+
+
+def _documents(model, inputs):
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise ValueError("it takes no positions")
+    if "input_ids" not in inputs or "decoder_input_ids" in inputs:
+        raise ValueError("it does not read one text")
+    return [{"input_ids": tokens(length, 1)[0]} for length in DOCUMENTS]
+
+
+@torch.no_grad()
+def _in_one_row(model, documents, **options):
+    batch = transformers.DataCollatorWithFlattening()(documents)
+    batch = {name: batch[name].to(model.device) for name in ("input_ids", "position_ids")}
+    return model(**batch, **options)[0]
+
+
+def packed(model, inputs):
+    return {"first": _in_one_row(model, _documents(model, inputs), use_cache=False)}
+
+
+def collated(model, inputs):
+    """Nothing else is set, so most models make a cache, and eager then ignores the packing."""
+    return {"first": _in_one_row(model, _documents(model, inputs))}
+
+
+def one_by_one(model, inputs):
+    return {"first": torch.cat([_in_one_row(model, [x]) for x in _documents(model, inputs)], 1)}
+
+
+def _prompt(inputs):
+    """Generation continues from the last token, so it is made real."""
+    inputs = {name: x for name, x in inputs.items() if not name.startswith("decoder_")}
+    if "input_ids" in inputs and "attention_mask" in inputs:
+        inputs["attention_mask"] = inputs["attention_mask"].clone()
+        inputs["attention_mask"][:, -1] = 1
+    return inputs
+
+
+@torch.no_grad()
+def _generate(model, inputs, **options):
+    config = model.generation_config
+    config.eos_token_id = config.forced_eos_token_id = None
+    config.pad_token_id = config.pad_token_id or 0
+    if model.config.is_encoder_decoder and config.decoder_start_token_id is None:
+        config.decoder_start_token_id = 1
+    options |= {"max_new_tokens": 4, "do_sample": False, "disable_compile": True}
+    out = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+    logits = torch.stack(out.logits)
+    return {"logits": logits.masked_fill(logits < -1e30, 0), "tokens": out.sequences}
+
+
+def greedy(model, inputs):
+    return _generate(model, _prompt(inputs))
+
+
+def beam(model, inputs):
+    return _generate(model, _prompt(inputs), num_beams=2)
+
+
+def static(model, inputs):
+    return _generate(model, _prompt(inputs), cache_implementation="static")
+
+
+@torch.no_grad()
+def assisted(model, inputs):
+    """The assistant is a disturbed copy, so that some drafts are kept and some thrown away."""
+    assistant = copy.deepcopy(model)
+    for p in assistant.parameters():
+        p.mul_(1 + 0.1 * torch.randn(p.shape).to(p.device))
+    assistant.generation_config.assistant_confidence_threshold = 0
+    second_row = {name: x.chunk(BATCH)[1] for name, x in _prompt(inputs).items()}
+    return _generate(model, second_row, assistant_model=assistant)
+
+
+CHECKS = [padded, unpadded, gradients, packed, collated, greedy, beam, static, assisted]
+# Where eager lets documents see each other, it is also right to keep them apart.
+ALSO_RIGHT = {packed: [one_by_one], collated: [packed, one_by_one]}

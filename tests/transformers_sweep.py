@@ -1,0 +1,160 @@
+"""Compares transformers' model types with eager attention. `make models` runs this file."""
+
+import argparse
+import sys
+import warnings
+import zlib
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import transformers
+
+import attnkit
+import transformers_checks as checks
+from transformers_inputs import answer, guesses
+from transformers_tiny import model_types, tiny_eager_model, with_attnkit
+
+TOLERANCE = 2e-4
+FAILURES = "wrong", "crashes"
+
+
+class Verdict(NamedTuple):
+    """`kind` is equal, refused, unreached, untested, wrong or crashes. Only the first two count."""
+
+    kind: str
+    detail: str = ""
+    inputs: str = ""
+    passed: tuple = ()
+
+
+def _describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _error(actual, expected):
+    """The largest relative error of any result. Tokens must be the same."""
+    errors = []
+    for name, theirs in expected.items():
+        ours = actual[name]
+        if ours.shape != theirs.shape or not ours.isfinite().all():
+            return float("inf")
+        if theirs.is_floating_point():
+            errors.append(float((ours - theirs).double().norm() / (theirs.double().norm() + 1e-20)))
+        elif not ours.equal(theirs):
+            return float("inf")
+    return max(errors)
+
+
+def _run(check, model, inputs):
+    torch.manual_seed(0)
+    return check(model, {name: x.clone() for name, x in inputs.items()})
+
+
+def _reference(check, eager, inputs):
+    expected = _run(check, eager, inputs)
+    if not expected or not all(x.isfinite().all() for x in expected.values()):
+        raise ValueError("eager gives no finite result")
+    return expected
+
+
+def _first_inputs(eager):
+    errors = []
+    for holds, make in guesses(eager):
+        try:
+            with torch.no_grad():
+                inputs = make() | answer(eager)
+            _reference(checks.padded, eager, inputs)
+            return holds, inputs
+        except Exception as error:
+            errors.append(error)
+    raise errors[0] if errors else ValueError("it takes inputs of an unknown kind")
+
+
+def _wrongly_masked(attention, q, k, v, *, causal=False, mask=None, **options):
+    """A masked call loses its mask, and one without gets a causal one."""
+    return attention(q, k, v, causal=mask is None and not causal, **options)
+
+
+@contextmanager
+def _quiet_and_offline():
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@_quiet_and_offline()
+def judge(model_type, device="cpu", **changes):
+    attnkit.transformers.register()
+    torch.manual_seed(zlib.crc32(model_type.encode()))
+    try:
+        eager = tiny_eager_model(model_type, **changes)
+        holds, inputs = _first_inputs(eager)
+    except Exception as error:
+        return Verdict("untested", _describe(error))
+    eager, inputs = eager.to(device), {name: x.to(device) for name, x in inputs.items()}
+    try:
+        return _compare(eager, with_attnkit(eager, model_type, **changes), inputs, holds)
+    except Exception as error:
+        by_name = isinstance(error, NotImplementedError) and "attention by itself" in str(error)
+        return Verdict("refused" if by_name else "crashes", _describe(error), holds)
+
+
+def _is_apart(actual, eager, inputs):
+    try:
+        return _error(actual, _reference(checks.one_by_one, eager, inputs)) < TOLERANCE
+    except Exception:
+        return False
+
+
+def _compare(eager, ours, inputs, holds):
+    passed, attention = [], attnkit.attention
+    for check in checks.CHECKS:
+        try:
+            expected = _reference(check, eager, inputs)
+        except Exception:
+            continue  # What eager cannot do shows nothing.
+        with mock.patch.object(attnkit, "attention", side_effect=attention) as calls:
+            actual = _run(check, ours, inputs)
+        error = _error(actual, expected)
+        for other in checks.ALSO_RIGHT.get(check, []):
+            if not error < TOLERANCE:
+                error = _error(actual, _run(other, eager, inputs))
+        if not error < TOLERANCE:
+            return Verdict("wrong", f"{check.__name__}: error {error:.2g}", holds)
+        if calls.called and (check not in checks.ALSO_RIGHT or _is_apart(actual, eager, inputs)):
+            passed.append(check.__name__)
+    if not passed:
+        return Verdict("unreached", inputs=holds)
+
+    with mock.patch.object(attnkit, "attention", partial(_wrongly_masked, attention)):
+        error = _error(_run(checks.padded, ours, inputs), _run(checks.padded, eager, inputs))
+    if error < 10 * TOLERANCE:
+        return Verdict("untested", f"a wrong mask gives an error of only {error:.2g}")
+    return Verdict("equal", inputs=holds, passed=tuple(passed))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="the default is every model type")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    verdicts = {}
+    for name in arguments.types or model_types():
+        verdict = verdicts[name] = judge(name, arguments.device)
+        print(name, verdict.kind, f"({verdict.inputs})", *verdict.passed, verdict.detail, flush=True)
+    counts = Counter(verdict.kind for verdict in verdicts.values())
+    print(dict(counts))
+    sys.exit(any(counts[kind] for kind in FAILURES))
+
+
+if __name__ == "__main__":
+    main()
