@@ -9,6 +9,7 @@ from attnkit.transformers._extras import names_to_ignore, refuse_extras
 from attnkit.transformers._layer import layer_attention
 from attnkit.transformers._model_mask import model_mask
 from attnkit.transformers._models import NAME, watch_models
+from attnkit.transformers._positions import pass_positions_on
 
 __all__ = ["NAME", "refuse_extras", "register"]
 
@@ -25,3 +26,4 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     # Without a mask function, transformers would drop padding silently.
     AttentionMaskInterface.register(NAME, model_mask)
     watch_models()
+    pass_positions_on()

@@ -7,11 +7,12 @@ from torch import Tensor
 
 import attnkit
 from attnkit import masks
-from attnkit.transformers._extras import refuse_extras
+from attnkit.transformers._extras import refuse_layers_extras
 from attnkit.transformers._lazy import LazyMask, visible_in
-from attnkit.transformers._packing import may_attend_across, offsets_of, within_offsets, within_positions
-from attnkit.transformers._selection import chosen_blocks, chosen_keys
-from attnkit.transformers._visible import Band, Packing, Visible
+from attnkit.transformers._offsets import offsets_of, within_offsets
+from attnkit.transformers._positions import may_attend_across, sequence_ids
+from attnkit.transformers._selection import chosen_by_indexer
+from attnkit.transformers._visible import Band, Visible
 
 
 def layer_attention(
@@ -41,29 +42,20 @@ def layer_attention(
 
     As in transformers' own functions, a mask overrides `is_causal` and `sliding_window`.
     """
-    refuse_extras(extras, ignore)
+    refuse_layers_extras(module, extras, ignore)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
 
-    additive = None
     if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        left = None if sliding_window is None else sliding_window - 1
-        to_itself = causal or not may_attend_across(getattr(module, "config", None))
-        packing: Packing = "with_cache" if to_itself and q_len == k_len > 1 else "never"
-        visible = Visible((left, 0 if causal else left), packing=packing)
+        visible, additive = _own_band(module, is_causal, sliding_window, q_len, k_len), None
     else:
         visible, additive = _read(attention_mask, q_len, k_len)
-
-    chosen = None if indices is None else chosen_keys(indices, query, k_len)
-    if block_indices is not None:
-        if attention_mask is None:
-            raise NotImplementedError(
-                "block_indices: the layer gives no mask with them, so its padding is unknown; "
-                'choose attnkit with attn_implementation="attnkit" or set_attn_implementation'
-            )
-        blocks = chosen_blocks(block_indices, module, query, k_len)
-        chosen = blocks if chosen is None else chosen & blocks
+    if block_indices is not None and attention_mask is None:
+        raise NotImplementedError(
+            "block_indices: the layer gives no mask with them, so its padding is unknown; "
+            'choose attnkit with attn_implementation="attnkit" or set_attn_implementation'
+        )
+    chosen = chosen_by_indexer(module, indices, block_indices, query, k_len)
 
     parts, bias = visible.beyond_band(), position_bias
     if additive is not None:
@@ -79,17 +71,19 @@ def layer_attention(
         "softcap": softcap,
         "sinks": s_aux,
         "bias": bias,
-        "dropout_p": dropout,
+        # Some layers pass their rate in evaluation too, and leave this to eager attention.
+        "dropout_p": dropout if getattr(module, "training", True) else 0.0,
         "deterministic": bool(deterministic),
     }
     offsets = offsets_of(cu_seq_lens_q, cu_seq_lens_k)
     if offsets is None:
-        packed = within_positions(extras.get("position_ids"), visible, extras.get("use_cache"), k)
-        if packed is not None:
-            parts.append(packed)
+        positions = extras.get("position_ids") if visible.may_be_packed else None
+        ids = sequence_ids(positions, visible.booleans, batch, k_len, may_wait=False)
+        if ids is not None:
+            parts.append(masks.documents(ids.to(k.device)))
     # A packed call counts a bias from the start of each sequence, so one with a bias is masked.
-    elif parts or bias is not None or sinks is not None:
-        parts.append(within_offsets(offsets, batch, q_len, k_len, q.device))
+    elif parts or bias is not None or sinks is not None or visible.is_cut:
+        parts.append(within_offsets(offsets, q, k, visible.is_cut))
     else:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         options |= {"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]}
@@ -100,6 +94,15 @@ def layer_attention(
     if sinks is None:
         return attnkit.attention(q, k, v, **options), None
     return _with_row_sinks(q, k, v, sinks, options), None
+
+
+def _own_band(
+    module: object, is_causal: bool | None, window: int | None, q_len: int, k_len: int
+) -> Visible:
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    left = None if window is None else window - 1
+    to_itself = causal or not may_attend_across(getattr(module, "config", None))
+    return Visible((left, 0 if causal else left), may_be_packed=to_itself and q_len == k_len > 1)
 
 
 def _read(mask: object, q_len: int, k_len: int) -> tuple[Visible, Tensor | None]:

@@ -36,7 +36,8 @@ class LazyMask(Tensor):
     start: Tensor | None
     end: Tensor | None
     booleans: Tensor | None
-    packing: Any
+    may_be_packed: bool
+    is_cut: bool
     _kept: Tensor | None
     _whole: "LazyMask | None"  # The mask whose last rows this one is a view of.
     _is_graph_input: bool
@@ -47,7 +48,7 @@ class LazyMask(Tensor):
             cls, shape, dtype=hidden.dtype, device=hidden.device
         )
         mask.hidden = hidden
-        mask.band, mask.start, mask.end, mask.booleans, mask.packing = visible
+        mask.band, mask.start, mask.end, mask.booleans, mask.may_be_packed, mask.is_cut = visible
         mask._kept, mask._whole, mask._is_graph_input = None, None, False
         return mask
 
@@ -80,8 +81,8 @@ class LazyMask(Tensor):
             return self.shape[2]
 
     def _last_rows(self, count: int) -> "LazyMask":
-        batch, heads, _, k_len = self.shape
-        rows = visible_in(self).last_rows(count)
+        batch, heads, q_len, k_len = self.shape
+        rows = visible_in(self) if count == q_len else visible_in(self).last_rows(count)
         view = LazyMask((batch, heads, count, k_len), self.hidden, rows)
         view._whole = self
         return view
@@ -113,7 +114,7 @@ class LazyMask(Tensor):
             return ["kept"], None
         _refuse_lost_write(self)
         names = [name for name in _PARTS if getattr(self, name) is not None]
-        return ["hidden", *names], (self.band, self.packing)
+        return ["hidden", *names], (self.band, self.may_be_packed, self.is_cut)
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], rest: Any, shape: Any, _: Any) -> "LazyMask":
@@ -122,7 +123,7 @@ class LazyMask(Tensor):
             mask._kept = parts["kept"]
             return mask
         start, end, booleans = map(parts.get, _PARTS)
-        mask = LazyMask(shape, parts["hidden"], Visible(rest[0], start, end, booleans, rest[1]))
+        mask = LazyMask(shape, parts["hidden"], Visible(rest[0], start, end, booleans, *rest[1:]))
         mask._is_graph_input = type(mask.hidden) is not Tensor
         return mask
 
@@ -139,7 +140,7 @@ def _in_graph(shape: list[int], hidden: Tensor, *visible: Any) -> Tensor:
 
 def visible_in(mask: LazyMask) -> Visible:
     """It holds while the mask is compact."""
-    return Visible(mask.band, mask.start, mask.end, mask.booleans, mask.packing)
+    return Visible(mask.band, mask.start, mask.end, mask.booleans, mask.may_be_packed, mask.is_cut)
 
 
 def _needs_no_values(mask: LazyMask, func: Any, name: str, args: Any) -> bool:

@@ -8,10 +8,10 @@ from transformers import masking_utils
 
 from attnkit.transformers._lazy import lazy_mask
 from attnkit.transformers._models import refuse_own_attention
-from attnkit.transformers._packing import may_attend_across
-from attnkit.transformers._reach import MaskFunction, Reach, reach_of
+from attnkit.transformers._positions import WithPositions, may_attend_across, sequence_ids
+from attnkit.transformers._reach import MaskFunction, Reach, reach_inside, reach_of
 from attnkit.transformers._tracing import is_recorded
-from attnkit.transformers._visible import Packing, Visible
+from attnkit.transformers._visible import Visible
 
 
 class _Frame(NamedTuple):
@@ -26,6 +26,10 @@ class _Frame(NamedTuple):
 
     def positions(self) -> Tensor:
         return torch.arange(self.q_len, device=self.device)[None] + self.q_offset
+
+    def is_whole(self) -> bool:
+        """Whether there are several queries, and no keys but theirs."""
+        return self.q_len > 1 and self.q_len == self.k_len
 
     def ends_together(self) -> bool:
         """Whether the last query is known to be the last key, with no unwritten slots after it."""
@@ -52,18 +56,37 @@ def model_mask(
     """Takes the arguments of `eager_mask`, and gives a lazy form of its result."""
     if not torch.compiler.is_compiling():
         refuse_own_attention(arguments.get("config"))
+    told, ids = arguments.get("q_offset"), None
+    if isinstance(told, WithPositions):
+        arguments["q_offset"] = told.q_offset
     frame = _frame_of(arguments)
-    visible = _smallest_form(mask_function, attention_mask, frame, arguments)
+    if isinstance(told, WithPositions) and frame.is_whole():
+        ids = sequence_ids(told.positions, attention_mask, frame.batch, frame.q_len, may_wait=True)
+
+    visible = _smallest_form(mask_function, attention_mask, ids, frame, arguments)
     if visible is None:
         return None
+    if isinstance(told, WithPositions):
+        visible = visible._replace(may_be_packed=False)
     shape = frame.batch, 1, frame.q_len, frame.k_len
     return lazy_mask(shape, arguments.get("dtype", torch.float32), frame.device, visible)
 
 
 def _smallest_form(
-    function: MaskFunction, padding_mask: Tensor | None, frame: _Frame, arguments: dict[str, Any]
+    function: MaskFunction,
+    padding_mask: Tensor | None,
+    ids: Tensor | None,
+    frame: _Frame,
+    arguments: dict[str, Any],
 ) -> Visible | None:
-    reach = reach_of(function, lambda: frame.positions())
+    if ids is None:
+        reach = reach_of(function, lambda: frame.positions())
+    else:
+        ids = ids.to(frame.device)
+        reach = reach_inside(ids, function, frame.positions())
+        function = masking_utils.and_masks(
+            function, masking_utils.packed_sequence_mask_function(ids)
+        )
     may_be_none = arguments.get("allow_is_bidirectional_skip", False)
     # Where transformers forbids a skip, as in a step on a static cache, `sdpa` does not wait.
     may_wait = may_be_none or arguments.get("allow_is_causal_skip", True)
@@ -72,27 +95,21 @@ def _smallest_form(
 
     padding = None if padding_mask is None else _padding_of(padding_mask, frame, may_wait)
     left, right = reach.left, reach.right
-    packing = _packing(reach, padding_mask, padding, frame, arguments.get("config"))
+    may_be_packed = _may_be_packed(reach, padding, frame, arguments.get("config"))
     if padding is None:
         if left is None and right is None:
-            return None if may_be_none else Visible()
+            return None if may_be_none else Visible(may_be_packed=may_be_packed)
         if frame.ends_together() and not isinstance(left, Tensor) and not isinstance(right, Tensor):
-            return Visible((left, right), packing=packing)
+            return Visible((left, right), may_be_packed=may_be_packed)
     elif padding.real_keys is not None and frame.q_len == 1:
         return _booleans(function, padding_mask, arguments)
-    return _ranges(reach, padding, frame)._replace(packing=packing)
+    return _ranges(reach, padding, frame)._replace(may_be_packed=may_be_packed)
 
 
-def _packing(
-    reach: Reach, padding_mask: Tensor | None, padding: _Padding | None, frame: _Frame, config: Any
-) -> Packing:
-    """transformers looks for packing only if there is neither a cache nor a padding mask."""
-    is_padded = padding is not None and padding.is_certain
-    if reach.packed or is_padded or frame.q_len == 1 or frame.q_len != frame.k_len:
-        return "never"
-    if reach.right is None and may_attend_across(config):
-        return "never"
-    return "with_cache" if padding_mask is None else "maybe"
+def _may_be_packed(reach: Reach, padding: _Padding | None, frame: _Frame, config: Any) -> bool:
+    if reach.packed or (padding is not None and padding.is_certain) or not frame.is_whole():
+        return False
+    return reach.right is not None or not may_attend_across(config)
 
 
 def _frame_of(arguments: dict[str, Any]) -> _Frame:
@@ -109,7 +126,7 @@ def _frame_of(arguments: dict[str, Any]) -> _Frame:
 
 
 def _padding_of(padding_mask: Tensor, frame: _Frame, may_wait: bool) -> _Padding | None:
-    """None if every key is real. This is the one place that waits for the device."""
+    """None if every key is real. To learn that, it waits for the device."""
     real = padding_mask[:, frame.k_offset : frame.k_offset + frame.k_len].bool()
     # A static cache has more slots than the mask has tokens.
     real = torch.nn.functional.pad(real, (0, frame.k_len - real.shape[1]))

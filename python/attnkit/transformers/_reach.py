@@ -5,7 +5,7 @@ reported as unknown and gets evaluated, so a factory that is renamed costs speed
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -41,6 +41,18 @@ def reach_of(function: MaskFunction, positions: Callable[[], Tensor]) -> Reach |
     return None if reach is None or (reach.remapped and not reach.packed) else reach
 
 
+def reach_inside(ids: Tensor, function: MaskFunction, positions: Tensor) -> Reach | None:
+    """The reach of a function in each of the sequences that `ids` number, as if it were alone."""
+    edges = _to_edges(ids, positions)
+    return _intersection([reach_of(function, lambda: cast(Tensor, edges.left)), edges])
+
+
+def _to_edges(ids: Tensor, positions: Tensor) -> Reach:
+    ids = ids.contiguous()  # They never decrease.
+    first, end = torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)
+    return Reach(positions - first, end - 1 - positions, packed=True)
+
+
 def _read(function: MaskFunction, positions: Callable[[], Tensor]) -> Reach | None:
     if function is masking_utils.causal_mask_function:
         return Reach(right=0)
@@ -57,9 +69,7 @@ def _read(function: MaskFunction, positions: Callable[[], Tensor]) -> Reach | No
         earlier = (positions() - left_padding[:, None]) % size
         return Reach(earlier, size - 1 - earlier)
     if factory == "packed_sequence_mask_function" and held[0].ndim == 2:
-        ids = held[0].contiguous()  # They never decrease.
-        first, end = torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)
-        return Reach(positions() - first, end - 1 - positions(), packed=True)
+        return _to_edges(held[0], positions())
     if factory == "remap_positions_for_packed_sequence":
         inner = _read(held[0], lambda: held[1])
         return None if inner is None else Reach(inner.left, inner.right, remapped=True)

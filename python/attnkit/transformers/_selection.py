@@ -4,12 +4,20 @@ import torch
 from torch import Tensor
 
 
-def chosen_keys(indices: object, query: Tensor, k_len: int) -> Tensor:
-    """From `[B, Sq, count]` or `[B, groups, Sq, count]`. An index out of range chooses nothing."""
-    return _for_each_head(_marked("indices", indices, query, k_len), query)
+def chosen_by_indexer(
+    module: object, indices: object, block_indices: object, query: Tensor, k_len: int
+) -> Tensor | None:
+    """Both are `[B, Sq, count]` or `[B, groups, Sq, count]`. One out of range chooses nothing."""
+    keys = None
+    if indices is not None:
+        keys = _for_each_head(_marked("indices", indices, query, k_len), query)
+    if block_indices is None:
+        return keys
+    blocks = _chosen_blocks(block_indices, module, query, k_len)
+    return blocks if keys is None else keys & blocks
 
 
-def chosen_blocks(block_indices: object, module: object, query: Tensor, k_len: int) -> Tensor:
+def _chosen_blocks(block_indices: object, module: object, query: Tensor, k_len: int) -> Tensor:
     size = getattr(getattr(module, "indexer", None), "block_size", None)
     if not isinstance(size, int):
         raise NotImplementedError(

@@ -1,6 +1,6 @@
 """Which keys each query sees, in as little memory as the pattern allows."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +8,6 @@ from torch import Tensor
 from attnkit import masks
 
 Band = tuple[int | None, int | None]
-# When a row may hold packed sequences that the mask does not show.
-Packing = Literal["never", "with_cache", "maybe"]
 
 
 class Visible(NamedTuple):
@@ -19,7 +17,8 @@ class Visible(NamedTuple):
     start: Tensor | None = None  # `[B, Sq]`, and set together with `end`.
     end: Tensor | None = None
     booleans: Tensor | None = None  # `[B, 1, Sq, Sk]`, or `[B, 1, 1, Sk]` for all queries.
-    packing: Packing = "never"
+    may_be_packed: bool = False  # The mask was made without a look at the positions.
+    is_cut: bool = False  # The model has dropped its first queries.
 
     def last_rows(self, count: int) -> "Visible":
         start, end, booleans = self.start, self.end, self.booleans
@@ -27,7 +26,7 @@ class Visible(NamedTuple):
             start, end = start[:, -count:], end[:, -count:]
         if booleans is not None:
             booleans = booleans[:, :, -count:]
-        return self._replace(start=start, end=end, booleans=booleans)
+        return self._replace(start=start, end=end, booleans=booleans, is_cut=True)
 
     def to(self, device: torch.device) -> "Visible":
         start, end, booleans = (
