@@ -18,7 +18,7 @@ NATIVE_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*
 HOST_SOURCES = grep -oP '"file": "$(CURDIR)/\K(src|tests)/.*\.cpp' \
 	$(BUILD)/compile_commands.json | sort -u
 
-.PHONY: setup build demo bench wheel cpp-example test sanitize lint format clean
+.PHONY: setup build demo bench wheel cpp-example test models sanitize lint format clean
 
 $(PYTHON):
 	@echo "There is no $(PYTHON): run 'make setup' first." >&2; exit 1
@@ -61,6 +61,10 @@ test: wheel cpp-example
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	ATTNKIT_TEST_WHEEL=$$(echo dist/*.whl) \
 		$(PYTHON) -m pytest --numprocesses=$(JOBS) --maxprocesses=6 $(ARGS)
+
+# Every model type of transformers against eager attention. ARGS=--write renews docs/models.md.
+models: build
+	$(PYTHON) tests/transformers_sweep.py $(ARGS)
 
 # The C++ tests under ASan with UBSan, then under TSan.
 sanitize: sanitize-address,undefined sanitize-thread

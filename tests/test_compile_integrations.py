@@ -12,6 +12,7 @@ from transformers_cases import (
     FP32_TOLERANCE,
     TARGETS,
     check_against_eager,
+    forced_generation,
     padding_mask,
     random_tokens,
     relative_error,
@@ -109,3 +110,40 @@ def test_steps_on_a_static_cache_share_one_graph(target):
     ours = run(model)
     model.set_attn_implementation("eager")
     assert relative_error(ours, run(model)) < FP32_TOLERANCE
+
+
+@pytest.mark.parametrize("by_layer", [False, True], ids=["whole", "by layer"])
+@torch.no_grad()
+def test_one_graph_serves_every_length_padding_and_packing(by_layer):
+    model, eager = small_model("llama"), small_model("llama")
+    eager.load_state_dict(model.state_dict())
+    eager.set_attn_implementation("eager")
+    for part in model.model.layers if by_layer else [model]:
+        part.compile(fullgraph=True, backend="aot_eager", dynamic=True)
+    for length, side in [(14, "holes"), (19, "holes"), (23, "holes" if by_layer else "none")]:
+        tokens, real = random_tokens(3, length), padding_mask(side, length)
+        # Positions that start again mean packing only where there is no padding.
+        inputs = {"position_ids": torch.arange(length).repeat(3, 1) % 9}
+        with torch.compiler.set_stance("default" if length == 14 else "fail_on_recompile"):
+            ours = model(tokens, attention_mask=real, **inputs).logits
+        inputs |= {} if side == "none" else {"attention_mask": real}
+        expected = eager(tokens, use_cache=False, **inputs).logits
+        assert relative_error(ours[real.bool()], expected[real.bool()]) < FP32_TOLERANCE
+
+
+@on(TARGETS[1:2])
+def test_generate_compiles_its_steps_into_cuda_graphs(target):
+    tokens, continuation = random_tokens(3, 9, "cuda"), random_tokens(3, 5, "cuda")
+    options = {"attention_mask": padding_mask("left", 9, "cuda"), "cache_implementation": "static"}
+
+    def run(model):
+        is_eager = model.config._attn_implementation == "eager"
+        return forced_generation(
+            model, continuation, input_ids=tokens, disable_compile=is_eager, **options
+        )
+
+    model = small_model("llama", target)
+    ours = run(model)["logits"]
+    assert hasattr(model, "_compiled_call")
+    model.set_attn_implementation("eager")
+    assert relative_error(ours, run(model)["logits"]) < FP32_TOLERANCE

@@ -106,6 +106,9 @@ def each_document_alone(tokens):
     [
         ("llama", False, False),
         ("gemma2", False, False),
+        ("llama", True, False),
+        ("gemma2", True, False),
+        ("llama4_text", True, False),
         ("llama", False, True),
         ("gpt_oss", True, True),
         ("deepseek_v3", True, True),
@@ -141,8 +144,7 @@ def test_offsets_count_through_a_padded_batch():
         parts = tokens.flatten().split(lengths)[:-1]
         return {"logits": torch.cat([model(part[None]).logits[0].detach() for part in parts])}
 
-    first, second = check_against_eager(small_model("llama"), packed, alone)
-    assert first.mask is second.mask
+    check_against_eager(small_model("llama"), packed, alone)
 
 
 def test_three_dimensional_positions_are_not_packing():
@@ -181,8 +183,7 @@ def test_a_users_own_mask(kind, target):
         return lambda model: with_gradients(model, model(tokens, attention_mask=mask).logits)
 
     ours = with_mask(visible if kind == "boolean" else additive)
-    first, second = check_against_eager(small_model("llama", target), ours, with_mask(additive))
-    assert first.mask is second.mask
+    check_against_eager(small_model("llama", target), ours, with_mask(additive))
 
 
 def test_a_decoder_made_bidirectional():

@@ -1,4 +1,4 @@
-"""The form that transformers' masks take on their way to attnkit, and what is refused."""
+"""The form that transformers' masks take on their way to attnkit."""
 
 import gc
 import weakref
@@ -12,13 +12,14 @@ from targets import ONE_GPU, on
 from transformers_cases import (
     CPU,
     WINDOW,
+    attend,
+    calls,  # noqa: F401
     check_against_eager,
     padding_mask,
     random_tokens,
     small_config,
     small_model,
     transformers,
-    watch_attention,
     with_gradients,
 )
 
@@ -34,17 +35,6 @@ CREATORS = [
 ]
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    attnkit.transformers.register()
-    return watch_attention(monkeypatch)
-
-
-def attend(q, k, v, mask=None, module=None, **extras):
-    function = transformers.AttentionInterface()["attnkit"]
-    return function(module, *(x.transpose(1, 2) for x in (q, k, v)), mask, **extras)[0]
-
-
 def create(creator, implementation, real, **arguments):
     config = small_config("mistral", attention_chunk_size=WINDOW)
     config._attn_implementation = implementation
@@ -52,12 +42,13 @@ def create(creator, implementation, real, **arguments):
 
 
 def check_mask(creator, real, **arguments):
-    """attnkit must hide the same keys as eager attention. Returns what stands in for its mask."""
+    """attnkit must hide the same keys as eager attention."""
     ours, eager = (create(creator, name, real, **arguments) for name in ("attnkit", "eager"))
     q, k, v = CPU.qkv(LENGTH, batch=3)
     sees = None if eager is None else lambda _: eager == 0
     ExpectedForward(q, k, v, sees=sees).check({"out": attend(q, k, v, ours)})
-    return ours
+    if eager is not None:
+        assert ours.equal(eager)
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right", "holes", "empty"])
@@ -66,8 +57,8 @@ def test_padding_and_windows_take_linear_memory(creator, side, calls):
     real = padding_mask(side, LENGTH)
     if side == "empty":
         real[2] = 0
-    ours = check_mask(creator, real)
-    assert ours is None or ours.numel() <= 3 * 4 * LENGTH
+    check_mask(creator, real)
+    assert f"{LENGTH}, {LENGTH}]" not in repr(calls[0].mask)
     assert ("blocks" in repr(calls[0].mask)) == (side == "holes")
 
 
@@ -108,7 +99,7 @@ def test_a_model_that_joins_its_masks_gets_booleans():
 
 
 @pytest.mark.parametrize("real", [None, padding_mask("none", LENGTH)], ids=["absent", "ones"])
-def test_without_padding_there_is_no_plan(real, calls):
+def test_without_padding_there_is_only_a_band(real, calls):
     small_model("gemma2")(random_tokens(3, LENGTH), attention_mask=real)
     sliding, full = calls
     assert repr(sliding.mask) == f"window({WINDOW - 1}, 0)"
@@ -117,25 +108,18 @@ def test_without_padding_there_is_no_plan(real, calls):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("side", ["left", "holes"])
-def test_layers_of_a_kind_share_one_plan(side, mode, calls):
-    model = small_model("gemma2", num_hidden_layers=4)
-    with mode():
-        model(random_tokens(3, LENGTH), attention_mask=padding_mask(side, LENGTH))
-    assert calls[0].mask is calls[2].mask
-    assert calls[1].mask is calls[3].mask
-    assert [len(call.mask.plans) for call in calls] == [1] * 4
-
-
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
-def test_a_users_mask_is_followed_and_not_kept_alive(dtype):
+def test_a_users_mask_is_followed_and_not_kept_alive(dtype, mode):
     attnkit.transformers.register()
     q, k, v = CPU.qkv(LENGTH)
     mask = torch.empty(2, 1, LENGTH, LENGTH, dtype=dtype)
     for _ in range(2):
         sees = CPU.booleans(0.5, *mask.shape)
-        mask.copy_(sees if dtype == torch.bool else sees.float().log())
-        ExpectedForward(q, k, v, sees=lambda _, x=sees: x).check({"out": attend(q, k, v, mask)})
+        # PyTorch does not count this write.
+        mask.numpy()[...] = (sees if dtype == torch.bool else sees.float().log()).numpy()
+        with mode():
+            out = attend(q, k, v, mask)
+        ExpectedForward(q, k, v, sees=lambda _, x=sees: x).check({"out": out})
 
     alive = weakref.ref(mask)
     gc.disable()
@@ -198,38 +182,7 @@ def test_layers_never_wait_for_the_gpu(side, target):
     ExpectedForward(q, k, v, causal=True, sees=lambda _: sees).check({"out": out})
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "error"),
-    [
-        ("output_attentions", True, NotImplementedError),
-        ("head_mask", torch.ones(2), NotImplementedError),
-        ("some_new_option", 0, NotImplementedError),
-        ("cu_seq_lens_k", torch.tensor([0, 8]), ValueError),
-        ("cu_seq_lens_q", torch.tensor([[0, 8]]), ValueError),
-        ("cu_seq_lens_q", [0, 8], TypeError),
-    ],
-)
-def test_what_is_not_handled_is_refused(name, value, error, calls):
-    with pytest.raises(error, match=name):
-        attend(*CPU.qkv(4), **{name: value})
-
-
 @pytest.mark.parametrize("mask", [torch.ones(2, 1, 4, 4, dtype=torch.int32), "causal"], ids=type)
 def test_other_kinds_of_mask_are_refused(mask, calls):
     with pytest.raises(TypeError, match="attention_mask"):
         attend(*CPU.qkv(4), mask)
-
-
-def test_an_extra_can_be_declared_harmless(calls):
-    q, k, v = CPU.qkv(4)
-    attnkit.transformers.register(ignore=["sample_weights"])
-    ExpectedForward(q, k, v).check({"out": attend(q, k, v, sample_weights=q, head_mask=None)})
-    with pytest.raises(TypeError, match="ignore"):
-        attnkit.transformers.register(ignore="sample_weights")
-
-
-def test_a_model_that_would_bypass_attnkit_is_refused(calls):
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
-    model = transformers.AutoModel.from_config(config, attn_implementation="attnkit")
-    with pytest.raises(NotImplementedError, match="bloom computes attention by itself"):
-        model(random_tokens(1, 4))

@@ -51,8 +51,7 @@ def test_bert(target):
     model, batch = load(kind, "google-bert/bert-base-uncased", target.device)
     calls = check_against_eager(model, lambda model: with_gradients(model, model(**batch).logits))
     assert len(calls) == 12
-    assert all(call.mask is calls[0].mask for call in calls)
-    assert repr(calls[0].mask).startswith("ranges")
+    assert all(repr(call.mask).startswith("ranges") for call in calls)
 
 
 @on(TARGETS)

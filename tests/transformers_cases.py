@@ -65,6 +65,18 @@ def watch_attention(patch):
     return calls
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    attnkit.transformers.register()
+    return watch_attention(monkeypatch)
+
+
+def attend(q, k, v, mask=None, module=None, **extras):
+    """Calls attnkit as a layer does."""
+    function = transformers.AttentionInterface()["attnkit"]
+    return function(module, *(x.transpose(1, 2) for x in (q, k, v)), mask, **extras)[0]
+
+
 def small_config(family, dim=CPU.dim, **changes):
     settings = {
         "vocab_size": VOCABULARY,

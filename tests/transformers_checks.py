@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+from unittest import mock
 
 import torch
 import transformers
+from transformers import masking_utils
 
 from transformers_inputs import BATCH, tokens
 
@@ -35,6 +37,17 @@ def unpadded(model, inputs):
     return _outputs(model, {name: x for name, x in inputs.items() if name not in absent})
 
 
+@torch.no_grad()
+def rows_as_offsets(model, inputs):
+    """The text's offsets change nothing here, also in the parts that read images or sound."""
+    if "input_ids" not in inputs or "decoder_input_ids" in inputs:
+        raise ValueError("it does not read one text")
+    length = inputs["input_ids"].shape[1]
+    offsets = torch.arange(BATCH + 1, dtype=torch.int32, device=model.device) * length
+    inputs = inputs | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    return _outputs(model, inputs | {"max_length_q": length, "max_length_k": length})
+
+
 def gradients(model, inputs):
     outputs = [x for x in _outputs(model, inputs).values() if x.requires_grad]
     loss = sum((x * torch.randn(x.shape).to(x.device)).sum() for x in outputs)
@@ -52,9 +65,12 @@ def _documents(model, inputs):
 
 
 @torch.no_grad()
-def _in_one_row(model, documents, **options):
-    batch = transformers.DataCollatorWithFlattening()(documents)
-    batch = {name: batch[name].to(model.device) for name in ("input_ids", "position_ids")}
+def _in_one_row(model, documents, offsets=False, **options):
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=offsets, return_seq_idx=offsets
+    )
+    batch = {name: x for name, x in collate(documents).items() if name != "labels"}
+    batch = {name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items()}
     return model(**batch, **options)[0]
 
 
@@ -65,6 +81,21 @@ def packed(model, inputs):
 def collated(model, inputs):
     """Nothing else is set, so most models make a cache, and eager then ignores the packing."""
     return {"first": _in_one_row(model, _documents(model, inputs))}
+
+
+def offsets(model, inputs):
+    return {"first": _in_one_row(model, _documents(model, inputs), offsets=True)}
+
+
+def _in_blocks(check):
+    """The check with eager's masks cut to the documents, which other layers may still mix."""
+    ids = torch.arange(len(DOCUMENTS)).repeat_interleave(torch.tensor(DOCUMENTS))
+
+    def mask(**arguments):
+        whole = masking_utils.eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+        return whole.masked_fill((ids[:, None] != ids).to(whole.device), -torch.inf)
+
+    return mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, eager=mask)(check)
 
 
 def one_by_one(model, inputs):
@@ -116,6 +147,6 @@ def assisted(model, inputs):
     return _generate(model, second_row, assistant_model=assistant)
 
 
-CHECKS = [padded, unpadded, gradients, packed, collated, greedy, beam, static, assisted]
+CHECKS = [padded, unpadded, gradients, packed, collated, offsets, rows_as_offsets, greedy, beam, static, assisted]
 # Where eager lets documents see each other, it is also right to keep them apart.
-ALSO_RIGHT = {packed: [one_by_one], collated: [packed, one_by_one]}
+ALSO_RIGHT = {check: [one_by_one, _in_blocks(check)] for check in (packed, collated, offsets)}

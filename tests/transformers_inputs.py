@@ -11,7 +11,7 @@ BATCH, LENGTH, ANSWER = 3, 13, 7
 
 
 def tokens(length, batch=BATCH):
-    return torch.randint(4, FIRST_SPECIAL, (batch, length))
+    return torch.randint(4, FIRST_SPECIAL - 1, (batch, length))
 
 
 def with_holes(length):
@@ -36,7 +36,10 @@ def _pair(size):
 
 
 def _text(config):
-    return {"input_ids": tokens(LENGTH), "attention_mask": with_holes(LENGTH)}
+    text, end = tokens(LENGTH), getattr(config.get_text_config(), "eos_token_id", None)
+    # Models like CLIP sum a text up at its end token or at its highest, which must be real.
+    text[:, LENGTH - 4] = end if isinstance(end, int) and end >= FIRST_SPECIAL else FIRST_SPECIAL - 1
+    return {"input_ids": text, "attention_mask": with_holes(LENGTH)}
 
 
 def _pictures(config, *frames, size=None):
@@ -51,8 +54,24 @@ def _pictures(config, *frames, size=None):
     }
 
 
+def _unsized(config):
+    return {"pixel_values": _pictures(config)["pixel_values"]}
+
+
 def _tiles(config, count):
     return _pictures(config, count)
+
+
+def _crossed_with_text(config):
+    """For the models whose text attends to the pictures. The first tokens see none."""
+    sees = (torch.arange(LENGTH) > 2).long().expand(BATCH, -1)[..., None]
+    if config.model_type == "idefics":
+        return _pictures(config, 1) | {"image_attention_mask": sees}
+    return _pictures(config, 1, 4) | {
+        "aspect_ratio_ids": torch.ones(BATCH, 1, dtype=torch.long),
+        "aspect_ratio_mask": torch.tensor([[[1, 1, 0, 0]]] * BATCH),
+        "cross_attention_mask": sees[..., None].expand(-1, -1, -1, 4),
+    }
 
 
 def _video(config):
@@ -66,7 +85,9 @@ def _patches(config, flat=True):
     frames = _setting(config, "temporal_patch_size", 1)
     shape = (3 * frames * size * size,) if flat else (3, size, size)
     grid = torch.tensor([[1, 4, 4]] * BATCH)
-    return {"pixel_values": torch.randn(BATCH * 16, *shape), "image_grid_thw": grid}
+    patches = torch.randn(BATCH * 16, *shape)
+    inputs = dict.fromkeys(["pixel_values", "hidden_states"], patches)
+    return inputs | dict.fromkeys(["image_grid_thw", "grid_thw"], grid)
 
 
 def _padded_patches(config):
@@ -74,11 +95,13 @@ def _padded_patches(config):
     shapes = torch.tensor([[4, 4], [2, 4], [2, 2]])
     real = torch.arange(16) < shapes.prod(1, keepdim=True)
     places = torch.stack([torch.arange(16) % shapes[:, 1:], torch.arange(16) // shapes[:, 1:]], 2)
+    places = places.masked_fill(~real[..., None], -1)
     return {
         "pixel_values": torch.rand(BATCH, 16, 3 * size * size),
         "pixel_attention_mask": real.long(),
         "spatial_shapes": shapes,
-        "image_position_ids": places.masked_fill(~real[..., None], -1),
+        "image_position_ids": places,
+        "pixel_position_ids": places,
     }
 
 
@@ -86,13 +109,27 @@ def _sound(config, name, layout, with_text=False):
     bins = _setting(config, "num_mel_bins input_feat_per_channel feature_projection_input_dim", 80)
     frames = {
         "wave": 4000,
+        "channel": 8000,
         "bins first": 2 * _setting(config, "max_source_positions", 32),
         "bins last": _setting(config, "max_length", 64),
     }[layout]
-    shape = {"wave": [frames], "bins first": [bins, frames], "bins last": [frames, bins]}[layout]
+    shape = {"channel": [1, frames], "bins first": [bins, frames], "bins last": [frames, bins]}
     real = (torch.arange(frames) < torch.tensor([[4], [3], [2]]) * frames // 4).long()
-    names = ["input_features_mask", "feature_attention_mask"] if with_text else ["attention_mask"]
-    return {name: torch.randn(BATCH, *shape)} | dict.fromkeys(names, real)
+    if with_text and layout == "bins first":  # Each row must make as many features.
+        real = real[1].expand(BATCH, -1)
+    names = ["input_features_mask", "feature_attention_mask", "padding_mask"]
+    names += [] if with_text else ["attention_mask"]
+    return {name: torch.randn(BATCH, *shape.get(layout, [frames]))} | dict.fromkeys(names, real)
+
+
+def _series(config):
+    shape = BATCH, config.context_length, *([] if "timesfm" in config.model_type else [1])
+    return {"past_values": torch.randn(shape), "freq": torch.zeros(BATCH, 1, dtype=torch.long)}
+
+
+def _boxes(config):
+    corners = torch.randint(500, (BATCH, LENGTH, 2))
+    return {"bbox": torch.cat([corners, corners + 9], 2)}
 
 
 def _accepted(function, inputs):
@@ -102,9 +139,9 @@ def _accepted(function, inputs):
 
 def _text_around(model, medium, media):
     """A prompt with as many placeholders as the model makes features."""
-    config, media = model.config, _accepted(model.forward, media)
-    encode = getattr(model, f"get_{medium}_features", None)
-    encode = encode or getattr(model.base_model, f"get_{medium}_features")
+    config = model.config
+    encode = getattr(model.base_model, f"get_{medium}_features", None)
+    encode = encode or getattr(model, f"get_{medium}_features")
     features = encode(**_accepted(encode, media), return_dict=True).pooler_output
     rows = [features] if isinstance(features, torch.Tensor) else features
     counts = [x[..., 0].numel() for x in rows]
@@ -115,7 +152,7 @@ def _text_around(model, medium, media):
         row[4 : 4 + count] = getattr(config, f"{medium}_token_id")
     kinds = (prompt == getattr(config, f"{medium}_token_id")).long()
     kinds = _accepted(model.forward, {"token_type_ids": kinds, "mm_token_type_ids": kinds})
-    return media | kinds | {"input_ids": prompt, "attention_mask": with_holes(length)}
+    return _accepted(model.forward, media) | kinds | {"input_ids": prompt, "attention_mask": with_holes(length)}
 
 
 def guesses(model):
@@ -123,7 +160,8 @@ def guesses(model):
     config, names = model.config, inspect.signature(model.forward).parameters
     pictures = [_pictures, _patches, partial(_patches, flat=False), _padded_patches, _video]
     pictures += [partial(_tiles, count=1), partial(_tiles, count=2), partial(_pictures, size=64)]
-    layouts = "bins first", "bins last", "wave"
+    pictures += [_unsized]
+    layouts = "bins first", "bins last", "wave", "channel"
     sound = next((name for name in ("input_features", "input_values") if name in names), None)
 
     def alone(*makers):
@@ -132,7 +170,9 @@ def guesses(model):
     def around(medium, make):
         return _text_around(model, medium, make(config))
 
-    if "pixel_values" in names or "pixel_values_videos" in names:
+    if names.keys() & {"cross_attention_mask", "image_attention_mask"}:
+        yield "text and images", partial(alone, _text, _crossed_with_text)
+    if names.keys() & {"pixel_values", "pixel_values_videos", "grid_thw"}:
         if "input_ids" in names and hasattr(config, "image_token_id"):
             yield from (("text and images", partial(around, "image", x)) for x in pictures)
         elif "input_ids" in names:
@@ -147,13 +187,17 @@ def guesses(model):
         for layout in layouts:
             yield "audio", partial(alone, partial(_sound, name=sound, layout=layout))
     if "input_ids" in names:
-        yield "text", partial(alone, _text)
+        yield "text", partial(alone, _text, _boxes)
+    if "past_values" in names:
+        yield "series", partial(alone, _series)
 
 
 def answer(model):
     """The decoder's side of an encoder-decoder. Its first token is real."""
     real = with_holes(ANSWER)
     real[:, 0] = 1
+    if hasattr(model.config, "canvas_length"):  # This mask covers the prompt too.
+        real = torch.cat([with_holes(LENGTH), real], dim=1)
     inputs = {"decoder_input_ids": tokens(ANSWER), "decoder_attention_mask": real}
     inputs = _accepted(model.forward, inputs)
     return inputs if "decoder_input_ids" in inputs else {}

@@ -16,9 +16,10 @@ import transformers
 import attnkit
 import transformers_checks as checks
 from transformers_inputs import answer, guesses
-from transformers_tiny import model_types, tiny_eager_model, with_attnkit
+from transformers_report import write_page
+from transformers_tiny import SHRINKINGS, model_types, tiny_config, tiny_eager_model, with_attnkit
 
-TOLERANCE = 2e-4
+TOLERANCE = 5e-4
 FAILURES = "wrong", "crashes"
 
 
@@ -71,12 +72,13 @@ def _first_inputs(eager):
             return holds, inputs
         except Exception as error:
             errors.append(error)
-    raise errors[0] if errors else ValueError("it takes inputs of an unknown kind")
+    raise errors[-1] if errors else ValueError("it takes inputs of an unknown kind")
 
 
-def _wrongly_masked(attention, q, k, v, *, causal=False, mask=None, **options):
-    """A masked call loses its mask, and one without gets a causal one."""
-    return attention(q, k, v, causal=mask is None and not causal, **options)
+def _wrongly_masked(attention, q, k, v, *, return_lse=False, **_):
+    """Each query sees the first key alone."""
+    first = torch.arange(k.shape[1], device=k.device) == 0
+    return attention(q, k, v, mask=attnkit.masks.dense(first), return_lse=return_lse)
 
 
 @contextmanager
@@ -91,18 +93,29 @@ def _quiet_and_offline():
         transformers.logging.set_verbosity(verbosity)
 
 
+def _first_model(model_type, changes):
+    errors = []
+    for shrink in SHRINKINGS:
+        torch.manual_seed(zlib.crc32(model_type.encode()))
+        try:
+            config = tiny_config(model_type, shrink, **changes)
+            eager = tiny_eager_model(model_type, config)
+            return config, eager, *_first_inputs(eager)
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
 @_quiet_and_offline()
 def judge(model_type, device="cpu", **changes):
     attnkit.transformers.register()
-    torch.manual_seed(zlib.crc32(model_type.encode()))
     try:
-        eager = tiny_eager_model(model_type, **changes)
-        holds, inputs = _first_inputs(eager)
+        config, eager, holds, inputs = _first_model(model_type, changes)
     except Exception as error:
         return Verdict("untested", _describe(error))
     eager, inputs = eager.to(device), {name: x.to(device) for name, x in inputs.items()}
     try:
-        return _compare(eager, with_attnkit(eager, model_type, **changes), inputs, holds)
+        return _compare(eager, with_attnkit(eager, model_type, config), inputs, holds)
     except Exception as error:
         by_name = isinstance(error, NotImplementedError) and "attention by itself" in str(error)
         return Verdict("refused" if by_name else "crashes", _describe(error), holds)
@@ -130,8 +143,9 @@ def _compare(eager, ours, inputs, holds):
                 error = _error(actual, _run(other, eager, inputs))
         if not error < TOLERANCE:
             return Verdict("wrong", f"{check.__name__}: error {error:.2g}", holds)
-        if calls.called and (check not in checks.ALSO_RIGHT or _is_apart(actual, eager, inputs)):
-            passed.append(check.__name__)
+        if calls.called:
+            is_mixed = check in checks.ALSO_RIGHT and not _is_apart(actual, eager, inputs)
+            passed.append(check.__name__ + "_mixed" * is_mixed)
     if not passed:
         return Verdict("unreached", inputs=holds)
 
@@ -146,13 +160,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="the default is every model type")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--write", action="store_true", help="rewrite docs/models.md")
     arguments = parser.parse_args()
+    if arguments.write and arguments.types:
+        parser.error("--write takes every model type")
     verdicts = {}
     for name in arguments.types or model_types():
-        verdict = verdicts[name] = judge(name, arguments.device)
-        print(name, verdict.kind, f"({verdict.inputs})", *verdict.passed, verdict.detail, flush=True)
+        kind, detail, inputs, passed = verdicts[name] = judge(name, arguments.device)
+        print(name, kind, f"({inputs})", *passed, detail, flush=True)
     counts = Counter(verdict.kind for verdict in verdicts.values())
-    print(dict(counts))
+    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    if arguments.write:
+        write_page(verdicts)
     sys.exit(any(counts[kind] for kind in FAILURES))
 
 

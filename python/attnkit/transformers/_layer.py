@@ -9,6 +9,7 @@ import attnkit
 from attnkit import masks
 from attnkit.transformers._extras import refuse_layers_extras
 from attnkit.transformers._lazy import LazyMask, visible_in
+from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal
 from attnkit.transformers._offsets import offsets_of, within_offsets
 from attnkit.transformers._positions import may_attend_across, sequence_ids
 from attnkit.transformers._selection import chosen_by_indexer
@@ -76,14 +77,16 @@ def layer_attention(
         "deterministic": bool(deterministic),
     }
     offsets = offsets_of(cu_seq_lens_q, cu_seq_lens_k)
-    if offsets is None:
+    if getattr(module, READS_MEDIA, False):
+        pass  # Any packing that reaches this layer is the text's.
+    elif offsets is None:
         positions = extras.get("position_ids") if visible.may_be_packed else None
         ids = sequence_ids(positions, visible.booleans, batch, k_len, may_wait=False)
         if ids is not None:
             parts.append(masks.documents(ids.to(k.device)))
     # A packed call counts a bias from the start of each sequence, so one with a bias is masked.
     elif parts or bias is not None or sinks is not None or visible.is_cut:
-        parts.append(within_offsets(offsets, q, k, visible.is_cut))
+        parts.append(within_offsets(offsets, q, k, visible.is_cut, has_mask=bool(parts)))
     else:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         options |= {"cu_seqlens_q": offsets[0], "cu_seqlens_k": offsets[1]}
@@ -100,6 +103,9 @@ def _own_band(
     module: object, is_causal: bool | None, window: int | None, q_len: int, k_len: int
 ) -> Visible:
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    file = type(module).__module__
+    if file.startswith("transformers.models.") and not (causal and goes_by_is_causal(file)):
+        causal, window = False, None  # As in eager and sdpa, whatever the layer says.
     left = None if window is None else window - 1
     to_itself = causal or not may_attend_across(getattr(module, "config", None))
     return Visible((left, 0 if causal else left), may_be_packed=to_itself and q_len == k_len > 1)
@@ -110,8 +116,12 @@ def _read(mask: object, q_len: int, k_len: int) -> tuple[Visible, Tensor | None]
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask: expected a tensor, got {type(mask).__name__}")
     if isinstance(mask, LazyMask):
-        if mask.is_compact and mask.shape[2] == q_len and mask.shape[3] == k_len:
-            return visible_in(mask), None
+        if mask.is_compact:
+            visible, shape = visible_in(mask), mask.shape
+            if shape[2] == q_len and shape[3] == k_len:
+                return visible, None
+            if visible.hides_nothing():  # Eager gets None instead, so a model may size it loosely.
+                return Visible(), None
         return Visible(), mask + 0  # A plain tensor of its values.
     if mask.dtype == torch.bool:
         return Visible(booleans=mask), None

@@ -52,8 +52,11 @@ def model_mask(
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     **arguments: Any,
-) -> Tensor | None:
-    """Takes the arguments of `eager_mask`, and gives a lazy form of its result."""
+) -> Tensor:
+    """Takes the arguments of `eager_mask`, and gives a lazy form of its result.
+
+    It never gives None, as a layer's own `is_causal` would then count, which some have wrong.
+    """
     if not torch.compiler.is_compiling():
         refuse_own_attention(arguments.get("config"))
     told, ids = arguments.get("q_offset"), None
@@ -64,8 +67,6 @@ def model_mask(
         ids = sequence_ids(told.positions, attention_mask, frame.batch, frame.q_len, may_wait=True)
 
     visible = _smallest_form(mask_function, attention_mask, ids, frame, arguments)
-    if visible is None:
-        return None
     if isinstance(told, WithPositions):
         visible = visible._replace(may_be_packed=False)
     shape = frame.batch, 1, frame.q_len, frame.k_len
@@ -78,7 +79,7 @@ def _smallest_form(
     ids: Tensor | None,
     frame: _Frame,
     arguments: dict[str, Any],
-) -> Visible | None:
+) -> Visible:
     if ids is None:
         reach = reach_of(function, lambda: frame.positions())
     else:
@@ -87,9 +88,8 @@ def _smallest_form(
         function = masking_utils.and_masks(
             function, masking_utils.packed_sequence_mask_function(ids)
         )
-    may_be_none = arguments.get("allow_is_bidirectional_skip", False)
     # Where transformers forbids a skip, as in a step on a static cache, `sdpa` does not wait.
-    may_wait = may_be_none or arguments.get("allow_is_causal_skip", True)
+    may_wait = arguments.get("allow_is_causal_skip", True) or arguments.get("allow_is_bidirectional_skip", False)
     if reach is None or (frame.q_len == 1 and not may_wait):
         return _booleans(function, padding_mask, arguments)
 
@@ -98,7 +98,7 @@ def _smallest_form(
     may_be_packed = _may_be_packed(reach, padding, frame, arguments.get("config"))
     if padding is None:
         if left is None and right is None:
-            return None if may_be_none else Visible(may_be_packed=may_be_packed)
+            return Visible(may_be_packed=may_be_packed)
         if frame.ends_together() and not isinstance(left, Tensor) and not isinstance(right, Tensor):
             return Visible((left, right), may_be_packed=may_be_packed)
     elif padding.real_keys is not None and frame.q_len == 1:

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 NAME = "attnkit"
+# An attribute of the layers that read images or sound, in a model that also reads text.
+READS_MEDIA = "_attnkit_reads_media"
 
 
 def refuse_own_attention(config: Any) -> None:
@@ -38,6 +41,17 @@ def _refuse(config: Any, *_: object, **__: object) -> NoReturn:
     )
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def goes_by_is_causal(file: str) -> bool:
+    """In a model that only eager attention runs, nothing reads the flag, so it may be wrong."""
+    return any(
+        isinstance(kind, type)
+        and issubclass(kind, PreTrainedModel)
+        and (kind._supports_sdpa or kind._supports_flash_attn)
+        for kind in list(vars(sys.modules[file]).values())
+    )
+
+
 @functools.cache
 def watch_models() -> None:
     """transformers has no hook for a model that is built with, or switched to, an implementation.
@@ -52,14 +66,14 @@ def watch_models() -> None:
         chosen = choose(model, *args, **kwargs)
         if chosen == NAME:
             _fill_class_tables(model)
-            _ask_indexers_for_masks(model)
+            _prepare_layers(model)
         return chosen
 
     @functools.wraps(finish)
     def post_init(model: Any, *args: Any, **kwargs: Any) -> None:
         finish(model, *args, **kwargs)
         if model.config._attn_implementation == NAME:
-            _ask_indexers_for_masks(model)
+            _prepare_layers(model)
 
     for method in (get_correct_attn_implementation, post_init):
         setattr(PreTrainedModel, method.__name__, method)
@@ -73,12 +87,25 @@ def _fill_class_tables(model: nn.Module) -> None:
                 table.setdefault(NAME, _refuse)
 
 
-def _ask_indexers_for_masks(model: nn.Module) -> None:
-    """MiniMax-M3's indexer drops the mask, padding and all, for any name but two."""
+def _prepare_layers(model: Any) -> None:
+    media = _media_configs(model.config)
     for module in model.modules():
-        indexer: Any = module
-        if type(module).__name__ == "MiniMaxM3VLIndexer" and type(indexer.config) is not _AsEager:
-            indexer.config = _AsEager(indexer.config)
+        config = getattr(module, "config", None)
+        if type(config) in media:
+            setattr(module, READS_MEDIA, True)
+        # MiniMax-M3's indexer drops the mask, padding and all, for any name but eager and sdpa.
+        if type(module).__name__ == "MiniMaxM3VLIndexer" and type(config) is not _AsEager:
+            module.config = _AsEager(config)
+
+
+def _media_configs(config: Any) -> set[type]:
+    """The types that configure the parts beside a model's text."""
+    text = getattr(config, "text_config", config)
+    if not hasattr(text, "vocab_size"):
+        return set()
+    words = "audio", "image", "perceiver", "speech", "video", "vision", "visual"
+    names = [name for name in config.sub_configs if any(word in name for word in words)]
+    return {type(getattr(config, name, None)) for name in names} - {type(None), type(text)}
 
 
 class _AsEager:

@@ -20,6 +20,9 @@ class Visible(NamedTuple):
     may_be_packed: bool = False  # The mask was made without a look at the positions.
     is_cut: bool = False  # The model has dropped its first queries.
 
+    def hides_nothing(self) -> bool:
+        return self.band == (None, None) and self.start is None and self.booleans is None
+
     def last_rows(self, count: int) -> "Visible":
         start, end, booleans = self.start, self.end, self.booleans
         if start is not None and end is not None:
