@@ -141,7 +141,9 @@ def test_a_collated_batch_has_the_loss_of_its_documents(family, with_ones):
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
 
     def alone(model):
-        losses = [model(x[None], labels=x[None]).loss * (len(x) - 1) for x in documents if x[1:].numel()]
+        losses = [
+            model(x[None], labels=x[None]).loss * (len(x) - 1) for x in documents if x[1:].numel()
+        ]
         return {"loss": sum(losses).detach() / (sum(DOCUMENTS) - len(DOCUMENTS))}
 
     check_against_eager(small_model(family), lambda x: {"loss": x(**batch).loss.detach()}, alone)

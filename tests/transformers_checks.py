@@ -71,7 +71,10 @@ def _in_one_row(model, documents, offsets=False, **options):
     )
     batch = {name: x for name, x in collate(documents).items() if name != "labels"}
     batch = {name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items()}
-    return model(**batch, **options)[0]
+    first = model(**batch, **options)[0]
+    if first.shape[:2] != batch["input_ids"].shape:
+        raise ValueError("it gives no result for each token")
+    return first
 
 
 def packed(model, inputs):
@@ -87,15 +90,34 @@ def offsets(model, inputs):
     return {"first": _in_one_row(model, _documents(model, inputs), offsets=True)}
 
 
-def _in_blocks(check):
-    """The check with eager's masks cut to the documents, which other layers may still mix."""
+def _cut_to_documents(mask, keys, device):
+    """An additive mask. Keys after the documents' own are left as they are."""
     ids = torch.arange(len(DOCUMENTS)).repeat_interleave(torch.tensor(DOCUMENTS))
+    others = torch.nn.functional.pad(ids[:, None] != ids, (0, keys - len(ids))).to(device)
+    return torch.where(others, -torch.inf, 0.0 if mask is None else mask)
 
-    def mask(**arguments):
+
+def _with_cut_masks(check):
+    """The check with eager's masks cut to the documents, which other layers may still mix."""
+
+    def cut(**arguments):
         whole = masking_utils.eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
-        return whole.masked_fill((ids[:, None] != ids).to(whole.device), -torch.inf)
+        return _cut_to_documents(whole, whole.shape[3], whole.device)
 
-    return mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, eager=mask)(check)
+    return mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, eager=cut)(check)
+
+
+def _with_cut_layers(check):
+    """The same for models that make their masks from an indexer's choice."""
+
+    def get_interface(_, name, eager):
+        def cut(module, q, k, v, attention_mask, **options):
+            mask = _cut_to_documents(attention_mask, k.shape[2], k.device)
+            return eager(module, q, k, v, mask, **options)
+
+        return cut
+
+    return mock.patch.object(transformers.AttentionInterface, "get_interface", get_interface)(check)
 
 
 def one_by_one(model, inputs):
@@ -147,6 +169,21 @@ def assisted(model, inputs):
     return _generate(model, second_row, assistant_model=assistant)
 
 
-CHECKS = [padded, unpadded, gradients, packed, collated, offsets, rows_as_offsets, greedy, beam, static, assisted]
+CHECKS = [
+    padded,
+    unpadded,
+    gradients,
+    packed,
+    collated,
+    offsets,
+    rows_as_offsets,
+    greedy,
+    beam,
+    static,
+    assisted,
+]
 # Where eager lets documents see each other, it is also right to keep them apart.
-ALSO_RIGHT = {check: [one_by_one, _in_blocks(check)] for check in (packed, collated, offsets)}
+ALSO_RIGHT = {
+    check: [one_by_one, _with_cut_masks(check), _with_cut_layers(check)]
+    for check in (packed, collated, offsets)
+}

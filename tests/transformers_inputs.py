@@ -38,12 +38,16 @@ def _pair(size):
 def _text(config):
     text, end = tokens(LENGTH), getattr(config.get_text_config(), "eos_token_id", None)
     # Models like CLIP sum a text up at its end token or at its highest, which must be real.
-    text[:, LENGTH - 4] = end if isinstance(end, int) and end >= FIRST_SPECIAL else FIRST_SPECIAL - 1
+    text[:, LENGTH - 4] = (
+        end if isinstance(end, int) and end >= FIRST_SPECIAL else FIRST_SPECIAL - 1
+    )
     return {"input_ids": text, "attention_mask": with_holes(LENGTH)}
 
 
 def _pictures(config, *frames, size=None):
     height, width = _pair(size or _setting(config, "image_size", 64))
+    if height * width > 256 * 256:
+        raise ValueError("its pictures are too large")
     channels = _setting(config, "num_channels", 3)
     real = torch.ones(BATCH, height, width, dtype=torch.long)
     real[1, height // 2 :] = real[2, :, width // 2 :] = 0
@@ -124,12 +128,19 @@ def _sound(config, name, layout, with_text=False):
 
 def _series(config):
     shape = BATCH, config.context_length, *([] if "timesfm" in config.model_type else [1])
-    return {"past_values": torch.randn(shape), "freq": torch.zeros(BATCH, 1, dtype=torch.long)}
+    padding = (torch.arange(shape[1]) < torch.arange(BATCH)[:, None] * shape[1] // 4).long()
+    inputs = {"past_values": torch.randn(shape), "past_values_padding": padding}
+    return inputs | {"freq": torch.zeros(BATCH, 1, dtype=torch.long)}
 
 
 def _boxes(config):
     corners = torch.randint(500, (BATCH, LENGTH, 2))
     return {"bbox": torch.cat([corners, corners + 9], 2)}
+
+
+def _flattened_patches(config):
+    patches = torch.rand(BATCH, LENGTH, 2 + _setting(config, "patch_embed_hidden_size"))
+    return {"flattened_patches": patches, "attention_mask": with_holes(LENGTH)}
 
 
 def _accepted(function, inputs):
@@ -152,7 +163,11 @@ def _text_around(model, medium, media):
         row[4 : 4 + count] = getattr(config, f"{medium}_token_id")
     kinds = (prompt == getattr(config, f"{medium}_token_id")).long()
     kinds = _accepted(model.forward, {"token_type_ids": kinds, "mm_token_type_ids": kinds})
-    return _accepted(model.forward, media) | kinds | {"input_ids": prompt, "attention_mask": with_holes(length)}
+    return (
+        _accepted(model.forward, media)
+        | kinds
+        | {"input_ids": prompt, "attention_mask": with_holes(length)}
+    )
 
 
 def guesses(model):
@@ -161,8 +176,9 @@ def guesses(model):
     pictures = [_pictures, _patches, partial(_patches, flat=False), _padded_patches, _video]
     pictures += [partial(_tiles, count=1), partial(_tiles, count=2), partial(_pictures, size=64)]
     pictures += [_unsized]
-    layouts = "bins first", "bins last", "wave", "channel"
     sound = next((name for name in ("input_features", "input_values") if name in names), None)
+    layouts = ["bins first", "bins last"]
+    layouts = ["wave", "channel", *layouts] if sound == "input_values" else layouts
 
     def alone(*makers):
         return _accepted(model.forward, {k: v for make in makers for k, v in make(config).items()})
@@ -188,6 +204,8 @@ def guesses(model):
             yield "audio", partial(alone, partial(_sound, name=sound, layout=layout))
     if "input_ids" in names:
         yield "text", partial(alone, _text, _boxes)
+    if "flattened_patches" in names and "input_ids" not in names:
+        yield "images", partial(alone, _flattened_patches)
     if "past_values" in names:
         yield "series", partial(alone, _series)
 

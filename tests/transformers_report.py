@@ -10,10 +10,19 @@ import transformers
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 # The heading and the meaning of each kind of verdict.
 KINDS = {
-    "equal": ("Supported", "It calls attnkit, and equals `eager` in every check that `eager` can run"),
+    "equal": (
+        "Supported",
+        "It calls attnkit, and equals `eager` in every check that `eager` can run",
+    ),
     "refused": ("Refused", "It, or a part, computes attention by itself: `NotImplementedError`"),
-    "unreached": ("Unaffected", "It has no attention, or its own with its own masks, and equals `eager`"),
-    "untested": ("Untested", "The sweep cannot build it small, or has no input on which attention shows"),
+    "unreached": (
+        "Unaffected",
+        "It has no attention, or its own with its own masks, and equals `eager`",
+    ),
+    "untested": (
+        "Untested",
+        "The sweep cannot build it small, or has no input on which attention shows",
+    ),
     "wrong": ("Wrong", "It differs from `eager`"),
     "crashes": ("Crashing", "It raises an error that `eager` does not"),
 }

@@ -72,7 +72,7 @@ def _first_inputs(eager):
             return holds, inputs
         except Exception as error:
             errors.append(error)
-    raise errors[-1] if errors else ValueError("it takes inputs of an unknown kind")
+    raise errors[0] if errors else ValueError("it takes inputs of an unknown kind")
 
 
 def _wrongly_masked(attention, q, k, v, *, return_lse=False, **_):
@@ -86,7 +86,10 @@ def _quiet_and_offline():
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
-        with warnings.catch_warnings(), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        with (
+            warnings.catch_warnings(),
+            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        ):
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -146,8 +149,8 @@ def _compare(eager, ours, inputs, holds):
         if calls.called:
             is_mixed = check in checks.ALSO_RIGHT and not _is_apart(actual, eager, inputs)
             passed.append(check.__name__ + "_mixed" * is_mixed)
-    if not passed:
-        return Verdict("unreached", inputs=holds)
+        if not passed:
+            return Verdict("unreached", inputs=holds)
 
     with mock.patch.object(attnkit, "attention", partial(_wrongly_masked, attention)):
         error = _error(_run(checks.padded, ours, inputs), _run(checks.padded, eager, inputs))

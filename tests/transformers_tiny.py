@@ -90,7 +90,7 @@ def _drop_layers(settings):
             lists = {k: v for k, v in lists.items() if depth > 5 or "layer" in k}
             kept = _layers_to_keep(list(lists.values()), depth)
             settings |= {k: [v[at] for at in kept] for k, v in lists.items()} | {name: len(kept)}
-    if isinstance(settings.get("depths"), list) and "stage_names" in settings:
+    if isinstance(settings.get("depths"), list):
         settings["depths"] = [min(depth, 2) for depth in settings["depths"]]
 
 

@@ -87,29 +87,39 @@ SETTINGS = {
     "granitemoehybrid": _layers("linear", "full"),
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
-    "minimax_m3_vl_text": _layers("full", "indexed"),
+    "minimax_m3_vl_text": _layers("full", "indexed", index_n_heads=2),
     "recurrent_gemma": {"num_hidden_layers": 4},
     "deepseek_v4": {
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}
     },
     **_each(_SHARED_KV, "gemma4_text gemma4_unified_text"),
-    "gemma3n_text": _SHARED_KV | {"intermediate_size": 32, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma3n_text": _SHARED_KV
+    | {"intermediate_size": 32, "activation_sparsity_pattern": [0.0] * 4},
     # Sizes that must agree with others.
     **_each(_sections(2, 3, 3), "qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text glm4v_text"),
     **_each(_sections(2, 3, 3), "glm_image_text glm_ocr_text paddleocr_vl_text hunyuan_vl_text"),
     **_each(_sections(1, 1, 2), "glm4v_moe_text hy_v4_vl_text"),
     "ernie4_5_vl_moe_text": _sections(3, 3, 2) | {"moe_intermediate_size": [32, 32]},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}
+    },
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64},
+    },
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2},
-    "dory": _layers("sliding", "full", "full", n_input_layers=1, n_recurrent_layers=1, n_output_layers=1),
+    "dory": _layers(
+        "sliding", "full", "full", n_input_layers=1, n_recurrent_layers=1, n_output_layers=1
+    ),
     "esm": {"pad_token_id": 1, "mask_token_id": 3, "position_embedding_type": "rotary"},
     "diffllama": {"attention_dropout": 0.0},
     "falcon_h1": {"mamba_d_ssm": 128},
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
-    "kolibri1_1": _layers("sliding", "indexed", "indexed", index_layers=[1], kv_source_layers=[0, 1, 1])
+    "kolibri1_1": _layers(
+        "sliding", "indexed", "indexed", index_layers=[1], kv_source_layers=[0, 1, 1]
+    )
     | {"index_pool_size": 8, "index_compression": 2, "index_num_local_tokens": 2}
-    | {"index_num_sink_tokens": 1},
+    | {"index_num_sink_tokens": 1, "index_num_heads": 2},
     "mistral4": {"head_dim": 16},
     "mistral_large4_text": {"kv_source_layers": None},
     "molmo2_adapter": {"vision_feature_layer": [1, 0]},
@@ -123,7 +133,10 @@ SETTINGS = {
     "emu3": {"vocabulary_map": {"<image>": 150, "<|extra_200|>": 151}},
     **_each(_SMALL_VQ, "chameleon_vqgan janus_vqgan emu3_vqgan"),
     **_each({"image_token_index": 150}, "blip-2 instructblip"),
-    "aria": {"projector_patch_to_query_dict": {16: 4}, "max_value_projector_patch_to_query_dict": 4},
+    "aria": {
+        "projector_patch_to_query_dict": {16: 4},
+        "max_value_projector_patch_to_query_dict": 4,
+    },
     "audio-spectrogram-transformer": {"num_mel_bins": 16, "max_length": 32},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "gemma3": {"mm_tokens_per_image": 4},
@@ -134,6 +147,11 @@ SETTINGS = {
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 128}
     | {"num_global_layers": 1},
     **_each({"image_grid_pinpoints": [[32, 32]]}, "llava_next llava_next_video llava_onevision"),
+    **_each({"vision_start_token_id": 150}, "qwen2_5_omni_thinker qwen3_omni_moe_thinker"),
+    "muse_spark_audio": {"hidden_sizes": [16, 16, 32, 64]},
+    "moonshine_streaming": {"num_key_value_heads": 4},
+    "swin2sr": {"depths": [2], "num_heads": [4]},
+    "t5gemma2_text": {"dropout_rate": 0.0},
     "vjepa2": {"pred_num_hidden_layers": 1},
     # Their default backbones need timm.
     **_each({"backbone_config": _RESNET}, "detr conditional_detr dab-detr deformable_detr"),

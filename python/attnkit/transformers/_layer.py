@@ -9,7 +9,7 @@ import attnkit
 from attnkit import masks
 from attnkit.transformers._extras import refuse_layers_extras
 from attnkit.transformers._lazy import LazyMask, visible_in
-from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal
+from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal, reads_its_padding
 from attnkit.transformers._offsets import offsets_of, within_offsets
 from attnkit.transformers._positions import may_attend_across, sequence_ids
 from attnkit.transformers._selection import chosen_by_indexer
@@ -50,7 +50,7 @@ def layer_attention(
     if attention_mask is None:
         visible, additive = _own_band(module, is_causal, sliding_window, q_len, k_len), None
     else:
-        visible, additive = _read(attention_mask, q_len, k_len)
+        visible, additive = _read(attention_mask, module, q_len, k_len)
     if block_indices is not None and attention_mask is None:
         raise NotImplementedError(
             "block_indices: the layer gives no mask with them, so its padding is unknown; "
@@ -94,9 +94,9 @@ def layer_attention(
         return out.unflatten(0, (batch, q_len)), None
 
     options |= _mask_options(visible.band, parts)
-    if sinks is None:
-        return attnkit.attention(q, k, v, **options), None
-    return _with_row_sinks(q, k, v, sinks, options), None
+    if sinks is not None:
+        return _with_row_sinks(q, k, v, sinks, options), None
+    return attnkit.attention(q, k, v, **options), None
 
 
 def _own_band(
@@ -111,14 +111,16 @@ def _own_band(
     return Visible((left, 0 if causal else left), may_be_packed=to_itself and q_len == k_len > 1)
 
 
-def _read(mask: object, q_len: int, k_len: int) -> tuple[Visible, Tensor | None]:
+def _read(mask: object, module: object, q_len: int, k_len: int) -> tuple[Visible, Tensor | None]:
     """What a mask shows, and what it adds to the scores."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask: expected a tensor, got {type(mask).__name__}")
     if isinstance(mask, LazyMask):
         if mask.is_compact:
             visible, shape = visible_in(mask), mask.shape
-            if shape[2] == q_len and shape[3] == k_len:
+            # Only the real values give a query that sees no key the average that eager gives it.
+            needs_values = visible.start is not None and q_len > 1 and reads_its_padding(module)
+            if shape[2] == q_len and shape[3] == k_len and not needs_values:
                 return visible, None
             if visible.hides_nothing():  # Eager gets None instead, so a model may size it loosely.
                 return Visible(), None

@@ -89,7 +89,9 @@ def _smallest_form(
             function, masking_utils.packed_sequence_mask_function(ids)
         )
     # Where transformers forbids a skip, as in a step on a static cache, `sdpa` does not wait.
-    may_wait = arguments.get("allow_is_causal_skip", True) or arguments.get("allow_is_bidirectional_skip", False)
+    may_wait = arguments.get("allow_is_causal_skip", True) or arguments.get(
+        "allow_is_bidirectional_skip", False
+    )
     if reach is None or (frame.q_len == 1 and not may_wait):
         return _booleans(function, padding_mask, arguments)
 

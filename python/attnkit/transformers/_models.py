@@ -52,6 +52,11 @@ def goes_by_is_causal(file: str) -> bool:
     )
 
 
+def reads_its_padding(layer: object) -> bool:
+    """RecurrentGemma's convolutions carry the outputs at padding on to the real tokens."""
+    return getattr(getattr(layer, "config", None), "model_type", None) == "recurrent_gemma"
+
+
 @functools.cache
 def watch_models() -> None:
     """transformers has no hook for a model that is built with, or switched to, an implementation.

@@ -31,7 +31,9 @@ def within_offsets(
     of_queries, of_keys = (x.to(q.device, non_blocking=True) for x in offsets)
     rows = torch.arange(batch, device=q.device)[:, None]
     queries = torch.arange(q_len, device=q.device)
-    if is_cut:  # The offsets still count the dropped queries. Those that are left are the last keys.
+    if (
+        is_cut
+    ):  # The offsets still count the dropped queries. Those that are left are the last keys.
         tokens = (rows + 1) * k_len - q_len + queries
         return _ranges(torch.searchsorted(of_keys, tokens, right=True), of_keys, rows * k_len)
     following = torch.searchsorted(of_queries, rows * q_len + queries, right=True)
