@@ -13,7 +13,6 @@ from transformers_cases import (
     FP32_TOLERANCE,
     TARGETS,
     attend,
-    calls,  # noqa: F401
     random_tokens,
     relative_error,
     small_model,
@@ -21,8 +20,12 @@ from transformers_cases import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("calls")
 LENGTH = 13
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    attnkit.transformers.register()
 
 
 def chosen_by(indices, count):

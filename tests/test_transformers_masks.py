@@ -13,13 +13,13 @@ from transformers_cases import (
     CPU,
     WINDOW,
     attend,
-    calls,  # noqa: F401
     check_against_eager,
     padding_mask,
     random_tokens,
     small_config,
     small_model,
     transformers,
+    watch_attention,
     with_gradients,
 )
 
@@ -33,6 +33,12 @@ CREATORS = [
     "create_bidirectional_mask",
     "create_bidirectional_sliding_window_mask",
 ]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    attnkit.transformers.register()
+    return watch_attention(monkeypatch)
 
 
 def create(creator, implementation, real, **arguments):

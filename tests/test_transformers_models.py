@@ -32,7 +32,7 @@ GENERATION = {"greedy", "beam", "static"}
 # Each with the checks that it must pass.
 UNUSUAL = {
     "gemma4_text": GENERATION,  # It cuts the mask's queries.
-    "deepseek_v4": {"padded", "greedy"},  # These three compute with the mask.
+    "deepseek_v4": {"padded", "offsets_mixed", "greedy"},  # These compute with the mask.
     "t5gemma2": GENERATION,
     "doge": {"packed", "collated"},
     "bigbird_pegasus": {"padded"},
@@ -43,6 +43,10 @@ UNUSUAL = {
     "inkling2_text": {"gradients", "greedy"},  # `sinks`
     "olmo3": {"collated"},  # Its layers never get the positions.
     "bert": {"collated"},  # Only its layers get them.
+    "llava": {"rows_as_offsets"},  # It hands the text's offsets to its vision tower.
+    "bridgetower": {"unpadded"},  # Its bidirectional layers say that they are causal.
+    "diffusion_gemma": {"unpadded"},  # Its decoder names a window that it does not use.
+    "recurrent_gemma": {"padded", "gradients"},  # It reads its own outputs at padding.
     "aya_vision": {"padded"},  # It hands the images' sizes down.
 }
 

@@ -65,12 +65,6 @@ def watch_attention(patch):
     return calls
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    attnkit.transformers.register()
-    return watch_attention(monkeypatch)
-
-
 def attend(q, k, v, mask=None, module=None, **extras):
     """Calls attnkit as a layer does."""
     function = transformers.AttentionInterface()["attnkit"]

@@ -8,11 +8,12 @@ from torch import Tensor
 import attnkit
 from attnkit import masks
 from attnkit.transformers._extras import refuse_layers_extras
-from attnkit.transformers._lazy import LazyMask, visible_in
+from attnkit.transformers._lazy import LazyMask, confirm_compact, visible_in
 from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal, reads_its_padding
 from attnkit.transformers._offsets import offsets_of, within_offsets
 from attnkit.transformers._positions import may_attend_across, sequence_ids
 from attnkit.transformers._selection import chosen_by_indexer
+from attnkit.transformers._tracing import is_in_old_compiler
 from attnkit.transformers._visible import Band, Visible
 
 
@@ -77,10 +78,10 @@ def layer_attention(
         "deterministic": bool(deterministic),
     }
     offsets = offsets_of(cu_seq_lens_q, cu_seq_lens_k)
-    if getattr(module, READS_MEDIA, False):
-        pass  # Any packing that reaches this layer is the text's.
-    elif offsets is None:
-        positions = extras.get("position_ids") if visible.may_be_packed else None
+    positions = extras.get("position_ids") if visible.may_be_packed else None
+    if getattr(module, READS_MEDIA, False):  # Any packing that reaches this layer is the text's.
+        offsets = positions = None
+    if offsets is None:
         ids = sequence_ids(positions, visible.booleans, batch, k_len, may_wait=False)
         if ids is not None:
             parts.append(masks.documents(ids.to(k.device)))
@@ -117,6 +118,8 @@ def _read(mask: object, module: object, q_len: int, k_len: int) -> tuple[Visible
         raise TypeError(f"attention_mask: expected a tensor, got {type(mask).__name__}")
     if isinstance(mask, LazyMask):
         if mask.is_compact:
+            if is_in_old_compiler():
+                confirm_compact(mask)
             visible, shape = visible_in(mask), mask.shape
             # Only the real values give a query that sees no key the average that eager gives it.
             needs_values = visible.start is not None and q_len > 1 and reads_its_padding(module)

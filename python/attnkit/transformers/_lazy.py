@@ -143,6 +143,17 @@ def visible_in(mask: LazyMask) -> Visible:
     return Visible(mask.band, mask.start, mask.end, mask.booleans, mask.may_be_packed, mask.is_cut)
 
 
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def confirm_compact(mask: LazyMask) -> Tensor:
+    """Runs with the graph's own operations, and so sees the writes that tracing overlooked."""
+    if not mask.is_compact:
+        raise NotImplementedError(
+            "attention_mask: compiled code assigns a number to items of the mask, which needs "
+            "PyTorch 2.16; use masked_fill"
+        )
+    return mask.hidden.clone()
+
+
 def _needs_no_values(mask: LazyMask, func: Any, name: str, args: Any) -> bool:
     if name == "__set__":  # Checkpointing sets `requires_grad` on its inputs.
         return args[1] is False and mask.is_compact

@@ -29,7 +29,7 @@ class _Frame(NamedTuple):
 
     def is_whole(self) -> bool:
         """Whether there are several queries, and no keys but theirs."""
-        return self.q_len > 1 and self.q_len == self.k_len
+        return self.q_len > 1 and self.q_len == self.k_len and self.k_offset == 0
 
     def ends_together(self) -> bool:
         """Whether the last query is known to be the last key, with no unwritten slots after it."""

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from attnkit.transformers._tracing import is_in_old_compiler
+
 MaskFunction = Callable[..., Any]
 # A number of keys: the same for all queries, one for each as [batch, queries], or no limit.
 Limit = int | Tensor | None
 
-_COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 _CLOSURES = {
     "and_masks": ("mask_functions",),
     "chunked_overlay": ("chunk_size", "left_padding"),
@@ -80,7 +81,7 @@ def _read(function: MaskFunction, positions: Callable[[], Tensor]) -> Reach | No
 
 def _opened(function: Any) -> tuple[str | None, list[Any]]:
     """The known factory that made a function, and the values it holds."""
-    if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
+    if is_in_old_compiler():
         return None, []
     code = getattr(function, "__code__", None)
     if code is None or code.co_filename != masking_utils.__file__:
