@@ -95,6 +95,12 @@ READS = {
     "to half": lambda mask: mask.half(),
     "detached": lambda mask: mask.detach().contiguous(),
     "like": lambda mask: torch.ones_like(mask) + mask.new_ones(mask.size(-1)),
+    "type of another": lambda mask: mask.type_as(torch.ones(1, dtype=torch.float64)),
+    "another's type": lambda mask: torch.ones(2, dtype=torch.int32).to(mask),
+    "a learned bias": lambda mask: torch.ones(LENGTH, requires_grad=True) + mask,
+    "in sdpa": lambda mask: torch.nn.functional.scaled_dot_product_attention(
+        *[torch.eye(LENGTH).expand(3, 1, -1, -1)] * 3, attn_mask=mask
+    ),
     "maximum": lambda mask: mask.max(-1).values,
 }
 WRITES = [assigned, written_through_a_view, viewed_then_written, cloned_then_written]
@@ -110,6 +116,7 @@ UNTRACEABLE = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda mask: pickle.loads(pickle.dumps(mask)),
     "save": saved_and_loaded,
+    "printed": lambda mask: torch.tensor(list(f"{mask}{mask!r}".encode())),
     "rows": lambda mask: torch.stack(list(mask)),
     "vmap": lambda mask: torch.vmap(lambda row: row.clamp(min=-1))(mask),
 }
@@ -120,8 +127,10 @@ def each(operations):
 
 
 @each(READS | WRITES | UNTRACEABLE)
-def test_any_operation_gives_eagers_result(operation, makers):
-    ours, eager = (operation(maker()) for maker in makers)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_any_operation_gives_eagers_result(operation, mode, makers):
+    with mode():
+        ours, eager = (operation(maker()) for maker in makers)
     torch.testing.assert_close(ours + 0, eager + 0, rtol=0, atol=0)
 
 

@@ -39,18 +39,22 @@ CHECKS = {
     "static": "The same on a static cache",
     "assisted": "The same with an assistant model",
 }
-INTRODUCTION = """\
+INTRODUCTION = """
 # Model types
 
 `make models` builds each of the {count} model types of transformers {version} small and with random
 weights, and compares [attnkit](transformers.md) with `eager` attention in fp32. This page is its
-result on a CPU with PyTorch {torch}. `ARGS=--write` renews the page, `ARGS="llama t5"` picks types,
+result on a CPU with PyTorch {torch}. `ARGS=--write` renews it, `ARGS="llama t5"` picks types,
 and `ARGS="--device cuda"` runs on a GPU. `make test` runs another share of the types each time.
 """
-PACKING = """\
-These take `position_ids` but do not keep the documents of a `collated` batch apart, and neither does
-`eager`. They mix tokens outside attention, choose their keys across the whole row, or hand the
-positions to neither their masks nor their layers.
+NEED_OFFSETS = """
+These hand `position_ids` to neither their masks nor their layers, so no attention implementation
+can find the documents by them. Give them offsets:
+`DataCollatorWithFlattening(return_flash_attn_kwargs=True)`.
+"""
+ALWAYS_MIX = """
+In these, packed documents differ from separate ones even with offsets, as with `eager`: they
+mix tokens outside attention, choose keys across the whole row, or pass no offsets on.
 """
 
 
@@ -91,7 +95,9 @@ def write_page(verdicts):
         parts.append("By the inputs that the sweep gives them, which may be fewer than they take.")
         for inputs in sorted({verdicts[name].inputs for name in having(kind=kind)}):
             parts += [f"### {inputs.capitalize()}", _listed(having(kind=kind, inputs=inputs))]
-        parts += ["### Without packing", PACKING, _listed(passing("collated_mixed"))]
+        mixed, by_offsets = passing("collated_mixed"), passing("offsets")
+        parts += ["### Without packing", NEED_OFFSETS, _listed(mixed & by_offsets)]
+        parts += [ALWAYS_MIX, _listed(mixed - by_offsets)]
     PAGE.write_text("\n\n".join(part.strip() for part in parts if part) + "\n")
 
 

@@ -49,6 +49,7 @@ SIZES = {
     # Pictures.
     **_all(32, "image_size crop_size"),
     **_all(2, "frames_per_clip"),
+    **_all(32, "max_source_positions"),
     **_all(8, "patch_size num_queries"),
 }
 
@@ -77,6 +78,7 @@ _SHARED_KV = _layers("sliding", "full", "sliding", "full", num_kv_shared_layers=
 _GEMMA4_VISION = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "pooling_kernel_size": 1}
 _GEMMA4_VISION |= {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "patch_size": 8}
 _GEMMA4_VISION |= _all(4, "num_attention_heads num_key_value_heads")
+_SWIN = {"embed_dim": 12, "num_heads": [1, 2, 2, 4], "hidden_size": 96, "window_size": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _SMALL_VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
 
@@ -150,6 +152,8 @@ SETTINGS = {
     **_each({"vision_start_token_id": 150}, "qwen2_5_omni_thinker qwen3_omni_moe_thinker"),
     "muse_spark_audio": {"hidden_sizes": [16, 16, 32, 64]},
     "moonshine_streaming": {"num_key_value_heads": 4},
+    **_each(_SWIN, "swin swinv2 donut-swin maskformer-swin"),
+    "florence_vision": {"embed_dim": [8, 16, 32, 64]} | _all([1, 2, 4, 4], "num_heads num_groups"),
     "swin2sr": {"depths": [2], "num_heads": [4]},
     "t5gemma2_text": {"dropout_rate": 0.0},
     "vjepa2": {"pred_num_hidden_layers": 1},

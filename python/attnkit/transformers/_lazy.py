@@ -102,7 +102,9 @@ class LazyMask(Tensor):
         return _on_values(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Reached by what passes `__torch_function__` by, such as TorchScript and C++."""
         if func is torch.ops.aten.detach.default and args[0].is_compact:
             return args[0]._last_rows(args[0]._rows)
@@ -130,7 +132,8 @@ class LazyMask(Tensor):
 
 def lazy_mask(shape: Any, dtype: torch.dtype, device: Any, visible: Visible) -> Tensor:
     hidden = torch.full((), torch.finfo(dtype).min, dtype=dtype, device=device)
-    return _in_graph(list(shape), hidden, *visible)
+    mask: Tensor = _in_graph(list(shape), hidden, *visible)
+    return mask
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
