@@ -29,6 +29,7 @@ masking = pytest.importorskip("transformers.masking_utils")
 OLD_COMPILER = torch.__version__ < "2.16"
 LENGTH = 11
 LONG = 400  # Its square is larger than any of a small model's own tensors.
+BIAS = torch.ones(LENGTH, requires_grad=True)
 
 
 def make(implementation, real):
@@ -97,7 +98,7 @@ READS = {
     "like": lambda mask: torch.ones_like(mask) + mask.new_ones(mask.size(-1)),
     "type of another": lambda mask: mask.type_as(torch.ones(1, dtype=torch.float64)),
     "another's type": lambda mask: torch.ones(2, dtype=torch.int32).to(mask),
-    "a learned bias": lambda mask: torch.ones(LENGTH, requires_grad=True) + mask,
+    "a learned bias": lambda mask: BIAS + mask,
     "in sdpa": lambda mask: torch.nn.functional.scaled_dot_product_attention(
         *[torch.eye(LENGTH).expand(3, 1, -1, -1)] * 3, attn_mask=mask
     ),
