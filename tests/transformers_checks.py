@@ -107,17 +107,22 @@ def _with_cut_masks(check):
     return mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, eager=cut)(check)
 
 
+def eager_with_masks(change):
+    """While it is active, eager attention gets `change(mask, keys)` in place of its mask."""
+    look_up = transformers.AttentionInterface.get_interface
+
+    def get_interface(interface, name, eager):
+        def changed(module, q, k, v, attention_mask, **options):
+            return eager(module, q, k, v, change(attention_mask, k), **options)
+
+        return changed if name == "eager" else look_up(interface, name, eager)
+
+    return mock.patch.object(transformers.AttentionInterface, "get_interface", get_interface)
+
+
 def _with_cut_layers(check):
     """The same for models that make their masks from an indexer's choice."""
-
-    def get_interface(_, name, eager):
-        def cut(module, q, k, v, attention_mask, **options):
-            mask = _cut_to_documents(attention_mask, k.shape[2], k.device)
-            return eager(module, q, k, v, mask, **options)
-
-        return cut
-
-    return mock.patch.object(transformers.AttentionInterface, "get_interface", get_interface)(check)
+    return eager_with_masks(lambda mask, k: _cut_to_documents(mask, k.shape[2], k.device))(check)
 
 
 def one_by_one(model, inputs):

@@ -46,6 +46,9 @@ INTRODUCTION = """
 weights, and compares [attnkit](transformers.md) with `eager` attention in fp32. This page is its
 result on a CPU with PyTorch {torch}. `ARGS=--write` renews it, `ARGS="llama t5"` picks types,
 and `ARGS="--device cuda"` runs on a GPU. `make test` runs another share of the types each time.
+
+The two Grounding DINOs give their text encoder a boolean mask, which `eager` adds to the scores.
+attnkit masks with it, as `sdpa` does, and so does the sweep's reference for them.
 """
 NEED_OFFSETS = """
 These hand `position_ids` to neither their masks nor their layers, so no attention implementation

@@ -5,7 +5,7 @@ import sys
 import warnings
 import zlib
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -21,6 +21,8 @@ from transformers_tiny import SHRINKINGS, model_types, tiny_config, tiny_eager_m
 
 TOLERANCE = 5e-4
 FAILURES = "wrong", "crashes"
+# These give BERT a boolean mask, which eager adds to the scores. attnkit and sdpa mask with it.
+BOOLEAN_MASKS = "grounding-dino", "mm-grounding-dino"
 
 
 class Verdict(NamedTuple):
@@ -96,6 +98,10 @@ def _quiet_and_offline():
         transformers.logging.set_verbosity(verbosity)
 
 
+def _additive(mask, _):
+    return mask.float().log() if mask is not None and mask.dtype == torch.bool else mask
+
+
 def _first_model(model_type, changes):
     errors = []
     for shrink in SHRINKINGS:
@@ -117,8 +123,10 @@ def judge(model_type, device="cpu", **changes):
     except Exception as error:
         return Verdict("untested", _describe(error))
     eager, inputs = eager.to(device), {name: x.to(device) for name, x in inputs.items()}
+    mended = checks.eager_with_masks(_additive)
     try:
-        return _compare(eager, with_attnkit(eager, model_type, config), inputs, holds)
+        with mended if model_type in BOOLEAN_MASKS else nullcontext():
+            return _compare(eager, with_attnkit(eager, model_type, config), inputs, holds)
     except Exception as error:
         by_name = isinstance(error, NotImplementedError) and "attention by itself" in str(error)
         return Verdict("refused" if by_name else "crashes", _describe(error), holds)
@@ -137,6 +145,8 @@ def _compare(eager, ours, inputs, holds):
         try:
             expected = _reference(check, eager, inputs)
         except Exception:
+            if check is checks.padded:
+                raise
             continue  # What eager cannot do shows nothing.
         with mock.patch.object(attnkit, "attention", side_effect=attention) as calls:
             actual = _run(check, ours, inputs)

@@ -79,6 +79,7 @@ _GEMMA4_VISION = {"model_type": "gemma4_vision", "num_hidden_layers": 2, "poolin
 _GEMMA4_VISION |= {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "patch_size": 8}
 _GEMMA4_VISION |= _all(4, "num_attention_heads num_key_value_heads")
 _SWIN = {"embed_dim": 12, "num_heads": [1, 2, 2, 4], "hidden_size": 96, "window_size": 2}
+_SWIN |= {"image_size": 64}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _SMALL_VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
 
@@ -154,6 +155,7 @@ SETTINGS = {
     "moonshine_streaming": {"num_key_value_heads": 4},
     **_each(_SWIN, "swin swinv2 donut-swin maskformer-swin"),
     "florence_vision": {"embed_dim": [8, 16, 32, 64]} | _all([1, 2, 4, 4], "num_heads num_groups"),
+    **_each({"num_queries": 8, "num_feature_levels": 3}, "grounding-dino mm-grounding-dino"),
     "swin2sr": {"depths": [2], "num_heads": [4]},
     "t5gemma2_text": {"dropout_rate": 0.0},
     "vjepa2": {"pred_num_hidden_layers": 1},
