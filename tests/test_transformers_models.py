@@ -47,6 +47,9 @@ UNUSUAL = {
     "bridgetower": {"unpadded"},  # Its bidirectional layers say that they are causal.
     "diffusion_gemma": {"unpadded"},  # Its decoder names a window that it does not use.
     "recurrent_gemma": {"padded", "gradients"},  # It reads its own outputs at padding.
+    "informer": {"unpadded"},  # It checks the size of a mask that hides nothing.
+    "kosmos-2": {"greedy"},  # It hands the settings of `generate` down.
+    "decision_transformer": {"unpadded"},  # All its positions are 0, which is not packing.
     "aya_vision": {"padded"},  # It hands the images' sizes down.
 }
 

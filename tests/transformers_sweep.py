@@ -16,10 +16,12 @@ import transformers
 import attnkit
 import transformers_checks as checks
 from transformers_inputs import answer, guesses
+from transformers_own_inputs import OWN_INPUTS
 from transformers_report import write_page
 from transformers_tiny import SHRINKINGS, model_types, tiny_config, tiny_eager_model, with_attnkit
 
 TOLERANCE = 5e-4
+GRADIENT_TOLERANCE = 2e-3  # Detectors sample pictures at computed places, which magnifies rounding.
 FAILURES = "wrong", "crashes"
 # These give BERT a boolean mask, which eager adds to the scores. attnkit and sdpa mask with it.
 BOOLEAN_MASKS = "grounding-dino", "mm-grounding-dino"
@@ -65,6 +67,11 @@ def _reference(check, eager, inputs):
 
 
 def _first_inputs(eager):
+    if eager.config.model_type in OWN_INPUTS:
+        holds, make = OWN_INPUTS[eager.config.model_type]
+        inputs = make(eager.config)
+        _reference(checks.padded, eager, inputs)
+        return holds, inputs
     errors = []
     for holds, make in guesses(eager):
         try:
@@ -154,7 +161,7 @@ def _compare(eager, ours, inputs, holds):
         for other in checks.ALSO_RIGHT.get(check, []):
             if not error < TOLERANCE:
                 error = _error(actual, _run(other, eager, inputs))
-        if not error < TOLERANCE:
+        if not error < (GRADIENT_TOLERANCE if check is checks.gradients else TOLERANCE):
             return Verdict("wrong", f"{check.__name__}: error {error:.2g}", holds)
         if calls.called:
             is_mixed = check in checks.ALSO_RIGHT and not _is_apart(actual, eager, inputs)

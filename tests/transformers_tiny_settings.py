@@ -80,6 +80,12 @@ _GEMMA4_VISION |= {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "
 _GEMMA4_VISION |= _all(4, "num_attention_heads num_key_value_heads")
 _SWIN = {"embed_dim": 12, "num_heads": [1, 2, 2, 4], "hidden_size": 96, "window_size": 2}
 _SWIN |= {"image_size": 64}
+_FORECAST = {
+    "prediction_length": 6,
+    "context_length": 12,
+    "num_time_features": 1,
+    "feature_size": 10,
+}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _SMALL_VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
 
@@ -135,7 +141,13 @@ SETTINGS = {
     "chameleon": {"vocabulary_map": {"<image>": 150}},
     "emu3": {"vocabulary_map": {"<image>": 150, "<|extra_200|>": 151}},
     **_each(_SMALL_VQ, "chameleon_vqgan janus_vqgan emu3_vqgan"),
-    **_each({"image_token_index": 150}, "blip-2 instructblip"),
+    "blip-2": {"image_token_index": 150},
+    "instructblip": {"image_token_index": 150, "num_query_tokens": 4},
+    "dia_decoder": {"cross_hidden_size": 64, "cross_head_dim": 16}
+    | _all(4, "cross_num_attention_heads cross_num_key_value_heads"),
+    "kosmos-2": {"latent_query_num": 4},
+    **_each(_FORECAST, "informer time_series_transformer"),
+    "gemma4_audio": {"subsampling_conv_channels": [128, 32]},
     "aria": {
         "projector_patch_to_query_dict": {16: 4},
         "max_value_projector_patch_to_query_dict": 4,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, GenerationMixin
 
 # These concern other parts of a model, or repeat what its mask already says.
 _BYSTANDERS = frozenset(
@@ -69,7 +70,7 @@ _known_for_others: set[tuple[str, str]] = set()
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_for_others(name: str, file: str) -> bool:
-    """Whether some model declares this input, and the eager attention of `file` never reads it."""
+    """Whether a model declares this input, and the eager attention of `file` never reads it."""
     if (name, file) in _known_for_others:
         return True
     if name in _PARTICIPANTS or name == "output_attentions":
@@ -77,7 +78,8 @@ def _is_for_others(name: str, file: str) -> bool:
     eager = [x for key, x in _members(file).items() if "eager" in key and inspect.isfunction(x)]
     if not eager or any(name in _words_of(function) for function in eager):
         return False
-    if not any(name in _arguments_of(method) for method in _model_methods()):
+    for_generate = *vars(GenerationConfig()), *_arguments_of(GenerationMixin.generate)
+    if name not in for_generate and not any(name in _arguments_of(x) for x in _model_methods()):
         return False
     _known_for_others.add((name, file))
     return True
@@ -93,7 +95,9 @@ def _model_methods() -> Iterator[Any]:
         for kind in _members(file).values():
             if isinstance(kind, type) and issubclass(kind, torch.nn.Module):
                 for name, method in vars(kind).items():
-                    if name.startswith(("forward", "get_")) and inspect.isfunction(method):
+                    if name.startswith(("forward", "generate", "get_")) and inspect.isfunction(
+                        method
+                    ):
                         yield method
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from attnkit.transformers._lazy import lazy_mask
-from attnkit.transformers._models import refuse_own_attention
+from attnkit.transformers._models import needs_none, refuse_own_attention
 from attnkit.transformers._positions import WithPositions, may_attend_across, sequence_ids
 from attnkit.transformers._reach import MaskFunction, Reach, reach_inside, reach_of
 from attnkit.transformers._tracing import is_recorded
@@ -52,10 +52,10 @@ def model_mask(
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     **arguments: Any,
-) -> Tensor:
+) -> Tensor | None:
     """Takes the arguments of `eager_mask`, and gives a lazy form of its result.
 
-    It never gives None, as a layer's own `is_causal` would then count, which some have wrong.
+    It avoids None, as a layer's own `is_causal` would then count, which some have wrong.
     """
     if not torch.compiler.is_compiling():
         refuse_own_attention(arguments.get("config"))
@@ -67,6 +67,8 @@ def model_mask(
         ids = sequence_ids(told.positions, attention_mask, frame.batch, frame.q_len, may_wait=True)
 
     visible = _smallest_form(mask_function, attention_mask, ids, frame, arguments)
+    if needs_none(arguments.get("config")) and visible.hides_nothing():
+        return None
     if isinstance(told, WithPositions):
         visible = visible._replace(may_be_packed=False)
     shape = frame.batch, 1, frame.q_len, frame.k_len

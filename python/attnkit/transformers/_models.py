@@ -57,6 +57,11 @@ def reads_its_padding(layer: object) -> bool:
     return getattr(getattr(layer, "config", None), "model_type", None) == "recurrent_gemma"
 
 
+def needs_none(config: object) -> bool:
+    """Informer shortens its sequence between layers, and rejects any mask of the first length."""
+    return getattr(config, "model_type", None) == "informer"
+
+
 @functools.cache
 def watch_models() -> None:
     """transformers has no hook for a model that is built with, or switched to, an implementation.

@@ -53,6 +53,7 @@ def sequence_ids(
     if positions.shape[1] != length or (positions.shape[0] != 1 and positions.shape[0] != batch):
         return None
     starts = positions == positions.amin(1, keepdim=True)
+    starts = starts & ~starts.all(1, keepdim=True)  # Decision Transformer gives every token 0.
     if real is not None:
         starts = starts & real.all()
     if (may_wait or starts.is_cpu) and not is_recorded(starts) and not starts[:, 1:].any():
