@@ -50,6 +50,7 @@ UNUSUAL = {
     "informer": {"unpadded"},  # It checks the size of a mask that hides nothing.
     "kosmos-2": {"greedy"},  # It hands the settings of `generate` down.
     "decision_transformer": {"unpadded"},  # All its positions are 0, which is not packing.
+    "t5gemma2_encoder": {"collated"},  # Some of its masks are overlays.
     "aya_vision": {"padded"},  # It hands the images' sizes down.
 }
 

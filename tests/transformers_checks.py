@@ -43,6 +43,7 @@ def rows_as_offsets(model, inputs):
     if "input_ids" not in inputs or "decoder_input_ids" in inputs:
         raise ValueError("it does not read one text")
     length = inputs["input_ids"].shape[1]
+    length += model.config.model_type == "videoprism"  # It appends a token.
     offsets = torch.arange(BATCH + 1, dtype=torch.int32, device=model.device) * length
     inputs = inputs | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     return _outputs(model, inputs | {"max_length_q": length, "max_length_k": length})

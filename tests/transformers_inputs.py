@@ -129,6 +129,7 @@ def _sound(config, name, layout, with_text=False):
 def _series(config):
     shape = BATCH, config.context_length, *([] if "timesfm" in config.model_type else [1])
     padding = (torch.arange(shape[1]) < torch.arange(BATCH)[:, None] * shape[1] // 4).long()
+    padding = padding.roll(shape[1] // 4, 1)  # No mask says which outputs to leave out.
     inputs = {"past_values": torch.randn(shape), "past_values_padding": padding}
     return inputs | {"freq": torch.zeros(BATCH, 1, dtype=torch.long)}
 

@@ -145,6 +145,11 @@ SETTINGS = {
     "instructblip": {"image_token_index": 150, "num_query_tokens": 4},
     "dia_decoder": {"cross_hidden_size": 64, "cross_head_dim": 16}
     | _all(4, "cross_num_attention_heads cross_num_key_value_heads"),
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+    | {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16},
+    "zaya": {"num_experts_per_tok": 1},
     "kosmos-2": {"latent_query_num": 4},
     **_each(_FORECAST, "informer time_series_transformer"),
     "gemma4_audio": {"subsampling_conv_channels": [128, 32]},

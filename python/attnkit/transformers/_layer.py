@@ -82,7 +82,8 @@ def layer_attention(
     if getattr(module, READS_MEDIA, False):  # Any packing that reaches this layer is the text's.
         offsets = positions = None
     if offsets is None:
-        ids = sequence_ids(positions, visible.booleans, batch, k_len, may_wait=False)
+        real = None if positions is None else visible.real_keys()
+        ids = sequence_ids(positions, real, batch, k_len, may_wait=False)
         if ids is not None:
             parts.append(masks.documents(ids.to(k.device)))
     # A packed call counts a bias from the start of each sequence, so one with a bias is masked.

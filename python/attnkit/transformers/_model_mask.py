@@ -95,7 +95,8 @@ def _smallest_form(
         "allow_is_bidirectional_skip", False
     )
     if reach is None or (frame.q_len == 1 and not may_wait):
-        return _booleans(function, padding_mask, arguments)
+        may_be_packed = _may_be_packed(Reach(), None, frame, arguments.get("config"))
+        return _booleans(function, padding_mask, arguments)._replace(may_be_packed=may_be_packed)
 
     padding = None if padding_mask is None else _padding_of(padding_mask, frame, may_wait)
     left, right = reach.left, reach.right

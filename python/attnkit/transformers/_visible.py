@@ -23,6 +23,13 @@ class Visible(NamedTuple):
     def hides_nothing(self) -> bool:
         return self.band == (None, None) and self.start is None and self.booleans is None
 
+    def real_keys(self) -> Tensor | None:
+        """As far as the booleans tell: a token sees itself unless it is padding."""
+        if self.booleans is None or self.booleans.shape[2] == 1:
+            return self.booleans
+        q_len, k_len = self.booleans.shape[2:]
+        return self.booleans.diagonal(k_len - q_len, 2, 3)
+
     def last_rows(self, count: int) -> "Visible":
         start, end, booleans = self.start, self.end, self.booleans
         if start is not None and end is not None:
