@@ -61,7 +61,7 @@ def needs(model_type):
 
 
 def drawn():
-    """The same share in every process of a run, and another one in the next run."""
+    """Another share in each run, which its seed repeats."""
     known = sorted(name for name, kind in KINDS.items() if kind in ("equal", "refused"))
     return random.Random(RUN_SEED).sample(known, SHARE)
 
