@@ -65,6 +65,12 @@ def watch_attention(patch):
     return calls
 
 
+def attend(q, k, v, mask=None, module=None, **extras):
+    """Calls attnkit as a layer does."""
+    function = transformers.AttentionInterface()["attnkit"]
+    return function(module, *(x.transpose(1, 2) for x in (q, k, v)), mask, **extras)[0]
+
+
 def small_config(family, dim=CPU.dim, **changes):
     settings = {
         "vocab_size": VOCABULARY,
