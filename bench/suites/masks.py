@@ -82,9 +82,9 @@ def _fill_compile_cache(names: Sequence[str], settings: Settings) -> None:
 SUITE = Suite(
     "masks",
     "One sequence: on a GPU h32/8 d128 and 16384 tokens unless named, on a CPU h4/4 d64 and 4096 "
-    "tokens. Masks are built once, outside the timing. `flex` is FlexAttention, compiled for each "
-    "mask. `fa3` is FlashAttention-3, which always gets documents as packed sequences. `sdpa` is "
-    "PyTorch's scaled_dot_product_attention with an additive mask.",
+    "tokens. Mask objects are built once, but attnkit plans inside the timing. `flex` is "
+    "FlexAttention, compiled for each mask. `fa3` is FlashAttention-3, which always gets documents "
+    "as packed sequences. `sdpa` is PyTorch's scaled_dot_product_attention with an additive mask.",
     _cases,
     prepare=_fill_compile_cache,
 )

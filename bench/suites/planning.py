@@ -81,7 +81,7 @@ def _pass(drawn: torch.Tensor, options: dict[str, Any], stage: str) -> Callable[
         return partial(attnkit.attention, *arrays, **options)
     leaves = [array.detach().requires_grad_() for array in arrays]
     out = attnkit.attention(*leaves, **options)
-    return lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)[0]
+    return lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)[2]
 
 
 def _cases(settings: Settings) -> list[PlanningCase]:
