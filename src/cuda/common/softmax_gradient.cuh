@@ -19,7 +19,7 @@ struct StatisticsByRow {
     const int row = first + thread_row();
     row_lse = {tile.lse[row], tile.lse[row + 8]};
     row_delta = {tile.delta[row], tile.delta[row + 8]};
-    if (tile.maxima != nullptr) row_max = {tile.maxima[row], tile.maxima[row + 8]};
+    if (tile.maxima.exist != 0) row_max = {tile.maxima.values[row], tile.maxima.values[row + 8]};
   }
 
   ATTNKIT_DEVICE bool has_maxima() const { return row_max.of[0] != 0.0F || row_max.of[1] != 0.0F; }
@@ -33,10 +33,12 @@ template <int kColumns>
 struct StatisticsByColumn {
   const TileStatistics<kColumns>& tile;
   int first = 0;  ///< the tile's query that column 0 stands for
-  bool any_huge = tile.maxima != nullptr;
+  int any_huge = tile.maxima.exist;
 
-  ATTNKIT_DEVICE bool has_maxima() const { return any_huge; }
-  ATTNKIT_DEVICE float max(int, int column) const { return read(tile.maxima + first, column); }
+  ATTNKIT_DEVICE int has_maxima() const { return any_huge; }
+  ATTNKIT_DEVICE float max(int, int column) const {
+    return read(tile.maxima.values + first, column);
+  }
   ATTNKIT_DEVICE float lse(int, int column) const { return read(tile.lse + first, column); }
   ATTNKIT_DEVICE float delta(int, int column) const { return read(tile.delta + first, column); }
 

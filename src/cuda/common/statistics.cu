@@ -66,20 +66,38 @@ struct StridedOutputs {
 /// One TileStatistics, of a size that is known only at run time.
 struct TileValues {
   float *lse, *delta;
-  const float** maxima;
+  Maxima* maxima;
 
   ATTNKIT_DEVICE TileValues(const StatisticsTable& table, std::int64_t index)
       : lse(table.values + index * StatisticsTable::floats_per_tile(table.slots)),
         delta(lse + table.slots.tile_rows),
-        maxima(reinterpret_cast<const float**>(delta + table.slots.tile_rows)) {}
+        maxima(reinterpret_cast<Maxima*>(delta + table.slots.tile_rows)) {}
 };
 
-ATTNKIT_DEVICE LseTerms<float> terms_of(const StatisticsParams& params, const Sequence& sequence,
-                                        int row, int head, float lse) {
-  if (!is_huge(lse, params.lse.huge)) return {0.0F, lse};
-  const float* saved = params.lse.terms.at<float>(sequence, Axis::kQueries, row, head);
-  return LseTerms<float>{saved[0], saved[params.lse.term_stride]}.under(lse, params.table.unit,
-                                                                        params.tolerance);
+ATTNKIT_DEVICE float in_base_of(const StatisticsTable& table, float logarithm) {
+  return table.natural_lse ? logarithm : logarithm * kLog2E;
+}
+
+/// Gives each huge row of a tile its terms in place of its lse.
+ATTNKIT_DEVICE Maxima split_huge_rows(const StatisticsParams& params, const TileSlots::Tile& tile,
+                                      int head, std::int64_t index) {
+  const StatisticsTable& table = params.table;
+  float* maxima = TileValues(table, gridDim.x).lse + index * table.slots.tile_rows;
+#pragma unroll 1
+  for (int at = threadIdx.x; at < table.slots.tile_rows; at += kThreads) {
+    const auto own = [&](const Rows& array) {
+      return array.at<float>(tile.sequence, Axis::kQueries, tile.first + at, head);
+    };
+    maxima[at] = 0.0F;
+    const float* lse = own(params.lse.lse);
+    if (lse == nullptr || !is_huge(*lse, params.lse.huge)) continue;
+    const float* saved = own(params.lse.terms);
+    const auto [max, rest] = LseTerms<float>{saved[0], saved[params.lse.term_stride]}.under(
+        *lse, table.unit, params.tolerance);
+    TileValues(table, index).lse[at] = in_base_of(table, rest);
+    maxima[at] = max;
+  }
+  return {maxima, 1};
 }
 
 template <class Outputs>
@@ -96,8 +114,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
   const Sequence& sequence = tile.sequence;
 
   const TileValues statistics(params.table, index);
-  float* maxima = TileValues(params.table, gridDim.x).lse + index * slots.tile_rows;
-  bool has_maxima = false;
+  bool has_huge_rows = false;
   const int lane = threadIdx.x % kLanesPerQuery;
 #pragma unroll 2
   for (int at = threadIdx.x / kLanesPerQuery; at < slots.tile_rows;
@@ -116,15 +133,14 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     delta = sum_over<kLanesPerQuery>(delta);
     if (lane == 0) {
       const bool blind = lse == -kInfinity;
-      const auto [max, rest] = terms_of(params, sequence, row, head, lse);
-      statistics.lse[at] = blind ? kInfinity : params.table.natural_lse ? rest : rest * kLog2E;
+      statistics.lse[at] = blind ? kInfinity : in_base_of(params.table, lse);
       statistics.delta[at] = blind ? 0.0F : delta;
-      maxima[at] = max;
-      has_maxima |= max != 0.0F;
+      has_huge_rows |= is_huge(lse, params.lse.huge);
     }
   }
-  has_maxima = __syncthreads_or(has_maxima);
-  if (threadIdx.x == 0) *statistics.maxima = has_maxima ? maxima : nullptr;
+  const Maxima maxima =
+      __syncthreads_or(has_huge_rows) ? split_huge_rows(params, tile, head, index) : Maxima{};
+  if (threadIdx.x == 0) *statistics.maxima = maxima;
 
   const Clearing& clearing = params.clearing;
   auto* zeros = reinterpret_cast<float4*>(clearing.per_tile + index * clearing.floats_per_tile);
@@ -145,8 +161,8 @@ __global__ void __launch_bounds__(kSinkThreads)
   for (std::int64_t row = threadIdx.x; row < rows; row += kSinkThreads) {
     const TileValues tile(table, (head * rows + row) / tile_rows);
     const int at = row % tile_rows;
-    const float* maxima = *tile.maxima;
-    const float logit = maxima != nullptr ? sink - __fmul_rn(maxima[at], table.unit) : sink;
+    const auto [maxima, exist] = *tile.maxima;
+    const float logit = exist != 0 ? sink - __fmul_rn(maxima[at], table.unit) : sink;
     const float lse = tile.lse[at];
     sum -= (table.natural_lse ? expf(logit - lse) : exp2f(logit * kLog2E - lse)) * tile.delta[at];
   }

@@ -9,13 +9,19 @@
 
 namespace attnkit::gpu {
 
+/// Of one tile's rows. They stay in global memory, as few tiles have any.
+struct Maxima {
+  const float* values;  ///< 0 for an ordinary row
+  int exist;            ///< a word, so that a main loop tests it together with its other rare case
+};
+
 /// Padding, and rows that see no key, have lse +inf and delta 0: their weights come out as 0.
 /// A row whose lse is huge has its LseTerms instead: `rest` as lse, and `max` among the maxima.
 template <int kRows>
 struct alignas(16) TileStatistics {
   float lse[kRows];
   float delta[kRows];
-  const float* maxima;  ///< 0 for an ordinary row, and null if all are
+  Maxima maxima;
 };
 
 struct StatisticsTable {

@@ -127,7 +127,7 @@ class Backward {
   ATTNKIT_DEVICE void add_key_gradients(Stage& stage, const Queries& queries, PassingTile step) {
     const int first_in_slot = kQueries < kQueriesPerSlot ? step.first % kQueriesPerSlot : 0;
     // One branch for both, as each keeps the products and the exponentials apart.
-    const bool is_special = step.partial || stage.statistics.maxima != nullptr;
+    const bool is_special = step.partial || stage.statistics.maxima.exist != 0;
 #pragma unroll 1
     for (int strip = 0; strip < kQueries; strip += kStrip) {
       const auto q = stage.q.view(strip, column()), d_out = stage.d_out.view(strip, column());

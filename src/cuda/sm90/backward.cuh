@@ -216,8 +216,11 @@ struct Backward {
           ds = narrow<Element>(gradients);
         } else {
           await<kMakesDs>(weights);
-          if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
-          subtract_maxima(weights, statistics);
+          // An ordinary tile takes one branch past both.
+          if ((step.partial | statistics.has_maxima()) != 0) {
+            if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
+            subtract_maxima(weights, statistics);
+          }
           to_weights(weights, scale, statistics);
           if constexpr (kMakesDs) {
 #pragma unroll
