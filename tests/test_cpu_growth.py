@@ -57,5 +57,5 @@ def test_only_the_pages_that_a_query_sees_must_exist(target):
 
     ExpectedForward(q, k, v, sees=sees).check({"out": attend()})
     table[:, -11] = -1
-    with pytest.raises(ValueError, match="at entry 1989"):
+    with pytest.raises(ValueError, match="at index 1989"):
         attend()

@@ -43,9 +43,7 @@ void check_length(const CacheProblem& problem, int sequence, std::int64_t length
 void check_pages(const CacheIndex& index, int sequence, Range keys) {
   const Range ordinals = ordinals_of(keys, index.page_size);
   for (int ordinal = ordinals.begin; ordinal < ordinals.end; ++ordinal) {
-    if (index.page(sequence, ordinal) >= 0) continue;
-    refuse("block_table", text("page ids from 0 to ", index.pages - 1),
-           text(index.id(sequence, ordinal), " at index ", ordinal, " of sequence ", sequence));
+    check_page(index, sequence, ordinal);
   }
 }
 
@@ -81,8 +79,7 @@ class Writers {
 
   /// Sequences' last pages are often evenly spaced, so the low bits of an id would not do.
   [[nodiscard]] std::size_t bit_of(int page) const {
-    constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-    return (page * kGoldenRatio >> 32) & (may_be_written_.size() - 1);
+    return fibonacci_hash(page) & (may_be_written_.size() - 1);
   }
 
   std::vector<Writer> sorted_;
@@ -90,6 +87,12 @@ class Writers {
 };
 
 }  // namespace
+
+void check_page(const CacheIndex& index, int sequence, int ordinal) {
+  if (index.page(sequence, ordinal) >= 0) return;
+  refuse("block_table", text("page ids from 0 to ", index.pages - 1),
+         text(index.id(sequence, ordinal), " at index ", ordinal, " of sequence ", sequence));
+}
 
 void check_cache_values(const CacheProblem& problem, std::span<const Sequence> queries) {
   const AttentionProblem& attention = problem.attention;

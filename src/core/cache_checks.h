@@ -7,6 +7,9 @@
 
 namespace attnkit {
 
+/// Throws unless this entry of the block table names a page of the cache.
+void check_page(const CacheIndex& index, int sequence, int ordinal);
+
 /// Checks the lengths, scales and block table, as far as each is in the host's memory. Which pages
 /// a mask other than the band reads is left to the backend, and on the CPU the whole table is.
 /// `queries` has each sequence's index and q_len, which is 0 if it is not known.

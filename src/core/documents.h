@@ -74,9 +74,8 @@ class DocumentFinder {
   /// Linear probing. It is bounded, since malformed cu_seqlens make sequences share their slots.
   template <class HolderOf>
   ATTNKIT_HOST_DEVICE Slot& find(std::int64_t id, HolderOf holder_of) const {
-    constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
     const int count = tokens_.size() * kSlotsPerToken;
-    const std::uint64_t hash = static_cast<std::uint64_t>(id ^ id >> 32) * kGoldenRatio >> 32;
+    const std::uint64_t hash = fibonacci_hash(id ^ id >> 32);
     auto at = static_cast<int>(hash * count >> 32);
     for (int left = count; left > 1; --left, at = at + 1 == count ? 0 : at + 1) {
       const int holder = holder_of(slots_[at]);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 // Marks logic that the CPU and GPU backends share. It is always inlined, so that copies compiled
 // for different instruction sets never meet in the linker.
 #ifdef __CUDACC__
@@ -41,6 +43,12 @@ ATTNKIT_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
 template <class T, class U>
 ATTNKIT_HOST_DEVICE constexpr T round_up(T value, U multiple) {
   return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+/// Scatters evenly spaced values over 32 bits.
+ATTNKIT_HOST_DEVICE constexpr std::uint32_t fibonacci_hash(std::uint64_t value) {
+  constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+  return value * kGoldenRatio >> 32;
 }
 
 }  // namespace attnkit

@@ -3,21 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <string>
 
-#include "attnkit/error.h"
 #include "core/cache_checks.h"
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {
 namespace {
-
-void check_page(const CacheIndex& index, int sequence, int entry) {
-  if (index.page(sequence, entry) >= 0) return;
-  throw ValueError("block_table: expected a page id in [0, " + std::to_string(index.pages) +
-                   ") for sequence " + std::to_string(sequence) + " at entry " +
-                   std::to_string(entry) + ", got " + std::to_string(index.id(sequence, entry)));
-}
 
 /// Raises if the row sees any of `keys`, none of which has a page.
 void check_hidden(const CacheIndex& index, const MaskProgram& mask, const Sequence& sequence,

@@ -108,8 +108,8 @@ TEST(CpuCache, ABadPageIsRefusedBeforeAnythingIsWritten) {
       trial.run();
       ADD_FAILURE();
     } catch (const ValueError& error) {
-      EXPECT_EQ(error.what(), "block_table: expected a page id in [0, 6) for sequence 1 at entry " +
-                                  std::to_string(entry) + ", got 6");
+      EXPECT_EQ(error.what(), "block_table: expected page ids from 0 to 5, got 6 at index " +
+                                  std::to_string(entry) + " of sequence 1");
     }
     EXPECT_EQ(error_of(trial.k_cache.values(), before), 0);
   }
