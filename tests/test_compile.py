@@ -190,6 +190,18 @@ def test_dropout_repeats_when_the_compiler_may_keep_nothing(target, backend, in_
     Expected(q, k, identity, d_out, dropout_p=0.5, kept=kept).check({"d_v": identity.grad})
 
 
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_equal_calls_drop_other_weights_when_the_compiler_may_keep_nothing(target, backend):
+    @compiled(backend=backend)
+    def attend_twice(q, k, v):
+        return [attnkit.attention(q, k, v, dropout_p=0.5) for _ in range(2)]
+
+    q, k, v = target.qkv(20)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert not torch.equal(*attend_twice(q, k, v.requires_grad_()))
+
+
 @on(ONE_CPU)
 def test_a_saved_call_of_the_operator_may_lack_its_last_setting(target):
     q, k, v = (x.requires_grad_() for x in target.qkv(40))

@@ -199,6 +199,13 @@ def _has_memory_budget() -> bool:
     )
 
 
+def _draw_seed(like: Tensor) -> Tensor:
+    # Inductor would swap `randint` for its own generator, which PyTorch 2.11 does not restore.
+    # Two draws from `new_empty` would be merged as a common subexpression.
+    seed: Tensor = torch.ops.aten.random(torch.empty(1, dtype=torch.int64, device=like.device))
+    return seed
+
+
 _OPERATORS: dict[type[Operation], _Operators] = {
     kind: _Operators(kind, kind.name)
     for kind in (AttentionCall, CacheCall, LinearCall, LinearStep, MergeCall, MlaCall, MlaStep)
@@ -221,11 +228,10 @@ class TorchOpsFramework(TorchFramework):
         return super().place(name, value, like)
 
     def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
-        draw = super().seed
         if seed is None and torch_is_compiling() and _has_memory_budget():
             # Only in a checkpoint does the compiler restore the generator before it draws again.
-            return 0, checkpoint(lambda x: draw(None, x)[1], like, use_reentrant=False)
-        return draw(seed, like)
+            return 0, checkpoint(_draw_seed, like, use_reentrant=False)
+        return super().seed(seed, like)
 
     def run(
         self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
