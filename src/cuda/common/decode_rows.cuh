@@ -114,8 +114,7 @@ class DecodeRows {
   }
 
   /// Adds the sinks and the values' scale. A faulty sequence gets NaN.
-  template <class Softmax>
-  ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const Softmax& softmax,
+  ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const OnlineSoftmax& softmax,
                                                 bool missed_a_page = false) const {
     if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}, {{NAN, NAN}, {NAN, NAN}}};
     PerRow sinks{-kInfinity, -kInfinity};
@@ -124,6 +123,7 @@ class DecodeRows {
     }
     OnlineSoftmax::Result result = softmax.finish(sinks);
     for (float& factor : result.normaliser.of) factor *= of_head(params_.v_scale);
+    for (auto& terms : result.terms) terms.max *= softmax.scale();  // the merge compares logits
     return result;
   }
 

@@ -22,6 +22,8 @@ class OnlineSoftmax {
   /// The logits are `scale` times the scores, and `scale` is positive.
   ATTNKIT_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
+  ATTNKIT_DEVICE float scale() const { return scale_; }
+
   /// Turns `scores` into weights. Returns the factor by which all earlier weights shrink.
   /// `kExact` keeps the offset's rounding error out of fp32 results.
   template <bool kExact = false, int kColumns>
