@@ -108,7 +108,8 @@ def test_each_rows_weights_add_up_to_one(target, run, size):
 @pytest.mark.parametrize("lead", [-2, 0, 4])
 def test_a_sink_among_huge_logits(target, run, lead):
     q, k, v = target.qkv(70, 90, batch=1)
-    q, d_out = q * 0, random_d_out(q, v)
+    # With a mean, so that the terms of d_sinks cannot cancel.
+    q, v, d_out = q * 0, v + 1, random_d_out(q, v) + 1
     bias = torch.full((90,), 2.0**24, device=target.device)
     sinks = torch.full((2,), 2.0**24 + lead, device=target.device)
     results = run(q, k, v, d_out, bias=bias, sinks=sinks)

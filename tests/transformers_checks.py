@@ -19,6 +19,8 @@ def _outputs(model, inputs):
     masks = [inputs.get(name) for name in ("decoder_attention_mask", "attention_mask")]
     outputs = {}
     for name, x in results.items():
+        if name.endswith("attentions"):  # The weights, which only eager makes.
+            continue
         if isinstance(x, torch.Tensor) and x.is_floating_point() and x.numel():
             real = next((m for m in masks if m is not None and m.shape == x.shape[:2]), None)
             x = x if real is None else x[real.bool()]
