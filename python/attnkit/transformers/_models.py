@@ -106,6 +106,9 @@ def _prepare_layers(model: Any) -> None:
         # MiniMax-M3's indexer drops the mask, padding and all, for any name but eager and sdpa.
         if type(module).__name__ == "MiniMaxM3VLIndexer" and type(config) is not _AsEager:
             module.config = _AsEager(config)
+        # In transformers 5.17 this cross-attention says that it is causal, which eager ignores.
+        if type(module).__name__ == "Kosmos2ImageToTextProjection":
+            module.x_attn.is_causal = False
 
 
 def _media_configs(config: Any) -> set[type]:
