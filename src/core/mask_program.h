@@ -37,8 +37,10 @@ struct MaskProgram {
   /// Bit n says whether `row` sees key `32 * word + n`.
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t bits(const Sequence& sequence, int head, int row,
                                                        int word) const {
-    return evaluate(bits_of(band.keys_of(sequence, row), word * kKeysPerWord),
-                    [&](const MaskLeaf& leaf) { return leaf.bits(sequence, head, row, word); });
+    // The band comes last, which spares a kernel's main loop a register.
+    const std::uint32_t keys =
+        evaluate(~0U, [&](const MaskLeaf& leaf) { return leaf.bits(sequence, head, row, word); });
+    return keys & bits_of(band.keys_of(sequence, row), word * kKeysPerWord);
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Coverage coverage(const Sequence& sequence, int head, int row,

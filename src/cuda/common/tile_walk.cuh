@@ -60,10 +60,9 @@ class TileWalk {
   int head_;
 };
 
-/// A call too, for the same reason.
 template <int kColumns, Axis kRows>
-__device__ __noinline__ Visibility<kColumns> planned_visibility(const MaskPlan& mask,
-                                                                ScoreTile<kRows> tile) {
+ATTNKIT_DEVICE Visibility<kColumns> planned_visibility(const MaskPlan& mask,
+                                                       ScoreTile<kRows> tile) {
   if constexpr (kRows == Axis::kKeys || kColumns >= kKeysPerCell) {
     return Visibility<kColumns>::of(mask.program, tile);
   } else {

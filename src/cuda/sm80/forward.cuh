@@ -30,7 +30,6 @@ struct Forward {
     const Workload& workload = params.workload;
     const Sequence& sequence = work.sequence;
     const int warp_row = uniform(threadIdx.x / kWarpSize) * kWarpQueries;
-    const int first_row = work.first + warp_row;
     const GlobalRows<Element> k(params.k, sequence, Axis::kKeys, work.head / workload.group);
     const GlobalRows<Element> v(params.v, sequence, Axis::kKeys, work.head / workload.group);
     const TileWalk<Axis::kQueries, kQueries, kKeys> walk(workload.mask, work, work.head);
@@ -44,12 +43,18 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        shared.v.template load<kThreads>(v, step.first);
+        if (step.partial) {
+          shared.v.template load<kThreads>(v, step.first, [&](int key) {
+            return workload.mask.is_unseen(sequence, work.head / workload.group, key);
+          });
+        } else {
+          shared.v.template load<kThreads>(v, step.first);
+        }
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);
         if (step.partial) {
-          hide<Axis::kQueries>(scores, workload.mask, {sequence, work.head, first_row, step.first});
-          clear_unseen_values(workload, shared, step.first);
+          hide<Axis::kQueries>(scores, workload.mask,
+                               {sequence, work.head, work.first + warp_row, step.first});
         }
         step = walk.after(step);
 
@@ -63,19 +68,8 @@ struct Forward {
     }
 
     out.for_each_part([&](auto& part, int index) {
-      finish(part, softmax[index], params, work, first_row + index * kRowsPerWarp);
+      finish(part, softmax[index], params, work, work.first + warp_row + index * kRowsPerWarp);
     });
-  }
-
-  /// A thread looks after each key of the tile, whose copies have been started.
-  ATTNKIT_DEVICE static void clear_unseen_values(const Workload& workload, Shared& shared,
-                                                 int first) {
-    const Work& work = shared.work;
-    const int row = unhoisted_thread();
-    const bool unseen = row < kKeys && workload.mask.is_unseen(
-                                           work.sequence, work.head / workload.group, first + row);
-    await_tiles();
-    if (unseen) shared.v.clear_row(row);
   }
 
   /// Floats are summed slice by slice, to round as the backward's do. Otherwise its weights would

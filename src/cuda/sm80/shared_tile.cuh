@@ -121,13 +121,6 @@ class alignas(kPanelRowBytes) SharedTile {
     }
   }
 
-  ATTNKIT_DEVICE void clear_row(int row) {
-#pragma unroll 1
-    for (int piece = 0; piece < kColumns / kPerPiece; ++piece) {
-      pieces_[piece / kPanelPieces][row][(piece ^ row) % kPanelPieces] = {};
-    }
-  }
-
   ATTNKIT_DEVICE TileView<Element, kRows> view(int row = 0, int column = 0) const {
     return {pieces_, row, column};
   }

@@ -37,7 +37,7 @@ struct Forward {
 
   static constexpr ForwardTuning kTuning = forward_tuning(kDim, kFeatures);
   static constexpr int kConsumers = kTuning.consumers;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+  static constexpr int kConsumerRegisters = kTuning.registers;
   static constexpr int kQueries = kTuning.queries();
   static constexpr int kKeys = kTuning.keys;
   static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;

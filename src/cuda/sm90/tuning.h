@@ -31,6 +31,7 @@ struct ForwardTuning {
   int consumers;  ///< warpgroups, of 64 queries each
   int keys;       ///< per step
   int stages = 2;
+  int registers = 240;  ///< for each consumer thread; the producers get the rest
   /// Consumers take turns at the tensor cores, so that one's softmax meets another's products.
   bool take_turns = true;
   /// The output is rescaled while the next scores' product runs, and not as the softmax ends.
@@ -44,7 +45,9 @@ struct ForwardTuning {
 constexpr ForwardTuning forward_tuning(int dim, Features features) {
   const bool plain = features == Features::kPlain;
   // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
-  if (dim == 64) return {.consumers = plain ? 3 : 2, .keys = 128, .stages = 3};
+  if (dim == 64 && plain) return {.consumers = 3, .keys = 128, .stages = 3, .registers = 160};
+  // When the producers run out of registers, ptxas spills the consumers' too.
+  if (dim == 64) return {.consumers = 2, .keys = 128, .stages = 3, .registers = 232};
   if (dim == 128) return {.consumers = 2, .keys = 128};
   if (dim == 192) return {.consumers = 2, .keys = 128, .spare_memory = false};
   // 80 keys fill shared memory, but a plan needs whole cells. The other consumer's products
