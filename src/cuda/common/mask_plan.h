@@ -43,11 +43,6 @@ struct MaskPlan {
                 : bits_of(program.band.keys_of(sequence), key);
     return low_bits(sequence.k_len - key) & ~seen_keys;
   }
-
-  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_unseen(const Sequence& sequence, int kv_head,
-                                                   int key) const {
-    return (unseen_from(sequence, kv_head, key, exists()) & 1) != 0;
-  }
 };
 
 /// A kernel's tiles, of at most two cells a side. A smaller one counts as its cell does.

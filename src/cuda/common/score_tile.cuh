@@ -3,7 +3,7 @@
 
 #include "core/mask_program.h"
 #include "cuda/common/fragment.cuh"
-#include "cuda/common/tiling.h"
+#include "cuda/common/workload.h"
 
 namespace attnkit::gpu {
 
@@ -171,5 +171,27 @@ struct Visibility {
     return visible;
   }
 };
+
+/// For a tile that starts at a multiple of `kColumns`.
+template <int kColumns, Features kFeatures, Axis kRows>
+ATTNKIT_DEVICE Visibility<kColumns> visibility_of(const Workload& workload,
+                                                  const ScoreTile<kRows>& tile) {
+  const MaskProgram& program = workload.mask.program;
+  if constexpr (kFeatures == Features::kPlain) {
+    return Visibility<kColumns>::of(program.band, tile);
+  } else if (!workload.planned<kFeatures>()) {
+    return Visibility<kColumns>::of(program.band, tile);
+  } else if constexpr (kRows == Axis::kKeys || kColumns >= kKeysPerCell) {
+    return Visibility<kColumns>::of(program, tile);
+  } else {
+    // A warp evaluates the program for a whole cell of keys at once.
+    const int offset = tile.first_column % kKeysPerCell;
+    const auto cell = Visibility<kKeysPerCell>::of(program, tile.shifted(-offset));
+    const auto part = [&](int half) {
+      return (offset < 32 ? cell.words[half][0] : cell.words[half][1]) >> offset % 32;
+    };
+    return {{{part(0)}, {part(1)}}};
+  }
+}
 
 }  // namespace attnkit::gpu

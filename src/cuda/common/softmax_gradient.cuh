@@ -98,7 +98,7 @@ ATTNKIT_DEVICE void to_score_gradients(Accumulator<kWidth>& d_weights,
 template <class Element, bool kBiasGradient, int kColumns, Axis kRows, class Statistics>
 ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& scores,
                                                       Accumulator<kColumns>& d_weights,
-                                                      const ScoreTile<kRows>& tile,
+                                                      const ScoreTile<kRows>& tile, bool partial,
                                                       const Visibility<kColumns>& visible,
                                                       const ScoreModifiers& modifiers,
                                                       const Statistics& statistics) {
@@ -111,8 +111,10 @@ ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& sco
 
     Accumulator<kWidth> cap_slopes;
     modify<Element>(weights, cap_slopes, part, modifiers);
-    subtract_maxima(weights, statistics, first);
-    visible.apply(weights, first);
+    if (partial | (statistics.has_maxima() != 0)) {
+      subtract_maxima(weights, statistics, first);
+      visible.apply(weights, first);
+    }
     weights.for_each([&](float& weight, int half, int column) {
       weight = fast_exp2((weight - statistics.lse(half, first + column)) * kLog2E);
     });

@@ -9,7 +9,8 @@
 
 namespace attnkit::gpu {
 
-/// Each kernel is compiled three times, so that a call carries no code for what it does not use.
+/// A tuned kernel is compiled for each of these, so that a call carries no code for what it does
+/// not use.
 enum class Features : std::uint8_t {
   kPlain,     ///< a band
   kMasked,    ///< a planned mask
@@ -37,6 +38,13 @@ struct Workload {
   template <Features kFeatures>
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool planned() const {
     return kFeatures == Features::kMasked || (kFeatures == Features::kModified && mask.exists());
+  }
+
+  /// Whether `key` exists and no query sees it.
+  template <Features kFeatures>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_unseen(const Sequence& sequence, int kv_head,
+                                                   int key) const {
+    return (mask.unseen_from(sequence, kv_head, key, planned<kFeatures>()) & 1) != 0;
   }
 };
 

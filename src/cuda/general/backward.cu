@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     stream.add_product(gradients, 1);
     const ScoreTile<kKept> tile = route.tile_of(step);
     to_modified_weights_and_gradients<Element, kKept == Axis::kQueries>(
-        weights, gradients, tile, route.visibility_of(step), modifiers,
+        weights, gradients, tile, step.partial, route.visibility_of(step), modifiers,
         statistics_of(params.statistics, tile));
     if (makes_dv) gradients = weights;
     stream.accumulate(sums, gradients);

@@ -1,8 +1,8 @@
 // The tiles that pass by a kept tile of plain attention, under a band or a planned mask.
 #pragma once
 
+#include "cuda/common/score_tile.cuh"
 #include "cuda/common/tile_walk.cuh"
-#include "cuda/common/workload.h"
 #include "cuda/general/chunk.cuh"
 
 namespace attnkit::gpu::general {
@@ -68,20 +68,22 @@ class TileRoute {
 
   ATTNKIT_DEVICE Visibility<kTileRows> visibility_of(Step step) const {
     if (!step.partial) return Visibility<kTileRows>::everything();
-    return visibility_under<kTileRows>(workload_.mask, tile_of(step));
+    return gpu::visibility_of<kTileRows, kFeatures>(workload_, tile_of(step));
   }
 
  private:
+  static constexpr Features kFeatures = Features::kModified;
+
   ATTNKIT_DEVICE int heads() const { return kKept == Axis::kKeys ? workload_.group : 1; }
 
   ATTNKIT_DEVICE bool is_unseen(int first_key, int kv_head) const {
-    return workload_.mask.is_unseen(work_.sequence, kv_head, first_key + lane_row());
+    return workload_.is_unseen<kFeatures>(work_.sequence, kv_head, first_key + lane_row());
   }
 
   ATTNKIT_DEVICE Step last_before(int end, int head) const {
-    using Walk = TileWalk<kKept, kTileRows, kTileRows>;
+    using Walk = TileWalk<kKept, kTileRows, kTileRows, kFeatures>;
     for (;; ++head, end = kMaxLength) {
-      const PassingTile tile = Walk(workload_.mask, work_, head).last_before(end);
+      const PassingTile tile = Walk(workload_, work_, head).last_before(end);
       if (tile.exists() || kKept == Axis::kQueries || head + 1 == (work_.head + 1) * heads()) {
         return {tile, head};
       }

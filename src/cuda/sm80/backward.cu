@@ -3,8 +3,9 @@
 namespace attnkit::gpu::sm80 {
 
 void launch_backward(const AttentionProblem& problem, BackwardParams& params, Queue& queue) {
-  with_element_and_dim(problem, [&]<class Element, int kDim>() {
-    launch_backward<Element, backward_tuning(sizeof(Element), kDim)>(problem, params, queue);
+  with_variant(problem, [&]<class Element, int kDim, Features kFeatures>() {
+    launch_backward<Element, backward_tuning(sizeof(Element), kDim), kFeatures>(problem, params,
+                                                                                queue);
   });
 }
 

@@ -13,7 +13,7 @@
 
 namespace attnkit::gpu::sm80 {
 
-template <class Element, BackwardTuning kTuning>
+template <class Element, BackwardTuning kTuning, Features kFeatures>
 class Backward {
   static constexpr int kWarps = kTuning.warps, kWarpKeys = kTuning.warp_keys;
   static constexpr int kDim = kTuning.dim, kKeys = kTuning.keys(), kQueries = kTuning.queries;
@@ -22,7 +22,7 @@ class Backward {
   static_assert(kSlices == 1 || kTuning.strips == 1, "slices are added once between barriers");
 
   using KeptTile = SharedTile<Element, kKeys, kDim>;
-  using Walk = TileWalk<Axis::kKeys, kKeys, kQueries>;
+  using Walk = TileWalk<Axis::kKeys, kKeys, kQueries, kFeatures>;
 
   template <bool kPresent, class Member>
   using Maybe = std::conditional_t<kPresent, Member, char>;
@@ -59,7 +59,7 @@ class Backward {
                             {params.d_out, work.sequence, Axis::kQueries, head},
                             head,
                             params.statistics.index_of(work.sequence, head, 0)};
-      const Walk walk(params.workload.mask, work, head);
+      const Walk walk(params.workload, work, head);
       if constexpr (kTuning.stages() == 1) {
         block.take_in_one_stage(queries, walk);
       } else {
@@ -139,8 +139,9 @@ class Backward {
       if (is_special) [[unlikely]] {
         weights.for_each_part(
             [&](auto& part, int) { subtract_maxima_of_slices(part, statistics); });
-        hide<Axis::kKeys>(weights, params_.workload.mask,
-                          {work_.sequence, queries.head, work_.first + key(), step.first + strip});
+        hide<kFeatures, Axis::kKeys>(
+            weights, params_.workload,
+            {work_.sequence, queries.head, work_.first + key(), step.first + strip});
       }
       weights.for_each_part([&](auto& part, int index) {
         weigh(part, statistics);
@@ -194,7 +195,7 @@ class Backward {
     const GlobalRows<Element> k(params_.k, work_.sequence, Axis::kKeys, kv_head);
     const GlobalRows<Element> v(params_.v, work_.sequence, Axis::kKeys, kv_head);
     const auto unseen = [&](int key) {
-      return params_.workload.mask.is_unseen(work_.sequence, kv_head, key);
+      return params_.workload.template is_unseen<kFeatures>(work_.sequence, kv_head, key);
     };
     shared_.k.template load<kThreads>(k, work_.first, unseen);
     if constexpr (kTuning.holds_keys) {
@@ -244,9 +245,9 @@ class Backward {
   Gradient dk_{}, dv_{};
 };
 
-template <class Element, BackwardTuning kTuning>
+template <class Element, BackwardTuning kTuning, Features kFeatures>
 void launch_backward(const AttentionProblem& problem, BackwardParams& params, Queue& queue) {
-  launch_tiles<Backward<Element, kTuning>>(problem, params, queue);
+  launch_tiles<Backward<Element, kTuning, kFeatures>>(problem, params, queue);
   const TileSlots& slots = params.statistics.slots;
   queue.launch(round_query_sums<Element, kTuning.dim>,
                {std::int64_t{slots.count} * problem.heads(), kRoundingThreads<kTuning.dim>},

@@ -8,7 +8,7 @@
 
 namespace attnkit::gpu::sm80 {
 
-template <class Element, ForwardTuning kTuning>
+template <class Element, ForwardTuning kTuning, Features kFeatures>
 struct Forward {
   using Params = ForwardParams;
 
@@ -30,9 +30,10 @@ struct Forward {
     const Workload& workload = params.workload;
     const Sequence& sequence = work.sequence;
     const int warp_row = uniform(threadIdx.x / kWarpSize) * kWarpQueries;
-    const GlobalRows<Element> k(params.k, sequence, Axis::kKeys, work.head / workload.group);
-    const GlobalRows<Element> v(params.v, sequence, Axis::kKeys, work.head / workload.group);
-    const TileWalk<Axis::kQueries, kQueries, kKeys> walk(workload.mask, work, work.head);
+    const int first_row = work.first + warp_row, kv_head = work.head / workload.group;
+    const GlobalRows<Element> k(params.k, sequence, Axis::kKeys, kv_head);
+    const GlobalRows<Element> v(params.v, sequence, Axis::kKeys, kv_head);
+    const TileWalk<Axis::kQueries, kQueries, kKeys, kFeatures> walk(workload, work, work.head);
     const OnlineSoftmax fresh(workload.modifiers.scale);
     OnlineSoftmax softmax[] = {fresh, fresh};  // one for each 16 of the warp's queries
     Sums<kWarpQueries, kDim> out{};
@@ -43,18 +44,15 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        if (step.partial) {
-          shared.v.template load<kThreads>(v, step.first, [&](int key) {
-            return workload.mask.is_unseen(sequence, work.head / workload.group, key);
-          });
-        } else {
-          shared.v.template load<kThreads>(v, step.first);
-        }
+        shared.v.template load<kThreads>(v, step.first);
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);
         if (step.partial) {
-          hide<Axis::kQueries>(scores, workload.mask,
-                               {sequence, work.head, work.first + warp_row, step.first});
+          hide<kFeatures, Axis::kQueries>(scores, workload,
+                                          {sequence, work.head, first_row, step.first});
+          shared.v.template clear<kThreads>(step.first, [&](int key) {
+            return workload.is_unseen<kFeatures>(sequence, work.head / workload.group, key);
+          });
         }
         step = walk.after(step);
 
@@ -68,7 +66,7 @@ struct Forward {
     }
 
     out.for_each_part([&](auto& part, int index) {
-      finish(part, softmax[index], params, work, work.first + warp_row + index * kRowsPerWarp);
+      finish(part, softmax[index], params, work, first_row + index * kRowsPerWarp);
     });
   }
 

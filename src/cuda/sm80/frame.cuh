@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/element_types.cuh"
+#include "cuda/common/score_tile.cuh"
 #include "cuda/common/tile_walk.cuh"
 #include "cuda/sm80/kernels.h"
 #include "cuda/sm80/products.cuh"
@@ -9,11 +10,11 @@
 namespace attnkit::gpu::sm80 {
 
 /// Sets the scores that the mask hides to -inf.
-template <Axis kAxis, int kRows, int kColumns>
-ATTNKIT_DEVICE void hide(Sums<kRows, kColumns>& scores, const MaskPlan& mask,
+template <Features kFeatures, Axis kAxis, int kRows, int kColumns>
+ATTNKIT_DEVICE void hide(Sums<kRows, kColumns>& scores, const Workload& workload,
                          ScoreTile<kAxis> tile) {
   scores.for_each_part([&](Accumulator<kColumns>& part, int) {
-    visibility_under<kColumns>(mask, tile).apply(part);
+    visibility_of<kColumns, kFeatures>(workload, tile).apply(part);
     tile.first_row += kRowsPerWarp;
   });
 }
@@ -42,13 +43,18 @@ void launch_tiles(const AttentionProblem& problem, typename Kernel::Params& para
                params);
 }
 
-/// Calls `use.operator()<Element, kDim>()` for the problem's dtype and padded head dim.
+/// Calls `use.operator()<Element, kDim, kFeatures>()` for the problem's dtype, padded head dim and
+/// kind of mask.
 template <class Use>
-void with_element_and_dim(const AttentionProblem& problem, Use use) {
+void with_variant(const AttentionProblem& problem, Use use) {
+  const auto with_features = [&]<class Element, int kDim>() {
+    if (problem.mask.empty()) return use.template operator()<Element, kDim, Features::kPlain>();
+    use.template operator()<Element, kDim, Features::kMasked>();
+  };
   with_element(problem.q.dtype, [&]<class Element>(Element) {
-    if (padded_dim(problem) == 64) return use.template operator()<Element, 64>();
-    if (padded_dim(problem) == 128) return use.template operator()<Element, 128>();
-    use.template operator()<Element, kWidestDim>();
+    if (padded_dim(problem) == 64) return with_features.template operator()<Element, 64>();
+    if (padded_dim(problem) == 128) return with_features.template operator()<Element, 128>();
+    with_features.template operator()<Element, kWidestDim>();
   });
 }
 

@@ -103,7 +103,7 @@ class alignas(kPanelRowBytes) SharedTile {
   /// `skips(row)` becomes zeros.
   template <int kThreads, class Skips = SkipsNoRow>
   ATTNKIT_DEVICE void load(const GlobalRows<Element>& from, int first, Skips skips = {}) {
-    constexpr int kLanes = max_of<int>(kPanelPieces, kThreads / kRows);  // on one row
+    constexpr int kLanes = lanes_per_row(kThreads);
     static_assert(kLanes * kPerPiece <= kColumns && kThreads / kLanes % 8 == 0);
     const int row = threadIdx.x / kLanes, piece = threadIdx.x % kLanes;
     uint4* target = &pieces_[piece / kPanelPieces][row][(piece ^ row) % kPanelPieces];
@@ -121,12 +121,31 @@ class alignas(kPanelRowBytes) SharedTile {
     }
   }
 
+  /// The same zeros after a `load` that is already on its way. Each thread clears what it copied.
+  template <int kThreads, class Skips>
+  ATTNKIT_DEVICE void clear(int first, Skips skips) {
+    constexpr int kLanes = lanes_per_row(kThreads);
+#pragma unroll 1
+    for (int row = threadIdx.x / kLanes; row < kRows; row += kThreads / kLanes) {
+      if (!skips(first + row)) continue;
+      close_copy_group();
+      await_copy_groups<0>();
+      for (int piece = threadIdx.x % kLanes; piece < kColumns / kPerPiece; piece += kLanes) {
+        pieces_[piece / kPanelPieces][row][(piece ^ row) % kPanelPieces] = {};
+      }
+    }
+  }
+
   ATTNKIT_DEVICE TileView<Element, kRows> view(int row = 0, int column = 0) const {
     return {pieces_, row, column};
   }
 
  private:
   static constexpr int kPerPiece = kPieceBytes / sizeof(Element);
+
+  static constexpr int lanes_per_row(int threads) {
+    return max_of<int>(kPanelPieces, threads / kRows);
+  }
 
   uint4 pieces_[kColumns / kPerPiece / kPanelPieces][kRows][kPanelPieces];
 };

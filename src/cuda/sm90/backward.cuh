@@ -212,7 +212,7 @@ struct Backward {
           if constexpr (!kMakesDv) vo.release();
           if (step.partial) visible = visibility_of<kPassingRows, kFeatures>(workload, tile);
           to_modified_weights_and_gradients<Element, kFused || kKept == Axis::kQueries>(
-              weights, gradients, tile, visible, workload.modifiers, statistics);
+              weights, gradients, tile, step.partial, visible, workload.modifiers, statistics);
           ds = narrow<Element>(gradients);
         } else {
           await<kMakesDs>(weights);

@@ -138,15 +138,6 @@ class WorkQueue {
   Work works_[2];
 };
 
-template <int kColumns, Features kFeatures, Axis kRows>
-ATTNKIT_DEVICE Visibility<kColumns> visibility_of(const Workload& workload,
-                                                  const ScoreTile<kRows>& tile) {
-  if constexpr (kFeatures != Features::kPlain) {
-    if (workload.planned<kFeatures>()) return Visibility<kColumns>::of(workload.mask.program, tile);
-  }
-  return Visibility<kColumns>::of(workload.mask.program.band, tile);
-}
-
 /// Writes the warp's rows of a result, from `first_row` on, as far as the sequence has them.
 template <class Element, int kColumns>
 ATTNKIT_DEVICE void store_result(const Accumulator<kColumns>& result, const Rows& array,
