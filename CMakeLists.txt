@@ -57,7 +57,7 @@ foreach(language CXX CUDA)
   set(CMAKE_${language}_STANDARD_REQUIRED ON)
 endforeach()
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/core/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/core/*.cpp)
 add_library(attnkit STATIC ${core_sources})
 add_library(attnkit::attnkit ALIAS attnkit)
 target_compile_features(attnkit PUBLIC cxx_std_20)

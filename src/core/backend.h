@@ -6,10 +6,10 @@
 #include <string>
 
 #include "attnkit/context.h"
-#include "core/cache_problem.h"
-#include "core/linear_problem.h"
-#include "core/mla_problem.h"
-#include "core/problem.h"
+#include "core/attention/problem.h"
+#include "core/cache/problem.h"
+#include "core/linear/problem.h"
+#include "core/mla/problem.h"
 
 namespace attnkit {
 

@@ -4,11 +4,11 @@
 #include "attnkit/attention.h"
 #include "attnkit/linear.h"
 #include "attnkit/mla.h"
-#include "core/cache_problem.h"
+#include "core/attention/problem.h"
+#include "core/cache/problem.h"
 #include "core/checks.h"
-#include "core/linear_problem.h"
-#include "core/mla_problem.h"
-#include "core/problem.h"
+#include "core/linear/problem.h"
+#include "core/mla/problem.h"
 
 namespace attnkit {
 

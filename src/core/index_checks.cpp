@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <unordered_map>
 
-#include "core/cache_checks.h"
+#include "core/cache/checks.h"
 #include "core/checks.h"
 #include "core/dispatch.h"
 

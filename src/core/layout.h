@@ -1,8 +1,8 @@
 // Checks of arrays laid out as [batch, seq, heads, dim], or as [tokens, heads, dim] when packed.
 #pragma once
 
-#include "core/band.h"
 #include "core/checks.h"
+#include "core/mask/band.h"
 
 namespace attnkit {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attnkit/attention.h"
+#include "core/attention/problem.h"
 #include "core/checks.h"
-#include "core/problem.h"
 
 namespace attnkit {
 

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "core/band.h"
+#include "core/attention/problem.h"
 #include "core/elements.h"
-#include "core/problem.h"
+#include "core/mask/band.h"
 
 namespace attnkit {
 

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/checks.h"
-#include "core/mask_lowering.h"
+#include "core/mask/lowering.h"
 #include "cpu/instruction_set.h"
 #include "cpu/key_source.h"
 #include "cpu/operations.h"

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "core/cache_checks.h"
+#include "core/cache/checks.h"
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {

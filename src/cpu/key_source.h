@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/cache_problem.h"
+#include "core/cache/problem.h"
 #include "cpu/schedule.h"
 
 namespace attnkit::cpu {

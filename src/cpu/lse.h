@@ -3,8 +3,8 @@
 
 #include <limits>
 
-#include "core/lse_terms.h"
-#include "core/problem.h"
+#include "core/attention/lse_terms.h"
+#include "core/attention/problem.h"
 #include "cpu/arrays.h"
 
 namespace attnkit::cpu {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "core/problem.h"
+#include "core/attention/problem.h"
 #include "cpu/kernels.h"
 #include "cpu/lse.h"
 

@@ -4,9 +4,9 @@
 #include <span>
 
 #include "attnkit/context.h"
-#include "core/cache_problem.h"
-#include "core/linear_problem.h"
-#include "core/mla_problem.h"
+#include "core/cache/problem.h"
+#include "core/linear/problem.h"
+#include "core/mla/problem.h"
 
 namespace attnkit::cpu {
 

@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "core/problem.h"
+#include "core/attention/problem.h"
 #include "cpu/tile.h"
 
 namespace attnkit::cpu {

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "attnkit/tensor.h"
-#include "core/band.h"
-#include "core/mask_program.h"
+#include "core/mask/band.h"
+#include "core/mask/program.h"
 
 namespace attnkit::cpu {
 

@@ -2,7 +2,7 @@
 // stores no tile plan: its plan is just the mask's tables.
 #pragma once
 
-#include "core/mask_lowering.h"
+#include "core/mask/lowering.h"
 #include "cpu/panel.h"
 
 namespace attnkit::cpu {

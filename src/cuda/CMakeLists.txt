@@ -18,12 +18,13 @@ target_compile_definitions(attnkit_cuda_options INTERFACE
   $<$<BOOL:${ATTNKIT_RACECHECK}>:ATTNKIT_RACECHECK>)
 target_link_libraries(attnkit_cuda_options INTERFACE CUDA::cudart_static)
 
-file(GLOB common_sources CONFIGURE_DEPENDS common/*.cpp common/*.cu)
-add_library(attnkit_cuda_common OBJECT backend.cpp ${common_sources})
+file(GLOB common_sources CONFIGURE_DEPENDS *.cpp decode/*.cpp decode/*.cu ops/*.cpp ops/*.cu
+  runtime/*.cpp runtime/*.cu schedule/*.cpp softmax/*.cpp softmax/*.cu)
+add_library(attnkit_cuda_common OBJECT ${common_sources})
 # Later GPUs need the PTX of 9.0, as only that waits for a kernel which it was allowed to overlap.
 set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90")
 
-file(GLOB general_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE general_sources CONFIGURE_DEPENDS
   general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu)
 add_library(attnkit_cuda_general OBJECT ${general_sources})
 # One pass of the front end serves Hopper and, through the PTX, every other GPU.
@@ -31,7 +32,7 @@ set_target_properties(attnkit_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(attnkit_cuda_general PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_80,code=[compute_80,sm_90]>")
 
-file(GLOB sm90_sources CONFIGURE_DEPENDS sm90/*.cpp)
+file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS sm90/*.cpp)
 add_library(attnkit_cuda_sm90 OBJECT ${sm90_sources} ${kernel_sources})
 set_target_properties(attnkit_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(attnkit_cuda_sm90 PRIVATE

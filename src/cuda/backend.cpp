@@ -8,15 +8,15 @@
 
 #include "attnkit/error.h"
 #include "core/checks.h"
-#include "cuda/common/arrays.h"
-#include "cuda/common/decode.h"
-#include "cuda/common/gradients.h"
-#include "cuda/common/mask_plan.h"
-#include "cuda/common/merge.h"
+#include "cuda/decode/decode.h"
 #include "cuda/general/attention.h"
-#include "cuda/linear/attention.h"
+#include "cuda/linear/decay/attention.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/ops/mask_plan.h"
+#include "cuda/ops/merge.h"
 #include "cuda/sm80/attention.h"
 #include "cuda/sm90/attention.h"
+#include "cuda/softmax/backward.h"
 
 namespace attnkit {
 namespace gpu {

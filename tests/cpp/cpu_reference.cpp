@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "core/dropout.h"
+#include "core/attention/dropout.h"
 #include "cpu_trial.h"
 
 namespace attnkit::testing {

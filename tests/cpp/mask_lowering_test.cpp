@@ -1,5 +1,5 @@
 // Each kind of mask, from its constructor through its tables to the CPU kernels.
-#include "core/mask_lowering.h"
+#include "core/mask/lowering.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The decode schedule, run on the host: every key tile is taken once and every part is merged.
-#include "cuda/common/decode_schedule.h"
+#include "cuda/decode/schedule.h"
 
 #include <gtest/gtest.h>
 

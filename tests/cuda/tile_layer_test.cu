@@ -5,9 +5,9 @@
 #include <random>
 #include <vector>
 
-#include "cuda/common/queue.h"
-#include "cuda/sm90/tma.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/runtime/queue.h"
+#include "cuda/sm90/tile/tma.cuh"
+#include "cuda/sm90/tile/wgmma.cuh"
 
 namespace attnkit::gpu::sm90 {
 namespace {

@@ -1,5 +1,5 @@
 // Run-length coded lists of tiles, on the host.
-#include "cuda/common/tile_lists.h"
+#include "cuda/schedule/tile_lists.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The GPU's index arithmetic, run on the host against brute force.
-#include "cuda/common/tiling.h"
+#include "cuda/schedule/tiling.h"
 
 #include <gtest/gtest.h>
 
@@ -9,8 +9,8 @@
 #include <tuple>
 #include <vector>
 
-#include "cuda/common/schedule.h"
-#include "cuda/sm90/swizzle.h"
+#include "cuda/schedule/schedule.h"
+#include "cuda/sm90/tile/swizzle.h"
 
 namespace attnkit::gpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/linear_problem.h"
+#include "core/linear/problem.h"
 #include "cpu/arrays.h"
 
 namespace attnkit::cpu::linear {

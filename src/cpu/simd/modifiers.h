@@ -1,7 +1,7 @@
 // Element-wise changes to a tile of scores or weights.
 #pragma once
 
-#include "core/dropout.h"
+#include "core/attention/dropout.h"
 #include "cpu/simd/exp.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {

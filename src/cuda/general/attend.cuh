@@ -1,9 +1,9 @@
 // The main loop of every forward kernel. A block keeps 64 queries while keys and values pass by.
 #pragma once
 
-#include "cuda/common/softmax.cuh"
-#include "cuda/common/store_lse.cuh"
 #include "cuda/general/stream.cuh"
+#include "cuda/softmax/epilogue.cuh"
+#include "cuda/softmax/online.cuh"
 
 namespace attnkit::gpu::general {
 

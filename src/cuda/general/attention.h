@@ -4,10 +4,10 @@
 #include <optional>
 #include <string>
 
-#include "core/cache_problem.h"
-#include "core/mla_problem.h"
-#include "core/problem.h"
-#include "cuda/common/queue.h"
+#include "core/attention/problem.h"
+#include "core/cache/problem.h"
+#include "core/mla/problem.h"
+#include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu::general {
 

@@ -2,12 +2,12 @@
 // S = q · kᵀ and dP = d_out · vᵀ with the kept axis as rows. Each gradient has its own launches:
 //   dq += dS · k   with queries kept;   dk += dS · q   and   dv += P · d_out   with keys kept.
 // One thread makes each element of them, in a fixed order.
-#include "cuda/common/gradients.h"
-#include "cuda/common/packing.h"
-#include "cuda/common/softmax_gradient.cuh"
 #include "cuda/general/attention.h"
 #include "cuda/general/route.cuh"
 #include "cuda/general/stream.cuh"
+#include "cuda/ops/packing.h"
+#include "cuda/softmax/backward.h"
+#include "cuda/softmax/gradient.cuh"
 
 namespace attnkit::gpu::general {
 namespace {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/elements.h"
-#include "cuda/common/instructions.cuh"
 #include "cuda/general/matrix.h"
 #include "cuda/general/tuning.h"
+#include "cuda/ptx/instructions.cuh"
 
 namespace attnkit::gpu::general {
 

@@ -1,7 +1,7 @@
 // Attention for few queries. The query heads of a group are rows of one tile, so they share each
 // read of the cache, and the keys are split over all blocks.
-#include "cuda/common/decode_rows.cuh"
-#include "cuda/common/decode_share.cuh"
+#include "cuda/decode/rows.cuh"
+#include "cuda/decode/share.cuh"
 #include "cuda/general/attend.cuh"
 #include "cuda/general/attention.h"
 

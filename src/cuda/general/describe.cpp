@@ -1,10 +1,10 @@
 // Which calls the general kernels take, and how to tell the user.
 #include <algorithm>
 
-#include "cuda/common/arrays.h"
-#include "cuda/common/decode.h"
-#include "cuda/common/workload.h"
+#include "cuda/decode/decode.h"
 #include "cuda/general/attention.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/schedule/workload.h"
 
 namespace attnkit::gpu::general {
 namespace {

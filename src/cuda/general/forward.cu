@@ -1,9 +1,9 @@
 // The forward pass: a block for each tile of queries, and a launch for each slab of the output.
-#include "cuda/common/modifiers.cuh"
-#include "cuda/common/packing.h"
 #include "cuda/general/attend.cuh"
 #include "cuda/general/attention.h"
 #include "cuda/general/route.cuh"
+#include "cuda/ops/packing.h"
+#include "cuda/softmax/modifiers.cuh"
 
 namespace attnkit::gpu::general {
 namespace {

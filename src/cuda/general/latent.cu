@@ -4,10 +4,10 @@
 // memory of its own.
 #include <algorithm>
 
-#include "cuda/common/packing.h"
 #include "cuda/general/attend.cuh"
 #include "cuda/general/attention.h"
 #include "cuda/general/route.cuh"
+#include "cuda/ops/packing.h"
 
 namespace attnkit::gpu::general {
 namespace {

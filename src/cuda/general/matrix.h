@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "attnkit/tensor.h"
-#include "cuda/common/arrays.h"
-#include "cuda/common/tiling.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/schedule/tiling.h"
 
 namespace attnkit::gpu::general {
 

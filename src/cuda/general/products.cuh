@@ -1,8 +1,8 @@
 // The two products of attention, for one warp's 16 rows and one chunk.
 #pragma once
 
-#include "cuda/common/tf32.cuh"
 #include "cuda/general/chunk.cuh"
+#include "cuda/ptx/tf32.cuh"
 
 namespace attnkit::gpu::general {
 

@@ -1,9 +1,9 @@
 // The tiles that pass by a kept tile of plain attention, under a band or a planned mask.
 #pragma once
 
-#include "cuda/common/score_tile.cuh"
-#include "cuda/common/tile_walk.cuh"
 #include "cuda/general/chunk.cuh"
+#include "cuda/schedule/tile_walk.cuh"
+#include "cuda/softmax/score_tile.cuh"
 
 namespace attnkit::gpu::general {
 

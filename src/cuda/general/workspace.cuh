@@ -1,9 +1,9 @@
 // A block's shared memory, which holds chunks on their way in and then results on their way out.
 #pragma once
 
-#include "cuda/common/element_types.cuh"
-#include "cuda/common/queue.h"
 #include "cuda/general/chunk.cuh"
+#include "cuda/runtime/element_types.cuh"
+#include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu::general {
 

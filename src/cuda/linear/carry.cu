@@ -1,6 +1,6 @@
 // Passes the state from piece to piece. Each of its elements goes its own way.
-#include "cuda/common/strided.cuh"
-#include "cuda/linear/decay.cuh"
+#include "cuda/linear/decay/decay.cuh"
+#include "cuda/runtime/strided.cuh"
 
 namespace attnkit::gpu::linear {
 namespace {

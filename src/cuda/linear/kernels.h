@@ -3,11 +3,11 @@
 
 #include <cstdint>
 
-#include "core/linear_problem.h"
-#include "cuda/common/modifiers.h"
-#include "cuda/common/queue.h"
-#include "cuda/common/rows.h"
+#include "core/linear/problem.h"
 #include "cuda/linear/pieces.h"
+#include "cuda/runtime/queue.h"
+#include "cuda/runtime/rows.h"
+#include "cuda/softmax/modifiers.h"
 
 namespace attnkit::gpu::linear {
 

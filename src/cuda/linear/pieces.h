@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "attnkit/tensor.h"
-#include "cuda/common/tiling.h"
+#include "cuda/schedule/tiling.h"
 
 namespace attnkit::gpu::linear {
 

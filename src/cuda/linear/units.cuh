@@ -3,7 +3,7 @@
 // range. bf16 has the range of fp32, and compiles all of this away.
 #pragma once
 
-#include "cuda/common/fragment.cuh"
+#include "cuda/ptx/fragment.cuh"
 
 namespace attnkit::gpu {
 

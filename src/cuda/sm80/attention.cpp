@@ -3,10 +3,10 @@
 
 #include <limits>
 
-#include "cuda/common/arrays.h"
-#include "cuda/common/gradients.h"
-#include "cuda/common/packing.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/ops/packing.h"
 #include "cuda/sm80/kernels.h"
+#include "cuda/softmax/backward.h"
 
 namespace attnkit::gpu::sm80 {
 namespace {

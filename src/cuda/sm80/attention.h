@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "core/problem.h"
-#include "cuda/common/queue.h"
+#include "core/attention/problem.h"
+#include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu::sm80 {
 

@@ -6,10 +6,10 @@
 
 #include <cfloat>
 
-#include "cuda/common/softmax_gradient.cuh"
 #include "cuda/sm80/frame.cuh"
 #include "cuda/sm80/query_sums.cuh"
 #include "cuda/sm80/slices.cuh"
+#include "cuda/softmax/gradient.cuh"
 
 namespace attnkit::gpu::sm80 {
 

@@ -1,7 +1,7 @@
 // Which calls the sm80 kernels take, and how to tell the user.
 #include "core/checks.h"
-#include "cuda/common/arrays.h"
-#include "cuda/common/decode.h"
+#include "cuda/decode/decode.h"
+#include "cuda/ops/arrays.h"
 #include "cuda/sm80/attention.h"
 #include "cuda/sm80/kernels.h"
 

@@ -1,10 +1,10 @@
 // The forward pass. A block keeps a tile of queries while the keys and values pass by.
 #pragma once
 
-#include "cuda/common/softmax.cuh"
-#include "cuda/common/store_lse.cuh"
 #include "cuda/sm80/frame.cuh"
 #include "cuda/sm80/shared_tile.cuh"
+#include "cuda/softmax/epilogue.cuh"
+#include "cuda/softmax/online.cuh"
 
 namespace attnkit::gpu::sm80 {
 

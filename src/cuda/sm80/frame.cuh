@@ -1,11 +1,11 @@
 // What both kernels have in common: a block for each kept tile, in the order of the schedule.
 #pragma once
 
-#include "cuda/common/element_types.cuh"
-#include "cuda/common/score_tile.cuh"
-#include "cuda/common/tile_walk.cuh"
+#include "cuda/runtime/element_types.cuh"
+#include "cuda/schedule/tile_walk.cuh"
 #include "cuda/sm80/kernels.h"
 #include "cuda/sm80/products.cuh"
+#include "cuda/softmax/score_tile.cuh"
 
 namespace attnkit::gpu::sm80 {
 

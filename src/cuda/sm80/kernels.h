@@ -1,11 +1,11 @@
 // The sm80 kernels as host code sees them.
 #pragma once
 
-#include "cuda/common/queue.h"
-#include "cuda/common/rows.h"
-#include "cuda/common/statistics.h"
-#include "cuda/common/workload.h"
+#include "cuda/runtime/queue.h"
+#include "cuda/runtime/rows.h"
+#include "cuda/schedule/workload.h"
 #include "cuda/sm80/tuning.h"
+#include "cuda/softmax/statistics.h"
 
 namespace attnkit::gpu::sm80 {
 

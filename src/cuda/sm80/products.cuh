@@ -1,8 +1,8 @@
 // A warp's matrix products, 16 terms of each sum at a time, in 16 bits or in fp32.
 #pragma once
 
-#include "cuda/common/instructions.cuh"
-#include "cuda/common/tf32.cuh"
+#include "cuda/ptx/instructions.cuh"
+#include "cuda/ptx/tf32.cuh"
 
 namespace attnkit::gpu::sm80 {
 

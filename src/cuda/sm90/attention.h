@@ -5,10 +5,10 @@
 #include <optional>
 #include <string>
 
-#include "core/cache_problem.h"
-#include "core/problem.h"
-#include "cuda/common/queue.h"
+#include "core/attention/problem.h"
+#include "core/cache/problem.h"
 #include "cuda/linear/kernels.h"
+#include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu::sm90 {
 

@@ -1,5 +1,5 @@
 // Which kernel a problem takes, and how to tell the user.
-#include "cuda/common/arrays.h"
+#include "cuda/ops/arrays.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/tuning.h"

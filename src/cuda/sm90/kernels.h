@@ -4,14 +4,14 @@
 #include <cstdint>
 #include <functional>
 
-#include "cuda/common/decode.h"
-#include "cuda/common/queue.h"
-#include "cuda/common/rows.h"
-#include "cuda/common/statistics.h"
-#include "cuda/common/workload.h"
+#include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
-#include "cuda/sm90/tensor_map.h"
+#include "cuda/runtime/queue.h"
+#include "cuda/runtime/rows.h"
+#include "cuda/schedule/workload.h"
+#include "cuda/sm90/tile/tensor_map.h"
 #include "cuda/sm90/tuning.h"
+#include "cuda/softmax/statistics.h"
 
 namespace attnkit::gpu::sm90 {
 

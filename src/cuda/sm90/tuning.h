@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "cuda/common/workload.h"
+#include "cuda/schedule/workload.h"
 
 namespace attnkit::gpu::sm90 {
 

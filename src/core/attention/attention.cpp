@@ -1,0 +1,85 @@
+#include "attnkit/attention.h"
+
+#include "core/describe.h"
+#include "core/dispatch.h"
+#include "core/mask/lowering.h"
+#include "core/row_arrays.h"
+
+namespace attnkit {
+namespace {
+
+/// Gives the gradient of an optional array the axes that `described`, that array, has.
+OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
+                                    const OptionalTensor& described, const Argument& gradient) {
+  if (!input) refuse(name, text("an array to go with ", gradient.name()), "none");
+  TensorView view = gradient_of({name, *input}, gradient, described->rank);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 1) view.strides[axis] = 0;
+  }
+  return view;
+}
+
+}  // namespace
+
+void attention(const AttentionInputs& inputs, const AttentionResults& results,
+               const AttentionOptions& options, const Context& context) {
+  AttentionProblem problem = describe(inputs, options);
+  if (results.keep_mask_plan) problem.mask_plan.keep = &results.keep_mask_plan;
+  if (results.lse_terms && !results.lse) refuse("lse", "an array to go with lse_terms", "none");
+  const RowArrays rows(inputs.q, problem);
+  ForwardArrays arrays = rows.results({results.out, results.lse});
+  arrays.lse_terms = rows.lse_terms(results.lse_terms, Access::kWrite);
+  checked_backend(inputs.q.device, problem, context).attention(problem, arrays, context);
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
+                        const ResultGradients& upstream, const InputGradients& gradients,
+                        const AttentionOptions& options, const Context& context) {
+  const AttentionProblem problem = describe(inputs, options);
+  if (!results.lse) refuse("lse", "the array that attention wrote", "none");
+  const RowArrays rows(inputs.q, problem);
+  BackwardArrays arrays;
+  arrays.out = rows.like_out("out", results.out, Access::kRead);
+  arrays.lse = *rows.like_lse("lse", results.lse, Access::kRead);
+  arrays.lse_terms = rows.lse_terms(results.lse_terms, Access::kRead);
+  arrays.d_out = rows.like_out("d_out", upstream.d_out, Access::kRead);
+  arrays.d_lse = rows.like_lse("d_lse", upstream.d_lse, Access::kRead);
+  arrays.dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq});
+  arrays.dk = gradient_of({"k", inputs.k}, {"dk", gradients.dk});
+  arrays.dv = gradient_of({"v", inputs.v}, {"dv", gradients.dv});
+  if (gradients.d_bias) {
+    arrays.d_bias =
+        optional_gradient_of("bias", options.bias, problem.bias, {"d_bias", *gradients.d_bias});
+  }
+  if (gradients.d_sinks) {
+    arrays.d_sinks = optional_gradient_of("sinks", options.sinks, problem.sinks,
+                                          {"d_sinks", *gradients.d_sinks});
+  }
+  checked_backend(inputs.q.device, problem, context).attention_backward(problem, arrays, context);
+}
+
+std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options) {
+  return lower_mask(describe(inputs, options)).bytes;
+}
+
+void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, void* plan,
+               const Context& context) {
+  AttentionProblem problem = describe(inputs, options);
+  problem.mask_plan = {};
+  const Backend& backend = checked_backend(inputs.q.device, problem, context);
+  if (lower_mask(problem).bytes == 0) return;
+  if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
+    refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
+  }
+  problem.mask_plan = {plan};
+  backend.plan_mask(problem, context);
+}
+
+std::string explain(const AttentionInputs& inputs, const AttentionOptions& options,
+                    const Context& context) {
+  const AttentionProblem problem = describe(inputs, options);
+  return explanation(
+      [&] { return checked_backend(inputs.q.device, problem, context).explain(problem, context); });
+}
+
+}  // namespace attnkit

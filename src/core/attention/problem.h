@@ -1,0 +1,101 @@
+// Checked, normalised descriptions of a call. Backends trust everything here except the values
+// inside GPU index arrays.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "attnkit/mask.h"
+#include "attnkit/merge.h"
+#include "attnkit/tensor.h"
+#include "core/mask/band.h"
+
+namespace attnkit {
+
+/// The widest head on a GPU: a latent of 512 with its RoPE part.
+inline constexpr int kMaxGpuDim = 576;
+
+/// Sequences laid end to end. Tokens outside every sequence get zero results and gradients.
+struct Packing {
+  TensorView cu_seqlens_q, cu_seqlens_k;  ///< [sequences + 1], int32 or int64
+  /// The longest sequence that the bias and the dense or block masks cover.
+  int max_q_len = kMaxLength, max_k_len = kMaxLength;
+};
+
+struct Dropout {
+  double probability = 0.0;
+  std::uint64_t seed = 0;
+  const std::int64_t* seed_offset = nullptr;
+};
+
+/// Where the mask's tables are. Without memory or a way to keep it, a call fills scratch memory.
+struct MaskPlanMemory {
+  void* memory = nullptr;
+  bool filled = false;  ///< by an earlier call; or else this one fills it
+  const std::function<void*(std::size_t bytes)>* keep = nullptr;
+};
+
+/// Optional arrays have their full rank, with extent 1 and stride 0 on the axes they broadcast
+/// over, and may be of any floating-point (or, for indices, either integer) dtype.
+struct AttentionProblem {
+  TensorView q, k, v;  ///< [batch, seq, heads, dim]; packed arrays have batch 1
+  std::optional<Packing> packing;
+  double scale = 1.0;
+
+  /// A key is visible when both `band` and `mask` allow it.
+  Band band;
+  /// What does not fold into `band`, in postfix order. Arrays: kRanges [batch, heads, seq],
+  /// kPrefix [sequences], kDocuments [batch, seq], kBlocks and kTree
+  /// [sequences, heads, rows, columns].
+  std::vector<Mask::Node> mask;
+  MaskPlanMemory mask_plan;
+
+  double softcap = 0.0;         ///< 0 when off
+  OptionalTensor alibi_slopes;  ///< [sequences, heads]
+  OptionalTensor bias;          ///< [sequences, heads, rows, keys]
+  OptionalTensor sinks;         ///< [heads]
+  Dropout dropout;
+
+  bool deterministic = false;
+  bool fp64_arithmetic = false;  ///< also set for fp64 arrays
+
+  [[nodiscard]] int batch() const { return static_cast<int>(q.shape[0]); }
+  [[nodiscard]] int q_len() const { return static_cast<int>(q.shape[1]); }
+  [[nodiscard]] int k_len() const { return static_cast<int>(k.shape[1]); }
+  [[nodiscard]] int heads() const { return static_cast<int>(q.shape[2]); }
+  [[nodiscard]] int kv_heads() const { return static_cast<int>(k.shape[2]); }
+  [[nodiscard]] int qk_dim() const { return static_cast<int>(q.shape[3]); }
+  [[nodiscard]] int v_dim() const { return static_cast<int>(v.shape[3]); }
+  [[nodiscard]] int sequences() const {
+    return packing ? static_cast<int>(packing->cu_seqlens_q.shape[0]) - 1 : batch();
+  }
+  [[nodiscard]] bool modifies_scores() const {
+    return softcap != 0.0 || alibi_slopes || bias || dropout.probability != 0.0;
+  }
+};
+
+struct ForwardArrays {
+  TensorView out;      ///< [batch, seq, heads, v_dim]
+  OptionalTensor lse;  ///< [batch, seq, heads]
+  /// [batch, seq, heads, 2]: the LseTerms of at least the rows whose lse is huge.
+  OptionalTensor lse_terms{};
+  /// GPU only: a flag on the device. If it is 0 when the kernels start, they do nothing.
+  const int* only_if = nullptr;
+};
+
+struct BackwardArrays {
+  TensorView out, lse, d_out;
+  OptionalTensor lse_terms, d_lse;
+  /// GPU only: whether `lse` comes from scores that rounded otherwise than those of `lse_terms`.
+  bool lse_rounds_otherwise = false;
+  TensorView dq, dk, dv;
+  OptionalTensor d_bias, d_sinks;  ///< normalised as `bias` and `sinks` are
+};
+
+/// Every `out` is [a, b, c, dim] and every `lse` is [a, b, c]; there is at least one part.
+struct MergeProblem {
+  std::vector<Partial> parts;
+};
+
+}  // namespace attnkit

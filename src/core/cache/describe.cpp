@@ -1,0 +1,175 @@
+// Checks the arguments of a call on a KV cache.
+#include <algorithm>
+
+#include "core/describe.h"
+#include "core/layout.h"
+#include "core/mask/lowering.h"
+#include "core/overlap.h"
+
+namespace attnkit {
+namespace {
+
+void check_caches(const Argument& q, const Argument& k_cache, const Argument& v_cache, bool paged) {
+  const DType dtype = k_cache.view().dtype, q_dtype = q.view().dtype;
+  if (dtype != DType::kFloat8E4M3) {
+    k_cache.expect_dtype_of(q);
+  } else if (size_of(q_dtype) != 2) {
+    refuse<TypeError>(k_cache.name(), text("dtype ", q_dtype, " like q (fp8 needs 16-bit queries)"),
+                      text(dtype));
+  }
+  v_cache.expect_dtype_of(k_cache);
+  for (const Argument* array : {&k_cache, &v_cache}) {
+    array->expect_device_of(q);
+    expect_axes(*array, 4,
+                paged ? "[pages, page_size, kv_heads, dim]" : "[batch, capacity, kv_heads, dim]");
+  }
+  expect_same(paged ? "page count" : "batch size", kBatchAxis, v_cache, k_cache);
+  expect_same(paged ? "page size" : "capacity", kSeqAxis, v_cache, k_cache);
+  expect_heads_and_keys_agree(q, k_cache, v_cache);
+}
+
+/// How many tokens a sequence can hold.
+std::int64_t capacity_of(const Argument& q, const Argument& k_cache, const OptionalTensor& table) {
+  const std::int64_t page_size = extent(k_cache, kSeqAxis);
+  if (!table) return page_size;
+  if (page_size == 0) k_cache.refuse_shape("a page size of at least 1");
+  const Argument ids = indices_beside(q, "block_table", *table);
+  if (table->rank != 2) ids.refuse_shape("2 axes [batch, max_pages]");
+  if (table->shape[1] > kMaxLength / page_size) {
+    ids.refuse_shape(text("at most ", kMaxLength, " tokens in a row of pages of ", page_size));
+  }
+  return table->shape[1] * page_size;
+}
+
+TensorView shape_only(const TensorView& cache, std::int64_t capacity) {
+  return {nullptr, cache.dtype, cache.device, 4, {0, capacity, cache.shape[2], cache.shape[3]}};
+}
+
+void expect_row_for_each(int sequences, const Argument& k_cache, const OptionalTensor& table) {
+  const Argument rows = table ? Argument("block_table", *table) : k_cache;
+  if (rows.view().shape[0] != sequences) {
+    rows.refuse_shape(text("batch size ", sequences, ", the number of sequences in q",
+                           table ? "" : " (a paged cache needs block_table)"));
+  }
+}
+
+/// One number serves the whole batch.
+TensorView describe_lengths(const Argument& lengths, int sequences) {
+  TensorView view = with_rank(lengths.view(), 1);
+  if (lengths.view().rank == 0) view.shape[0] = sequences;
+  if (view.rank != 1 || view.shape[0] != sequences) {
+    lengths.refuse_shape(text("shape [batch] = [", sequences, "]"));
+  }
+  return view;
+}
+
+CacheScale describe_scale(std::string_view name, CacheScale scale, const Argument& q,
+                          const TensorView& cache) {
+  if (cache.dtype != DType::kFloat8E4M3 && (scale.factor != 1.0 || scale.per_head)) {
+    refuse(name, text("no scale for a cache of dtype ", cache.dtype, " (only fp8 has one)"),
+           scale.per_head ? "an array" : text(scale.factor));
+  }
+  if (!is_valid_scale(scale.factor)) {
+    refuse(name, "a positive number that is finite in fp32", text(scale.factor));
+  }
+  if (scale.per_head) {
+    scale.per_head =
+        floats_beside(q, name, *scale.per_head).broadcast_to({cache.shape[2]}, "[kv_heads]");
+    scale.per_head->shape[0] = cache.shape[2];
+  }
+  return scale;
+}
+
+void check_new_tokens(const Argument& q, const Argument& tokens, const Argument& cache) {
+  const bool packed = q.view().rank == 3;
+  tokens.expect_device_of(q);
+  tokens.expect_dtype_of(q);
+  expect_layout(tokens, packed);
+  expect_same(packed ? "token count" : "batch size", packed ? kSeqAxis : kBatchAxis, tokens, q);
+  expect_same("head count", kHeadAxis, tokens, cache);
+  expect_same("head dimension", kDimAxis, tokens, cache);
+  cache.expect_writable();
+}
+
+void expect_inputs_apart(const UpdatedArray& updated, const CacheProblem& problem) {
+  const AttentionProblem& attention = problem.attention;
+  updated.expect_apart("q", attention.q);
+  updated.expect_apart("k", problem.new_k);
+  updated.expect_apart("v", problem.new_v);
+  updated.expect_apart("cache_lens", problem.cache.lengths);
+  updated.expect_apart("block_table", problem.cache.block_table);
+  updated.expect_apart("k_scale", problem.cache.k_scale.per_head);
+  updated.expect_apart("v_scale", problem.cache.v_scale.per_head);
+  updated.expect_apart("alibi_slopes", attention.alibi_slopes);
+  updated.expect_apart("sinks", attention.sinks);
+  if (attention.packing) updated.expect_apart("cu_seqlens_q", attention.packing->cu_seqlens_q);
+  for (const Mask::Node& node : attention.mask) {
+    updated.expect_apart("mask", node.start);
+    updated.expect_apart("mask", node.values);
+  }
+}
+
+bool is_causal(const CacheOptions& options) {
+  if (options.causal) return *options.causal;
+  if (std::ranges::count(options.mask.nodes(), Mask::Node::Kind::kPrefix, &Mask::Node::kind) > 0) {
+    refuse("causal", "an explicit value with a prefix_lm mask, whose prefix true cancels", "none");
+  }
+  return true;
+}
+
+}  // namespace
+
+CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
+                      const CacheOptions& options) {
+  const Argument q("q", inputs.q), k_cache("k_cache", cache.k), v_cache("v_cache", cache.v);
+  q.expect_floats();
+  expect_layout(q, options.cu_seqlens_q.has_value());
+  check_caches(q, k_cache, v_cache, cache.block_table.has_value());
+  const std::int64_t capacity = capacity_of(q, k_cache, cache.block_table);
+
+  CacheProblem problem;
+  AttentionProblem& attention = problem.attention;
+  attention =
+      describe_options({inputs.q, shape_only(cache.k, capacity), shape_only(cache.v, capacity)},
+                       {.causal = is_causal(options),
+                        .mask = options.mask,
+                        .scale = options.scale,
+                        .softcap = options.softcap,
+                        .alibi_slopes = options.alibi_slopes,
+                        .sinks = options.sinks,
+                        .cu_seqlens_q = options.cu_seqlens_q},
+                       Keys::kCached);
+  const int sequences = attention.sequences();
+  attention.k.shape[0] = attention.v.shape[0] = sequences;
+  expect_row_for_each(sequences, k_cache, cache.block_table);
+  problem.cache = {cache.k,
+                   cache.v,
+                   describe_lengths(indices_beside(q, "cache_lens", cache.lengths), sequences),
+                   cache.block_table,
+                   describe_scale("k_scale", cache.k_scale, q, cache.k),
+                   describe_scale("v_scale", cache.v_scale, q, cache.v)};
+
+  if (inputs.k && inputs.v) {
+    const Argument k("k", *inputs.k), v("v", *inputs.v);
+    check_new_tokens(q, k, k_cache);
+    check_new_tokens(q, v, v_cache);
+    expect_same("length", kSeqAxis, v, k);
+    problem.new_k = with_rank(k.view(), 4);
+    problem.new_v = with_rank(v.view(), 4);
+    UpdatedArray(k_cache).expect_apart("v_cache", cache.v);
+    expect_inputs_apart(UpdatedArray(k_cache), problem);
+    expect_inputs_apart(UpdatedArray(v_cache), problem);
+  } else if (inputs.k || inputs.v) {
+    refuse(inputs.k ? "v" : "k", text("new tokens to go with ", inputs.k ? "k" : "v"), "none");
+  }
+
+  problem.max_k_len = attention.k_len();
+  for (const Mask::Node& node : attention.mask) {
+    if (node.kind != Mask::Node::Kind::kBlocks) continue;
+    problem.max_k_len = std::min(problem.max_k_len, keys_covered(node));
+  }
+  problem.batch_invariant = options.batch_invariant;
+  return problem;
+}
+
+}  // namespace attnkit

@@ -1,0 +1,172 @@
+#include "core/mask/lowering.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace attnkit {
+namespace {
+
+using Kind = Mask::Node::Kind;
+using Step = MaskProgram::Step;
+
+constexpr std::size_t kTableAlignment = 64;
+
+/// A postfix expression, and how many stack slots evaluating it takes.
+struct Expression {
+  std::vector<const Mask::Node*> nodes;
+  int depth = 1;
+};
+
+bool is_operator(const Mask::Node& node) {
+  return node.kind == Kind::kBoth || node.kind == Kind::kEither;
+}
+
+/// Both operators commute, so n leaves never need more than log2(n) + 1 slots.
+std::vector<const Mask::Node*> deeper_operand_first(const std::vector<Mask::Node>& nodes) {
+  if (nodes.size() == 1) return {nodes.data()};
+  std::vector<Expression> stack;
+  for (const Mask::Node& node : nodes) {
+    if (!is_operator(node)) {
+      stack.push_back({{&node}});
+      continue;
+    }
+    Expression second = std::move(stack.back());
+    stack.pop_back();
+    Expression& first = stack.back();
+    if (second.depth > first.depth) std::swap(first, second);
+    first.depth = std::max(first.depth, second.depth + 1);
+    first.nodes.insert(first.nodes.end(), second.nodes.begin(), second.nodes.end());
+    first.nodes.push_back(&node);
+  }
+  return stack.empty() ? std::vector<const Mask::Node*>{} : std::move(stack.back().nodes);
+}
+
+MaskLeaf window_leaf(const Mask::Node& node) {
+  const auto reach = [](std::optional<std::int64_t> bound) {
+    return static_cast<int>(
+        std::clamp<std::int64_t>(bound.value_or(kMaxLength), -kMaxLength, kMaxLength));
+  };
+  MaskLeaf leaf;
+  if (node.alignment == Alignment::kTopLeft) leaf.kind = MaskLeaf::Kind::kTopLeftBand;
+  leaf.band = {-reach(node.left), reach(node.right)};
+  return leaf;
+}
+
+MaskArray array_of(const OptionalTensor& view, Kind kind) {
+  if (!view) return {};
+  const auto stride = [&](int axis) {
+    return axis < view->rank && view->shape[axis] != 1 ? view->strides[axis] : 0;
+  };
+  if (kind == Kind::kDocuments) return {view->data, view->dtype, stride(0), 0, stride(1), 0};
+  return {view->data, view->dtype, stride(0), stride(1), stride(2), stride(3)};
+}
+
+/// An axis along which the arrays repeat gets one entry, whether it has extent 1 or stride 0.
+TableJob job_of(const Mask::Node& node, const Sequences& sequences, int heads) {
+  TableJob job;
+  job.start = array_of(node.start, node.kind);
+  job.values = array_of(node.values, node.kind);
+  const auto extent = [&](std::int64_t MaskArray::*stride, int full) {
+    return job.start.*stride != 0 || job.values.*stride != 0 ? full : std::min(full, 1);
+  };
+  job.heads = extent(&MaskArray::head_stride, heads);
+  job.rows = extent(&MaskArray::row_stride, sequences.q_tokens);
+  if (node.kind == Kind::kPrefix) {
+    job.kind = MaskLeaf::Kind::kPrefix;
+  } else if (node.kind == Kind::kDocuments) {
+    job.kind = MaskLeaf::Kind::kDocuments;
+    job.rows = sequences.k_tokens;
+    job.sequences = sequences;
+  } else if (node.kind == Kind::kBlocks || node.kind == Kind::kTree) {
+    const int block_size = clamp_index(node.block_size, kMaxLength);
+    const int q_len = std::min(sequences.q_tokens, sequences.max_q_len);
+    const bool is_tree = node.kind == Kind::kTree;
+    const int keys =
+        is_tree ? q_len : std::min({sequences.k_tokens, sequences.max_k_len, keys_covered(node)});
+    job.rows = extent(&MaskArray::row_stride, ceil_div(q_len, block_size));
+    // A bit for each key is quicker to read, but would outgrow the caller's array of large blocks.
+    if (block_size >= kKeysPerWord) {
+      job.kind = MaskLeaf::Kind::kBlocks;
+      job.bits = ceil_div(keys, block_size);
+    } else {
+      job.kind = is_tree ? MaskLeaf::Kind::kTree : MaskLeaf::Kind::kBits;
+      job.bits = keys;
+      job.bits_per_flag = block_size;
+    }
+    job.row_entries = ceil_div(job.bits, kKeysPerWord);
+  }
+  job.entries = std::int64_t{extent(&MaskArray::sequence_stride, sequences.count)} * job.heads *
+                job.rows * job.row_entries;
+  return job;
+}
+
+MaskLeaf table_leaf(const Mask::Node& node, const TableJob& job) {
+  const std::int64_t per_head = std::int64_t{job.rows} * job.row_entries;
+  const std::int64_t per_sequence = per_head * job.heads;
+  MaskLeaf leaf;
+  leaf.kind = job.kind;
+  leaf.rows_per_entry = clamp_index(node.block_size, kMaxLength);
+  leaf.row_words = job.row_entries;
+  leaf.row_stride = job.rows > 1 ? job.row_entries : 0;
+  leaf.head_stride = job.heads > 1 ? per_head : 0;
+  leaf.sequence_stride = job.entries > per_sequence ? per_sequence : 0;
+  return leaf;
+}
+
+std::size_t bytes_of(const TableJob& job) {
+  std::size_t entry = job.kind >= MaskLeaf::Kind::kBlocks ? sizeof(std::uint32_t) : sizeof(Range);
+  if (job.kind == MaskLeaf::Kind::kDocuments) {
+    entry = sizeof(Document) + DocumentFinder::kSlotsPerToken * sizeof(DocumentFinder::Slot);
+  }
+  return round_up(static_cast<std::size_t>(job.entries) * entry, kTableAlignment);
+}
+
+}  // namespace
+
+int keys_covered(const Mask::Node& blocks) {
+  const std::int64_t columns = blocks.values ? blocks.values->shape[3] : 1;
+  if (columns == 1) return kMaxLength;
+  return clamp_index(clamp_index(columns, kMaxLength) * blocks.block_size, kMaxLength);
+}
+
+void LoweredMask::place_at(void* tables) {
+  auto* next = static_cast<std::byte*>(tables);
+  MaskLeaf* leaf = program.leaves;
+  for (TableJob& job : jobs) {
+    while (leaf->kind <= MaskLeaf::Kind::kTopLeftBand) ++leaf;
+    leaf++->table = job.table = next;
+    next += bytes_of(job);
+  }
+}
+
+LoweredMask lower_mask(const AttentionProblem& problem) {
+  const Sequences sequences = sequences_of(problem);
+  LoweredMask lowered;
+  lowered.varies_by_sequence = sequences.packed();
+  MaskProgram& program = lowered.program;
+  program.band = problem.band;
+
+  MaskLeaf* leaf = program.leaves;
+  for (const Mask::Node* node : deeper_operand_first(problem.mask)) {
+    Step& step = program.steps[program.step_count++];
+    if (is_operator(*node)) {
+      step = node->kind == Kind::kBoth ? Step::kBoth : Step::kEither;
+      continue;
+    }
+    step = Step::kLeaf;
+    if (node->kind == Kind::kWindow) {
+      *leaf++ = window_leaf(*node);
+      continue;
+    }
+    const TableJob& job = lowered.jobs.emplace_back(job_of(*node, sequences, problem.heads()));
+    lowered.bytes += bytes_of(job);
+    *leaf = table_leaf(*node, job);
+    lowered.varies_by_sequence |= leaf->sequence_stride != 0;
+    lowered.varies_by_head |= leaf->head_stride != 0;
+    ++leaf;
+  }
+  if (problem.mask_plan.memory != nullptr) lowered.place_at(problem.mask_plan.memory);
+  return lowered;
+}
+
+}  // namespace attnkit

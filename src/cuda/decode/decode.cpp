@@ -1,0 +1,147 @@
+#include "cuda/decode/decode.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "attnkit/error.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/ops/packing.h"
+#include "cuda/schedule/workload.h"
+
+namespace attnkit::gpu {
+namespace {
+
+DecodeSchedule schedule_of(const AttentionProblem& problem, const SequenceTable& queries,
+                           int blocks) {
+  if (std::int64_t{problem.q_len()} * problem.heads() > kMaxLength) {
+    throw Unsupported("the GPU decodes at most 2^29 query tokens times heads at once");
+  }
+  DecodeSchedule schedule;
+  schedule.queries = queries;
+  schedule.band = problem.band;
+  schedule.kv_heads = problem.kv_heads();
+  schedule.group = problem.heads() / problem.kv_heads();
+  schedule.form_teams(blocks);
+  return schedule;
+}
+
+PartialResults allocate_partials(const AttentionProblem& problem, const DecodeSchedule& schedule,
+                                 Queue& queue) {
+  const int tokens = schedule.fixed_parts > 0
+                         ? std::min(problem.q_len(), int{DecodeSchedule::kMaxFixedTokens})
+                         : problem.q_len();
+  const int rows = std::clamp(tokens * schedule.group, 1, kUnitRows);
+  const int width = round_up(problem.v_dim(), 64);
+  // One allocation, as each costs host time.
+  const std::int64_t lses = round_up(schedule.slots() * rows, 4), outs = lses * width;
+  const std::int64_t floats_per_record = sizeof(UnitParts) / sizeof(float);
+  auto* memory = queue.scratch<float>(outs + 2 * lses + schedule.records() * floats_per_record);
+  return {memory, reinterpret_cast<LseTerms<float>*>(memory + outs), rows, width,
+          reinterpret_cast<UnitParts*>(memory + outs + 2 * lses)};
+}
+
+TensorView input_for(const DecodePlanning& planning, const TensorView& input, Queue& queue) {
+  return planning.any_layout ? input : readable(input, queue);
+}
+
+TensorView output_for(const DecodePlanning& planning, const TensorView& out, Queue& queue) {
+  return planning.any_layout && out.strides[3] == 1 ? out : writable(out, queue);
+}
+
+/// Everything but the cache.
+DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& problem,
+                       const DecodeSchedule& schedule, const ForwardArrays& arrays, Queue& queue) {
+  DecodeParams params;
+  params.q = Rows::of(input_for(planning, problem.q, queue));
+  params.out = Rows::of(arrays.out);
+  params.lse = Rows::of(arrays.lse);
+  params.sinks = HeadValues::of(problem.sinks);
+  params.modifiers = modifiers_of(problem, queue);
+  params.partials = allocate_partials(problem, schedule, queue);
+  params.schedule = schedule;
+  params.mask = mask_program_for(problem, queue);
+  return params;
+}
+
+void launch(const DecodePlanning& planning, const AttentionProblem& problem, DecodeParams& params,
+            const TensorView& k, const TensorView& v, Queue& queue) {
+  params.k = Rows::of(k);
+  params.v = Rows::of(v);
+  planning.launch(params, k);
+  merge_parts(params, problem.q.dtype, problem.v_dim(), planning.leaves_room, queue);
+}
+
+}  // namespace
+
+bool suits_decoding(const AttentionProblem& problem) {
+  constexpr int kFewestKeys = 256;
+  return problem.q_len() <= kMostDecodedQueries && problem.k_len() >= kFewestKeys &&
+         !problem.packing && !problem.bias && problem.dropout.probability == 0.0;
+}
+
+std::string describe_split(const CacheProblem& problem) {
+  std::string text = "keys split over all blocks";
+  if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
+  if (problem.attention.q_len() > kMostDecodedQueries && !problem.attention.packing) {
+    text += "; attention without a cache is faster for so many queries";
+  }
+  return text;
+}
+
+void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
+                 const ForwardArrays& arrays, Queue& queue) {
+  const TensorView out = output_for(planning, arrays.out, queue);
+  DecodeSchedule schedule =
+      schedule_of(problem, prepare_sequences(problem, {}, queue), planning.blocks);
+  schedule.page_size = schedule.cache.page_size = problem.k_len();
+  DecodeParams params = params_of(planning, problem, schedule, {out, arrays.lse}, queue);
+  launch(planning, problem, params, input_for(planning, problem.k, queue),
+         input_for(planning, problem.v, queue), queue);
+  deliver(arrays.out, out, queue);
+}
+
+void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
+                 const ForwardArrays& arrays, Queue& queue) {
+  const AttentionProblem& attention = problem.attention;
+  const KvCache& cache = problem.cache;
+  const TensorView out = output_for(planning, arrays.out, queue);
+
+  // cu_seqlens_q is checked against the queries alone.
+  AttentionProblem of_queries = attention;
+  if (of_queries.packing) {
+    of_queries.k = attention.q;
+    of_queries.packing->max_k_len = kMaxLength;
+  }
+  const float no_lse = -std::numeric_limits<float>::infinity();
+  const SequenceTable queries =
+      prepare_sequences(of_queries, {{out}, {arrays.lse, Axis::kQueries, no_lse}}, queue);
+
+  if (queries.count > 0) {
+    DecodeSchedule schedule = schedule_of(attention, queries, planning.blocks);
+    schedule.cache = CacheIndex::of(problem);
+    schedule.page_size = schedule.cache.page_size;
+    if (problem.batch_invariant) {
+      schedule.fixed_parts =
+          std::clamp(ceil_div(problem.max_k_len, DecodeSchedule::kMinFixedTiles * kDecodeKeys), 1,
+                     int{DecodeSchedule::kMaxFixedParts});
+    }
+    // All memory is in hand before the cache changes.
+    DecodeParams params = params_of(planning, attention, schedule, {out, arrays.lse}, queue);
+    params.k_scale = HeadScale::of(cache.k_scale);
+    params.v_scale = HeadScale::of(cache.v_scale);
+    const TensorView k = planning.any_layout ? cache.k : writable(cache.k, queue);
+    const TensorView v = planning.any_layout ? cache.v : writable(cache.v, queue);
+
+    // When all rows of a sequence see the same keys, a missing page makes them NaN by itself.
+    const bool rows_differ = attention.q_len() > 1 || !attention.mask.empty();
+    if (problem.new_k || (cache.block_table && rows_differ)) {
+      params.schedule.faulty = check_and_append(problem, params, queue);
+    }
+    deliver(k, cache.k, queue);
+    deliver(v, cache.v, queue);
+    launch(planning, attention, params, k, v, queue);
+  }
+  deliver(arrays.out, out, queue);
+}
+
+}  // namespace attnkit::gpu

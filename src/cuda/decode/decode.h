@@ -1,0 +1,112 @@
+// What a decode kernel is told, and the kernels around it that any GPU can run.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "core/cache/problem.h"
+#include "core/mask/program.h"
+#include "cuda/decode/schedule.h"
+#include "cuda/runtime/queue.h"
+#include "cuda/runtime/rows.h"
+#include "cuda/softmax/modifiers.h"
+
+namespace attnkit::gpu {
+
+/// What a cache's stored values are multiplied by.
+struct HeadScale {
+  float factor = 1.0F;
+  HeadValues per_head;
+
+  static HeadScale of(const CacheScale& scale) {
+    return {static_cast<float>(scale.factor), HeadValues::of(scale.per_head)};
+  }
+
+  /// NaN for a bad value in the array.
+  ATTNKIT_HOST_DEVICE float operator[](int kv_head) const {
+    if (per_head.data == nullptr) return factor;
+    const float scale = factor * per_head[kv_head];
+    return is_valid_scale(scale) ? scale : NAN;
+  }
+};
+
+/// Normalised fp32 outputs [slots, rows, width] and the terms of their lse [slots, rows].
+struct PartialResults {
+  float* out = nullptr;
+  LseTerms<float>* lse = nullptr;
+  int rows = 0, width = 0;
+  UnitParts* records = nullptr;
+};
+
+struct DecodeParams {
+  Rows q, out, lse;
+  Rows k, v;  ///< the batch axis counts pages
+  HeadScale k_scale, v_scale;
+  HeadValues sinks;
+  ScoreModifiers modifiers;
+  PartialResults partials;
+  DecodeSchedule schedule;
+  MaskProgram mask;
+
+  /// Whether the schedule is plain, and there is nothing but a band and scales that are numbers.
+  [[nodiscard]] bool is_plain() const {
+    return schedule.is_plain() && mask.step_count == 0 && modifiers.softcap == 0.0F &&
+           modifiers.alibi_slopes.data == nullptr && sinks.data == nullptr &&
+           k_scale.per_head.data == nullptr && v_scale.per_head.data == nullptr;
+  }
+
+  /// A unit's row as a token and a query head. Rows past the last token pad the unit.
+  struct Query {
+    int token, head;
+  };
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Query query_of(const Unit& unit, int row) const {
+    const Divisor& group = schedule.group;
+    return {(unit.first_row + row) / group, unit.kv_head * group + (unit.first_row + row) % group};
+  }
+
+  /// How many rows the sequence has, from the unit's first on.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int rows_from(const Unit& unit) const {
+    return unit.sequence.q_len * schedule.group - unit.first_row;
+  }
+};
+
+/// Plain attention with at most this many queries is worth decoding.
+inline constexpr int kMostDecodedQueries = 64;
+
+/// Whether plain attention has few queries, many keys, and nothing that decoding lacks.
+bool suits_decoding(const AttentionProblem& problem);
+
+/// How a call's keys are split, and what about it is slow, for `explain`.
+std::string describe_split(const CacheProblem& problem);
+
+/// All that the set-up needs to know about a decode kernel.
+struct DecodePlanning {
+  int blocks;  ///< how many the GPU holds at once
+  /// `k` is the array that `params.k` addresses. It, q, v and out have aligned rows.
+  std::function<void(const DecodeParams& params, const TensorView& k)> launch;
+  /// The kernel reads the caller's q, k and v as they are, and out's rows need only be contiguous.
+  bool any_layout = false;
+  /// The kernel leaves the merge room on a multiprocessor, and need not record a plain schedule.
+  bool leaves_room = true;
+};
+
+/// Schedules, checks and appends, launches the kernel and merges its partial results.
+void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
+                 const ForwardArrays& arrays, Queue& queue);
+
+/// The same for unpacked keys that are given whole.
+void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
+                 const ForwardArrays& arrays, Queue& queue);
+
+/// Finds the sequences that have a bad length, page id or scale, or that would overwrite a key, and
+/// appends the others' new tokens. Returns a flag for each sequence.
+const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue);
+
+/// Joins the units that were cut. If it `runs_beside` the decode kernel, it works a plain schedule
+/// out again meanwhile, which is sooner done than reading the records afterwards.
+void merge_parts(const DecodeParams& params, DType dtype, int dim, bool runs_beside, Queue& queue);
+
+}  // namespace attnkit::gpu

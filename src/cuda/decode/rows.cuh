@@ -1,0 +1,203 @@
+// A thread's two rows of a decode unit: what they see, and where their results go.
+#pragma once
+
+#include "cuda/decode/decode.h"
+#include "cuda/softmax/modifiers.cuh"
+#include "cuda/softmax/online.cuh"
+
+namespace attnkit::gpu {
+
+/// All that it takes to write the output of a thread's two rows.
+template <class Element>
+struct OutputRows {
+  PerRow normaliser;
+  void* rows[2];  ///< null for padding
+  int columns;
+  bool whole;  ///< or else the rows are a partial result, in fp32
+
+  /// A partial result has all of these columns or none.
+  template <int kColumns>
+  ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, int first_column) const {
+    out *= normaliser;
+    if (whole) {
+      const auto row_at = [&](int half) {
+        return rows[half] != nullptr ? static_cast<Element*>(rows[half]) + first_column : nullptr;
+      };
+      return store_rows(narrow<Element>(out), row_at, columns - first_column);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows[half] == nullptr || first_column >= columns) continue;
+      auto* pairs = static_cast<float2*>(rows[half]) + (first_column + thread_column()) / 2;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 8) {
+        __stwb(pairs + column / 2, {out.at(half, column), out.at(half, column + 1)});
+      }
+    }
+  }
+};
+
+/// Whole warps call everything here. `kPlain` is for a call that `DecodeParams` calls so.
+template <bool kPlain = false>
+class DecodeRows {
+ public:
+  /// The warp holds the unit's rows from `first_row` on.
+  ATTNKIT_DEVICE DecodeRows(const DecodeParams& params, const Segment& segment, int first_row)
+      : params_(params),
+        segment_(segment),
+        first_(first_row + thread_row()),
+        queries_{params.query_of(unit(), first_), params.query_of(unit(), first_ + 8)} {
+    if (!kPlain && params.mask.step_count > 0) return;
+    const Band& band = params.mask.band;
+    open_ = {band.keys_of(sequence(), sequence().q_len - 1).begin,
+             band.keys_of(sequence(), params.query_of(unit(), first_row).token).end};
+  }
+
+  /// Null for a row that only pads the unit.
+  template <class T>
+  ATTNKIT_DEVICE T* row_of(const Rows& array, int half) const {
+    return array.at<T>(sequence(), Axis::kQueries, queries_[half].token, queries_[half].head);
+  }
+
+  /// What turns the rows' products into logits.
+  struct Scaling {
+    float scale;
+    PerRow slopes{};
+  };
+
+  ATTNKIT_DEVICE Scaling scaling() const {
+    Scaling result{params_.modifiers.scale * of_head(params_.k_scale)};
+    if (const ScoreArray& alibi = params_.modifiers.alibi_slopes;
+        !kPlain && alibi.data != nullptr) {
+      result.slopes = {alibi.value(sequence().index, queries_[0].head),
+                       alibi.value(sequence().index, queries_[1].head)};
+    }
+    return result;
+  }
+
+  template <bool kExact = false, int kKeys>
+  ATTNKIT_DEVICE void to_logits(Accumulator<kKeys>& scores, const Scaling& scaling,
+                                int first_key) const {
+    Accumulator<kKeys> unused_slopes;
+    scale_and_cap<kExact>(scores, unused_slopes, scaling.scale,
+                          kPlain ? 0.0F : params_.modifiers.softcap);
+    if (kPlain || params_.modifiers.alibi_slopes.data == nullptr) return;
+    const auto lead = [&](int half) {
+      return static_cast<float>(sequence().position(queries_[half].token) - first_key -
+                                thread_column());
+    };
+    subtract_distances(scores, scaling.slopes, {lead(0), lead(1)});
+  }
+
+  /// `first_key` is a multiple of `kKeys`.
+  template <bool kBandOnly = kPlain, int kKeys>
+  ATTNKIT_DEVICE void hide(Accumulator<kKeys>& scores, int first_key) const {
+    static_assert(kKeys == 16 || kKeys == 32 || kKeys == 64);
+    if (open_.begin <= first_key && first_key + kKeys <= open_.end) return;
+
+    // The four lanes of a row each work out one word of one of the two rows.
+    constexpr int kWords = Visibility<kKeys>::kWords;
+    const auto [token, head] = lane_index() % 2 == 0 ? queries_[0] : queries_[1];
+    const int word = first_key / kKeysPerWord + lane_index() / 2 % kWords;
+    std::uint32_t own = 0;
+    if (token < sequence().q_len) {
+      own = kBandOnly ? bits_of(params_.mask.band.keys_of(sequence(), token), word * kKeysPerWord)
+                      : params_.mask.bits(sequence(), head, token, word);
+    }
+    Visibility<kKeys> visible;
+#pragma unroll
+    for (int lane = 0; lane < 2 * kWords; ++lane) {
+      visible.words[lane % 2][lane / 2] = __shfl_sync(kAllLanes, own, lane, kLanesPerRow) >>
+                                          (first_key % kKeysPerWord + thread_column());
+    }
+    visible.apply(scores);
+  }
+
+  /// Adds the sinks and the values' scale. A faulty sequence gets NaN.
+  ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const OnlineSoftmax& softmax,
+                                                bool missed_a_page = false) const {
+    if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}, {{NAN, NAN}, {NAN, NAN}}};
+    PerRow sinks{-kInfinity, -kInfinity};
+    if (!kPlain && params_.sinks.data != nullptr && segment_.part == 0) {
+      sinks = {params_.sinks[queries_[0].head], params_.sinks[queries_[1].head]};
+    }
+    OnlineSoftmax::Result result = softmax.finish(sinks);
+    for (float& factor : result.normaliser.of) factor *= of_head(params_.v_scale);
+    for (auto& terms : result.terms) terms.max *= softmax.scale();  // the merge compares logits
+    return result;
+  }
+
+  /// Where the rows' output goes: to the caller's array, or to a partial result if the unit was
+  /// cut.
+  template <class Element>
+  ATTNKIT_DEVICE OutputRows<Element> output(PerRow normaliser) const {
+    const PartialResults& partials = params_.partials;
+    const auto row = [&](int half) -> void* {
+      if (is_whole()) return row_of<Element>(params_.out, half);
+      return exists(half) ? partials.out + partial_row(half) * partials.width : nullptr;
+    };
+    return {normaliser,
+            {row(0), row(1)},
+            is_whole() ? params_.out.columns : partials.width,
+            is_whole()};
+  }
+
+  ATTNKIT_DEVICE void write_lse(const OnlineSoftmax::Result& result) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (thread_column() != 0 || !exists(half)) continue;
+      if (!is_whole()) {
+        params_.partials.lse[partial_row(half)] = result.terms[half];
+      } else if (auto* to = row_of<float>(params_.lse, half)) {
+        *to = result.lse.of[half];
+      }
+    }
+  }
+
+  /// Writes some columns of the output. The lse goes with the first.
+  template <class Element, int kColumns>
+  ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
+                            int first_column = 0) const {
+    output<Element>(result.normaliser).write(out, first_column);
+    if (first_column == 0) write_lse(result);
+  }
+
+ private:
+  ATTNKIT_DEVICE bool is_whole() const { return segment_.parts.count == 1; }
+  ATTNKIT_DEVICE bool exists(int half) const { return queries_[half].token < sequence().q_len; }
+  ATTNKIT_DEVICE std::int64_t partial_row(int half) const {
+    const std::int64_t slot = segment_.parts.slot(segment_.part);
+    return slot * params_.partials.rows + first_ + 8 * half;
+  }
+  ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
+  ATTNKIT_DEVICE const Sequence& sequence() const { return unit().sequence; }
+  ATTNKIT_DEVICE float of_head(const HeadScale& scale) const {
+    return kPlain ? scale.factor : scale[unit().kv_head];
+  }
+
+  const DecodeParams& params_;
+  const Segment& segment_;
+  int first_;
+  DecodeParams::Query queries_[2];
+  Range open_;  // keys that all the warp's rows see
+};
+
+/// Calls `visit(segment)` for each of the block's segments. One thread of the block also tells
+/// the merge about them.
+template <bool kPlain = false, class Visit>
+ATTNKIT_DEVICE void for_each_own_segment(const DecodeParams& params,
+                                         const DecodeSchedule::Share& share, bool keeps_records,
+                                         Visit visit) {
+  const DecodeSchedule& schedule = params.schedule;
+  UnitParts* records = params.partials.records;
+  if (keeps_records && schedule.fixed_parts == 0) {
+    records[blockIdx.x].count = records[blockIdx.x + schedule.blocks()].count = 0;
+  }
+  schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
+    const int record = schedule.record_of(segment);
+    if (keeps_records && record >= 0) records[record] = segment.parts;
+    visit(segment);
+  });
+}
+
+}  // namespace attnkit::gpu

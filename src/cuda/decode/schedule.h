@@ -1,0 +1,244 @@
+// Splits decoding over the blocks by total work, from lengths that only the device knows.
+//
+// A unit is 64 rows of one KV head of one sequence, a row being one query head of one token. The
+// key tiles of all units are laid end to end on a line, and each team of blocks takes an equal
+// stretch. A team's blocks take the same tokens of neighbouring KV heads, which lie side by side in
+// memory. A unit that is cut leaves partial results, which a second kernel merges.
+//
+// A short step spends microseconds on fetching and running this code, so `kPlain` leaves out all
+// that `is_plain` rules out.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/cache/problem.h"
+#include "cuda/runtime/divisor.h"
+#include "cuda/schedule/tiling.h"
+
+namespace attnkit::gpu {
+
+inline constexpr int kUnitRows = 64;
+inline constexpr int kDecodeKeys = 64;
+
+struct Unit {
+  Sequence sequence;
+  int kv_head = 0;
+  int first_row = 0;
+};
+
+/// Where the partial results of a unit lie. There are none unless `count` is above 1.
+struct UnitParts {
+  Unit unit;
+  int count = 0;
+  int first_slot = 0, second_slot = 0, slot_stride = 1;
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int slot(int part) const {
+    return part == 0 ? first_slot : second_slot + (part - 1) * slot_stride;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int part_in(int slot) const {
+    return slot == first_slot ? 0 : (slot - second_slot) / slot_stride + 1;
+  }
+};
+
+/// One block's part of a unit.
+struct Segment {
+  UnitParts parts;
+  int part = 0;
+  Range tiles;
+  Range keys;  ///< those that the band shows to any row of the unit
+  bool faulty = false;
+};
+
+struct DecodeSchedule {
+  /// A batch-invariant call cuts a unit at places that depend on its own sequence alone. It cuts
+  /// only those of a few tokens, which bounds the memory for partial results.
+  static constexpr int kMaxFixedParts = 16, kMinFixedTiles = 16, kMaxFixedTokens = 4;
+  static constexpr int kMaxPlainSequences = 256;
+
+  /// One sequence's stretch of the line.
+  struct Stretch {
+    Sequence sequence;
+    bool faulty = false;
+    int row_tiles = 1;
+    int width = 1;  ///< no unit has more key tiles
+    int span = 2;   ///< a unit's length on the line
+  };
+
+  /// A team's stretch of the line, and the first sequence that reaches into it.
+  struct Share {
+    std::int64_t quota = 1;
+    std::int64_t sequence_start = 0;
+    int first_sequence = 0;
+  };
+
+  SequenceTable queries;
+  CacheIndex cache;             ///< with no lengths, every sequence has `queries.extent.k_len` keys
+  const int* faulty = nullptr;  ///< for each sequence, if they were checked beforehand
+  Band band;
+  Divisor page_size;  ///< the cache's, again
+  int kv_heads = 1;
+  Divisor group, teams, team_size;
+  Divisor teams_per_unit;  ///< 1 unless they divide evenly
+  int fixed_parts = 0;     ///< the most that a unit has in a batch-invariant call; otherwise 0
+
+  /// Takes the largest teams that leave almost none of `available` blocks idle. A few teams are
+  /// given up if that lets an even batch be cut only between units, or each unit at the same
+  /// places.
+  void form_teams(int available) {
+    constexpr int kBlocksForEachIdle = 32;
+    int size = min_of(kv_heads, available);
+    while (kv_heads % size != 0 || available % size * kBlocksForEachIdle > available) --size;
+    team_size = size;
+    teams = available / team_size;
+    const std::int64_t units = std::int64_t{queries.count} * (kv_heads / team_size);
+    for (int fewer = teams; (teams - fewer) * kBlocksForEachIdle <= teams && fewer > 0; --fewer) {
+      if (units % fewer == 0 || fewer % units == 0) {
+        teams = fewer;
+        if (units > 0 && units < fewer) teams_per_unit = fewer / static_cast<int>(units);
+        return;
+      }
+    }
+  }
+
+  /// Whether the sequences are few, unpacked and of one unit for each KV head, and the line is
+  /// short.
+  [[nodiscard]] bool is_plain() const {
+    const int longest = cache.lengths.data != nullptr ? cache.max_k_len : queries.extent.k_len;
+    return queries.count <= kMaxPlainSequences && queries.packed == nullptr && fixed_parts == 0 &&
+           queries.extent.q_len * group <= kUnitRows &&
+           std::int64_t{queries.count} * kv_heads * (longest / kDecodeKeys + 2) <= kMaxLength;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int blocks() const { return teams * team_size; }
+
+  /// The schedule writes this many `UnitParts`: one for each slot, or each sequence and KV head.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int records() const {
+    return fixed_parts > 0 ? queries.count * kv_heads : 2 * blocks();
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t slots() const {
+    return std::int64_t{records()} * max_of(fixed_parts, 1);
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int record_of_slot(int slot) const {
+    return fixed_parts > 0 ? slot / fixed_parts : slot;
+  }
+
+  template <bool kPlain = false>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Stretch stretch(int index) const {
+    Stretch result{kPlain ? queries.unpacked(index) : queries[index]};
+    if (cache.lengths.data != nullptr) {
+      const CacheIndex::Entry entry = cache.entry(result.sequence);
+      result.sequence = entry.sequence;
+      result.faulty = !entry.well_formed || (faulty != nullptr && faulty[index] != 0);
+      if (result.faulty) result.sequence.k_len = 0;
+    }
+    const Sequence& sequence = result.sequence;
+    const int band_tiles = max_of(band.high - band.low + kUnitRows, 0) / kDecodeKeys + 2;
+    if (!kPlain) result.row_tiles = max_of(ceil_div(sequence.q_len * group, kUnitRows), 1);
+    result.width =
+        clamp_to(tiles_of(seen_keys(sequence, {0, sequence.q_len})).size(), 1, band_tiles);
+    // Starting and finishing a unit costs about as much as a tile. Where teams share units, a
+    // multiple of their number keeps each team of an even batch within one unit.
+    const int places = result.width + max_of(teams_per_unit - 1, 1);
+    result.span = places - places % teams_per_unit;
+    return result;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t length_of(const Stretch& stretch) const {
+    return std::int64_t{stretch.row_tiles} * (kv_heads / team_size) * stretch.span;
+  }
+
+  template <class Place>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Place quota_for(Place line_length) const {
+    return max_of<Place>((line_length + teams - 1) / teams, 2);
+  }
+
+  /// The keys that the band shows to any of `tokens`.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Range seen_keys(const Sequence& sequence, Range tokens) const {
+    if (tokens.size() == 0 || band.low > band.high) return {};
+    return {band.keys_of(sequence, tokens.begin).begin, band.keys_of(sequence, tokens.end - 1).end};
+  }
+
+  template <bool kPlain = false, class Visit>
+  ATTNKIT_HOST_DEVICE void for_each_segment(int block, const Share& share, Visit visit) const {
+    const int team = block / team_size;
+    using Place = std::conditional_t<kPlain, int, std::int64_t>;
+    const auto quota = static_cast<Place>(share.quota);
+    const Place begin = team * quota, end = begin + quota;
+    auto start = static_cast<Place>(share.sequence_start);
+    for (int index = share.first_sequence; index < queries.count && start < end; ++index) {
+      const Stretch of = stretch<kPlain>(index);
+      const Place next_start = start + static_cast<Place>(length_of(of));
+      auto number = begin > start ? static_cast<int>((begin - start) / of.span) : 0;
+      for (start += Place{number} * of.span; start < min_of(end, next_start);
+           start += of.span, ++number) {
+        const Range owned{static_cast<int>(max_of<Place>(begin - start, 0)),
+                          static_cast<int>(min_of<Place>(end - start, of.width))};
+        UnitParts parts{unit_of(of, number, block % team_size)};
+        Range taken;  // which of the unit's parts this block takes
+        const int fixed_tiles = !kPlain && fixed_parts > 0 ? fixed_part_tiles(of) : 0;
+        if (fixed_tiles > 0) {
+          parts.count = ceil_div(of.width, fixed_tiles);
+          parts.first_slot = (index * kv_heads + parts.unit.kv_head) * fixed_parts;
+          parts.second_slot = parts.first_slot + 1;
+          taken = {ceil_div(owned.begin, fixed_tiles), ceil_div(owned.end, fixed_tiles)};
+        } else if (owned.size() > 0) {
+          const int part = team - static_cast<int>(start / quota);
+          const int first_block = block - part * team_size;
+          parts.count = static_cast<int>((start + of.width - 1) / quota) - team + part + 1;
+          parts.first_slot = blocks() + first_block;
+          parts.second_slot = first_block + team_size;
+          parts.slot_stride = team_size;
+          taken = {part, part + 1};
+        }
+        for (int part = taken.begin; part < taken.end; ++part) {
+          const Range fixed{part * fixed_tiles, (part + 1) * fixed_tiles};
+          visit(segment_of(parts, part, fixed_tiles > 0 ? fixed : owned, of.faulty));
+        }
+      }
+      start = next_start;
+    }
+  }
+
+  /// Which record the block that takes a segment writes, or -1 for none. In a call that is not
+  /// batch-invariant, a block has the slots `block` and `block + blocks()`, and clears both first.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int record_of(const Segment& segment) const {
+    const UnitParts& parts = segment.parts;
+    if (fixed_parts == 0) return parts.count > 1 ? parts.slot(segment.part) : -1;
+    return segment.part == 0 && parts.unit.first_row == 0 ? record_of_slot(parts.first_slot) : -1;
+  }
+
+ private:
+  ATTNKIT_HOST_DEVICE static Range tiles_of(Range keys) {
+    if (keys.size() == 0) return {};
+    return {keys.begin / kDecodeKeys, ceil_div(keys.end, kDecodeKeys)};
+  }
+
+  ATTNKIT_HOST_DEVICE static int fixed_part_tiles(const Stretch& of) {
+    if (of.row_tiles > 1 || of.sequence.q_len > kMaxFixedTokens) return of.width;
+    return max_of(ceil_div(of.width, kMaxFixedParts), int{kMinFixedTiles});
+  }
+
+  /// Late and early rows alternate, so that any stretch of a causal prefill costs about the same.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Unit unit_of(const Stretch& of, int number, int member) const {
+    if (of.row_tiles == 1) return {of.sequence, number * team_size + member, 0};
+    const int rank = number % of.row_tiles;
+    const int row_tile = rank % 2 == 0 ? rank / 2 : of.row_tiles - 1 - rank / 2;
+    return {of.sequence, number / of.row_tiles * team_size + member, row_tile * kUnitRows};
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Segment segment_of(const UnitParts& parts, int part,
+                                                       Range places, bool is_faulty) const {
+    const Unit& unit = parts.unit;
+    const int end_token = min_of(ceil_div(unit.first_row + kUnitRows, group), unit.sequence.q_len);
+    const Range keys = seen_keys(unit.sequence, {unit.first_row / group, end_token});
+    const Range all = tiles_of(keys);
+    const Range tiles{all.begin + places.begin, min_of(all.begin + places.end, all.end)};
+    return {parts, part, tiles, keys, is_faulty};
+  }
+};
+
+}  // namespace attnkit::gpu

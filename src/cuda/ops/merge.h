@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include "core/attention/problem.h"
+#include "cuda/runtime/queue.h"
+
+namespace attnkit::gpu {
+
+void merge(const MergeProblem& problem, const Partial& merged, Queue& queue);
+
+void merge_backward(const MergeProblem& problem, const Partial& d_merged,
+                    std::span<const Partial> d_parts, Queue& queue);
+
+}  // namespace attnkit::gpu

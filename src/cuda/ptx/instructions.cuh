@@ -1,0 +1,100 @@
+// The instructions of compute capability 8.0 that warp-level kernels are built from.
+#pragma once
+
+#include "cuda/ptx/fragment.cuh"
+
+namespace attnkit::gpu {
+
+/// `threadIdx.x`, read afresh. What depends on it cannot be hoisted out of the main loop, where it
+/// would take registers.
+ATTNKIT_DEVICE unsigned unhoisted_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+/// Hides how an address was made, so that the compiler keeps it and adds constants to it for free.
+ATTNKIT_DEVICE std::uint32_t opaque(std::uint32_t address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <class T>
+ATTNKIT_DEVICE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+/// Starts a copy of `kBytes`, 4 or 16, to shared memory. All but the first `bytes` become zeros.
+template <int kBytes>
+ATTNKIT_DEVICE void start_copy(void* to, const void* from, int bytes) {
+  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(to));
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(address), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+                 :
+                 : "r"(address), "l"(from), "r"(bytes)
+                 : "memory");
+  }
+}
+
+/// The same for all of 16 bytes or none, which takes fewer instructions.
+ATTNKIT_DEVICE void start_copy_or_clear(uint4* to, const void* from, bool copies) {
+  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(to));
+  asm volatile(
+      "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, clears; }"
+      :
+      : "r"(address), "l"(from), "r"(static_cast<int>(copies))
+      : "memory");
+}
+
+ATTNKIT_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's groups of copies but the latest `kPending`.
+template <int kPending>
+ATTNKIT_DEVICE void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Loads four blocks of 8 rows by 16 bytes. Lanes 8n to 8n + 7 name the rows of block n.
+template <bool kTransposed = false>
+ATTNKIT_DEVICE void load_blocks(std::uint32_t (&blocks)[4], const uint4& row) {
+  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(&row));
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+/// Adds the product of `a`, 16 rows by 32 bytes, and `b`, 32 bytes by 8 columns, to the four floats
+/// at `sums`. Of a float, the tensor cores read the 19 bits of TF32.
+template <class Element>
+ATTNKIT_DEVICE void mma(float* sums, const std::uint32_t* a, const std::uint32_t* b) {
+#define ATTNKIT_MMA(shape, type)                                                      \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_same_v<Element, float>) {
+    ATTNKIT_MMA("m16n8k8", "tf32");
+  } else if constexpr (std::is_same_v<Element, __half>) {
+    ATTNKIT_MMA("m16n8k16", "f16");
+  } else {
+    ATTNKIT_MMA("m16n8k16", "bf16");
+  }
+#undef ATTNKIT_MMA
+}
+
+}  // namespace attnkit::gpu

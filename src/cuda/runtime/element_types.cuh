@@ -1,0 +1,21 @@
+// From a dtype to the type that stores it.
+#pragma once
+
+#include "attnkit/tensor.h"
+#include "cuda/ptx/warp.cuh"
+
+namespace attnkit::gpu {
+
+inline bool is_element(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+/// Calls `use` with a value of the type that stores `dtype`.
+template <class Use>
+void with_element(DType dtype, Use use) {
+  if (dtype == DType::kFloat32) return use(float{});
+  if (dtype == DType::kFloat16) return use(__half{});
+  use(__nv_bfloat16{});
+}
+
+}  // namespace attnkit::gpu

@@ -1,0 +1,62 @@
+// The passing tiles that a kept tile meets, under a band or a planned mask as the call has it.
+#pragma once
+
+#include "cuda/schedule/plan_walk.cuh"
+#include "cuda/schedule/workload.h"
+
+namespace attnkit::gpu {
+
+/// Goes from the last tile down, and looks at the mask only between runs of like tiles. A tile
+/// smaller than a plan's cell counts as its cell does.
+template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures>
+class TileWalk {
+ public:
+  using Step = PassingRun;
+
+  /// `head` is that of the queries.
+  ATTNKIT_DEVICE TileWalk(const Workload& workload, const Work& work, int head)
+      : workload_(workload), work_(work), head_(head) {}
+
+  ATTNKIT_DEVICE Step start() const { return last_before(kMaxLength); }
+
+  ATTNKIT_DEVICE Step after(Step step) const {
+    if (step.first <= step.run_begin) [[unlikely]] {
+      return last_before(step.first);
+    }
+    step.first -= kPassingRows;
+    return step;
+  }
+
+  /// `end` is where a run begins.
+  ATTNKIT_DEVICE Step last_before(int end) const {
+    const Sequence& sequence = work_.sequence;
+    if (!workload_.planned<kFeatures>()) {
+      const Banded band(workload_.mask.program.band, sequence, work_.first);
+      const PassingTile tile = band.last_before(end);
+      return {tile, tile.partial ? tile.first : band.first_full()};
+    }
+    return planned_before(workload_.mask, work_, head_, end);
+  }
+
+ private:
+  /// A call, so that its registers do not crowd the main loop.
+  __device__ __noinline__ static Step planned_before(const MaskPlan& mask, const Work& work,
+                                                     int head, int end) {
+    const Sequence& sequence = work.sequence;
+    Step step = PlanWalk<kKept>(mask, sequence, head, work.first).last_before(end);
+    if (kPassingRows < kKeysPerCell && step.exists()) {
+      const int last_row = min(step.first + kKeysPerCell, length_of(sequence, other(kKept))) - 1;
+      step.first = last_row / kPassingRows * kPassingRows;
+    }
+    return step;
+  }
+
+  static_assert(kPassingRows <= kKeysPerCell);
+  using Banded = BandWalk<kKept, kKeptRows, kPassingRows>;
+
+  const Workload& workload_;
+  const Work& work_;
+  int head_;
+};
+
+}  // namespace attnkit::gpu

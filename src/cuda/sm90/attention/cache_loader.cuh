@@ -1,0 +1,89 @@
+// Gathers tiles of keys and values from a cache, row by row, so that pages may have any size.
+#pragma once
+
+#include "cuda/sm90/attention/cache_products.cuh"
+#include "cuda/sm90/tile/chunk_copy.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+/// Stands in for a page that does not exist. All ones is a NaN in every cache dtype.
+struct alignas(16) MissingRow {
+  std::uint32_t words[128];
+
+  constexpr MissingRow() : words{} {
+    for (std::uint32_t& word : words) word = ~0U;
+  }
+};
+
+static __device__ const MissingRow kMissingRow;
+
+/// Each of four warps takes 16 keys of a tile. Keys that no row of the unit sees become zeros
+/// without being read, as their slots and table entries may hold anything. So do the columns that
+/// pad a row to `kDim`.
+template <class Stored, int kDim, bool kPlain>
+class CacheLoader {
+ public:
+  using Tile = CacheTile<Stored, kDim>;
+
+  /// The lower half of the warp finds the keys' rows and the upper half the values'.
+  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp,
+                             std::uint64_t l2_policy)
+      : params_(params), first_row_(warp * kKeysPerWarp), policy_(l2_policy) {
+    const Unit& unit = segment.parts.unit;
+    const int key = tile * kDecodeKeys + first_row_ + lane_index() % kKeysPerWarp;
+    bool seen = segment.keys.contains(key);
+    if (!kPlain && params.mask.step_count > 0) {
+      seen = seen_by_any_row(params, unit, key / 32) >> key % 32 & 1;
+    }
+    if (!seen) return;
+
+    const CacheIndex& cache = params.schedule.cache;
+    const Rows& array = lane_index() < kKeysPerWarp ? params.k : params.v;
+    const int ordinal = key / params.schedule.page_size;
+    const int page = cache.page(unit.sequence.index, ordinal);
+    source_ = page < 0 ? reinterpret_cast<const Stored*>(&kMissingRow)
+                       : static_cast<const Stored*>(array.data) + page * array.batch_stride +
+                             (key - ordinal * cache.page_size) * array.row_stride +
+                             unit.kv_head * array.head_stride;
+  }
+
+  ATTNKIT_DEVICE void start(Tile& k, Tile& v) const {
+    copy_rows(k, 0, params_.k.columns);
+    copy_rows(v, kKeysPerWarp, params_.v.columns);
+  }
+
+ private:
+  static constexpr int kKeysPerWarp = 16;
+  static constexpr int kChunkLength = 16 / sizeof(Stored);
+  static constexpr int kLanesPerKey = kDim / kChunkLength;
+
+  ATTNKIT_DEVICE static std::uint32_t seen_by_any_row(const DecodeParams& params, const Unit& unit,
+                                                      int word) {
+    std::uint32_t seen = 0;
+#pragma unroll 1
+    for (int row = lane_index(); row < kUnitRows; row += kWarpSize) {
+      const auto [token, head] = params.query_of(unit, row);
+      if (token < unit.sequence.q_len) seen |= params.mask.bits(unit.sequence, head, token, word);
+    }
+    return __reduce_or_sync(kAllLanes, seen);
+  }
+
+  ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane, int columns) const {
+    const int chunk = lane_index() % kLanesPerKey, column = chunk * kChunkLength;
+#pragma unroll
+    for (int first = 0; first < kKeysPerWarp; first += kWarpSize / kLanesPerKey) {
+      const int key = first + lane_index() / kLanesPerKey;
+      const auto* row = reinterpret_cast<const Stored*>(
+          __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
+      copy_chunk(shared_address(&tile.chunk(first_row_ + key, chunk * 8)),
+                 column < columns ? row : nullptr, column, policy_);
+    }
+  }
+
+  const DecodeParams& params_;
+  int first_row_;
+  std::uint64_t policy_;
+  const Stored* source_ = nullptr;
+};
+
+}  // namespace attnkit::gpu::sm90

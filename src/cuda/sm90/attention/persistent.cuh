@@ -1,0 +1,151 @@
+// The frame of a persistent, warp-specialised kernel. One block stays on each multiprocessor. Its
+// first warpgroup moves data and gives its registers to the others, the consumers, which compute.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/runtime/rows.h"
+#include "cuda/schedule/plan_walk.cuh"
+#include "cuda/schedule/workload.h"
+#include "cuda/sm90/tile/roles.cuh"
+#include "cuda/sm90/tile/tma.cuh"
+#include "cuda/sm90/tuning.h"
+#include "cuda/softmax/score_tile.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+template <class Kernel>
+__global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1)
+    persistent_kernel(const __grid_constant__ typename Kernel::Params params) {
+  constexpr int kRegisters = Kernel::kConsumers == 2 ? 504 : 512;  // per thread of every group
+  constexpr int kProducerRegisters = kRegisters - Kernel::kConsumers * Kernel::kConsumerRegisters;
+  auto& shared = shared_memory<typename Kernel::Shared>();
+
+  if (threadIdx.x == 0) {
+    shared.init();
+    fence_for_async_readers();
+  }
+  __syncthreads();
+  await_previous_kernel();
+
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (warp < kWarpsPerGroup) {
+    give_registers<kProducerRegisters>();
+    Kernel::produce(params, shared, warp);
+  } else {
+    take_registers<Kernel::kConsumerRegisters>();
+    Kernel::consume(params, shared, warp - kWarpsPerGroup);
+  }
+}
+
+template <class Kernel>
+void launch_persistent(const typename Kernel::Params& params, Queue& queue) {
+  static_assert(sizeof(typename Kernel::Shared) <= 227 * 1024);
+  const Schedule& schedule = params.workload.schedule;
+  const std::int64_t works = std::int64_t{schedule.lines} * schedule.tiles_per_line;
+  queue.launch(persistent_kernel<Kernel>,
+               {.blocks = std::min<std::int64_t>(works, queue.info().multiprocessors),
+                .threads = (Kernel::kConsumers + 1) * kThreadsPerGroup,
+                .shared_bytes = sizeof(typename Kernel::Shared),
+                .starts_early = true},
+               params);
+}
+
+/// Carries work from the warp that claims it to the warp that loads and to the consumers.
+template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures>
+class WorkQueue {
+ public:
+  ATTNKIT_DEVICE void init(int consumer_warps) {
+    ring_.init(1, consumer_warps + 1);
+    running_low_.init(1);
+  }
+
+  /// Claims work until none is left, and calls `prepare(work)` for each that has any steps.
+  template <class Prepare>
+  ATTNKIT_DEVICE void deal(const Workload& workload, Prepare prepare) {
+    RingWriter slots(ring_);
+    const auto announce = [&](const Work& work) {
+      slots.fill(0, [&](int stage, Barrier&) { works_[stage] = work; });
+    };
+    const Schedule& schedule = workload.schedule;
+    const int total = workload.works();
+    std::uint32_t parity = 0;
+    for (int number = claim(schedule, total, blockIdx.x); number < total;
+         number = claim(schedule, total, number + gridDim.x)) {
+      Work work = schedule.work(workload.sequences, number);
+      with_walk(workload, work,
+                [&](const auto& walk) { work.steps = walk.count() * workload.heads_per_work; });
+      announce(work);
+      if (work.steps == 0) continue;
+      prepare(work);
+      running_low_.wait(parity);
+      parity ^= 1;
+    }
+    announce({.steps = -1});
+  }
+
+  /// For the loading warp: calls `load(work, walk, for_each_step)` for each work that has steps,
+  /// where `for_each_step(visit)` calls `visit(first, partial)` for each passing tile.
+  template <class Load>
+  ATTNKIT_DEVICE void follow(const Workload& workload, Load load) {
+    take([&](const Work& work, int steps) {
+      if (steps == 0) return;
+      with_walk(workload, work, [&](const auto& walk) {
+        load(work, walk, [&](auto visit) {
+          int until_claim = max(steps - kClaimAheadSteps, 0) / workload.heads_per_work;
+          walk.for_each([&](int first, bool partial) {
+            if (until_claim-- == 0) running_low_.arrive();
+            visit(first, partial);
+          });
+        });
+      });
+    });
+  }
+
+  /// Calls `compute(work, steps)` for each work that is dealt.
+  template <class Compute>
+  ATTNKIT_DEVICE void take(Compute compute) {
+    for (RingReader slots(ring_);; slots.release()) {
+      const Work& work = works_[slots.acquire()];
+      const int steps = uniform(work.steps);
+      if (steps < 0) return;
+      compute(work, steps);
+    }
+  }
+
+ private:
+  template <class Use>
+  ATTNKIT_DEVICE static void with_walk(const Workload& workload, const Work& work, Use use) {
+    if constexpr (kFeatures != Features::kPlain) {
+      if (workload.planned<kFeatures>()) {
+        return use(PlanWalk<kKept>(workload.mask, work.sequence,
+                                   work.head * workload.heads_per_work, work.first));
+      }
+    }
+    use(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,
+                                                 work.first));
+  }
+
+  ATTNKIT_DEVICE static int claim(const Schedule& schedule, int total, int fixed_share) {
+    if (schedule.next_number == nullptr) return fixed_share;
+    // Each block's last claim finds nothing, and the very last one sets the counter back to 0.
+    auto* counter = reinterpret_cast<unsigned*>(schedule.next_number);
+    return uniform(lane_index() == 0 ? atomicInc(counter, total + gridDim.x - 1) : 0);
+  }
+
+  Ring<2> ring_;
+  Barrier running_low_;
+  Work works_[2];
+};
+
+/// Writes the warp's rows of a result, from `first_row` on, as far as the sequence has them.
+template <class Element, int kColumns>
+ATTNKIT_DEVICE void store_result(const Accumulator<kColumns>& result, const Rows& array,
+                                 const Sequence& sequence, Axis axis, int first_row, int head) {
+  const auto row_at = [&](int half) {
+    return array.at<Element>(sequence, axis, first_row + thread_row() + 8 * half, head);
+  };
+  store_rows(narrow<Element>(result), row_at, array.columns);
+}
+
+}  // namespace attnkit::gpu::sm90

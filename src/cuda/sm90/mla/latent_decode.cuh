@@ -1,0 +1,256 @@
+// Decoding from a latent cache, whose rows are both the keys and, in their first columns, the
+// values. The output outgrows one warpgroup's registers, so two share it:
+//
+//   columns of a tile    0 to 383, the front     384 to 511, the back    RoPE, with the back
+//   their queries        leader's registers      shared memory           shared memory
+//   their output         follower                leader
+//
+// The leader makes the scores. The follower runs a tile behind, so that its product fills the
+// tensor cores during the leader's softmax. The front therefore needs a third stage, and the
+// queries in registers make room for it.
+#pragma once
+
+#include "cuda/decode/share.cuh"
+#include "cuda/sm90/mla/latent_loader.cuh"
+#include "cuda/sm90/tile/roles.cuh"
+#include "cuda/sm90/tile/segment_queue.cuh"
+#include "cuda/sm90/tuning.h"
+#include "cuda/softmax/online.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+template <class Element>
+struct LatentDecode {
+  static constexpr int kThreads = 3 * kThreadsPerGroup;
+  static constexpr int kFront = 384, kBack = kLatentWidth - kFront;
+  static constexpr int kBackValues = kLatentRank - kFront, kRope = kBack - kBackValues;
+  static constexpr int kTileBytes = kDecodeKeys * kLatentWidth * sizeof(Element);
+
+  using Front = SharedTile<Element, kDecodeKeys, kFront>;
+  using Back = SharedTile<Element, kDecodeKeys, kBack>;
+  using Weights = RegisterOperand<Element, kDecodeKeys>;
+
+  struct Shared {
+    // A segment's queries arrive as if they were its first tile.
+    Front front[3];
+    Back back[2];
+    Back q;
+    SharedTile<Element, kUnitRows, kDecodeKeys> weights;
+    // With each tile's weights go their rescales, and after the last tile comes the output's place.
+    PerRow rescales[kThreadsPerGroup / kLanesPerRow];
+    OutputRows<Element> outputs[kThreadsPerGroup / kLanesPerRow];
+    bool missed_a_page[2];  // travels with the back
+    Ring<3> fronts;
+    Ring<2> backs;
+    Ring<1> handover;
+    SegmentQueue segments;
+    ShareFinder<kThreads> finder;
+
+    ATTNKIT_DEVICE void init(int sharers) {
+      fronts.init(2, kWarpsPerGroup * sharers);
+      backs.init(1, kWarpsPerGroup * sharers);
+      handover.init(kWarpsPerGroup, kWarpsPerGroup);
+      segments.init(kThreads / kWarpSize - 1);
+    }
+  };
+
+  /// One warp deals the segments, one loads the back, and two load the front.
+  ATTNKIT_DEVICE static void produce(const LatentDecodeParams& params, Shared& shared,
+                                     const DecodeSchedule::Share& share, int warp) {
+    const bool read_again = params.decode.schedule.kv_heads > params.sharers;
+    const auto policy = l2_policy(read_again || share.quota * kTileBytes > kMostBytesEvictedFirst);
+    const auto load = [&](auto loader, bool* missed_a_page) {
+      shared.segments.take(
+          [&](const Segment& segment, Range tiles) { loader.load(segment, tiles, missed_a_page); });
+      await_chunks();
+    };
+    if (warp == 0) {
+      params.plain ? shared.segments.template deal<true>(params.decode, share)
+                   : shared.segments.template deal<false>(params.decode, share);
+    } else if (warp == 1) {
+      load(LatentLoader<Back, 2, kFront>(params, shared.backs, shared.back, 0, policy),
+           shared.missed_a_page);
+    } else {
+      const int first_panel = warp % 2 * kPanelsPerLoader;
+      load(LatentLoader<Front, 3, 0>(params, shared.fronts, shared.front, first_panel, policy),
+           nullptr);
+    }
+  }
+
+  ATTNKIT_DEVICE static void lead(const LatentDecodeParams& params, Shared& shared, int warp) {
+    const int thread = threadIdx.x % kThreadsPerGroup, first_row = warp * kRowsPerWarp;
+    RingReader fronts(shared.fronts);
+    RingReader backs(shared.backs);
+    RingWriter handover(shared.handover);
+
+    shared.segments.take([&](const Segment& segment, Range tiles) {
+      const DecodeRows<> rows(params.decode, segment, first_row);
+      RegisterOperand<Element, kFront> q;
+      OnlineSoftmax softmax(params.decode.modifiers.scale);
+      Accumulator<kBackValues> out{};
+      bool missed_a_page = false;
+      const Range keys{uniform(segment.keys.begin), uniform(segment.keys.end)};
+      Weights weights;
+      PerRow rescale;
+
+      const auto start_values = [&] {
+        multiply_add(out, weights, shared.back[backs.stage()].template columns<kBackValues>());
+      };
+      const auto put_weights = [&] {
+        handover.acquire();
+        if (thread_column() == 0) shared.rescales[thread / kLanesPerRow] = rescale;
+        shared.weights.store(first_row, weights);
+      };
+      // All that a tile leaves to do is done in the shadow of the next one's scores.
+      const auto step = [&]<bool kFollowsTile>(int first_key, std::bool_constant<kFollowsTile>) {
+        Accumulator<kDecodeKeys> scores;
+        if constexpr (kFollowsTile) start_values();
+        const Front& front = acquire(params, fronts, shared.front, keys, first_key);
+        fronts.advance();
+        multiply(scores, q, front.rows());
+        if constexpr (kFollowsTile) {
+          await<1>(out);
+          backs.release_in_cluster(params.sharers);
+          put_weights();
+        }
+        const Back& back = acquire(params, backs, shared.back, keys, first_key);
+        multiply_add(scores, shared.q.template rows_within<kBackValues>(0),
+                     back.template rows_within<kBackValues>(0));
+        // The follower takes as long to start as the RoPE part's product takes to run.
+        if constexpr (kFollowsTile) handover.publish();
+        multiply_add(scores, shared.q.template rows_within<kRope>(kBackValues),
+                     back.template rows_within<kRope>(kBackValues));
+        missed_a_page |= shared.missed_a_page[backs.stage()];
+        await<0>(scores);
+
+        rows.hide<true>(scores, first_key);
+        rescale = softmax.absorb_quickly(scores);
+        weights = narrow<Element>(scores);
+        rescale_if_needed(out, rescale);
+      };
+
+      if (tiles.size() > 0) {
+        q = shared.front[fronts.acquire()].load_rows(first_row);
+        fronts.release_in_cluster(params.sharers);
+        shared.q.store(first_row, shared.back[backs.acquire()].load_rows(first_row));
+        backs.release_in_cluster(params.sharers);
+        fence_for_async_readers();
+        meet_at(0, kThreadsPerGroup);
+
+        step(tiles.begin * kDecodeKeys, std::false_type{});
+        for (int tile = tiles.begin + 1; tile < tiles.end; ++tile) {
+          step(tile * kDecodeKeys, std::true_type{});
+        }
+        start_values();
+        put_weights();
+        handover.publish();
+        await<0>(out);
+        backs.release_in_cluster(params.sharers);
+      }
+
+      const OnlineSoftmax::Result result = rows.conclude(softmax, missed_a_page);
+      const OutputRows<Element> output = rows.output<Element>(result.normaliser);
+      handover.acquire();
+      if (thread_column() == 0) shared.outputs[thread / kLanesPerRow] = output;
+      handover.publish();
+      output.write(out, kFront);
+      rows.write_lse(result);
+    });
+  }
+
+  ATTNKIT_DEVICE static void follow(const LatentDecodeParams& params, Shared& shared) {
+    constexpr int kHalf = kFront / 2;  // one product makes at most 256 columns
+    const int rows = threadIdx.x % kThreadsPerGroup / kLanesPerRow;
+    RingReader fronts(shared.fronts);
+    RingReader handover(shared.handover);
+
+    shared.segments.take([&](const Segment&, Range tiles) {
+      Accumulator<kFront> out{};
+      if (tiles.size() > 0) fronts.advance();  // past the queries
+      for (int left = tiles.size(); left > 0; --left) {
+        handover.acquire();
+        fence_for_async_readers();  // here, where the wait for it does not hold the leader up
+        const Front& front = shared.front[fronts.stage()];
+        rescale_if_needed(out, shared.rescales[rows]);
+#pragma unroll
+        for (int first = 0; first < kFront; first += kHalf) {
+          multiply_add(out.template columns<kHalf>(first), shared.weights.rows(),
+                       front.template columns<kHalf>(first));
+        }
+        await<0>(out);
+        handover.release();
+        fronts.release_in_cluster(params.sharers);
+      }
+      handover.acquire();
+      const OutputRows<Element> output = shared.outputs[rows];
+      handover.release();
+      output.write(out, 0);
+    });
+  }
+
+  /// Waits for a part of the tile at `first_key`. A run of rows is copied whole, and a NaN in a
+  /// hidden slot would survive its weight of 0, so those are cleared.
+  template <class Part, int kStages>
+  ATTNKIT_DEVICE static const Part& acquire(const LatentDecodeParams& params,
+                                            RingReader<kStages>& ring, Part (&stages)[kStages],
+                                            Range keys, int first_key) {
+    Part& part = stages[ring.acquire()];
+    if (params.run_length == 0) {
+      fence_for_async_readers();
+    } else if (first_key < keys.begin || first_key + kDecodeKeys > keys.end) {
+      const int row = threadIdx.x % kThreadsPerGroup / 2;
+      const int end = keys.contains(first_key + row) ? 0 : Part::kPanels * kPanelColumns;
+#pragma unroll 1
+      for (int column = threadIdx.x % 2 * 8; column < end; column += 16) {
+        part.chunk(row, column) = {};
+      }
+      fence_for_async_readers();
+      meet_at(0, kThreadsPerGroup);
+    }
+    return part;
+  }
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    latent_decode_kernel(const __grid_constant__ LatentDecodeParams params) {
+  auto& shared = shared_memory<typename Kernel::Shared>();
+  if (threadIdx.x == 0) {
+    shared.init(params.sharers);
+    fence_for_async_readers();
+  }
+  let_next_kernel_start();
+  const DecodeSchedule& schedule = params.decode.schedule;
+  const DecodeSchedule::Share share =
+      params.plain ? find_plain_share(schedule, blockIdx.x) : shared.finder.find(schedule);
+  __syncthreads();
+  if (params.sharers > 1) meet_in_cluster();
+
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  if (warp < kWarpsPerGroup) {
+    give_registers<40>();
+    Kernel::produce(params, shared, share, warp);
+  } else if (warp < 2 * kWarpsPerGroup) {
+    take_registers<240>();
+    Kernel::lead(params, shared, warp % kWarpsPerGroup);
+  } else {
+    take_registers<224>();
+    Kernel::follow(params, shared);
+  }
+  if (params.sharers > 1) meet_in_cluster();
+}
+
+template <DType kDType>
+void launch_latent_decode(const LatentDecodeParams& params, Queue& queue) {
+  using Kernel = LatentDecode<ElementOf<kDType>>;
+  constexpr int kBytes = sizeof(typename Kernel::Shared);
+  static_assert(kBytes <= 227 * 1024);
+  queue.launch(latent_decode_kernel<Kernel>,
+               {.blocks = params.decode.schedule.blocks(),
+                .threads = Kernel::kThreads,
+                .shared_bytes = kBytes,
+                .cluster_blocks = params.sharers},
+               params);
+}
+
+}  // namespace attnkit::gpu::sm90

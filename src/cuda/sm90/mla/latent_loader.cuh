@@ -1,0 +1,117 @@
+// Fills three panels of each stage of a ring, with a segment's queries and then with its tiles of a
+// latent cache. A whole warp calls everything here.
+#pragma once
+
+#include "cuda/sm90/kernels.h"
+#include "cuda/sm90/tile/chunk_copy.cuh"
+#include "cuda/sm90/tile/tma.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+inline constexpr int kPanelsPerLoader = 3;
+
+/// The stages hold the columns from `kFirstColumn` on.
+template <class Part, int kStages, int kFirstColumn>
+class LatentLoader {
+ public:
+  ATTNKIT_DEVICE LatentLoader(const LatentDecodeParams& params, Ring<kStages>& ring,
+                              Part (&stages)[kStages], int first_panel, std::uint64_t l2_policy)
+      : params_(params),
+        ring_(ring),
+        stages_(stages),
+        first_panel_(first_panel),
+        policy_(l2_policy) {}
+
+  /// Unless null, `missed_a_page` gets a flag for each stage.
+  ATTNKIT_DEVICE void load(const Segment& segment, Range tiles, bool* missed_a_page) {
+    if (tiles.size() == 0) return;
+    const DecodeParams& decode = params_.decode;
+    const Unit& unit = segment.parts.unit;
+    gather([&](int row) {
+      const auto [token, head] = decode.query_of(unit, row);
+      return decode.q.at<const Bits>(unit.sequence, Axis::kQueries, token, head);
+    });
+    ring_.publish();
+
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      bool missed = false;
+      const auto place_of = [&](int row, int count) {
+        const int key = tile * kDecodeKeys + row;
+        const bool seen =
+            row < kDecodeKeys && key < segment.keys.end && key + count > segment.keys.begin;
+        const DecodeSchedule& schedule = decode.schedule;
+        const int page =
+            seen ? schedule.cache.page(unit.sequence.index, key / schedule.page_size) : -1;
+        missed |= seen && page < 0;
+        return Place{page, key % schedule.page_size};
+      };
+      const bool in_runs = params_.run_length > 0;
+      if (in_runs) {
+        const int row = lane_index() * params_.run_length;
+        copy_run(place_of(row, params_.run_length), row);
+      } else {
+        gather([&](int row) { return address_of(place_of(row, 1)); });
+      }
+      missed = __any_sync(kAllLanes, missed);
+      ring_.fill(in_runs && first_panel_ == 0 ? sizeof(Part) : 0, [&](int stage, Barrier&) {
+        if (missed_a_page != nullptr) missed_a_page[stage] = missed;
+      });
+    }
+  }
+
+ private:
+  using Bits = std::uint16_t;
+
+  /// Page -1 reads as zeros.
+  struct Place {
+    int page, row;
+  };
+
+  ATTNKIT_DEVICE const Bits* address_of(Place place) const {
+    const Rows& cache = params_.decode.k;
+    if (place.page < 0) return nullptr;
+    return static_cast<const Bits*>(cache.data) + place.page * cache.batch_stride +
+           place.row * cache.row_stride;
+  }
+
+  /// Each lane takes a run, and the blocks of a cluster take turns at the panels.
+  ATTNKIT_DEVICE void copy_run(Place place, int row) {
+    const PageRows run(params_.cache, place.page, place.row, policy_);
+    Part& part = stages_[ring_.acquire()];
+    if (row >= kDecodeKeys) return;
+    const int sharers = params_.sharers;
+#pragma unroll 1
+    for (int panel = first_panel_ + (first_panel_ + blockIdx.x) % sharers;
+         panel < first_panel_ + kPanelsPerLoader; panel += sharers) {
+      run.load(part, panel, row, kFirstColumn, ring_.barrier(), sharers);
+    }
+  }
+
+  /// Each lane finds two rows, and then eight lanes copy a row of a panel.
+  template <class RowAt>
+  ATTNKIT_DEVICE void gather(RowAt row_at) {
+    constexpr int kLanes = kPanelColumns / 8;
+    const Bits *low = row_at(lane_index()), *high = row_at(lane_index() + kWarpSize);
+    Part& part = stages_[ring_.acquire()];
+#pragma unroll 1
+    for (int row = lane_index() / kLanes; row < kDecodeKeys; row += kWarpSize / kLanes) {
+      const auto found = reinterpret_cast<std::uintptr_t>(row < kWarpSize ? low : high);
+      const auto* source = reinterpret_cast<const Bits*>(__shfl_sync(kAllLanes, found, row));
+#pragma unroll
+      for (int panel = 0; panel < kPanelsPerLoader; ++panel) {
+        const int column = (first_panel_ + panel) * kPanelColumns + lane_index() % kLanes * 8;
+        copy_chunk(shared_address(&part.chunk(row, column)), source, kFirstColumn + column,
+                   policy_);
+      }
+    }
+    ring_.barrier().hold_until_copied();
+  }
+
+  const LatentDecodeParams& params_;
+  RingWriter<kStages> ring_;
+  Part (&stages_)[kStages];
+  int first_panel_;
+  std::uint64_t policy_;
+};
+
+}  // namespace attnkit::gpu::sm90

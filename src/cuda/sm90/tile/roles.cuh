@@ -1,0 +1,65 @@
+// What kernels need whose warpgroups have different jobs.
+#pragma once
+
+#include <type_traits>
+
+#include "attnkit/tensor.h"
+#include "cuda/sm90/tile/ring.cuh"
+#include "cuda/sm90/tile/wgmma.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+template <DType kDType>
+using ElementOf = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
+
+/// Stands for a member that one variant of a kernel does without.
+struct Absent {
+  template <class... Ignored>
+  ATTNKIT_DEVICE explicit Absent(const Ignored&...) {}
+};
+
+template <bool kPresent, class T>
+using Maybe = std::conditional_t<kPresent, T, Absent>;
+
+template <bool kFirst, class A, class B>
+ATTNKIT_DEVICE auto either(const A& first, const B& second) {
+  if constexpr (kFirst) {
+    return first;
+  } else {
+    return second;
+  }
+}
+
+template <class Shared>
+ATTNKIT_DEVICE Shared& shared_memory() {
+  extern __shared__ __align__(kSwizzleBytes) char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+/// Lowers a warpgroup's registers per thread to `kCount`, so that another can take them.
+/// Racecheck's probes need registers of their own, so its build moves none.
+template <int kCount>
+ATTNKIT_DEVICE void give_registers() {
+  if constexpr (!kForRacecheck) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+ATTNKIT_DEVICE void take_registers() {
+  if constexpr (!kForRacecheck) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+/// The hardware barriers that __syncthreads leaves free.
+ATTNKIT_DEVICE void meet_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
+}
+
+ATTNKIT_DEVICE void signal_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
+}
+
+/// For all threads of a cluster: after its barriers are made, and before any of its blocks ends.
+ATTNKIT_DEVICE void meet_in_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+}  // namespace attnkit::gpu::sm90

@@ -1,0 +1,162 @@
+// Asynchronous copies by the copy engine (TMA). One thread starts each.
+#pragma once
+
+#include "cuda/schedule/tiling.h"
+#include "cuda/sm90/tile/ring.cuh"
+#include "cuda/sm90/tile/tensor_map.h"
+
+namespace attnkit::gpu::sm90 {
+
+/// Waits until this thread's stores have read their shared memory.
+ATTNKIT_DEVICE void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// The rows of one head of one sequence.
+class GlobalRows {
+ public:
+  ATTNKIT_DEVICE GlobalRows(const TensorMap& array, const Sequence& sequence, Axis axis, int head)
+      : map_(&array.map), head_(head), batch_(sequence.index), window_(array.window_rows) {
+    if (window_ != 0) {
+      row_zero_ = window_ - length_of(sequence, axis);
+      batch_ = begin_of(sequence, axis) + length_of(sequence, axis);
+    }
+  }
+
+  template <class Tile>
+  ATTNKIT_DEVICE void load(Tile& tile, int first_row, Barrier& done) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+          :
+          : "r"(shared_address(tile.panels[panel])), "l"(map_), "r"(panel * kPanelColumns),
+            "r"(row_zero_ + first_row), "r"(head_), "r"(batch_), "r"(window_), "r"(done.address())
+          : "memory");
+    }
+  }
+
+  /// Loads the next stage of a ring. The whole warp calls this one.
+  template <class Tile, int kStages>
+  ATTNKIT_DEVICE void load_next(RingWriter<kStages>& ring, Tile (&stages)[kStages],
+                                int first_row) const {
+    ring.fill(sizeof(Tile),
+              [&](int stage, Barrier& done) { load(stages[stage], first_row, done); });
+  }
+
+  /// Stores a warp's 16 rows by way of `tile`, from `tile_row` on; stores from registers would hold
+  /// the warp up while every block writes at once. The whole warp calls this one, and the array's
+  /// map is made for 16 rows. A `first_row` below 0 stores nothing.
+  template <class Operand, class Tile>
+  ATTNKIT_DEVICE void store(const Operand& rows, Tile& tile, int tile_row, int first_row,
+                            int first_column = 0) const {
+    await_stores_read();
+    __syncwarp();
+    tile.store(tile_row, rows);
+    fence_for_async_readers();
+    __syncwarp();
+    if (first_row < 0 || !is_leader()) return;
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+          :
+          : "r"(shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes), "l"(map_),
+            "r"(first_column + panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_),
+            "r"(batch_), "r"(window_)
+          : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+
+  /// Brings a tile into L2 while its place in shared memory is still in use.
+  template <class Tile>
+  ATTNKIT_DEVICE void prefetch(int first_row) const {
+#pragma unroll
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+                   :
+                   : "l"(map_), "r"(panel * kPanelColumns), "r"(row_zero_ + first_row), "r"(head_),
+                     "r"(batch_), "r"(window_));
+    }
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int head_, batch_, window_, row_zero_ = 0;
+};
+
+/// A run of rows in one page of a cache with one head. Page -1 reads as zeros.
+class PageRows {
+ public:
+  ATTNKIT_DEVICE PageRows(const TensorMap& cache, int page, int first_row, std::uint64_t l2_policy)
+      : map_(&cache.map), page_(page), row_(first_row), policy_(l2_policy) {}
+
+  /// The rows, and the signal, go to the same place in each of the cluster's `blocks`.
+  template <class Tile>
+  ATTNKIT_DEVICE void load(Tile& tile, int panel, int tile_row, int first_column, Barrier& done,
+                           int blocks) const {
+    const int column = first_column + panel * kPanelColumns;
+    const std::uint32_t to = shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes;
+    if (blocks > 1) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, 0, %4, 0}], [%5], %6, %7;"
+          :
+          : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()),
+            "h"(static_cast<std::uint16_t>((1 << blocks) - 1)), "l"(policy_)
+          : "memory");
+      return;
+    }
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, 0, %4, 0}], [%5], %6;"
+        :
+        : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_)
+        : "memory");
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int page_, row_;
+  std::uint64_t policy_;
+};
+
+template <class Block>
+ATTNKIT_DEVICE void load_block(Block& to, const void* from, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(&to)), "l"(from), "n"(sizeof(Block)), "r"(done.address())
+      : "memory");
+}
+
+/// Writes a block of floats to global memory, or adds it to what is there.
+template <class Block>
+ATTNKIT_DEVICE void store_block(Block* to, const Block& from, bool add) {
+  if (add) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                 :
+                 : "l"(to), "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+                 :
+                 : "l"(to), "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/// Waits until this thread's stores have reached global memory.
+ATTNKIT_DEVICE void await_stores_written() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+/// Orders this thread's ordinary accesses to global memory with the copy engine's.
+ATTNKIT_DEVICE void fence_global_copies() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+}  // namespace attnkit::gpu::sm90

@@ -1,0 +1,59 @@
+#include "cuda/softmax/backward.h"
+
+#include "cuda/ops/arrays.h"
+
+namespace attnkit::gpu {
+
+void clear_gradients(const BackwardArrays& arrays, Queue& queue) {
+  for (const OptionalTensor& gradient :
+       {{arrays.dq}, {arrays.dk}, {arrays.dv}, arrays.d_bias, arrays.d_sinks}) {
+    if (gradient) fill(*gradient, 0.0F, queue);
+  }
+}
+
+TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
+                             const BackwardArrays& arrays, Queue& queue) {
+  TensorView out = arrays.dq, terms = arrays.dq;
+  out.shape[3] = problem.v.shape[3] = min_of(problem.qk_dim(), problem.v_dim());
+  terms.shape[3] = 2;
+  terms = queue.scratch_like(terms, DType::kFloat32);
+  forward(problem, {out, std::nullopt, terms, find_huge_lse(arrays.lse, out.dtype, queue)}, queue);
+  return terms;
+}
+
+TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
+  if (gradient.shape[2] == heads) return writable(gradient, queue);
+  gradient.shape[2] = heads;
+  return queue.scratch_like(gradient, gradient.dtype);
+}
+
+void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
+                      const BackwardArrays& written, const StatisticsTable& statistics,
+                      Queue& queue) {
+  deliver(arrays.dq, written.dq, queue);
+  deliver(arrays.dk, written.dk, queue);
+  deliver(arrays.dv, written.dv, queue);
+  if (arrays.d_bias && written.d_bias) deliver(*arrays.d_bias, *written.d_bias, queue);
+  if (arrays.d_sinks && problem.sinks) {
+    compute_sink_gradients(statistics, *problem.sinks, *arrays.d_sinks, queue);
+  }
+}
+
+TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
+                            Queue& queue) {
+  TensorView sums = d_bias;
+  if (problem.deterministic) {
+    const auto extent = [&](int axis, int length) {
+      return d_bias.shape[axis] == 1 ? length : d_bias.shape[axis];
+    };
+    sums.shape = {problem.sequences(), problem.heads(), extent(2, problem.q_len()),
+                  extent(3, problem.k_len())};
+  }
+  if (sums.dtype != DType::kFloat32 || sums.shape != d_bias.shape) {
+    sums = queue.scratch_like(sums, DType::kFloat32);
+  }
+  fill(sums, 0.0F, queue);
+  return sums;
+}
+
+}  // namespace attnkit::gpu

@@ -1,0 +1,34 @@
+// What every backward does to its results before and after its kernels run.
+#pragma once
+
+#include "core/attention/problem.h"
+#include "cuda/runtime/queue.h"
+#include "cuda/softmax/statistics.h"
+
+namespace attnkit::gpu {
+
+/// The whole backward of a call with no queries.
+void clear_gradients(const BackwardArrays& arrays, Queue& queue);
+
+using Forward = void (*)(const AttentionProblem&, const ForwardArrays&, Queue&);
+
+/// The LseTerms of all rows, by a `forward` whose scores round as the backward's do. It runs only
+/// if some lse turns out to be huge, and uses dq as scratch memory.
+TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
+                             const BackwardArrays& arrays, Queue& queue);
+
+/// Where a kernel writes dk or dv if it makes `heads` of them, for `deliver` to sum by group.
+TensorView key_gradient(TensorView gradient, int heads, Queue& queue);
+
+/// Moves each gradient that was `written` elsewhere into the caller's `arrays`, and makes the
+/// sinks'.
+void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
+                      const BackwardArrays& written, const StatisticsTable& statistics,
+                      Queue& queue);
+
+/// The fp32 array that a kernel adds the bias's gradient to. Additions to one element come in any
+/// order, so a deterministic call gives each score an element of its own.
+TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
+                            Queue& queue);
+
+}  // namespace attnkit::gpu
