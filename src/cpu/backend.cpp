@@ -30,7 +30,9 @@ void fill_unused_results(const AttentionProblem& problem, const ForwardArrays& a
   const TensorView& cu_seqlens = problem.packing->cu_seqlens_q;
   fill_unused_tokens(arrays.out, cu_seqlens, 0, context);
   constexpr double kEmpty = -std::numeric_limits<double>::infinity();
-  if (arrays.lse) fill_unused_tokens(*arrays.lse, cu_seqlens, kEmpty, context);
+  for (const auto result : ForwardArrays::kRowResults) {
+    if (const auto& array = arrays.*result) fill_unused_tokens(*array, cu_seqlens, kEmpty, context);
+  }
   if (arrays.lse_terms) {
     fill_unused_tokens(slice(*arrays.lse_terms, 3, 0, 1), cu_seqlens, 0, context);
     fill_unused_tokens(slice(*arrays.lse_terms, 3, 1, 2), cu_seqlens, kEmpty, context);
@@ -110,7 +112,7 @@ class CpuBackend final : public Backend {
     const bool fp64 = problem.attention.fp64_arithmetic;
     map_pages({arrays.out}, context);
     (fp64 ? linear_forward<double> : linear_forward<float>)(problem, arrays, context);
-    fill_unused_results(problem.attention, {arrays.out, std::nullopt}, context);
+    fill_unused_results(problem.attention, {arrays.out}, context);
   }
 
   void linear_attention_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,

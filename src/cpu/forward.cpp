@@ -73,7 +73,7 @@ class ForwardPass {
       const Sequence& sequence = block.unit->sequence;
       if (keys.count == 1) return team_[worker].run(block, keys, results_of(sequence));
       const Partial& part = strip_results_[sequence.index]->parts()[keys.index];
-      team_[worker].run(block, keys, {part.out, std::nullopt, part.lse});
+      team_[worker].run(block, keys, {.out = part.out, .lse_terms = part.lse});
     });
     workers_.for_each(std::ssize(merges_), [&](int worker, std::int64_t task) {
       const auto [sequence, first_row] = merges_[task];
@@ -93,8 +93,12 @@ class ForwardPass {
       return packed_ ? slice(array, 1, sequence.q_begin, sequence.q_begin + sequence.q_len)
                      : slice(array, 0, sequence.index, sequence.index + 1);
     };
-    return {part_of(arrays_.out), arrays_.lse ? part_of(*arrays_.lse) : OptionalTensor{},
-            arrays_.lse_terms ? part_of(*arrays_.lse_terms) : OptionalTensor{}};
+    ForwardArrays part{part_of(arrays_.out)};
+    if (arrays_.lse_terms) part.lse_terms = part_of(*arrays_.lse_terms);
+    for (const auto result : ForwardArrays::kRowResults) {
+      if (const auto& array = arrays_.*result) part.*result = part_of(*array);
+    }
+    return part;
   }
 
   const ForwardArrays& arrays_;

@@ -23,7 +23,7 @@ class Normalisers {
     scores.dropout = {};
     const TemporaryArray out(slice(arrays.out, 3, 0, 1), arrays.out.dtype);
     own_terms_ = terms_like(arrays.lse, kDTypeOf<T>);
-    forward<T>(scores, {out.view(), std::nullopt, own_terms_->view()}, context);
+    forward<T>(scores, {.out = out.view(), .lse_terms = own_terms_->view()}, context);
   }
 
   /// `max` is 0 unless the row's lse is huge.

@@ -12,7 +12,7 @@ add_library(attnkit_cuda_options INTERFACE)
 target_include_directories(attnkit_cuda_options INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${generated})
 target_compile_options(attnkit_cuda_options INTERFACE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 target_compile_definitions(attnkit_cuda_options INTERFACE
   $<$<OR:$<BOOL:${ATTNKIT_TRAP_DEADLOCKS}>,$<CONFIG:Debug>>:ATTNKIT_TRAP_DEADLOCKS>
   $<$<BOOL:${ATTNKIT_RACECHECK}>:ATTNKIT_RACECHECK>)

@@ -1,108 +1,32 @@
-// Picks the GPU kernels for a problem, or says why there are none.
+// The GPU backend: each operation launches the kernel that dispatch picks for it.
 #include "core/backend.h"
 
-#include <cstdlib>
-#include <optional>
-#include <string_view>
 #include <utility>
 
 #include "attnkit/error.h"
 #include "core/checks.h"
-#include "cuda/decode/decode.h"
-#include "cuda/general/attention.h"
+#include "cuda/dispatch.h"
 #include "cuda/linear/decay/attention.h"
 #include "cuda/ops/arrays.h"
-#include "cuda/ops/mask_plan.h"
 #include "cuda/ops/merge.h"
-#include "cuda/sm80/attention.h"
-#include "cuda/sm90/attention.h"
 #include "cuda/softmax/backward.h"
 
 namespace attnkit {
 namespace gpu {
 namespace {
 
-using Reason = std::optional<std::string>;
-using sm90::Direction;
-
-const DeviceInfo& device_of(const AttentionProblem& problem) {
-  return device_info(problem.q.device.index);
+template <class Launch>
+Dispatch dispatch(const Call& call) {
+  return Dispatch::of<Launch>(call, device_info(call.problem.q.device.index));
 }
 
-void require_kernel(const AttentionProblem& problem) {
-  if (const Reason reason = general::obstacle(problem, device_of(problem))) {
-    throw Unsupported(*reason);
-  }
-}
-
-/// Nothing if a call takes the Hopper kernels. Throws if it can take no kernel.
-Reason why_not_sm90(const AttentionProblem& problem, Reason tuned_obstacle) {
-  const char* setting = std::getenv("ATTNKIT_BACKEND");
-  const std::string_view forced = setting != nullptr ? setting : "";
-  if (!forced.empty() && forced != "sm80" && forced != "sm90") {
-    throw ValueError("ATTNKIT_BACKEND must be sm80 or sm90, but is " + std::string(forced));
-  }
-  require_kernel(problem);
-  if (forced == "sm80") return "ATTNKIT_BACKEND is sm80";
-  if (forced == "sm90" && tuned_obstacle) {
-    throw Unsupported("ATTNKIT_BACKEND is sm90, and " + *tuned_obstacle);
-  }
-  return tuned_obstacle;
-}
-
-Reason why_not_sm90(const AttentionProblem& problem, Direction direction) {
-  return why_not_sm90(problem, sm90::obstacle(problem, direction, device_of(problem)));
-}
-
-Reason why_not_sm90(const CacheProblem& problem) {
-  return why_not_sm90(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
-}
-
-Reason why_not_sm90(const MlaProblem& problem) {
-  return why_not_sm90(problem.attention, "no tuned kernel fuses the projections");
-}
-
-Reason why_not_sm90(const LinearProblem& problem) {
-  return why_not_sm90(problem.attention, sm90::obstacle(problem, device_of(problem.attention)));
-}
-
-Forward forward_for(const AttentionProblem& problem) {
-  if (!why_not_sm90(problem, Direction::kForward)) {
-    return sm90::has_few_queries(problem) ? sm90::forward_few_queries : sm90::forward;
-  }
-  if (!sm80::forward_obstacle(problem)) return sm80::forward;
-  return suits_decoding(problem) ? general::forward_few_queries : general::forward;
-}
-
-/// A backward, and the forward whose scores round as its own do.
-struct Family {
-  Forward forward;
-  void (*backward)(const AttentionProblem&, const BackwardArrays&, Queue&);
-};
-
-Family backward_family_for(const AttentionProblem& problem) {
-  if (!why_not_sm90(problem, Direction::kBackward)) return {sm90::forward, sm90::backward};
-  if (!sm80::backward_obstacle(problem)) return {sm80::forward, sm80::backward};
-  return {general::forward, general::backward};
+template <class Launch>
+Launch launch_for(const Call& call) {
+  return std::get<Launch>(dispatch<Launch>(call).choose().launch);
 }
 
 linear::Scanner scanner_for(const LinearProblem& problem) {
-  return why_not_sm90(problem) ? linear::kRecurrence : sm90::linear_scanner(problem.attention);
-}
-
-std::string with_reason(const std::string& description, const std::string& reason) {
-  return description + "; not sm90, because " + reason;
-}
-
-std::string describe_portable(const AttentionProblem& problem) {
-  const Reason forward = sm80::forward_obstacle(problem);
-  const Reason backward = sm80::backward_obstacle(problem);
-  if (!forward) {
-    return sm80::describe(problem) +
-           (backward ? "; the backward is general, because sm80 " + *backward : "");
-  }
-  return general::describe(problem, /*with_backward=*/backward.has_value()) +
-         "; not sm80, because sm80 " + *forward + (backward ? "" : "; the backward is sm80");
+  return launch_for<LinearScanner>({problem.attention})(problem.attention);
 }
 
 void require_kernel(const MergeProblem& problem) {
@@ -137,23 +61,27 @@ class CudaBackend final : public Backend {
 
   void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
                  const Context& context) const override {
-    const Forward forward = forward_for(problem);
+    const auto forward = launch_for<Forward>({problem});
     Queue queue(problem.q.device, context);
     if (arrays.out.elements() > 0) forward(problem, arrays, queue);
   }
 
   void attention_backward(const AttentionProblem& problem, const BackwardArrays& given,
                           const Context& context) const override {
-    const auto [forward, run] = backward_family_for(problem);
+    const Kernel& kernel = dispatch<Backward>({problem}).choose();
+    const Dispatch forwards = dispatch<Forward>({problem});
+    const auto run = std::get<Backward>(kernel.launch);
     Queue queue(problem.q.device, context);
+    if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(given, queue);
     BackwardArrays arrays = given;
-    arrays.lse_rounds_otherwise = forward != forward_for(problem);
+    arrays.lse_rounds_otherwise = forwards.best().name != kernel.name;
     if (!arrays.lse_terms || arrays.lse_rounds_otherwise) {
+      const auto forward = std::get<Forward>(forwards.named(kernel.name).launch);
       arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue);
     }
     // Latent attention saves memory by passing k as dk, and v as dv.
     const bool in_place = arrays.dk.data == problem.k.data && problem.k.elements() > 0;
-    if (!in_place || (run == sm90::backward && sm90::can_overwrite_keys(problem))) {
+    if (!in_place || (kernel.can_overwrite_keys != nullptr && kernel.can_overwrite_keys(problem))) {
       return run(problem, arrays, queue);
     }
     AttentionProblem on_copies = problem;
@@ -166,16 +94,16 @@ class CudaBackend final : public Backend {
 
   void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
                             const Context& context) const override {
-    const auto run = why_not_sm90(problem) ? general::decode : sm90::decode;
+    const auto run = launch_for<Decode>({problem.attention, &problem});
     Queue queue(problem.attention.q.device, context);
     run(problem, arrays, queue);
   }
 
   void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
                      const Context& context) const override {
-    why_not_sm90(problem);  // only to refuse
+    const auto run = launch_for<LatentForward>({problem.attention});
     Queue queue(problem.attention.q.device, context);
-    general::latent_forward(problem, arrays, queue);
+    run(problem, arrays, queue);
   }
 
   void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
@@ -192,13 +120,13 @@ class CudaBackend final : public Backend {
 
   void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
                                const Context& context) const override {
-    require_kernel(problem.tokens.attention);
+    const Kernel& kernel = dispatch<LinearStep>({problem.tokens.attention}).best();
     Queue queue(out.device, context);
-    linear::step(problem, out, queue);
+    std::get<LinearStep>(kernel.launch)(problem, out, queue);
   }
 
   void plan_mask(const AttentionProblem& problem, const Context& context) const override {
-    require_kernel(problem);
+    launch_for<Forward>({problem});  // only to refuse
     Queue queue(problem.q.device, context);
     mask_program_for(problem, queue);
   }
@@ -219,30 +147,22 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const AttentionProblem& problem,
                                     const Context& /*context*/) const override {
-    if (const Reason reason = why_not_sm90(problem, Direction::kForward)) {
-      return with_reason(describe_portable(problem), *reason);
-    }
-    const Reason reason = sm90::obstacle(problem, Direction::kBackward, device_of(problem));
-    return sm90::describe(problem) +
-           (reason ? "; the backward is general, because " + *reason : "");
+    return dispatch<Forward>({problem}).explain();
   }
 
   [[nodiscard]] std::string explain(const CacheProblem& problem,
                                     const Context& /*context*/) const override {
-    const Reason reason = why_not_sm90(problem);
-    return reason ? with_reason(general::describe(problem), *reason) : sm90::describe(problem);
+    return dispatch<Decode>({problem.attention, &problem}).explain();
   }
 
   [[nodiscard]] std::string explain(const MlaProblem& problem,
                                     const Context& /*context*/) const override {
-    return with_reason(general::describe(problem), why_not_sm90(problem).value_or(""));
+    return dispatch<LatentForward>({problem.attention}).explain();
   }
 
   [[nodiscard]] std::string explain(const LinearProblem& problem,
                                     const Context& /*context*/) const override {
-    const Reason reason = why_not_sm90(problem);
-    return reason ? with_reason("general: a scan token by token, in fp32", *reason)
-                  : sm90::describe(problem);
+    return dispatch<LinearScanner>({problem.attention}).explain();
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,

@@ -1,7 +1,6 @@
 #include "cuda/decode/decode.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "attnkit/error.h"
 #include "cuda/ops/arrays.h"
@@ -50,11 +49,12 @@ TensorView output_for(const DecodePlanning& planning, const TensorView& out, Que
 
 /// Everything but the cache.
 DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& problem,
-                       const DecodeSchedule& schedule, const ForwardArrays& arrays, Queue& queue) {
+                       const DecodeSchedule& schedule, const ForwardArrays& arrays,
+                       const TensorView& out, Queue& queue) {
   DecodeParams params;
   params.q = Rows::of(input_for(planning, problem.q, queue));
-  params.out = Rows::of(arrays.out);
-  params.lse = Rows::of(arrays.lse);
+  params.out = Rows::of(out);
+  params.results = RowResults::of(arrays);
   params.sinks = HeadValues::of(problem.sinks);
   params.modifiers = modifiers_of(problem, queue);
   params.partials = allocate_partials(problem, schedule, queue);
@@ -73,28 +73,13 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
 
 }  // namespace
 
-bool suits_decoding(const AttentionProblem& problem) {
-  constexpr int kFewestKeys = 256;
-  return problem.q_len() <= kMostDecodedQueries && problem.k_len() >= kFewestKeys &&
-         !problem.packing && !problem.bias && problem.dropout.probability == 0.0;
-}
-
-std::string describe_split(const CacheProblem& problem) {
-  std::string text = "keys split over all blocks";
-  if (problem.batch_invariant) text += " at fixed places, which is slower for small batches";
-  if (problem.attention.q_len() > kMostDecodedQueries && !problem.attention.packing) {
-    text += "; attention without a cache is faster for so many queries";
-  }
-  return text;
-}
-
 void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue) {
   const TensorView out = output_for(planning, arrays.out, queue);
   DecodeSchedule schedule =
       schedule_of(problem, prepare_sequences(problem, {}, queue), planning.blocks);
   schedule.page_size = schedule.cache.page_size = problem.k_len();
-  DecodeParams params = params_of(planning, problem, schedule, {out, arrays.lse}, queue);
+  DecodeParams params = params_of(planning, problem, schedule, arrays, out, queue);
   launch(planning, problem, params, input_for(planning, problem.k, queue),
          input_for(planning, problem.v, queue), queue);
   deliver(arrays.out, out, queue);
@@ -112,9 +97,7 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
     of_queries.k = attention.q;
     of_queries.packing->max_k_len = kMaxLength;
   }
-  const float no_lse = -std::numeric_limits<float>::infinity();
-  const SequenceTable queries =
-      prepare_sequences(of_queries, {{out}, {arrays.lse, Axis::kQueries, no_lse}}, queue);
+  const SequenceTable queries = prepare_forward(of_queries, arrays, out, queue);
 
   if (queries.count > 0) {
     DecodeSchedule schedule = schedule_of(attention, queries, planning.blocks);
@@ -126,7 +109,7 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
                      int{DecodeSchedule::kMaxFixedParts});
     }
     // All memory is in hand before the cache changes.
-    DecodeParams params = params_of(planning, attention, schedule, {out, arrays.lse}, queue);
+    DecodeParams params = params_of(planning, attention, schedule, arrays, out, queue);
     params.k_scale = HeadScale::of(cache.k_scale);
     params.v_scale = HeadScale::of(cache.v_scale);
     const TensorView k = planning.any_layout ? cache.k : writable(cache.k, queue);

@@ -4,14 +4,13 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
-#include <string>
 
 #include "core/cache/problem.h"
 #include "core/mask/program.h"
 #include "cuda/decode/schedule.h"
 #include "cuda/runtime/queue.h"
-#include "cuda/runtime/rows.h"
 #include "cuda/softmax/modifiers.h"
+#include "cuda/softmax/row_results.h"
 
 namespace attnkit::gpu {
 
@@ -41,7 +40,8 @@ struct PartialResults {
 };
 
 struct DecodeParams {
-  Rows q, out, lse;
+  Rows q, out;
+  RowResults results;
   Rows k, v;  ///< the batch axis counts pages
   HeadScale k_scale, v_scale;
   HeadValues sinks;
@@ -75,12 +75,6 @@ struct DecodeParams {
 
 /// Plain attention with at most this many queries is worth decoding.
 inline constexpr int kMostDecodedQueries = 64;
-
-/// Whether plain attention has few queries, many keys, and nothing that decoding lacks.
-bool suits_decoding(const AttentionProblem& problem);
-
-/// How a call's keys are split, and what about it is slow, for `explain`.
-std::string describe_split(const CacheProblem& problem);
 
 /// All that the set-up needs to know about a decode kernel.
 struct DecodePlanning {

@@ -67,13 +67,14 @@ ATTNKIT_DEVICE void merge_share(const DecodeParams& params, const UnitParts& par
     const int row = run / runs_per_row, column = run % runs_per_row * Run::kLength;
     const auto [token, head] = params.query_of(parts.unit, row);
     Element* out = params.out.at<Element>(sequence, Axis::kQueries, token, head) + column;
-    float* lse = params.lse.at<float>(sequence, Axis::kQueries, token, head);
+    const float sink = params.sinks.data != nullptr ? params.sinks[head] : -kInfinity;
 
     await_previous_kernel();
-    const PartialRun merged = merge_run(partials, parts, row, column, lanes);
+    PartialRun merged = merge_run(partials, parts, row, column, lanes);
     if (own >= end || (lane_index() & (lanes - 1)) != 0) continue;
+    merged.absorb(PartialRun::of(Run{}, sink));
     store_within(merged.out(), out, dim - column);
-    if (column == 0 && lse != nullptr) *lse = merged.lse();
+    if (column == 0) params.results.store({merged.lse()}, sequence, token, head);
   }
 }
 

@@ -113,12 +113,12 @@ class DecodeRows {
     visible.apply(scores);
   }
 
-  /// Adds the sinks and the values' scale. A faulty sequence gets NaN.
+  /// Adds the values' scale, and the sinks unless the merge will. A faulty sequence gets NaN.
   ATTNKIT_DEVICE OnlineSoftmax::Result conclude(const OnlineSoftmax& softmax,
                                                 bool missed_a_page = false) const {
-    if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {NAN, NAN}, {{NAN, NAN}, {NAN, NAN}}};
+    if (segment_.faulty || missed_a_page) return {{NAN, NAN}, {}, {{NAN, NAN}, {NAN, NAN}}};
     PerRow sinks{-kInfinity, -kInfinity};
-    if (!kPlain && params_.sinks.data != nullptr && segment_.part == 0) {
+    if (!kPlain && params_.sinks.data != nullptr && is_whole()) {
       sinks = {params_.sinks[queries_[0].head], params_.sinks[queries_[1].head]};
     }
     OnlineSoftmax::Result result = softmax.finish(sinks);
@@ -142,24 +142,25 @@ class DecodeRows {
             is_whole()};
   }
 
-  ATTNKIT_DEVICE void write_lse(const OnlineSoftmax::Result& result) const {
+  ATTNKIT_DEVICE void write_row_results(const OnlineSoftmax::Result& result) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (thread_column() != 0 || !exists(half)) continue;
       if (!is_whole()) {
         params_.partials.lse[partial_row(half)] = result.terms[half];
-      } else if (auto* to = row_of<float>(params_.lse, half)) {
-        *to = result.lse.of[half];
+      } else {
+        params_.results.store(result.rows[half], sequence(), queries_[half].token,
+                              queries_[half].head);
       }
     }
   }
 
-  /// Writes some columns of the output. The lse goes with the first.
+  /// Writes some columns of the output. The row results go with the first.
   template <class Element, int kColumns>
   ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, const OnlineSoftmax::Result& result,
                             int first_column = 0) const {
     output<Element>(result.normaliser).write(out, first_column);
-    if (first_column == 0) write_lse(result);
+    if (first_column == 0) write_row_results(result);
   }
 
  private:

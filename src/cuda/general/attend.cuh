@@ -3,7 +3,6 @@
 
 #include "cuda/general/stream.cuh"
 #include "cuda/softmax/epilogue.cuh"
-#include "cuda/softmax/online.cuh"
 
 namespace attnkit::gpu::general {
 

@@ -78,7 +78,6 @@ void make_gradient(const TensorView& gradient, const Operands& operands,
 }  // namespace
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
-  if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
   const SequenceTable sequences = prepare_sequences(
       problem, {{arrays.dq}, {arrays.dk, Axis::kKeys}, {arrays.dv, Axis::kKeys}}, queue);
 

@@ -95,18 +95,7 @@ ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArray
   const Place place =
       whole || lane_row() >= own_rows ? route.kept_place() : Place{slot, lane_row()};
   Workspace<Element>::of_block().store(out, target, target.row(place), slab);
-
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const unsigned thread = unhoisted_thread();
-    const int row = warp_row(thread) + thread % kWarpSize / kLanesPerRow + 8 * half;
-    if (row >= own_rows || thread_column() != 0) continue;
-    if (!whole) {
-      params.partials.lse[std::int64_t{slot} * params.partials.rows + row] = result.terms[half];
-    } else if (auto* lse = rows.row_of<float>(params.lse, half)) {
-      *lse = result.lse.of[half];
-    }
-  }
+  rows.write_row_results(result);
 }
 
 template <class Element>

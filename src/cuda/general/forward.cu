@@ -2,24 +2,20 @@
 #include "cuda/general/attend.cuh"
 #include "cuda/general/attention.h"
 #include "cuda/general/route.cuh"
-#include "cuda/ops/packing.h"
 #include "cuda/softmax/modifiers.cuh"
 
 namespace attnkit::gpu::general {
 namespace {
 
-struct ForwardParams {
+struct Params : ForwardParams {
   Operands operands;
   Matrix out;
-  LseRows lse;
-  HeadValues sinks;
   KeptTiles tiles;
-  Workload workload;
 };
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    forward_kernel(const __grid_constant__ ForwardParams params, Range slab) {
+    forward_kernel(const __grid_constant__ Params params, Range slab) {
   const ScoreModifiers& modifiers = params.workload.modifiers;
   const Work work = params.tiles.work(params.workload.sequences, blockIdx.x);
   if (work.first >= work.sequence.q_len || !params.workload.is_wanted()) return;
@@ -32,33 +28,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     modify<Element>(scores, unused_slopes, tile, modifiers);
     if (step.partial) route.visibility_of(step).apply(scores);
     const PerRow rescale = softmax.absorb<std::is_same_v<Element, float>>(scores);
-    for_each_dropout_factor<kTileRows>(
-        tile, modifiers, [&](int half, int column, float by) { scores.at(half, column) *= by; });
+    drop_weights(scores, tile, modifiers);
     return rescale;
   });
 
-  const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
-  const auto result = softmax.finish({sink, sink});
-  out *= result.normaliser;
-  Workspace<Element>::of_block().store(out, params.out, params.out.row(route.result_place()), slab);
-  if (slab.begin == 0) store_lse(result, params.lse, work, work.first + warp_row());
+  forward_epilogue<Features::kModified>(out, softmax, params, work, work.first + warp_row(), [&] {
+    Workspace<Element>::of_block().store(out, params.out, params.out.row(route.result_place()),
+                                         slab);
+  });
 }
 
 }  // namespace
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
-  if (arrays.out.elements() == 0) return;
-  const SequenceTable sequences =
-      prepare_sequences(problem, {{arrays.out}, {arrays.lse, Axis::kQueries, -kInfinity}}, queue);
-  if (sequences.count == 0) return;
-  const ForwardParams params{
-      .operands = {.kept = {Matrix::of(problem.q)},
-                   .passing = {Matrix::of(problem.k), {}, Matrix::of(problem.v)}},
-      .out = Matrix::of(arrays.out),
-      .lse = LseRows::of(arrays),
-      .sinks = HeadValues::of(problem.sinks),
-      .tiles = KeptTiles::of(problem, Axis::kQueries),
-      .workload = make_workload(problem, sequences, {}, queue, arrays.only_if)};
+  const Params params{ForwardParams::of(problem, arrays, arrays.out, {}, queue),
+                      {.kept = {Matrix::of(problem.q)},
+                       .passing = {Matrix::of(problem.k), {}, Matrix::of(problem.v)}},
+                      Matrix::of(arrays.out),
+                      KeptTiles::of(problem, Axis::kQueries)};
+  if (problem.sequences() == 0) return;
   with_element(problem.q.dtype, [&]<class Element>(Element) {
     for (int first = 0; first < problem.v_dim(); first += kForwardSlab<Element>) {
       queue.launch(forward_kernel<Element>, grid_of(params.tiles.count()), params,

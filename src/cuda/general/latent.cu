@@ -7,18 +7,15 @@
 #include "cuda/general/attend.cuh"
 #include "cuda/general/attention.h"
 #include "cuda/general/route.cuh"
-#include "cuda/ops/packing.h"
 
 namespace attnkit::gpu::general {
 namespace {
 
-struct LatentParams {
+struct LatentParams : ForwardParams {
   Operands absorption, attention, expansion;
   Matrix absorbed, mixed;  ///< [blocks, 64, 1, rank]
   Matrix out;
-  LseRows lse;
   KeptTiles tiles;
-  Workload workload;
 };
 
 ATTNKIT_DEVICE Place scratch_place() { return {static_cast<int>(blockIdx.x), lane_row(), 0}; }
@@ -74,10 +71,10 @@ ATTNKIT_DEVICE void mix_latents(const LatentParams& params, const Work& work, Ra
     return softmax.absorb</*kExact=*/true>(scores);
   });
 
-  const auto result = softmax.finish({-kInfinity, -kInfinity});
-  mixed *= result.normaliser;
-  Workspace<float>::of_block().store(mixed, params.mixed, params.mixed.row(scratch_place()), slab);
-  if (slab.begin == 0) store_lse(result, params.lse, work, work.first + warp_row());
+  forward_epilogue<Features::kMasked>(mixed, softmax, params, work, work.first + warp_row(), [&] {
+    Workspace<float>::of_block().store(mixed, params.mixed, params.mixed.row(scratch_place()),
+                                       slab);
+  });
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
@@ -116,34 +113,27 @@ Matrix weight_rows(const TensorView& weights, int row_axis) {
 void latent_forward(const MlaProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   const AttentionProblem& attention = problem.attention;
   if (arrays.out.elements() == 0) return;
-  const SequenceTable sequences =
-      prepare_sequences(attention, {{arrays.out}, {arrays.lse, Axis::kQueries, -kInfinity}}, queue);
-  if (sequences.count == 0) return;
+  LatentParams params{ForwardParams::of(attention, arrays, arrays.out, {}, queue)};
+  if (attention.sequences() == 0) return;
 
-  const KeptTiles tiles = KeptTiles::of(attention, Axis::kQueries);
+  params.tiles = KeptTiles::of(attention, Axis::kQueries);
   const std::int64_t blocks = std::min<std::int64_t>(
-      tiles.count(), queue.info().multiprocessors * kBlocksPerMultiprocessor);
+      params.tiles.count(), queue.info().multiprocessors * kBlocksPerMultiprocessor);
   // One allocation, as each costs host time: head 0 is `absorbed` and head 1 is `mixed`.
   TensorView both = attention.q;
   both.shape = {blocks, kTileRows, 2, round_up(problem.rank(), 4)};
   both = queue.scratch_like(both, DType::kFloat32);
   both.shape[3] = problem.rank();
-  const Matrix absorbed = Matrix::of(both);
-  Matrix mixed = absorbed;
-  mixed.data += mixed.head_bytes;
+  params.absorbed = params.mixed = Matrix::of(both);
+  params.mixed.data += params.mixed.head_bytes;
 
   const Matrix latents = Matrix::of(attention.k);
   const auto rope = [](const OptionalTensor& part) { return part ? Matrix::of(*part) : Matrix{}; };
-  const LatentParams params{
-      .absorption = {{Matrix::of(attention.q)}, {weight_rows(problem.w_up_k, 0)}},
-      .attention = {{absorbed, rope(problem.q_rope)}, {latents, rope(problem.k_rope), latents}},
-      .expansion = {{mixed}, {weight_rows(problem.w_up_v, 2)}},
-      .absorbed = absorbed,
-      .mixed = mixed,
-      .out = Matrix::of(arrays.out),
-      .lse = LseRows::of(arrays),
-      .tiles = tiles,
-      .workload = make_workload(attention, sequences, {}, queue)};
+  params.absorption = {{Matrix::of(attention.q)}, {weight_rows(problem.w_up_k, 0)}};
+  params.attention = {{params.absorbed, rope(problem.q_rope)},
+                      {latents, rope(problem.k_rope), latents}};
+  params.expansion = {{params.mixed}, {weight_rows(problem.w_up_v, 2)}};
+  params.out = Matrix::of(arrays.out);
   queue.launch(latent_kernel, grid_of(blocks), params);
 }
 

@@ -15,6 +15,13 @@ struct Gaps {
   Strided arrays[kMaxResults];
   Axis axes[kMaxResults];
   float values[kMaxResults];
+
+  void add(const TokenResult& result) {
+    if (!result.array) return;
+    arrays[count] = Strided::of(*result.array);
+    axes[count] = result.axis;
+    values[count++] = result.outside;
+  }
 };
 
 ATTNKIT_DEVICE void fill_tokens(Strided array, int begin, int end, float value) {
@@ -96,25 +103,39 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-}  // namespace
-
-SequenceTable prepare_sequences(const AttentionProblem& problem,
-                                std::initializer_list<TokenResult> results, Queue& queue) {
+/// Only a packed problem calls `list_gaps(gaps)`.
+template <class ListGaps>
+SequenceTable checked_sequences(const AttentionProblem& problem, Queue& queue, ListGaps list_gaps) {
   SequenceTable sequences{problem.sequences(), {0, 0, problem.q_len(), 0, problem.k_len()}};
   if (!problem.packing) return sequences;
 
   Gaps gaps;
-  for (const TokenResult& result : results) {
-    if (!result.array) continue;
-    gaps.arrays[gaps.count] = Strided::of(*result.array);
-    gaps.axes[gaps.count] = result.axis;
-    gaps.values[gaps.count++] = result.outside;
-  }
+  list_gaps(gaps);
   auto* table = queue.scratch<Sequence>(sequences.count);
   queue.launch(check_kernel, {gaps.count > 0 ? queue.info().multiprocessors : 1, kThreads},
                sequences_of(problem), table, gaps);
   sequences.packed = table;
   return sequences;
+}
+
+}  // namespace
+
+SequenceTable prepare_sequences(const AttentionProblem& problem,
+                                std::initializer_list<TokenResult> results, Queue& queue) {
+  return checked_sequences(problem, queue, [&](Gaps& gaps) {
+    for (const TokenResult& result : results) gaps.add(result);
+  });
+}
+
+SequenceTable prepare_forward(const AttentionProblem& problem, const ForwardArrays& arrays,
+                              const TensorView& out, Queue& queue) {
+  static_assert(ForwardArrays::kRowResults.size() < Gaps::kMaxResults);
+  return checked_sequences(problem, queue, [&](Gaps& gaps) {
+    gaps.add({out});
+    for (const auto result : ForwardArrays::kRowResults) {
+      gaps.add({arrays.*result, Axis::kQueries, -kInfinity});
+    }
+  });
 }
 
 void order_packed_tiles(Schedule& schedule, const SequenceTable& sequences, Axis axis,

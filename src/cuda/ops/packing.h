@@ -22,6 +22,10 @@ struct TokenResult {
 SequenceTable prepare_sequences(const AttentionProblem& problem,
                                 std::initializer_list<TokenResult> results, Queue& queue);
 
+/// The same for a forward that writes its output to `out`.
+SequenceTable prepare_forward(const AttentionProblem& problem, const ForwardArrays& arrays,
+                              const TensorView& out, Queue& queue);
+
 /// Gives `schedule` the tiles of packed sequences, longest sequence first, and a counter.
 void order_packed_tiles(Schedule& schedule, const SequenceTable& sequences, Axis axis,
                         Queue& queue);

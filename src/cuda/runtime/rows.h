@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "core/attention/lse_terms.h"
 #include "core/attention/problem.h"
 #include "cuda/schedule/tiling.h"
 
@@ -35,22 +34,6 @@ struct Rows {
                                           int head) const {
     if (data == nullptr || !Range{0, length_of(sequence, axis)}.contains(row)) return nullptr;
     return static_cast<T*>(data) + offset(sequence, axis, row, head);
-  }
-};
-
-/// Each row's lse and, where that is huge, its LseTerms.
-struct LseRows {
-  Rows lse, terms;
-  std::int64_t term_stride = 0;
-  float huge = 0.0F;  ///< 0 without an lse, as all rows then need their terms
-
-  static LseRows of(const OptionalTensor& lse, const OptionalTensor& terms, DType dtype) {
-    return {Rows::of(lse), Rows::of(terms), terms ? terms->strides[3] : 0,
-            lse || !terms ? huge_lse(dtype) : 0.0F};
-  }
-
-  static LseRows of(const ForwardArrays& arrays) {
-    return of(arrays.lse, arrays.lse_terms, arrays.out.dtype);
   }
 };
 

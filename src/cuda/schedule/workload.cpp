@@ -31,9 +31,7 @@ bool converts_bias(const AttentionProblem& problem) {
 }
 
 Features features_of(const AttentionProblem& problem) {
-  // The other kernels take the maximum before scaling, and scale hidden scores of -inf.
-  constexpr double kSmallestScale = 1e-30;
-  if (problem.modifies_scores() || problem.scale < kSmallestScale) return Features::kModified;
+  if (problem.modifies_scores() || problem.scale < kSmallestPlainScale) return Features::kModified;
   return problem.mask.empty() ? Features::kPlain : Features::kMasked;
 }
 

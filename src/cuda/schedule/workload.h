@@ -60,6 +60,9 @@ struct Tiling {
   bool persistent = true;  ///< or else each work has a block of its own
 };
 
+/// Without modifiers, kernels take the maximum before scaling, and scale hidden scores of -inf.
+inline constexpr double kSmallestPlainScale = 1e-30;
+
 Features features_of(const AttentionProblem& problem);
 
 /// Whether the bias has a dtype that the kernels do not read, and is copied to fp32.

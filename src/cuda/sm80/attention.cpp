@@ -1,8 +1,7 @@
 // What happens before and after the kernels.
 #include "cuda/sm80/attention.h"
 
-#include <limits>
-
+#include "core/checks.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/ops/packing.h"
 #include "cuda/sm80/kernels.h"
@@ -26,27 +25,22 @@ int parts_of_group(const AttentionProblem& problem, const DeviceInfo& device) {
 
 }  // namespace
 
+std::string describe_forward(const AttentionProblem& problem) {
+  const ForwardTuning tuning = forward_tuning(element_bytes(problem), padded_dim(problem));
+  return text("forward in tiles of ", tuning.queries(), " x ", tuning.keys);
+}
+
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
-  if (arrays.out.elements() == 0) return;
   const TensorView out = writable(arrays.out, queue);
-  const TokenResult lse{arrays.lse, Axis::kQueries, -std::numeric_limits<float>::infinity()};
-  const SequenceTable sequences = prepare_sequences(problem, {{out}, lse}, queue);
   const ForwardTuning tuning = forward_tuning(element_bytes(problem), padded_dim(problem));
   ForwardParams params{
-      .q = Rows::of(problem.q),
-      .k = Rows::of(problem.k),
-      .v = Rows::of(problem.v),
-      .out = Rows::of(out),
-      .lse = LseRows::of(arrays),
-      .sinks = HeadValues::of(problem.sinks),
-      .workload = make_workload(problem, sequences, {tuning.queries(), tuning.keys}, queue,
-                                arrays.only_if)};
+      ForwardParams::of(problem, arrays, out, {tuning.queries(), tuning.keys}, queue),
+      Rows::of(problem.q), Rows::of(problem.k), Rows::of(problem.v), Rows::of(out)};
   if (problem.sequences() > 0) launch_forward(problem, params, queue);
   deliver(arrays.out, out, queue);
 }
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
-  if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
   const int parts = parts_of_group(problem, queue.info());
   BackwardArrays used = arrays;
   used.d_out = readable(arrays.d_out, queue);

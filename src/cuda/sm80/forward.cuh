@@ -4,7 +4,6 @@
 #include "cuda/sm80/frame.cuh"
 #include "cuda/sm80/shared_tile.cuh"
 #include "cuda/softmax/epilogue.cuh"
-#include "cuda/softmax/online.cuh"
 
 namespace attnkit::gpu::sm80 {
 
@@ -30,7 +29,7 @@ struct Forward {
     const Workload& workload = params.workload;
     const Sequence& sequence = work.sequence;
     const int warp_row = uniform(threadIdx.x / kWarpSize) * kWarpQueries;
-    const int first_row = work.first + warp_row, kv_head = work.head / workload.group;
+    const int kv_head = work.head / workload.group;
     const GlobalRows<Element> k(params.k, sequence, Axis::kKeys, kv_head);
     const GlobalRows<Element> v(params.v, sequence, Axis::kKeys, kv_head);
     const TileWalk<Axis::kQueries, kQueries, kKeys, kFeatures> walk(workload, work, work.head);
@@ -49,7 +48,7 @@ struct Forward {
         add_scores(scores, shared, warp_row);
         if (step.partial) {
           hide<kFeatures, Axis::kQueries>(scores, workload,
-                                          {sequence, work.head, first_row, step.first});
+                                          {sequence, work.head, work.first + warp_row, step.first});
           shared.v.template clear<kThreads>(step.first, [&](int key) {
             return workload.is_unseen<kFeatures>(sequence, work.head / workload.group, key);
           });
@@ -66,7 +65,10 @@ struct Forward {
     }
 
     out.for_each_part([&](auto& part, int index) {
-      finish(part, softmax[index], params, work, first_row + index * kRowsPerWarp);
+      const int row = work.first + warp_row + index * kRowsPerWarp;
+      forward_epilogue<kFeatures>(part, softmax[index], params, work, row, [&] {
+        GlobalRows<Element>(params.out, sequence, Axis::kQueries, work.head).write(part, row, 0);
+      });
     });
   }
 
@@ -87,16 +89,6 @@ struct Forward {
     } else {
       add_product_with_rows<kDim>(scores, shared.q.view(warp_row), shared.k.view());
     }
-  }
-
-  ATTNKIT_DEVICE static void finish(Accumulator<kDim>& out, const OnlineSoftmax& softmax,
-                                    const Params& params, const Work& work, int first_row) {
-    const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
-    const auto result = softmax.finish({sink, sink});
-    out *= result.normaliser;
-    GlobalRows<Element>(params.out, work.sequence, Axis::kQueries, work.head)
-        .write(out, first_row, 0);
-    store_lse(result, params.lse, work, first_row);
   }
 };
 

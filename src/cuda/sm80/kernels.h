@@ -2,19 +2,15 @@
 #pragma once
 
 #include "cuda/runtime/queue.h"
-#include "cuda/runtime/rows.h"
-#include "cuda/schedule/workload.h"
 #include "cuda/sm80/tuning.h"
+#include "cuda/softmax/forward.h"
 #include "cuda/softmax/statistics.h"
 
 namespace attnkit::gpu::sm80 {
 
 /// Rows of q, k, v and their like are contiguous, 16-byte aligned, and a multiple of 16 bytes long.
-struct ForwardParams {
+struct ForwardParams : gpu::ForwardParams {
   Rows q, k, v, out;
-  LseRows lse;
-  HeadValues sinks;
-  Workload workload;
 };
 
 struct BackwardParams {

@@ -7,21 +7,17 @@
 #include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/runtime/queue.h"
-#include "cuda/runtime/rows.h"
-#include "cuda/schedule/workload.h"
 #include "cuda/sm90/tile/tensor_map.h"
 #include "cuda/sm90/tuning.h"
+#include "cuda/softmax/forward.h"
 #include "cuda/softmax/statistics.h"
 
 namespace attnkit::gpu::sm90 {
 
-struct ForwardParams {
+struct ForwardParams : gpu::ForwardParams {
   TensorMap q, k, v;
   TensorMap out_map;  ///< `out` again, in tiles of one warp's 16 rows
   Rows out;
-  LseRows lse;
-  HeadValues sinks;
-  Workload workload;
 };
 
 ATTNKIT_HOST_DEVICE constexpr Axis kept_axis(Pass pass) {

@@ -17,7 +17,9 @@ TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
   out.shape[3] = problem.v.shape[3] = min_of(problem.qk_dim(), problem.v_dim());
   terms.shape[3] = 2;
   terms = queue.scratch_like(terms, DType::kFloat32);
-  forward(problem, {out, std::nullopt, terms, find_huge_lse(arrays.lse, out.dtype, queue)}, queue);
+  forward(problem,
+          {.out = out, .lse_terms = terms, .only_if = find_huge_lse(arrays.lse, out.dtype, queue)},
+          queue);
   return terms;
 }
 

@@ -3,14 +3,13 @@
 
 #include "core/attention/problem.h"
 #include "cuda/runtime/queue.h"
+#include "cuda/softmax/forward.h"
 #include "cuda/softmax/statistics.h"
 
 namespace attnkit::gpu {
 
 /// The whole backward of a call with no queries.
 void clear_gradients(const BackwardArrays& arrays, Queue& queue);
-
-using Forward = void (*)(const AttentionProblem&, const ForwardArrays&, Queue&);
 
 /// The LseTerms of all rows, by a `forward` whose scores round as the backward's do. It runs only
 /// if some lse turns out to be huge, and uses dq as scratch memory.

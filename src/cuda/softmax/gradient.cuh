@@ -119,8 +119,8 @@ ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& sco
       weight = fast_exp2((weight - statistics.lse(half, first + column)) * kLog2E);
     });
     Accumulator<kWidth> undropped = weights;
-    for_each_dropout_factor<kWidth>(part, modifiers, [&](int half, int column, float factor) {
-      weights.at(half, column) *= factor;
+    for_each_draw<kWidth>(part, modifiers, [&](int half, int column, bool dropped) {
+      weights.at(half, column) *= dropped ? 0.0F : modifiers.dropout_rescale;
     });
     gradients.for_each([&](float& gradient, int half, int column) {
       gradient = weights.at(half, column) * gradient -

@@ -96,10 +96,10 @@ ATTNKIT_DEVICE void add_to_bias_gradient(Accumulator<kColumns>& d_logits,
   });
 }
 
-/// Calls `visit(half, column, factor)` with what dropout multiplies each weight by, if it is on.
+/// Calls `visit(half, column, dropped)` for each weight, if dropout is on.
 template <int kColumns, Axis kRows, class Visit>
-ATTNKIT_DEVICE void for_each_dropout_factor(const ScoreTile<kRows>& tile,
-                                            const ScoreModifiers& modifiers, Visit visit) {
+ATTNKIT_DEVICE void for_each_draw(const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers,
+                                  Visit visit) {
   if (modifiers.dropout_threshold == 0) return;
   const std::uint64_t seed =
       modifiers.seed + (modifiers.seed_offset != nullptr ? *modifiers.seed_offset : 0);
@@ -112,10 +112,19 @@ ATTNKIT_DEVICE void for_each_dropout_factor(const ScoreTile<kRows>& tile,
     for (int corner = 0; corner < 4; ++corner) {
       const int half = corner / 2, far = corner % 2;
       const auto draw = kRows == Axis::kQueries ? patch.draws[half][far] : patch.draws[far][half];
-      visit(half, column + 8 * far,
-            draw < modifiers.dropout_threshold ? 0.0F : modifiers.dropout_rescale);
+      visit(half, column + 8 * far, draw < modifiers.dropout_threshold);
     }
   }
+}
+
+/// The forward's dropout. Its epilogue scales the weights that are left.
+template <int kColumns>
+ATTNKIT_DEVICE void drop_weights(Accumulator<kColumns>& weights,
+                                 const ScoreTile<Axis::kQueries>& tile,
+                                 const ScoreModifiers& modifiers) {
+  for_each_draw<kColumns>(tile, modifiers, [&](int half, int column, bool dropped) {
+    if (dropped) weights.at(half, column) = 0.0F;
+  });
 }
 
 }  // namespace attnkit::gpu

@@ -6,8 +6,8 @@
 
 #include <cfloat>
 
-#include "core/attention/lse_terms.h"
 #include "cuda/ptx/fragment.cuh"
+#include "cuda/softmax/row_results.h"
 
 namespace attnkit::gpu {
 
@@ -15,7 +15,7 @@ class OnlineSoftmax {
  public:
   struct Result {
     PerRow normaliser;  ///< turns the accumulated output into the final one
-    PerRow lse;
+    RowValues rows[2];
     LseTerms<float> terms[2];  ///< their unit is the scale
   };
 
@@ -98,7 +98,7 @@ class OnlineSoftmax {
         top = joint_top;
       }
       result.normaliser.of[half] = empty ? 0.0F : __fdividef(shrink, sum);
-      result.lse.of[half] = empty ? sink : top + __logf(sum);
+      result.rows[half].lse = empty ? sink : top + __logf(sum);
       result.terms[half] = {terms.max, terms.rest + __logf(sum)};
     }
     return result;

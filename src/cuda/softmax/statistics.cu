@@ -2,9 +2,9 @@
 
 #include <cfloat>
 
-#include "cuda/runtime/rows.h"
 #include "cuda/runtime/strided.cuh"
 #include "cuda/softmax/modifiers.h"
+#include "cuda/softmax/row_results.h"
 
 namespace attnkit::gpu {
 namespace {
@@ -15,8 +15,8 @@ constexpr int kLanesPerQuery = 8;
 struct StatisticsParams {
   StatisticsTable table;
   SequenceTable sequences;
-  LseRows lse;
-  Rows d_lse;
+  Rows lse, d_lse;
+  TermRows terms;
   int heads, dim;
   float tolerance;  ///< for LseTerms::under
   Clearing clearing;
@@ -89,10 +89,10 @@ ATTNKIT_DEVICE Maxima split_huge_rows(const StatisticsParams& params, const Tile
       return array.at<float>(tile.sequence, Axis::kQueries, tile.first + at, head);
     };
     maxima[at] = 0.0F;
-    const float* lse = own(params.lse.lse);
-    if (lse == nullptr || !is_huge(*lse, params.lse.huge)) continue;
-    const float* saved = own(params.lse.terms);
-    const auto [max, rest] = LseTerms<float>{saved[0], saved[params.lse.term_stride]}.under(
+    const float* lse = own(params.lse);
+    if (lse == nullptr || !is_huge(*lse, params.terms.huge)) continue;
+    const float* saved = own(params.terms.rows);
+    const auto [max, rest] = LseTerms<float>{saved[0], saved[params.terms.term_stride]}.under(
         *lse, table.unit, params.tolerance);
     TileValues(table, index).lse[at] = in_base_of(table, rest);
     maxima[at] = max;
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     float lse = -kInfinity, delta = 0.0F;
     if (row < sequence.q_len) {
       const auto* d_lse = params.d_lse.at<float>(sequence, Axis::kQueries, row, head);
-      lse = __ldg(params.lse.lse.at<float>(sequence, Axis::kQueries, row, head));
+      lse = __ldg(params.lse.at<float>(sequence, Axis::kQueries, row, head));
       if (d_lse != nullptr && lane == 0) delta = -__ldg(d_lse);
 #pragma unroll 2
       for (int run = lane; run * Run::kLength < params.dim; run += kLanesPerQuery) {
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
       const bool blind = lse == -kInfinity;
       statistics.lse[at] = blind ? kInfinity : in_base_of(params.table, lse);
       statistics.delta[at] = blind ? 0.0F : delta;
-      has_huge_rows |= is_huge(lse, params.lse.huge);
+      has_huge_rows |= is_huge(lse, params.terms.huge);
     }
   }
   const Maxima maxima =
@@ -193,15 +193,17 @@ const int* find_huge_lse(const TensorView& lse, DType dtype, Queue& queue) {
 void compute_statistics(const StatisticsTable& table, const Workload& workload,
                         const BackwardArrays& arrays, const Clearing& clearing, Queue& queue) {
   const int epsilons = arrays.lse_rounds_otherwise ? kOtherKernelEpsilons : kSameKernelEpsilons;
-  const StatisticsParams params{.table = table,
-                                .sequences = workload.sequences,
-                                .lse = LseRows::of(arrays.lse, arrays.lse_terms, arrays.out.dtype),
-                                .d_lse = Rows::of(arrays.d_lse),
-                                .heads = static_cast<int>(arrays.out.shape[2]),
-                                .dim = static_cast<int>(arrays.out.shape[3]),
-                                .tolerance = epsilons * FLT_EPSILON,
-                                .clearing = clearing,
-                                .beside_planner = workload.mask.exists()};
+  const StatisticsParams params{
+      .table = table,
+      .sequences = workload.sequences,
+      .lse = Rows::of(arrays.lse),
+      .d_lse = Rows::of(arrays.d_lse),
+      .terms = TermRows::of(arrays.lse, arrays.lse_terms, arrays.out.dtype),
+      .heads = static_cast<int>(arrays.out.shape[2]),
+      .dim = static_cast<int>(arrays.out.shape[3]),
+      .tolerance = epsilons * FLT_EPSILON,
+      .clearing = clearing,
+      .beside_planner = workload.mask.exists()};
   const auto launch = [&]<class Outputs>(const Outputs& outputs) {
     queue.launch(statistics_kernel<Outputs>,
                  {.blocks = std::int64_t{table.slots.count} * params.heads,

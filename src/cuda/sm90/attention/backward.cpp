@@ -27,12 +27,16 @@ int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device
 
 }  // namespace
 
+std::string describe_backward(const AttentionProblem& problem) {
+  constexpr std::array kPasses{"in one pass", "in two passes", "in three passes"};
+  return kPasses.at(backward_tuning(kernel_dim(problem), features_of(problem)).pass_count - 1);
+}
+
 bool can_overwrite_keys(const AttentionProblem& problem) {
   return backward_tuning(kernel_dim(problem), features_of(problem)).pass_count < 3;
 }
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
-  if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(arrays, queue);
   const Features features = features_of(problem);
   const BackwardTuning tuning = backward_tuning(kernel_dim(problem), features);
   const bool packed = problem.packing.has_value(), modified = features == Features::kModified;

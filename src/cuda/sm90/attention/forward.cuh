@@ -7,7 +7,6 @@
 #include "cuda/sm90/tuning.h"
 #include "cuda/softmax/epilogue.cuh"
 #include "cuda/softmax/modifiers.cuh"
-#include "cuda/softmax/online.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -183,7 +182,7 @@ struct Forward {
         await<0>(out);
         values.release();
       }
-      finish(out, softmax, params, shared, work, warp);
+      epilogue(out, softmax, params, shared, work, warp);
     });
     if constexpr (kTuning.spare_memory) await_stores_read();
   }
@@ -210,27 +209,22 @@ struct Forward {
 
   ATTNKIT_DEVICE static Weights after_dropout(Scores& weights, const Workload& workload,
                                               const Tile& tile) {
-    if constexpr (kModified) {
-      for_each_dropout_factor<kKeys>(tile, workload.modifiers, [&](int half, int column, float by) {
-        weights.at(half, column) *= by;
-      });
-    }
+    if constexpr (kModified) drop_weights(weights, tile, workload.modifiers);
     return narrow<Element>(weights);
   }
 
-  ATTNKIT_DEVICE static void finish(Output& out, const OnlineSoftmax& softmax, const Params& params,
-                                    Shared& shared, const Work& work, int warp) {
+  ATTNKIT_DEVICE static void epilogue(Output& out, const OnlineSoftmax& softmax,
+                                      const Params& params, Shared& shared, const Work& work,
+                                      int warp) {
     const int first_row = work.first + warp * kRowsPerWarp;
-    const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
-    const auto result = softmax.finish({sink, sink});
-    out *= result.normaliser;
-    if constexpr (kTuning.spare_memory) {
-      GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head)
-          .store(narrow<Element>(out), shared.out, warp * kRowsPerWarp, first_row);
-    } else {
-      store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
-    }
-    store_lse(result, params.lse, work, first_row);
+    forward_epilogue<kFeatures>(out, softmax, params, work, first_row, [&] {
+      if constexpr (kTuning.spare_memory) {
+        GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head)
+            .store(narrow<Element>(out), shared.out, warp * kRowsPerWarp, first_row);
+      } else {
+        store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
+      }
+    });
   }
 };
 

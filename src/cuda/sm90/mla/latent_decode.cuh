@@ -154,7 +154,7 @@ struct LatentDecode {
       if (thread_column() == 0) shared.outputs[thread / kLanesPerRow] = output;
       handover.publish();
       output.write(out, kFront);
-      rows.write_lse(result);
+      rows.write_row_results(result);
     });
   }
 

@@ -1,0 +1,244 @@
+#include "cuda/kernels.h"
+
+#include <array>
+
+#include "core/checks.h"
+#include "cuda/general/attention.h"
+#include "cuda/linear/decay/attention.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/sm80/attention.h"
+#include "cuda/sm80/kernels.h"
+#include "cuda/sm90/attention.h"
+#include "cuda/sm90/kernels.h"
+
+namespace attnkit::gpu {
+namespace {
+
+constexpr auto kOptions = std::to_array<Rule>({
+    {"planned mask", [](const Call& of) { return !of.problem.mask.empty(); }},
+    {"packing", [](const Call& of) { return of.problem.packing.has_value(); }},
+    {"sinks", [](const Call& of) { return of.problem.sinks.has_value(); }},
+    {"softcap", [](const Call& of) { return of.problem.softcap != 0.0; }},
+    {"ALiBi", [](const Call& of) { return of.problem.alibi_slopes.has_value(); }},
+    {"bias", [](const Call& of) { return of.problem.bias.has_value(); }},
+    {"dropout", [](const Call& of) { return of.problem.dropout.probability != 0.0; }},
+    {"scale of 0 or less", [](const Call& of) { return of.problem.scale < kSmallestPlainScale; }},
+    {"deterministic", [](const Call& of) { return of.problem.deterministic; }},
+    {"appending", [](const Call& of) { return of.cached && of.cached->new_k; }},
+    {"fp8 cache", [](const Call& of) { return of.k().dtype == DType::kFloat8E4M3; }},
+    {"unaligned rows",
+     [](const Call& of) {
+       return !has_aligned_rows(of.problem.q) || !has_aligned_rows(of.k()) ||
+              !has_aligned_rows(of.v());
+     }},
+});
+
+/// A name that is not among the options does not compile.
+consteval Options named(std::initializer_list<std::string_view> names) {
+  Options bits = 0;
+  for (const std::string_view name : names) {
+    std::size_t at = 0;
+    while (kOptions.at(at).phrase != name) ++at;
+    bits |= 1U << at;
+  }
+  return bits;
+}
+
+constexpr Options kLayouts = named({"packing", "unaligned rows", "scale of 0 or less"});
+constexpr Options kScores = kLayouts | named({"planned mask", "sinks", "softcap", "ALiBi"});
+constexpr Options kAttention = kScores | named({"bias", "dropout", "deterministic"});
+constexpr Options kSplitKv = kAttention & ~named({"packing", "bias", "dropout"});
+constexpr Options kCache = kScores | named({"appending", "fp8 cache"});
+
+constexpr Rule kAnyDims{"head dims up to 576", [](const Call& of) {
+                          return max_of(of.problem.qk_dim(), of.problem.v_dim()) <= kMaxGpuDim;
+                        }};
+
+constexpr Rule kTiledDims{"head dims up to 256 that are multiples of 16 bytes", [](const Call& of) {
+                            static_assert(sm90::kWidestDim == 256 && sm80::kWidestDim == 256);
+                            const auto fits = [&](int dim) {
+                              return dim <= 256 && dim * size_of(of.k().dtype) % 16 == 0;
+                            };
+                            return fits(of.problem.qk_dim()) && fits(of.problem.v_dim());
+                          }};
+
+constexpr Rule kLatentDims{"head dims 576/512", [](const Call& of) {
+                             return of.problem.qk_dim() == sm90::kLatentWidth &&
+                                    of.problem.v_dim() == sm90::kLatentRank;
+                           }};
+
+constexpr Rule kScanDims{"head dims 64 and 128", [](const Call& of) {
+                           const auto fits = [](int dim) { return dim == 64 || dim == 128; };
+                           return fits(of.problem.qk_dim()) && fits(of.problem.v_dim());
+                         }};
+
+bool has_few_queries(const Call& of) {
+  constexpr int kFewestKeys = 256;
+  return of.problem.q_len() <= kMostDecodedQueries && of.problem.k_len() >= kFewestKeys;
+}
+
+constexpr Rule kFewQueries{"up to 64 queries over 256 keys or more", has_few_queries};
+
+bool holds_latents(const Call& of) {
+  const TensorView &k = of.k(), &v = of.v();
+  const auto same_stride = [&](int axis) {
+    return k.shape[axis] == 1 || k.strides[axis] == v.strides[axis];
+  };
+  return k.shape[2] == 1 && k.data == v.data && same_stride(0) && same_stride(1) &&
+         same_stride(3) && k.elements() > 0 && of.problem.heads() > 0 && has_aligned_rows(k);
+}
+
+/// The general kernels round scores otherwise, by enough to show in fp32 gradients.
+constexpr Rule kBothPassesInFp32{
+    "fp32 only if it takes both passes", [](const Call& of) {
+      return of.problem.q.dtype != DType::kFloat32 ||
+             !(of.problem.deterministic || (has_few_queries(of) && !of.problem.packing));
+    }};
+
+constexpr std::string_view kCopied = "is copied first";
+constexpr std::string_view kByElement = "is read element by element";
+
+Widths sm90_widths(const AttentionProblem& of) {
+  return {sm90::kernel_dim(of), sm90::value_dim(sm90::kernel_dim(of))};
+}
+
+Widths sm90_decode_widths(const AttentionProblem& of) {
+  return {sm90::decode_dim(sm90::kernel_dim(of)), sm90::decode_dim(sm90::kernel_dim(of))};
+}
+
+Widths sm80_widths(const AttentionProblem& of) {
+  return {sm80::padded_dim(of), sm80::padded_dim(of)};
+}
+
+std::string split_forward(const Call& /*call*/) { return "forward with split-KV over all blocks"; }
+
+std::string split_cache(const Call& of) {
+  std::string answer = "split-KV over all blocks";
+  if (of.cached->batch_invariant) answer += " at fixed places, which is slower for small batches";
+  if (of.problem.q_len() > kMostDecodedQueries && !of.problem.packing) {
+    answer += "; attention without a cache is faster for so many queries";
+  }
+  return answer;
+}
+
+constexpr auto kKernels = std::to_array<Kernel>({
+    {.name = "sm90 latent decode",
+     .launch = sm90::latent_few_queries,
+     .head_dims = kLatentDims,
+     .takes = named({"sinks", "unaligned rows", "deterministic"}),
+     .only_for = {"up to 64 queries over one aligned head of keys that start with their values",
+                  [](const Call& of) {
+                    return of.problem.q_len() <= kMostDecodedQueries && holds_latents(of);
+                  }},
+     .describe = split_forward,
+     .unaligned = kCopied},
+    {.name = "sm90 decode",
+     .launch = sm90::forward_few_queries,
+     .head_dims = kTiledDims,
+     .takes = kSplitKv,
+     .only_for = kFewQueries,
+     .describe = split_forward,
+     .widths = sm90_decode_widths,
+     .unaligned = kCopied},
+    {.name = "sm90",
+     .launch = sm90::forward,
+     .head_dims = kTiledDims,
+     .takes = kAttention,
+     .describe = [](const Call& of) { return sm90::describe_forward(of.problem); },
+     .widths = sm90_widths,
+     .unaligned = kCopied},
+    {.name = "general decode",
+     .launch = general::forward_few_queries,
+     .head_dims = kAnyDims,
+     .takes = kSplitKv,
+     .only_for = kFewQueries,
+     .describe = split_forward,
+     .unaligned = kByElement},
+    {.name = "sm80",
+     .launch = sm80::forward,
+     .head_dims = kTiledDims,
+     .takes = named({"planned mask", "packing", "sinks", "deterministic"}),
+     .only_for = kBothPassesInFp32,
+     .describe = [](const Call& of) { return sm80::describe_forward(of.problem); },
+     .widths = sm80_widths},
+    {.name = "general",
+     .launch = general::forward,
+     .head_dims = kAnyDims,
+     .takes = kAttention,
+     .describe = [](const Call&) { return text("forward in tiles of 64 x 64"); },
+     .unaligned = kByElement},
+
+    {.name = "sm90",
+     .launch = sm90::backward,
+     .head_dims = kTiledDims,
+     .takes = kAttention,
+     .describe = [](const Call& of) { return sm90::describe_backward(of.problem); },
+     .can_overwrite_keys = sm90::can_overwrite_keys},
+    {.name = "sm80",
+     .launch = sm80::backward,
+     .head_dims = kTiledDims,
+     .takes = named({"planned mask", "packing", "sinks"}),
+     .only_for = kBothPassesInFp32,
+     .describe = [](const Call&) { return text("in one pass"); }},
+    {.name = "general",
+     .launch = general::backward,
+     .head_dims = kAnyDims,
+     .takes = kAttention,
+     .describe = [](const Call&) { return text("with a pass for each gradient"); }},
+
+    {.name = "sm90 latent decode",
+     .launch = sm90::latent_decode,
+     .head_dims = kLatentDims,
+     .takes = named({"sinks", "unaligned rows"}),
+     .only_for = {"one aligned head of keys that start with their values", holds_latents},
+     .describe =
+         [](const Call& of) {
+           const bool gathers =
+               of.cached->cache.block_table && of.k().shape[1] % sm90::kShortestRun != 0;
+           return split_cache(of) + (gathers ? "; pages of a multiple of 8 tokens are faster" : "");
+         },
+     .unaligned = kCopied},
+    {.name = "sm90 decode",
+     .launch = sm90::decode,
+     .head_dims = kTiledDims,
+     .takes = kCache,
+     .describe = split_cache,
+     .widths = sm90_decode_widths,
+     .unaligned = kCopied},
+    {.name = "general decode",
+     .launch = general::decode,
+     .head_dims = kAnyDims,
+     .takes = kCache,
+     .describe = split_cache,
+     .unaligned = kByElement},
+
+    {.name = "general",
+     .launch = general::latent_forward,
+     .head_dims = kAnyDims,
+     .takes = kLayouts | named({"planned mask", "deterministic"}),
+     .describe =
+         [](const Call&) {
+           return text("absorbed latent attention in one launch, with fp32 arithmetic");
+         }},
+
+    {.name = "sm90",
+     .launch = sm90::linear_scanner,
+     .head_dims = kScanDims,
+     .takes = kLayouts,
+     .describe =
+         [](const Call&) { return text("a scan in chunks of ", linear::kChunkTokens, " tokens"); },
+     .unaligned = kCopied},
+    {.name = "general",
+     .launch = +[](const AttentionProblem&) { return linear::kRecurrence; },
+     .head_dims = kAnyDims,
+     .takes = kLayouts,
+     .describe = [](const Call&) { return text("a scan token by token, in fp32"); }},
+    {.name = "general", .launch = linear::step, .head_dims = kAnyDims, .takes = kLayouts},
+});
+
+}  // namespace
+
+std::span<const Rule> options() { return kOptions; }
+std::span<const Kernel> kernels() { return kKernels; }
+
+}  // namespace attnkit::gpu
