@@ -39,7 +39,7 @@ class RowArrays {
     return with_rank(*view, 3);
   }
 
-  [[nodiscard]] OptionalTensor lse_terms(const OptionalTensor& view, Access access) const {
+  [[nodiscard]] OptionalTensor like_lse_terms(const OptionalTensor& view, Access access) const {
     if (!view) return std::nullopt;
     const Argument array("lse_terms", *view);
     array.expect_dtype(lse_dtype_);
@@ -49,13 +49,19 @@ class RowArrays {
     return with_rank(*view, 4);
   }
 
-  /// For an operation that saves nothing more for a backward.
+  [[nodiscard]] ForwardArrays attention_results(const AttentionResults& results) const {
+    if (results.lse_terms && !results.lse) refuse("lse", "an array to go with lse_terms", "none");
+    return {.out = like_out("out", results.out, Access::kWrite),
+            .lse = like_lse("lse", results.lse, Access::kWrite),
+            .lse_terms = like_lse_terms(results.lse_terms, Access::kWrite)};
+  }
+
+  /// For the other operations.
   [[nodiscard]] ForwardArrays results(const AttentionResults& results) const {
     if (results.lse_terms || results.keep_mask_plan) {
-      refuse("results", "out and lse alone", "more, which only attention saves");
+      refuse("results", "out and lse alone", "more, which only attention gives");
     }
-    return {like_out("out", results.out, Access::kWrite),
-            like_lse("lse", results.lse, Access::kWrite)};
+    return attention_results(results);
   }
 
  private:

@@ -25,10 +25,7 @@ void attention(const AttentionInputs& inputs, const AttentionResults& results,
                const AttentionOptions& options, const Context& context) {
   AttentionProblem problem = describe(inputs, options);
   if (results.keep_mask_plan) problem.mask_plan.keep = &results.keep_mask_plan;
-  if (results.lse_terms && !results.lse) refuse("lse", "an array to go with lse_terms", "none");
-  const RowArrays rows(inputs.q, problem);
-  ForwardArrays arrays = rows.results({results.out, results.lse});
-  arrays.lse_terms = rows.lse_terms(results.lse_terms, Access::kWrite);
+  const ForwardArrays arrays = RowArrays(inputs.q, problem).attention_results(results);
   checked_backend(inputs.q.device, problem, context).attention(problem, arrays, context);
 }
 
@@ -41,7 +38,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
   BackwardArrays arrays;
   arrays.out = rows.like_out("out", results.out, Access::kRead);
   arrays.lse = *rows.like_lse("lse", results.lse, Access::kRead);
-  arrays.lse_terms = rows.lse_terms(results.lse_terms, Access::kRead);
+  arrays.lse_terms = rows.like_lse_terms(results.lse_terms, Access::kRead);
   arrays.d_out = rows.like_out("d_out", upstream.d_out, Access::kRead);
   arrays.d_lse = rows.like_lse("d_lse", upstream.d_lse, Access::kRead);
   arrays.dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq});
