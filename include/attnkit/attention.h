@@ -62,6 +62,8 @@ struct AttentionResults {
   /// Optional: gives `attention` memory, aligned to 64 bytes, for the plan that it makes if the
   /// mask has arrays. As the backward's `mask_plan`, that shows it the mask as the forward saw it.
   std::function<void*(std::size_t bytes)> keep_mask_plan{};
+  /// Optional, and like `lse`: each row's largest visible score after the modifiers, sinks aside.
+  OptionalTensor max_logit{};
 };
 
 struct ResultGradients {

@@ -53,12 +53,13 @@ class RowArrays {
     if (results.lse_terms && !results.lse) refuse("lse", "an array to go with lse_terms", "none");
     return {.out = like_out("out", results.out, Access::kWrite),
             .lse = like_lse("lse", results.lse, Access::kWrite),
+            .max_logit = like_lse("max_logit", results.max_logit, Access::kWrite),
             .lse_terms = like_lse_terms(results.lse_terms, Access::kWrite)};
   }
 
   /// For the other operations.
   [[nodiscard]] ForwardArrays results(const AttentionResults& results) const {
-    if (results.lse_terms || results.keep_mask_plan) {
+    if (results.lse_terms || results.keep_mask_plan || results.max_logit) {
       refuse("results", "out and lse alone", "more, which only attention gives");
     }
     return attention_results(results);

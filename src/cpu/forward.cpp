@@ -1,5 +1,7 @@
 // Attention's forward pass, over plain arrays or a cache.
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <vector>
 
 #include "cpu/cache.h"
@@ -15,7 +17,9 @@ namespace {
 class StripResults {
  public:
   StripResults(int strips, const TensorView& out, DType dtype)
-      : outs_(stacked(out, strips), dtype), terms_(terms_like(outs_.view(), dtype)) {
+      : outs_(stacked(out, strips), dtype),
+        terms_(terms_like(outs_.view(), dtype)),
+        maxima_(slice(outs_.view(), 3, 0, 1), dtype) {
     for (int at = 0; at < strips; ++at) {
       parts_.push_back({slice(outs_.view(), 0, at, at + 1), slice(terms_.view(), 0, at, at + 1)});
     }
@@ -23,13 +27,32 @@ class StripResults {
 
   [[nodiscard]] std::span<const Partial> parts() const { return parts_; }
 
+  [[nodiscard]] ForwardArrays of(int strip) const {
+    return {.out = parts_[strip].out,
+            .max_logit = slice(maxima_.view(), 0, strip, strip + 1),
+            .lse_terms = parts_[strip].lse};
+  }
+
+  /// For the rows of one merge task.
+  void merge_max_logits(std::int64_t first_row, const TensorView& merged) const {
+    const TensorView& shape = parts_.front().out;
+    for (auto row = first_row; row < std::min(first_row + kTileSize, row_count(shape)); ++row) {
+      const Index index = row_index(shape, row);
+      double max = -std::numeric_limits<double>::infinity();
+      for (int strip = 0; strip < std::ssize(parts_) && !std::isnan(max); ++strip) {
+        max = std::max(read_at<double>(maxima_.view(), {strip, index[1], index[2]}), max);
+      }
+      write_at(merged, index, max);
+    }
+  }
+
  private:
   static TensorView stacked(TensorView array, int count) {
     array.shape[0] = count;
     return array;
   }
 
-  TemporaryArray outs_, terms_;
+  TemporaryArray outs_, terms_, maxima_;
   std::vector<Partial> parts_;
 };
 
@@ -72,13 +95,14 @@ class ForwardPass {
       const auto& [block, keys] = schedule_.tasks[task];
       const Sequence& sequence = block.unit->sequence;
       if (keys.count == 1) return team_[worker].run(block, keys, results_of(sequence));
-      const Partial& part = strip_results_[sequence.index]->parts()[keys.index];
-      team_[worker].run(block, keys, {.out = part.out, .lse_terms = part.lse});
+      team_[worker].run(block, keys, strip_results_[sequence.index]->of(keys.index));
     });
     workers_.for_each(std::ssize(merges_), [&](int worker, std::int64_t task) {
       const auto [sequence, first_row] = merges_[task];
-      mergers_[worker].merge(strip_results_[sequence]->parts(), first_row,
-                             results_of(sequences_[sequence]));
+      const StripResults& strips = *strip_results_[sequence];
+      const ForwardArrays merged = results_of(sequences_[sequence]);
+      mergers_[worker].merge(strips.parts(), first_row, merged);
+      if (merged.max_logit) strips.merge_max_logits(first_row, *merged.max_logit);
     });
   }
 

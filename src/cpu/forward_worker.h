@@ -1,6 +1,7 @@
 // The forward pass of one task: an online softmax over a block's visible tiles.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -45,6 +46,8 @@ class ForwardWorker {
   }
 
  private:
+  static constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
   struct Softmax : RunningSoftmax<T> {
     /// For the keys in the panel's total.
     PerRow<T> settled_max;
@@ -55,9 +58,12 @@ class ForwardWorker {
     walk_.start(block);
     long_sums_.start(*block.unit);
     out_.clear(0, block.panels);
-    for (int at = 0; at < block.panels; ++at) start_softmax(at, keys);
+    for (int at = 0; at < block.panels; ++at) {
+      softmax_[at].max = for_every_row(-kInfinity);
+      softmax_[at].sum = {};
+    }
     walk_.for_each_tile(keys, [&](const ScoreTile<T>& tile) { absorb(tile, products); });
-    for (int at = 0; at < block.panels; ++at) finish(at, results);
+    for (int at = 0; at < block.panels; ++at) finish(at, keys, results);
   }
 
   [[nodiscard]] Vectors<T> out_of(int at) const {
@@ -78,17 +84,14 @@ class ForwardWorker {
     return false;
   }
 
-  /// A sink is a key with no value, which the first strip has already absorbed.
-  void start_softmax(int at, Strip keys) {
-    RunningSoftmax<T>& softmax = softmax_[at];
-    softmax.max = for_every_row(-std::numeric_limits<T>::infinity());
-    softmax.sum = {};
-    if (!problem_.sinks || keys.index != 0) return;
-    const Panel& panel = walk_.panel(at);
-    for (int row = 0; row < panel.rows; ++row) {
-      softmax.max.at[row] = read_at<T>(*problem_.sinks, {panel.head(row)});
-      softmax.sum.at[row] = 1;
-    }
+  /// A sink is a key with no value, and the first strip's last. Returns how far the weights shrink.
+  T absorb_sink(T& max, T& sum, int head) const {
+    const T sink = read_at<T>(*problem_.sinks, {head});
+    if (sink == -kInfinity) return 1;
+    const T top = std::max(max, sink), shrink = std::exp(max - top);
+    sum = sum * shrink + (sink == top ? 1 : std::exp(sink - top));
+    max = top;
+    return shrink;
   }
 
   void absorb(const ScoreTile<T>& tile, Products products) {
@@ -142,7 +145,7 @@ class ForwardWorker {
     if (has_risen) long_sums_.rescale(at, out_of(at), factors);
   }
 
-  void finish(int at, const ForwardArrays& results) {
+  void finish(int at, Strip keys, const ForwardArrays& results) {
     const Panel& panel = walk_.panel(at);
     Softmax& softmax = softmax_[at];
     if (long_sums_.has_total(at)) {
@@ -155,10 +158,14 @@ class ForwardWorker {
     ArrayRows out = rows_at(results.out, panel.rows, problem_.v_dim(), index_of);
     PerRow<T> factors{};
     for (int row = 0; row < panel.rows; ++row) {
-      const T sum = softmax.sum.at[row];
-      factors.at[row] = sum == 0 ? 0 : values_.scale(panel.kv_head(row)) / sum;
-      if (!results.lse && !results.lse_terms) continue;
-      write_lse<T>(results, index_of(row), {softmax.max.at[row], std::log(sum)});
+      T max = softmax.max.at[row], sum = softmax.sum.at[row];
+      if (results.max_logit)
+        write_at(*results.max_logit, index_of(row), std::isnan(sum) ? sum : max);
+      const T shrink =
+          problem_.sinks && keys.index == 0 ? absorb_sink(max, sum, panel.head(row)) : 1;
+      factors.at[row] = sum == 0 ? 0 : shrink * values_.scale(panel.kv_head(row)) / sum;
+      if (results.lse || results.lse_terms)
+        write_lse<T>(results, index_of(row), {max, std::log(sum)});
     }
     if (panel.unit->in_place) {
       kernels_.scale_rows(out_[at], panel.rows, out.length, factors);

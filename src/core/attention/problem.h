@@ -77,15 +77,15 @@ struct AttentionProblem {
 };
 
 struct ForwardArrays {
-  TensorView out;        ///< [batch, seq, heads, v_dim]
-  OptionalTensor lse{};  ///< [batch, seq, heads]
+  TensorView out;                     ///< [batch, seq, heads, v_dim]
+  OptionalTensor lse{}, max_logit{};  ///< [batch, seq, heads]
   /// [batch, seq, heads, 2]: the LseTerms of at least the rows whose lse is huge.
   OptionalTensor lse_terms{};
   /// GPU only: a flag on the device. If it is 0 when the kernels start, they do nothing.
   const int* only_if = nullptr;
 
   /// The results that hold one number for each query, which is -inf if it sees no key.
-  static constexpr std::array kRowResults{&ForwardArrays::lse};
+  static constexpr std::array kRowResults{&ForwardArrays::lse, &ForwardArrays::max_logit};
 };
 
 struct BackwardArrays {

@@ -72,9 +72,10 @@ ATTNKIT_DEVICE void merge_share(const DecodeParams& params, const UnitParts& par
     await_previous_kernel();
     PartialRun merged = merge_run(partials, parts, row, column, lanes);
     if (own >= end || (lane_index() & (lanes - 1)) != 0) continue;
+    const float max_logit = max_logit_of(merged.max, merged.sum);
     merged.absorb(PartialRun::of(Run{}, sink));
     store_within(merged.out(), out, dim - column);
-    if (column == 0) params.results.store({merged.lse()}, sequence, token, head);
+    if (column == 0) params.results.store({merged.lse(), max_logit}, sequence, token, head);
   }
 }
 

@@ -86,6 +86,7 @@ class OnlineSoftmax {
       const float sink = sinks.of[half];
       const bool empty = sum == 0.0F;
       float top = max_.of[half] * scale_, shrink = 1.0F;
+      result.rows[half].max_logit = max_logit_of(top, sum);
       LseTerms<float> terms{empty ? 0.0F : max_.of[half]};
       if (sink != -kInfinity) {
         const float joint_top = fmaxf(top, sink);

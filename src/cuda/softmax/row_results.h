@@ -10,18 +10,27 @@
 namespace attnkit::gpu {
 
 struct RowValues {
-  float lse = NAN;
+  float lse = NAN, max_logit = NAN;
 };
 
-struct RowResults {
-  Rows lse;
+/// For a running `max` and `sum` that no sink has joined. Only the sum shows a NaN among the
+/// scores.
+ATTNKIT_HOST_DEVICE float max_logit_of(float max, float sum) {
+  return sum == 0.0F ? -INFINITY : sum > 0.0F ? max : NAN;
+}
 
-  static RowResults of(const ForwardArrays& arrays) { return {Rows::of(arrays.lse)}; }
+struct RowResults {
+  Rows lse, max_logit;
+
+  static RowResults of(const ForwardArrays& arrays) {
+    return {Rows::of(arrays.lse), Rows::of(arrays.max_logit)};
+  }
 
   /// Does nothing for a row outside the sequence.
   ATTNKIT_HOST_DEVICE void store(RowValues values, const Sequence& sequence, int row,
                                  int head) const {
     if (auto* to = lse.at<float>(sequence, Axis::kQueries, row, head)) *to = values.lse;
+    if (auto* to = max_logit.at<float>(sequence, Axis::kQueries, row, head)) *to = values.max_logit;
   }
 };
 
