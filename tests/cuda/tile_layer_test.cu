@@ -29,37 +29,37 @@ __global__ void product_kernel(const __grid_constant__ TensorMap map, Sequence o
   auto& shared = *reinterpret_cast<Shared<Element>*>(memory);
   const int warp = threadIdx.x / kWarpSize, first = warp / kWarpsPerGroup * kRowsPerGroup;
   if (threadIdx.x == 0) shared.ring.init(1, 1);
-  fence_for_async_readers();
+  fence_proxy_async();
   __syncthreads();
   if (warp == 0) {
-    RingWriter(shared.ring).fill(2 * sizeof(shared.a), [&](int, Barrier& done) {
-      GlobalRows(map, of_a, Axis::kQueries, 0).load(shared.a, 0, done);
-      GlobalRows(map, of_b, Axis::kQueries, 0).load(shared.b, 0, done);
+    RingWriter(shared.ring).fill(2 * sizeof(shared.a), [&](int, Mbarrier& done) {
+      TmaRows(map, of_a, Axis::kQueries, 0).load_async(shared.a, 0, done);
+      TmaRows(map, of_b, Axis::kQueries, 0).load_async(shared.b, 0, done);
     });
   }
   RingReader(shared.ring).acquire();
 
   Accumulator<kSide> result;
-  multiply(result, shared.a.template rows<64>(first), shared.b.rows());
-  await<0>(result);
+  wgmma(result, shared.a.template rows<64>(first), shared.b.rows());
+  wgmma_wait<0>(result);
   auto operand = narrow<Element>(result);
   shared.staged.store(warp * kRowsPerWarp, operand);
-  fence_for_async_readers();
+  fence_proxy_async();
   __syncthreads();
   store_rows(operand, [&](int half) {
     return narrowed + (warp * kRowsPerWarp + thread_row() + 8 * half) * kSide;
   });
 
   if (form == Form::kColumnsByColumns) {
-    multiply(result, shared.a.template columns<64>(first), shared.b.columns());
-    await<0>(result);
+    wgmma(result, shared.a.template columns<64>(first), shared.b.columns());
+    wgmma_wait<0>(result);
   } else if (form == Form::kRegistersByColumns) {
     result = {};
-    multiply_add(result, operand, shared.b.columns());
-    await<0>(result);
+    wgmma_add(result, operand, shared.b.columns());
+    wgmma_wait<0>(result);
   } else if (form == Form::kThroughSharedMemory) {
-    multiply(result, shared.staged.template columns<64>(first), shared.a.columns());
-    await<0>(result);
+    wgmma(result, shared.staged.template columns<64>(first), shared.a.columns());
+    wgmma_wait<0>(result);
   }
   result.for_each([&](float value, int half, int column) {
     wide[(warp * kRowsPerWarp + thread_row() + 8 * half) * kSide + thread_column() + column] =

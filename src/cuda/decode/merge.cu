@@ -1,5 +1,5 @@
-// Joins the parts of the units that were cut. Whoever stands for a part merges an equal share of
-// the unit's output, so the work is even however the cuts fall.
+// The split-KV merge joins the parts of the units that were cut. Whoever stands for a part merges
+// an equal share of the unit's output, so the work is even however the cuts fall.
 #include <algorithm>
 
 #include "cuda/decode/decode.h"
@@ -69,7 +69,7 @@ ATTNKIT_DEVICE void merge_share(const DecodeParams& params, const UnitParts& par
     Element* out = params.out.at<Element>(sequence, Axis::kQueries, token, head) + column;
     const float sink = params.sinks.data != nullptr ? params.sinks[head] : -kInfinity;
 
-    await_previous_kernel();
+    pdl_wait();
     PartialRun merged = merge_run(partials, parts, row, column, lanes);
     if (own >= end || (lane_index() & (lanes - 1)) != 0) continue;
     const float max_logit = max_logit_of(merged.max, merged.sum);
@@ -92,10 +92,10 @@ __global__ void __launch_bounds__(kMostThreads)
     schedule.for_each_segment<true>(blockIdx.x, find_plain_share(schedule, blockIdx.x),
                                     [&](const Segment& of) { merge(of.parts, of.part); });
     // One block's wait keeps later work behind the decode kernel.
-    if (blockIdx.x == 0) await_previous_kernel();
+    if (blockIdx.x == 0) pdl_wait();
     return;
   }
-  await_previous_kernel();
+  pdl_wait();
 #pragma unroll 1
   for (int slot = blockIdx.x; slot < schedule.slots(); slot += gridDim.x) {
     const UnitParts parts = params.partials.records[schedule.record_of_slot(slot)];
@@ -114,7 +114,7 @@ void merge_parts(const DecodeParams& params, DType dtype, int dim, bool runs_bes
     queue.launch(merge_parts_kernel<Element>,
                  {.blocks = schedule.fixed_parts > 0 ? schedule.slots() : schedule.blocks(),
                   .threads = std::clamp(threads, kWarpSize, kMostThreads),
-                  .starts_early = true},
+                  .pdl = true},
                  params, dim, Divisor(runs_per_row), runs_beside && schedule.is_plain());
   });
 }

@@ -1,4 +1,5 @@
-// Splits decoding over the blocks by total work, from lengths that only the device knows.
+// Split-KV decoding. As in Stream-K, blocks get equal shares of the total work, here from lengths
+// that only the device knows.
 //
 // A unit is 64 rows of one KV head of one sequence, a row being one query head of one token. The
 // key tiles of all units are laid end to end on a line, and each team of blocks takes an equal

@@ -15,9 +15,10 @@ ATTNKIT_DEVICE auto attend(const Operands& operands, Route& route, Range slab, W
   for (auto step = route.start(); step.exists(); step = route.after(step)) {
     Scores scores{};
 #pragma unroll 1
+    // S = Q Kᵀ
     for (int product = 0; product < kProducts; ++product) stream.add_product(scores, product);
     const PerRow rescale = weigh(scores, step);
-    stream.accumulate(out, scores, rescale);
+    stream.accumulate(out, scores, rescale);  // O = rescale O + P V
   }
   return out;
 }

@@ -44,15 +44,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   Accumulator<kBackwardSlab<Element>> sums{};
   for (auto step = route.start(); step.exists(); step = route.after(step)) {
     Scores weights{}, gradients{};
+    // S = Q Kᵀ
     stream.template add_product<kKept == Axis::kKeys ? Terms::kTransposed : Terms::kUsual>(weights,
                                                                                            0);
-    stream.add_product(gradients, 1);
+    stream.add_product(gradients, 1);  // dP = dO Vᵀ
     const ScoreTile<kKept> tile = route.tile_of(step);
     to_modified_weights_and_gradients<Element, kKept == Axis::kQueries>(
         weights, gradients, tile, step.partial, route.visibility_of(step), modifiers,
         statistics_of(params.statistics, tile));
     if (makes_dv) gradients = weights;
-    stream.accumulate(sums, gradients);
+    stream.accumulate(sums, gradients);  // dQ += dS K, dK += dS Q or dV += P dO
   }
 
   if (!makes_dv) sums *= PerRow{modifiers.scale, modifiers.scale};

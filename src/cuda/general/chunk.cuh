@@ -90,8 +90,8 @@ class Chunk {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const char* row = address_of(row_in(round, thread), own);
-      start_copy<16>(&piece(warp_row(thread) + row_in(round, thread), index), row + column * kBytes,
-                     row != nullptr ? bytes : 0);
+      cp_async<16>(&piece(warp_row(thread) + row_in(round, thread), index), row + column * kBytes,
+                   row != nullptr ? bytes : 0);
     }
   }
 
@@ -101,8 +101,8 @@ class Chunk {
 #pragma unroll 1
     for (int at = 0; at < kRowsPerWarp; ++at) {
       const char* row = address_of(at, own);
-      start_copy<4>(&word(warp_row(thread) + at, lane), row + column * matrix.column_bytes,
-                    row != nullptr && column < matrix.columns ? kBytes : 0);
+      cp_async<4>(&word(warp_row(thread) + at, lane), row + column * matrix.column_bytes,
+                  row != nullptr && column < matrix.columns ? kBytes : 0);
     }
   }
 

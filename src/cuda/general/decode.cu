@@ -1,5 +1,5 @@
-// Attention for few queries. The query heads of a group are rows of one tile, so they share each
-// read of the cache, and the keys are split over all blocks.
+// Attention for few queries. The query heads of a GQA group are rows of one tile, so they share
+// each read of the cache, and the keys are split over all blocks.
 #include "cuda/decode/rows.cuh"
 #include "cuda/decode/share.cuh"
 #include "cuda/general/attend.cuh"

@@ -49,11 +49,11 @@ ATTNKIT_DEVICE void add_scores(Scores& scores, Chunk<Element>& kept, Chunk<Eleme
 #pragma unroll(sizeof(Element) == 2 ? 4 : 1)
   for (int piece = 0; piece < Chunk<Element>::kPieces; piece += 2) {
     std::uint32_t a[4];
-    load_blocks(a, kept.piece(lane_row(), piece + lane / 16));
+    ldmatrix(a, kept.piece(lane_row(), piece + lane / 16));
 #pragma unroll
     for (int row = 0; row < kTileRows; row += 16) {
       std::uint32_t b[4];
-      load_blocks(b, passing.piece(row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
+      ldmatrix(b, passing.piece(row + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
       multiply_add<Element, kTerms>(&scores.at(0, row), a, b);
       multiply_add<Element, kTerms>(&scores.at(0, row + 8), a, b + 2);
     }
@@ -74,7 +74,7 @@ class Weights {
 #pragma unroll
       for (int piece = 0; piece < Chunk<Element>::kPieces; piece += 2) {
         std::uint32_t b[4];
-        load_blocks<true>(b, values.piece(row + lane % 16, piece + lane / 16));
+        ldmatrix<true>(b, values.piece(row + lane % 16, piece + lane / 16));
         multiply_add<Element>(&sums.at(0, 8 * piece), &weights_.pairs[row / 4], b);
         multiply_add<Element>(&sums.at(0, 8 * piece + 8), &weights_.pairs[row / 4], b + 2);
       }

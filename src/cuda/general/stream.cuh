@@ -74,7 +74,7 @@ class ChunkStream {
   /// Waits for the next stage, and refills the previous one, which every warp has now left.
   ATTNKIT_DEVICE int acquire() {
     const unsigned stage = acquired_++ % kStages;
-    await_copy_groups<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     __syncthreads();
     load_next((stage + kStages - 1) % kStages);
     return stage;
@@ -97,7 +97,7 @@ class ChunkStream {
         kept_loaded_ = kept_stays();
       }
     }
-    close_copy_group();
+    cp_async_commit();
   }
 
   ATTNKIT_DEVICE static void load(Chunk<Element>& chunk, const Matrix& matrix, Place place,

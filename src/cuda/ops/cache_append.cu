@@ -32,7 +32,7 @@ struct AppendParams {
 __global__ void __launch_bounds__(kThreads)
     claim_kernel(const __grid_constant__ DecodeParams params, const Claims claims,
                  int blocks_per_sequence) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const int block = blockIdx.x % blocks_per_sequence;
   CacheFaults(params, claims, blockIdx.x / blocks_per_sequence)
       .claim_pages(block * kThreads + threadIdx.x, blocks_per_sequence * kThreads);
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
   if (block > 0 && block * tokens_per_block >= tokens) return;
 
   bool faulty = !entry.well_formed || faults.lacks_a_page_or_scale();
-  await_previous_kernel();
+  pdl_wait();
   faulty = faulty || faults.overwrites_a_key();
   if (block == 0 && threadIdx.x == 0) append.faulty[index] = faulty;
   if (faulty) return;
@@ -120,7 +120,7 @@ const int* check_and_append(const CacheProblem& problem, const DecodeParams& par
   queue.launch(append_kernel,
                {.blocks = std::int64_t{sequences} * append.blocks_per_sequence,
                 .threads = kThreads,
-                .starts_early = append.claims.exist()},
+                .pdl = append.claims.exist()},
                params, append);
   return append.faulty;
 }

@@ -211,8 +211,8 @@ struct Phases {
 __global__ void __launch_bounds__(kMostThreads)
     planner_kernel(const __grid_constant__ PlannerParams params,
                    const __grid_constant__ Phases phases) {
-  await_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   if (params.only_if != nullptr && *params.only_if == 0) return;
   int phase = 0, first = 0;
   while (blockIdx.x >= phases.ends[phase]) first = phases.ends[phase++];
@@ -266,8 +266,7 @@ void launch_planner(const PlannerParams& params, Queue& queue) {
     phases.ends[phase] = blocks += static_cast<int>(std::min(wanted, most_blocks));
   }
   if (count > 1) phases.finished = reinterpret_cast<unsigned*>(queue.counter());
-  queue.launch(planner_kernel, {.blocks = blocks, .threads = threads, .starts_early = true}, params,
-               phases);
+  queue.launch(planner_kernel, {.blocks = blocks, .threads = threads, .pdl = true}, params, phases);
 }
 
 }  // namespace attnkit::gpu

@@ -27,7 +27,7 @@ ATTNKIT_DEVICE T* opaque(T* address) {
 
 /// Starts a copy of `kBytes`, 4 or 16, to shared memory. All but the first `bytes` become zeros.
 template <int kBytes>
-ATTNKIT_DEVICE void start_copy(void* to, const void* from, int bytes) {
+ATTNKIT_DEVICE void cp_async(void* to, const void* from, int bytes) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(to));
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -43,7 +43,7 @@ ATTNKIT_DEVICE void start_copy(void* to, const void* from, int bytes) {
 }
 
 /// The same for all of 16 bytes or none, which takes fewer instructions.
-ATTNKIT_DEVICE void start_copy_or_clear(uint4* to, const void* from, bool copies) {
+ATTNKIT_DEVICE void cp_async_or_zfill(uint4* to, const void* from, bool copies) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(to));
   asm volatile(
       "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;"
@@ -53,17 +53,17 @@ ATTNKIT_DEVICE void start_copy_or_clear(uint4* to, const void* from, bool copies
       : "memory");
 }
 
-ATTNKIT_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+ATTNKIT_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Waits for all of this thread's groups of copies but the latest `kPending`.
 template <int kPending>
-ATTNKIT_DEVICE void await_copy_groups() {
+ATTNKIT_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 /// Loads four blocks of 8 rows by 16 bytes. Lanes 8n to 8n + 7 name the rows of block n.
 template <bool kTransposed = false>
-ATTNKIT_DEVICE void load_blocks(std::uint32_t (&blocks)[4], const uint4& row) {
+ATTNKIT_DEVICE void ldmatrix(std::uint32_t (&blocks)[4], const uint4& row) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(&row));
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -88,14 +88,14 @@ class BlockScan {
   T warp_totals_[kThreads / kWarpSize];
 };
 
-/// For a next kernel launched with `starts_early`, which must call `await_previous_kernel`.
-ATTNKIT_DEVICE void let_next_kernel_start() {
+/// For a next kernel launched with `pdl`, which must call `pdl_wait`.
+ATTNKIT_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-ATTNKIT_DEVICE void await_previous_kernel() {
+ATTNKIT_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -112,7 +112,7 @@ void Queue::launch_untyped(const void* kernel, Grid grid, const void** arguments
   if (grid.shared_bytes > 0) allow_shared_memory(kernel, device_.index, grid.shared_bytes);
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (grid.starts_early && info().major >= 9) {
+  if (grid.pdl && info().major >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

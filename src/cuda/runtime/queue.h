@@ -58,8 +58,9 @@ class Queue {
     std::int64_t blocks;
     int threads;
     int shared_bytes = 0;
-    /// The kernel may start before the previous one ends, and waits for it by itself.
-    bool starts_early = false;
+    /// Programmatic dependent launch: it may start before the previous kernel ends, and calls
+    /// `pdl_wait` itself.
+    bool pdl = false;
     /// So many neighbouring blocks run at the same time, and can reach each other's shared memory.
     int cluster_blocks = 1;
   };

@@ -76,13 +76,13 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
   const auto lines_for = [&](int works) {
     return min_of(ceil_div(works, max_of(schedule.tiles_per_line, 1)), schedule.lines);
   };
-  // Tiles that take turns must start apart, or each would wait for the one before it.
+  // Tiles that add in order must start apart, or each would wait for the one before it.
   // But a section's queries should stay in L2, unless many tiles read them at once.
   const auto lines_in_l2 = static_cast<int>(
       queue.info().l2_bytes / 4 / backward_bytes_per_head(problem) / workload.heads_per_work);
   const int lines_apart =
-      tiling.takes_turns ? min_of(lines_for(8 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
-                         : 0;
+      tiling.ordered_sums ? min_of(lines_for(8 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
+                          : 0;
   schedule.lines_per_section = max_of(lines_apart, keeps_queries ? workload.group : 1);
   if (uneven) {
     // Longest-first evens out a triangle once each block has two tiles, and sequences of any

@@ -20,7 +20,7 @@ enum class Features : std::uint8_t {
 struct Workload {
   SequenceTable sequences;
   Schedule schedule;
-  int group = 1;  ///< query heads for each KV head
+  int group = 1;  ///< GQA: query heads for each KV head
   /// How many query heads pass by one kept tile. The schedule's heads count such bundles.
   int heads_per_work = 1;
   ScoreModifiers modifiers;
@@ -52,7 +52,7 @@ struct Workload {
 struct Tiling {
   Axis kept = Axis::kQueries;
   int kept_rows = 0;
-  bool takes_turns = false;  ///< the tiles of a line add to shared sums in order
+  bool ordered_sums = false;  ///< the tiles of a line add to shared sums in order
   bool may_overhang = false;
   /// Makes blocks claim their work in order. When null, a counter is made only if it pays.
   int* zeroed_counter = nullptr;

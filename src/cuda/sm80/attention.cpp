@@ -10,7 +10,7 @@
 namespace attnkit::gpu::sm80 {
 namespace {
 
-/// A block sums dk and dv over the query heads of a group in its registers. Where that would
+/// A block sums dk and dv over the query heads of a GQA group in its registers. Where that would
 /// leave too few blocks for the GPU, groups are cut into parts that are summed afterwards.
 int parts_of_group(const AttentionProblem& problem, const DeviceInfo& device) {
   const BackwardTuning tuning = backward_tuning(element_bytes(problem), padded_dim(problem));

@@ -132,8 +132,8 @@ class Backward {
     for (int strip = 0; strip < kQueries; strip += kStrip) {
       const auto q = stage.q.view(strip, column()), d_out = stage.d_out.view(strip, column());
       Sums<kWarpKeys, kStrip> weights{}, gradients{};
-      add_product_with_rows<kSliceDim, Terms::kTransposed>(weights, k_, q);
-      add_product_with_rows<kSliceDim>(gradients, v_, d_out);
+      add_product_with_rows<kSliceDim, Terms::kTransposed>(weights, k_, q);  // S = K Qᵀ
+      add_product_with_rows<kSliceDim>(gradients, v_, d_out);                // dP = V dOᵀ
       if constexpr (kSlices > 1) shared_.slices.add_up(weights, gradients, warp_);
       const Statistics statistics{stage.statistics, first_in_slot + strip};
       if (is_special) [[unlikely]] {
@@ -150,12 +150,12 @@ class Backward {
 
       const auto p = as_left_side<Element>(weights), ds = as_left_side<Element>(gradients);
       if (column() == 0) stage.ds.write(ds, key(), strip);
-      add_product<kStrip>(dv_, p, d_out);
-      add_product<kStrip>(dk_, ds, q);
+      add_product<kStrip>(dv_, p, d_out);  // dV += P dO
+      add_product<kStrip>(dk_, ds, q);     // dK += dS Q
     }
   }
 
-  /// Turns scores into weights. With floats, lse stays in base e, which spares it a rounding.
+  /// PingPong scores into weights. With floats, lse stays in base e, which spares it a rounding.
   ATTNKIT_DEVICE void weigh(Accumulator<kStrip>& scores, const Statistics& statistics) const {
     const float scale = params_.workload.modifiers.scale;
     if constexpr (kIsFloat<Element>) {
@@ -187,7 +187,7 @@ class Backward {
     const int down = warp_ / (kDim / kColumns) * kRows,
               right = warp_ % (kDim / kColumns) * kColumns;
     Sums<kRows, kColumns> share{};
-    add_product<kKeys>(share, stage.ds.view(down), shared_.k.view(0, right));
+    add_product<kKeys>(share, stage.ds.view(down), shared_.k.view(0, right));  // dQ = dSᵀ K
     QuerySums<kDim>(params_.query_sums, queries.first_slot).add(share, first + down, right);
   }
 
@@ -220,8 +220,8 @@ class Backward {
     const unsigned first = step.first;
     const auto& slot =
         params_.statistics.tile<kQueriesPerSlot>(queries.first_slot + first / kQueriesPerSlot);
-    start_copy_or_clear(reinterpret_cast<uint4*>(&stage.statistics) + threadIdx.x,
-                        reinterpret_cast<const uint4*>(&slot) + threadIdx.x, true);
+    cp_async_or_zfill(reinterpret_cast<uint4*>(&stage.statistics) + threadIdx.x,
+                      reinterpret_cast<const uint4*>(&slot) + threadIdx.x, true);
   }
 
   ATTNKIT_DEVICE void write(const Rows& array, Gradient& gradient, float factor) const {

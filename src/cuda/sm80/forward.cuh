@@ -45,7 +45,7 @@ struct Forward {
         await_tiles();
         shared.v.template load<kThreads>(v, step.first);
         Sums<kWarpQueries, kKeys> scores{};
-        add_scores(scores, shared, warp_row);
+        add_scores(scores, shared, warp_row);  // S = Q Kᵀ
         if (step.partial) {
           hide<kFeatures, Axis::kQueries>(scores, workload,
                                           {sequence, work.head, work.first + warp_row, step.first});
@@ -60,6 +60,7 @@ struct Forward {
         scores.for_each_part([&](auto& part, int index) {
           out.parts[index] *= softmax[index].template absorb<kIsFloat<Element>>(part);
         });
+        // O += P V
         add_product<kKeys, Terms::kAllOfRight>(out, as_left_side<Element>(scores), shared.v.view());
       } while (step.exists());
     }

@@ -65,7 +65,7 @@ class Transposer {
             from[i / 4 * 2 + i % 2][float_row(thread_column() + i / 2 % 2) + thread_row()];
       }
     } else {
-      load_blocks<true>(block.words, reinterpret_cast<const uint4*>(from)[lane_index()]);
+      ldmatrix<true>(block.words, reinterpret_cast<const uint4*>(from)[lane_index()]);
     }
     return block;
   }

@@ -31,7 +31,7 @@ class TileView {
     std::uint32_t words[kInstructions][4];
 #pragma unroll
     for (int i = 0; i < kInstructions; ++i) {
-      load_blocks(words[i], piece(swizzled_offset(lane % 16, lane / 16), row, column + 8 * i));
+      ldmatrix(words[i], piece(swizzled_offset(lane % 16, lane / 16), row, column + 8 * i));
     }
     LeftBlock<Element> block;
     memcpy(block.words, words, sizeof(block));
@@ -45,7 +45,7 @@ class TileView {
 #pragma unroll
     for (int i = 0; i < kInstructions; ++i) {
       std::uint32_t words[4];
-      load_blocks(words, piece(own, row, column + 8 * i));
+      ldmatrix(words, piece(own, row, column + 8 * i));
 #pragma unroll
       for (int at = 0; at < 4; ++at) blocks[at / 2].words[2 * i + at % 2] = words[at];
     }
@@ -67,8 +67,7 @@ class TileView {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         std::uint32_t words[4];
-        load_blocks<true>(words,
-                          piece(swizzled_offset(lane % 16, lane / 16), row, column + 16 * i));
+        ldmatrix<true>(words, piece(swizzled_offset(lane % 16, lane / 16), row, column + 16 * i));
         memcpy(&blocks[2 * i], words, sizeof(words));
       }
     }
@@ -113,9 +112,8 @@ class alignas(kPanelRowBytes) SharedTile {
       const bool skipped = skips(first + row + down);
 #pragma unroll
       for (int right = 0; right < kColumns / kPerPiece; right += kLanes) {
-        start_copy_or_clear(target + right * kRows + down * kPanelPieces,
-                            source + right * kPerPiece,
-                            from.has(first + row + down, (piece + right) * kPerPiece) & !skipped);
+        cp_async_or_zfill(target + right * kRows + down * kPanelPieces, source + right * kPerPiece,
+                          from.has(first + row + down, (piece + right) * kPerPiece) & !skipped);
       }
       source += kThreads / kLanes * from.stride();
     }
@@ -128,8 +126,8 @@ class alignas(kPanelRowBytes) SharedTile {
 #pragma unroll 1
     for (int row = threadIdx.x / kLanes; row < kRows; row += kThreads / kLanes) {
       if (!skips(first + row)) continue;
-      close_copy_group();
-      await_copy_groups<0>();
+      cp_async_commit();
+      cp_async_wait<0>();
       for (int piece = threadIdx.x % kLanes; piece < kColumns / kPerPiece; piece += kLanes) {
         pieces_[piece / kPanelPieces][row][(piece ^ row) % kPanelPieces] = {};
       }
@@ -152,8 +150,8 @@ class alignas(kPanelRowBytes) SharedTile {
 
 /// Returns once all that the block has copied or written is there for every warp.
 ATTNKIT_DEVICE void await_tiles() {
-  close_copy_group();
-  await_copy_groups<0>();
+  cp_async_commit();
+  cp_async_wait<0>();
   __syncthreads();
 }
 

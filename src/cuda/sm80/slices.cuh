@@ -6,7 +6,7 @@
 namespace attnkit::gpu::sm80 {
 
 /// Adds up two tiles of partial products over each `kSlices` neighbouring warps. It lives in shared
-/// memory, and the block must meet at a barrier between one use and the next.
+/// memory, and the block must synchronise between one use and the next.
 template <int kWarps, int kSlices, int kColumns>
 class SliceAdder {
  public:

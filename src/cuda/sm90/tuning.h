@@ -33,10 +33,10 @@ struct ForwardTuning {
   int stages = 2;
   int registers = 240;  ///< for each consumer thread; the producers get the rest
   /// Consumers take turns at the tensor cores, so that one's softmax meets another's products.
-  bool take_turns = true;
+  bool ping_pong = true;
   /// The output is rescaled while the next scores' product runs, and not as the softmax ends.
   bool defers_rescale = true;
-  /// There is room for the next queries, and to pass the output to the copy engine.
+  /// There is room for the next queries, and to pass the output to TMA.
   bool spare_memory = true;
 
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
@@ -54,7 +54,7 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
   // hide the softmax with no help.
   return {.consumers = 2,
           .keys = plain ? 80 : 64,
-          .take_turns = false,
+          .ping_pong = false,
           .defers_rescale = false,
           .spare_memory = false};
 }
@@ -114,7 +114,7 @@ constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows) {
 /// Over longer reads that policy costs 4% of the bandwidth.
 inline constexpr int kMostBytesEvictedFirst = 3 << 19;
 
-/// A warp takes about 50 cycles to start the copy engine, so shorter runs of a latent cache's rows
+/// A warp takes about 50 cycles to start TMA, so shorter runs of a latent cache's rows
 /// are gathered instead.
 inline constexpr int kShortestRun = 8;
 

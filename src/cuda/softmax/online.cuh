@@ -1,4 +1,4 @@
-// The running (max, sum) of a thread's two rows of scores.
+// Online softmax (Milakov and Gimelshein): the running (max, sum) of a thread's two rows of scores.
 //
 // The maximum is exact at every step. That makes a row's heaviest weight 1, which 16 bits hold;
 // a maximum that lags would add up to 12% to the output's error.
@@ -24,7 +24,7 @@ class OnlineSoftmax {
 
   ATTNKIT_DEVICE float scale() const { return scale_; }
 
-  /// Turns `scores` into weights. Returns the factor by which all earlier weights shrink.
+  /// PingPong `scores` into weights. Returns the factor by which all earlier weights shrink.
   /// `kExact` keeps the offset's rounding error out of fp32 results.
   template <bool kExact = false, int kColumns>
   ATTNKIT_DEVICE PerRow absorb(Accumulator<kColumns>& scores) {

@@ -104,9 +104,9 @@ template <class Outputs>
 __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     statistics_kernel(const __grid_constant__ StatisticsParams params,
                       const __grid_constant__ Outputs outputs) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   // One block's wait keeps the backward behind the planner, which has waited for all before it.
-  if (!params.beside_planner || blockIdx.x == 0) await_previous_kernel();
+  if (!params.beside_planner || blockIdx.x == 0) pdl_wait();
   const TileSlots& slots = params.table.slots;
   const int head = blockIdx.x % params.heads, slot = blockIdx.x / params.heads;
   const std::int64_t index = head * slots.count + slot;
@@ -208,7 +208,7 @@ void compute_statistics(const StatisticsTable& table, const Workload& workload,
     queue.launch(statistics_kernel<Outputs>,
                  {.blocks = std::int64_t{table.slots.count} * params.heads,
                   .threads = kThreads,
-                  .starts_early = true},
+                  .pdl = true},
                  params, outputs);
   };
   const Strided out = Strided::of(arrays.out), d_out = Strided::of(arrays.d_out);

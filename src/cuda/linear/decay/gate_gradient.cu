@@ -99,8 +99,8 @@ class GateGradient {
       __syncthreads();
       shared_.left.template load<false>(a, a.row(of_a), first);
       shared_.right.template load<false>(b, b.row(of_b), first);
-      close_copy_group();
-      await_copy_groups<0>();
+      cp_async_commit();
+      cp_async_wait<0>();
       __syncthreads();
       general::add_scores(result, shared_.left, shared_.right);
     }

@@ -8,9 +8,9 @@
 namespace attnkit::gpu::sm90 {
 namespace {
 
-/// A block sums dk and dv over all the query heads of a group in its registers, unless that would
-/// leave too little work to go round, or their queries would outgrow L2. Under a window or a mask
-/// they always would, as blocks do not pass over the queries in step.
+/// A block sums dk and dv over all the query heads of a GQA group in its registers, unless that
+/// would leave too little work to go round, or their queries would outgrow L2. Under a window or a
+/// mask they always would, as blocks do not pass over the queries in step.
 int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device) {
   constexpr int kWorksPerBlock = 4;
   if (!problem.mask.empty() || problem.band.low > -problem.k_len()) return 1;
@@ -93,7 +93,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
     schedule_workload(params.workload, problem,
                       {.kept = kept_axis(pass),
                        .kept_rows = kBackwardKeptRows,
-                       .takes_turns = params.query_sums.ordered,
+                       .ordered_sums = params.query_sums.ordered,
                        .zeroed_counter = clearing.counters + tiles},
                       queue);
     return params;

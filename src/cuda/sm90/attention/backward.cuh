@@ -2,7 +2,8 @@
 //   S = kept_qk · passing_qkᵀ   and   dP = kept_vo · passing_voᵀ.
 // Both have the kept axis as rows, so P and dS feed the kept tile's gradients from registers:
 //   dv += P · d_out   and   dk += dS · q   with keys kept;   dq += dS · k   with queries kept.
-// The fused pass keeps keys and also makes its share of dq, from dS in shared memory.
+// The fused pass keeps keys and also makes its share of dq, from dS in shared memory. The formulas
+// in the main loop are for kept keys; with kept queries, Q and K swap, and so do dO and V.
 #pragma once
 
 #include "cuda/sm90/attention/query_sums.cuh"
@@ -88,8 +89,8 @@ struct Backward {
     }
   }
 
-  ATTNKIT_DEVICE static GlobalRows rows_of(const Params& params, const TensorMap& array,
-                                           const Work& work, Axis axis, int head) {
+  ATTNKIT_DEVICE static TmaRows rows_of(const Params& params, const TensorMap& array,
+                                        const Work& work, Axis axis, int head) {
     return {array, work.sequence, axis, axis == Axis::kKeys ? head / params.workload.group : head};
   }
 
@@ -97,9 +98,9 @@ struct Backward {
     RingWriter kept(shared.kept);
     shared.works.deal(params.workload, [&](const Work& work) {
       const int head = work.head * params.workload.heads_per_work;
-      const GlobalRows qk = rows_of(params, params.kept_qk, work, kKept, head);
-      const GlobalRows vo = rows_of(params, params.kept_vo, work, kKept, head);
-      if (is_leader()) {
+      const TmaRows qk = rows_of(params, params.kept_qk, work, kKept, head);
+      const TmaRows vo = rows_of(params, params.kept_vo, work, kKept, head);
+      if (elect_one()) {
         qk.prefetch<KeptQk>(work.first);
         if constexpr (kMakesDs) vo.prefetch<KeptVo>(work.first);
       }
@@ -110,9 +111,9 @@ struct Backward {
           kClears ? Unseen(params.workload, work.sequence, head, work.first) : Unseen();
       kept.fill(
           sizeof(KeptQk) + (kMakesDs ? sizeof(KeptVo) : 0),
-          [&](int, Barrier& done) {
-            qk.load(shared.kept_qk, work.first, done);
-            if constexpr (kMakesDs) vo.load(shared.kept_vo, work.first, done);
+          [&](int, Mbarrier& done) {
+            qk.load_async(shared.kept_qk, work.first, done);
+            if constexpr (kMakesDs) vo.load_async(shared.kept_vo, work.first, done);
           },
           kClears && unseen.any(), shared.landing,
           [&](int) {
@@ -139,8 +140,8 @@ struct Backward {
 #pragma unroll 1
         for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
           // Worked out before the wait, since the consumers are soon waiting for this warp.
-          const GlobalRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
-          const GlobalRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
+          const TmaRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
+          const TmaRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
           const int index = params.statistics.index_of(work.sequence, head, first);
           const Unseen unseen = kPassing == Axis::kKeys && partial
                                     ? Unseen(params.workload, work.sequence, head, first)
@@ -148,19 +149,19 @@ struct Backward {
           const bool clears = kPassing == Axis::kKeys && unseen.any();
           qk.fill(
               kQkBytes,
-              [&](int stage, Barrier& done) {
-                qk_rows.load(shared.passing_qk[stage], first, done);
+              [&](int stage, Mbarrier& done) {
+                qk_rows.load_async(shared.passing_qk[stage], first, done);
                 if constexpr (kWithStatistics) {
-                  load_block(shared.statistics[stage], &params.statistics.tile<kPassingRows>(index),
-                             done);
+                  tma_load_bulk(shared.statistics[stage],
+                                &params.statistics.tile<kPassingRows>(index), done);
                 }
                 shared.steps[stage] = {first, partial, head, {index, turn}};
               },
               clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_qk[stage]); });
           vo.fill(
               sizeof(PassingVo),
-              [&](int stage, Barrier& done) {
-                vo_rows.load(shared.passing_vo[stage], first, done);
+              [&](int stage, Mbarrier& done) {
+                vo_rows.load_async(shared.passing_vo[stage], first, done);
               },
               clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_vo[stage]); });
         }
@@ -198,37 +199,39 @@ struct Backward {
         const auto start_gradients = [&](int first) {
           if constexpr (kMakesDs) {
             if (first == 0) vo.acquire();
-            multiply(gradients, shared.kept_vo.template rows<64>(64 * group),
-                     passing_vo.template rows<kGradientColumns>(first));
+            // dP = V dOᵀ
+            wgmma(gradients, shared.kept_vo.template rows<64>(64 * group),
+                  passing_vo.template rows<kGradientColumns>(first));
           }
         };
-        multiply(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
+        // S = K Qᵀ
+        wgmma(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
         start_gradients(0);
 
         const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
         if constexpr (kModified) {
           auto visible = Visibility<kPassingRows>::everything();
-          await<0>(weights, gradients);
+          wgmma_wait<0>(weights, gradients);
           if constexpr (!kMakesDv) vo.release();
           if (step.partial) visible = visibility_of<kPassingRows, kFeatures>(workload, tile);
           to_modified_weights_and_gradients<Element, kFused || kKept == Axis::kQueries>(
               weights, gradients, tile, step.partial, visible, workload.modifiers, statistics);
           ds = narrow<Element>(gradients);
         } else {
-          await<kMakesDs>(weights);
+          wgmma_wait<kMakesDs>(weights);
           // An ordinary tile takes one branch past both.
           if ((step.partial | statistics.has_maxima()) != 0) {
             if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
             subtract_maxima(weights, statistics);
           }
-          to_weights(weights, scale, statistics);
+          to_weights(weights, scale, statistics);  // P = exp(S - lse)
           if constexpr (kMakesDs) {
 #pragma unroll
             for (int first = 0; first < kPassingRows; first += kGradientColumns) {
               if (first > 0) start_gradients(first);
-              await<0>(gradients);
+              wgmma_wait<0>(gradients);
               if constexpr (!kMakesDv) vo.release();
-              to_score_gradients(gradients, weights, statistics, first);
+              to_score_gradients(gradients, weights, statistics, first);  // dS = P (dP - delta)
               ds.template columns<kGradientColumns>(first) = narrow<Element>(gradients);
             }
           }
@@ -237,24 +240,24 @@ struct Backward {
         auto p = narrow<Element>(weights);
         if constexpr (kFused) {
           shares.publish(ds);
-          multiply_add(d_vo, p, passing_vo.columns());
+          wgmma_add(d_vo, p, passing_vo.columns());  // dV += P dO
           Accumulator<64> dq;
-          shares.start(dq);
-          multiply_add(d_qk, ds, passing_qk.columns());
+          shares.start(dq);                           // dQ = dSᵀ K
+          wgmma_add(d_qk, ds, passing_qk.columns());  // dK += dS Q
           shares.await_room();
-          await<1>(dq, d_vo);
+          wgmma_wait<1>(dq, d_vo);
           vo.release();
           shares.hand_over(dq, step.share);
-          await<0>(d_qk);
+          wgmma_wait<0>(d_qk);
         } else {
           if constexpr (!kMakesDs) vo.acquire();
-          if constexpr (kMakesDv) multiply_add(d_vo, p, passing_vo.columns());
-          if constexpr (kMakesDs) multiply_add(d_qk, ds, passing_qk.columns());
+          if constexpr (kMakesDv) wgmma_add(d_vo, p, passing_vo.columns());   // dV += P dO
+          if constexpr (kMakesDs) wgmma_add(d_qk, ds, passing_qk.columns());  // dK += dS Q
           if constexpr (kMakesDv) {
-            await<kMakesDs>(d_vo);
+            wgmma_wait<kMakesDs>(d_vo);
             vo.release();
           }
-          if constexpr (kMakesDs) await<0>(d_qk);
+          if constexpr (kMakesDs) wgmma_wait<0>(d_qk);
         }
         qk.release();
       }
@@ -282,15 +285,15 @@ struct Backward {
     ATTNKIT_DEVICE void publish(const RegisterOperand<Element, kPassingRows>& ds) {
       buffer_ ^= 1;
       shared_.ds[buffer_].store(warp_ * kRowsPerWarp, ds);
-      fence_for_async_readers();
+      fence_proxy_async();
     }
 
     ATTNKIT_DEVICE void start(Accumulator<64>& dq) {
       using Piece = QueryPiece<kPassingRows, kDim>;
       const int group = warp_ / kWarpsPerGroup;
-      meet_at(0, kConsumers * kThreadsPerGroup);
-      multiply(dq, shared_.ds[buffer_].template columns<64>(Piece::first_row(group)),
-               shared_.kept_qk.template columns<64>(Piece::first_column(group)));
+      named_barrier_sync(0, kConsumers * kThreadsPerGroup);
+      wgmma(dq, shared_.ds[buffer_].template columns<64>(Piece::first_row(group)),
+            shared_.kept_qk.template columns<64>(Piece::first_column(group)));
     }
 
     ATTNKIT_DEVICE void await_room() { sums_.acquire(); }
@@ -329,10 +332,9 @@ void launch_backward(const PassPlanner& plan, Queue& queue) {
     const TileSlots& slots = params.statistics.slots;
     const Workload& workload = params.workload;
     const std::int64_t heads = workload.schedule.heads * workload.heads_per_work;
-    queue.launch(
-        round_query_sums<Element, kTuning.passing_rows, kDim>,
-        {.blocks = heads * slots.count, .threads = QuerySumTile::kThreads, .starts_early = true},
-        params.query_sums, slots, workload.sequences, params.dq, workload.modifiers.scale);
+    queue.launch(round_query_sums<Element, kTuning.passing_rows, kDim>,
+                 {.blocks = heads * slots.count, .threads = QuerySumTile::kThreads, .pdl = true},
+                 params.query_sums, slots, workload.sequences, params.dq, workload.modifiers.scale);
   }
 }
 

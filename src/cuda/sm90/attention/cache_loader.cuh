@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/attention/cache_products.cuh"
-#include "cuda/sm90/tile/chunk_copy.cuh"
+#include "cuda/sm90/tile/cp_async.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -75,8 +75,8 @@ class CacheLoader {
       const int key = first + lane_index() / kLanesPerKey;
       const auto* row = reinterpret_cast<const Stored*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
-      copy_chunk(shared_address(&tile.chunk(first_row_ + key, chunk * 8)),
-                 column < columns ? row : nullptr, column, policy_);
+      cp_async_with_policy(shared_address(&tile.chunk(first_row_ + key, chunk * 8)),
+                           column < columns ? row : nullptr, column, policy_);
     }
   }
 

@@ -1,6 +1,6 @@
 // Attention for few queries, at the speed of memory. One warpgroup gathers the cache and one
-// computes, with all the query heads of a group as rows of the same product. Warps that the rows
-// leave free take a share of each tile's keys.
+// computes, with all the query heads of a GQA group as rows of the same product. Warps that the
+// rows leave free take a share of each tile's keys.
 #pragma once
 
 #include "cuda/decode/share.cuh"
@@ -60,7 +60,7 @@ struct Decode {
     ShareFinder<kThreads> finder;
   };
 
-  /// The whole block calls it, and meets in it.
+  /// The whole block calls it, and synchronises in it.
   ATTNKIT_DEVICE static decltype(auto) find_share(const DecodeParams& params, Shared& shared) {
     if constexpr (kPlain) {
       const DecodeSchedule::Share share = find_plain_share(params.schedule, blockIdx.x);
@@ -86,7 +86,7 @@ struct Decode {
         stages.publish_when_copied();
       }
     });
-    await_chunks();
+    cp_async_wait_all();
   }
 
   ATTNKIT_DEVICE static void compute(const DecodeParams& params, Shared& shared,
@@ -108,18 +108,18 @@ struct Decode {
 #pragma unroll 1
         for (int slice = first_slice; slice < first_slice + row_warps; ++slice) {
           const int key = slice * kKeysPerSlice;
-          auto scores = products.scores(shared.k[stage], key);
+          auto scores = products.scores(shared.k[stage], key);  // S = Q Kᵀ
           rows.to_logits(scores, scaling, tile * kDecodeKeys + key);
           rows.hide(scores, tile * kDecodeKeys + key);
           rescale_if_needed(out, softmax.absorb(scores));
-          Products::add_values(out, scores, shared.v[stage], key);
+          Products::add_values(out, scores, shared.v[stage], key);  // O += P V
         }
         stages.release();
       }
 
-      meet_at(0, kThreadsPerGroup);  // the last segment's relays have been read
+      named_barrier_sync(0, kThreadsPerGroup);  // the last segment's relays have been read
       shared.relays[warp].put(softmax, out);
-      meet_at(0, kThreadsPerGroup);
+      named_barrier_sync(0, kThreadsPerGroup);
       join(shared, rows, warp, row_warps);
     });
   }
@@ -149,15 +149,15 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
   constexpr bool kSharesRegisters = Kernel::kTuning.blocks_per_multiprocessor == 2;
   auto& shared = shared_memory<typename Kernel::Shared>();
   if (threadIdx.x == 0) shared.ring.init(kWarpsPerGroup, kWarpsPerGroup);
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const DecodeSchedule::Share& share = Kernel::find_share(params, shared);
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
-    if constexpr (kSharesRegisters) give_registers<72>();
+    if constexpr (kSharesRegisters) setmaxnreg_dec<72>();
     Kernel::load(params, shared, share, warp);
   } else {
-    if constexpr (kSharesRegisters) take_registers<184>();
+    if constexpr (kSharesRegisters) setmaxnreg_inc<184>();
     Kernel::compute(params, shared, share, warp - kWarpsPerGroup);
   }
 }

@@ -1,4 +1,5 @@
-// The forward pass. A block keeps a tile of queries while the keys and values pass by.
+// The forward pass. A block keeps a tile of queries while the keys and values pass by. Warp
+// specialisation, ping-pong and the overlap of softmax and products follow FlashAttention-3.
 #pragma once
 
 #include "cuda/sm90/attention/persistent.cuh"
@@ -12,18 +13,18 @@ namespace attnkit::gpu::sm90 {
 
 /// Lets the consumers issue their products one after another, round and round.
 template <int kConsumers, bool kEnabled>
-class Turns {
+class PingPong {
  public:
-  ATTNKIT_DEVICE explicit Turns(int group) : group_(group) {
+  ATTNKIT_DEVICE explicit PingPong(int group) : group_(group) {
     if (group == kConsumers - 1) pass();
   }
 
   ATTNKIT_DEVICE void wait() const {
-    if constexpr (kEnabled) meet_at(group_, 2 * kThreadsPerGroup);
+    if constexpr (kEnabled) named_barrier_sync(group_, 2 * kThreadsPerGroup);
   }
 
   ATTNKIT_DEVICE void pass() const {
-    if constexpr (kEnabled) signal_at((group_ + 1) % kConsumers, 2 * kThreadsPerGroup);
+    if constexpr (kEnabled) named_barrier_arrive((group_ + 1) % kConsumers, 2 * kThreadsPerGroup);
   }
 
  private:
@@ -87,8 +88,8 @@ struct Forward {
   ATTNKIT_DEVICE static void load_queries(const Params& params, Shared& shared) {
     RingWriter queries(shared.queries);
     shared.works.deal(params.workload, [&](const Work& work) {
-      const GlobalRows q(params.q, work.sequence, Axis::kQueries, work.head);
-      if (kQueryStages == 1 && is_leader()) q.prefetch<QueryTile>(work.first);
+      const TmaRows q(params.q, work.sequence, Axis::kQueries, work.head);
+      if (kQueryStages == 1 && elect_one()) q.prefetch<QueryTile>(work.first);
       q.load_next(queries, shared.q, work.first);
     });
   }
@@ -97,8 +98,8 @@ struct Forward {
     RingWriter keys(shared.keys), values(shared.values);
     shared.works.follow(params.workload, [&](const Work& work, const auto&, auto for_each_step) {
       const int kv_head = work.head / params.workload.group;
-      const GlobalRows k(params.k, work.sequence, Axis::kKeys, kv_head);
-      const GlobalRows v(params.v, work.sequence, Axis::kKeys, kv_head);
+      const TmaRows k(params.k, work.sequence, Axis::kKeys, kv_head);
+      const TmaRows v(params.v, work.sequence, Axis::kKeys, kv_head);
 
       // Values trail their keys by one step, as the consumers use them.
       PassingTile previous;
@@ -108,12 +109,12 @@ struct Forward {
                              : Unseen();
         values.fill(
             sizeof(ValueTile),
-            [&](int stage, Barrier& done) { v.load(shared.v[stage], previous.first, done); },
+            [&](int stage, Mbarrier& done) { v.load_async(shared.v[stage], previous.first, done); },
             unseen.any(), shared.landing, [&](int stage) { unseen.clear(shared.v[stage]); });
       };
       for_each_step([&](int first_key, bool partial) {
-        keys.fill(sizeof(KeyTile), [&](int stage, Barrier& done) {
-          k.load(shared.k[stage], first_key, done);
+        keys.fill(sizeof(KeyTile), [&](int stage, Mbarrier& done) {
+          k.load_async(shared.k[stage], first_key, done);
           shared.steps[stage] = {first_key, partial};
         });
         if (previous.exists()) load_values();
@@ -125,7 +126,7 @@ struct Forward {
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const int group = warp / kWarpsPerGroup;
-    const Turns<kConsumers, kTuning.take_turns> turns(group);
+    const PingPong<kConsumers, kTuning.ping_pong> ping_pong(group);
     RingReader queries(shared.queries);
     RingReader keys(shared.keys), values(shared.values);
 
@@ -145,9 +146,9 @@ struct Forward {
         };
 
         const Step first = shared.steps[keys.acquire()];
-        multiply(scores, q, shared.k[keys.stage()].rows());
+        wgmma(scores, q, shared.k[keys.stage()].rows());  // S = Q Kᵀ
         const Ranges ranges(params.workload.mask.program, tile_of(first));
-        await<0>(scores);
+        wgmma_wait<0>(scores);
         release_keys(steps == 1);
         absorb(softmax, scores, params.workload, ranges, tile_of(first), first.partial);
         Weights weights = after_dropout(scores, params.workload, tile_of(first));
@@ -158,18 +159,18 @@ struct Forward {
         bool has_keys = false;
         for (int left = steps - 1; left > 0; --left) {
           if (!has_keys) keys.acquire();
-          turns.wait();
-          multiply(scores, q, shared.k[keys.stage()].rows());
+          ping_pong.wait();
+          wgmma(scores, q, shared.k[keys.stage()].rows());  // S = Q Kᵀ
           const ValueTile& v = shared.v[values.acquire()];
           const Step step = shared.steps[keys.stage()];
           if constexpr (kTuning.defers_rescale) shrink(out, rescale);
-          multiply_add(out, weights, v.columns());
-          turns.pass();
+          wgmma_add(out, weights, v.columns());  // O += P V
+          ping_pong.pass();
 
-          await<1>(scores);
+          wgmma_wait<1>(scores);
           release_keys(left == 1);
           rescale = absorb(softmax, scores, params.workload, ranges, tile_of(step), step.partial);
-          await<0>(out);
+          wgmma_wait<0>(out);
           values.release();
           has_keys = keys.try_acquire();
           weights = after_dropout(scores, params.workload, tile_of(step));
@@ -178,13 +179,13 @@ struct Forward {
         if constexpr (kQueryStages > 1) queries.release();
 
         if constexpr (kTuning.defers_rescale) shrink(out, rescale);
-        multiply_add(out, weights, shared.v[values.acquire()].columns());
-        await<0>(out);
+        wgmma_add(out, weights, shared.v[values.acquire()].columns());  // O += P V
+        wgmma_wait<0>(out);
         values.release();
       }
       epilogue(out, softmax, params, shared, work, warp);
     });
-    if constexpr (kTuning.spare_memory) await_stores_read();
+    if constexpr (kTuning.spare_memory) tma_store_wait_read();
   }
 
   ATTNKIT_DEVICE static PerRow absorb(OnlineSoftmax& softmax, Scores& scores,
@@ -219,8 +220,8 @@ struct Forward {
     const int first_row = work.first + warp * kRowsPerWarp;
     forward_epilogue<kFeatures>(out, softmax, params, work, first_row, [&] {
       if constexpr (kTuning.spare_memory) {
-        GlobalRows(params.out_map, work.sequence, Axis::kQueries, work.head)
-            .store(narrow<Element>(out), shared.out, warp * kRowsPerWarp, first_row);
+        TmaRows(params.out_map, work.sequence, Axis::kQueries, work.head)
+            .store_async(narrow<Element>(out), shared.out, warp * kRowsPerWarp, first_row);
       } else {
         store_result<Element>(out, params.out, work.sequence, Axis::kQueries, first_row, work.head);
       }

@@ -23,17 +23,17 @@ __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1
 
   if (threadIdx.x == 0) {
     shared.init();
-    fence_for_async_readers();
+    fence_proxy_async();
   }
   __syncthreads();
-  await_previous_kernel();
+  pdl_wait();
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
-    give_registers<kProducerRegisters>();
+    setmaxnreg_dec<kProducerRegisters>();
     Kernel::produce(params, shared, warp);
   } else {
-    take_registers<Kernel::kConsumerRegisters>();
+    setmaxnreg_inc<Kernel::kConsumerRegisters>();
     Kernel::consume(params, shared, warp - kWarpsPerGroup);
   }
 }
@@ -47,7 +47,7 @@ void launch_persistent(const typename Kernel::Params& params, Queue& queue) {
                {.blocks = std::min<std::int64_t>(works, queue.info().multiprocessors),
                 .threads = (Kernel::kConsumers + 1) * kThreadsPerGroup,
                 .shared_bytes = sizeof(typename Kernel::Shared),
-                .starts_early = true},
+                .pdl = true},
                params);
 }
 
@@ -65,7 +65,7 @@ class WorkQueue {
   ATTNKIT_DEVICE void deal(const Workload& workload, Prepare prepare) {
     RingWriter slots(ring_);
     const auto announce = [&](const Work& work) {
-      slots.fill(0, [&](int stage, Barrier&) { works_[stage] = work; });
+      slots.fill(0, [&](int stage, Mbarrier&) { works_[stage] = work; });
     };
     const Schedule& schedule = workload.schedule;
     const int total = workload.works();
@@ -134,7 +134,7 @@ class WorkQueue {
   }
 
   Ring<2> ring_;
-  Barrier running_low_;
+  Mbarrier running_low_;
   Work works_[2];
 };
 

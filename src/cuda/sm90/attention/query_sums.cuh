@@ -1,5 +1,5 @@
 // How the fused backward makes dq. Each block has only a share of a query tile's gradient, so the
-// consumers leave theirs in shared memory and the copy engine adds it to an fp32 sum in global
+// consumers leave theirs in shared memory and TMA adds it to an fp32 sum in global
 // memory. A last kernel rounds the sums.
 #pragma once
 
@@ -85,20 +85,20 @@ struct QuerySumStages {
       int* progress = sums.progress + share.index;
       const bool counts = share.turn >= 0;
       bool first = false;
-      if (counts && is_leader()) {
-        fence_for_async_readers();  // here, where the wait for it holds no consumer up
+      if (counts && elect_one()) {
+        fence_proxy_async();  // here, where the wait for it holds no consumer up
         if (sums.ordered) {
           first = share.turn == 0;
           await_progress(progress, share.turn);
         } else {
           first = claim_or_await(progress);
         }
-        store_block(reinterpret_cast<QuerySumTile*>(sums.tiles) + share.index, tiles[stage],
-                    !first);
-        await_stores_read();
+        tma_store_bulk(reinterpret_cast<QuerySumTile*>(sums.tiles) + share.index, tiles[stage],
+                       !first);
+        tma_store_wait_read();
       }
       ring.empty[stage].arrive();
-      if (counts && is_leader() && (first || sums.ordered)) advance(progress);
+      if (counts && elect_one() && (first || sums.ordered)) advance(progress);
     }
   }
 
@@ -111,7 +111,7 @@ struct QuerySumStages {
       asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(passed) : "l"(counter) : "memory");
       return passed >= turn;
     });
-    fence_global_copies();
+    fence_proxy_async_global();
   }
 
   /// In no fixed order, whoever comes first writes the sum, so that nothing need clear it. Progress
@@ -123,13 +123,13 @@ struct QuerySumStages {
                  : "l"(counter)
                  : "memory");
     if (before == 1) await_progress(counter, 2);
-    fence_global_copies();
+    fence_proxy_async_global();
     return before == 0;
   }
 
   ATTNKIT_DEVICE static void advance(int* counter) {
-    await_stores_written();
-    fence_global_copies();
+    tma_store_wait();
+    fence_proxy_async_global();
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
   }
 };
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(QuerySumTile::kThreads)
     round_query_sums(QuerySums sums, TileSlots slots, SequenceTable sequences, Rows dq,
                      float scale) {
   using Piece = QueryPiece<kQueries, kDim>;
-  await_previous_kernel();
+  pdl_wait();
   // Last first: those sums are still in L2.
   const int index = gridDim.x - 1 - blockIdx.x;
   const TileSlots::Tile tile = slots.find(sequences, index % slots.count);

@@ -53,7 +53,7 @@ struct LinearScan {
     }
   }
 
-  ATTNKIT_DEVICE static GlobalRows rows_of(const TensorMap& array, const linear::Piece& piece) {
+  ATTNKIT_DEVICE static TmaRows rows_of(const TensorMap& array, const linear::Piece& piece) {
     return {array, piece.sequence, Axis::kQueries, piece.head};
   }
 
@@ -67,10 +67,10 @@ struct LinearScan {
       const auto sums = linear::ChunkDecay::sum(plan.gates, piece, first);
       total += sums.total;
       shared.decay[stages.acquire()].set(sums, plan);
-      stages.fill(bytes, [&](int stage, Barrier& done) {
-        if (!plan.summarises()) rows_of(params.q, piece).load(shared.q[stage], first, done);
-        rows_of(params.k, piece).load(shared.k[stage], first, done);
-        rows_of(params.v, piece).load(shared.v[stage], first, done);
+      stages.fill(bytes, [&](int stage, Mbarrier& done) {
+        if (!plan.summarises()) rows_of(params.q, piece).load_async(shared.q[stage], first, done);
+        rows_of(params.k, piece).load_async(shared.k[stage], first, done);
+        rows_of(params.v, piece).load_async(shared.v[stage], first, done);
       });
     });
     if (plan.summarises() && lane_index() == 0) plan.summary_decays[blockIdx.x] = total / kLog2E;
@@ -95,21 +95,22 @@ struct LinearScan {
         Accumulator<kTokens> scores;
         Accumulator<kRowsPerGroup> out;
         publish(state, shared, group, first_row);
-        multiply(scores, shared.q[stage].rows(), shared.k[stage].rows());
-        multiply(out, shared.q[stage].rows(), shared.state[group].rows());
-        await<1>(scores);
+        wgmma(scores, shared.q[stage].rows(), shared.k[stage].rows());   // A = Q Kᵀ
+        wgmma(out, shared.q[stage].rows(), shared.state[group].rows());  // O = Q S
+        wgmma_wait<1>(scores);
         decay.weigh(scores, first_row, plan);
         const linear::RowUnits units = linear::fit_rows<Element>(scores);
         auto weights = narrow<Element>(scores);
-        await<0>(out);
+        wgmma_wait<0>(out);
         shared.state_units[group].multiply_columns(out);
         out *= plan.read_scale * decay.reads(first_row) * units.inverses();
-        multiply_add(out, weights, shared.v[stage].template columns<64>(group * kRowsPerGroup));
-        await<0>(out);
+        // O += (decays ⊙ A) V
+        wgmma_add(out, weights, shared.v[stage].template columns<64>(group * kRowsPerGroup));
+        wgmma_wait<0>(out);
         out *= units.sizes();
         rows_of(params.out, piece)
-            .store(narrow<Element>(out), shared.out[group], first_row, first + first_row,
-                   group * kRowsPerGroup);
+            .store_async(narrow<Element>(out), shared.out[group], first_row, first + first_row,
+                         group * kRowsPerGroup);
       }
       write(state, shared, stage, warp);
       stages.release();
@@ -121,17 +122,17 @@ struct LinearScan {
         *plan.leaving.at(index, piece.head, thread_column() + row, own_column + 8 * half) = value;
       });
     }
-    await_stores_read();
+    tma_store_wait_read();
   }
 
   /// Rounds the state into shared memory.
   ATTNKIT_DEVICE static void publish(State state, Shared& shared, int group, int first_row) {
     const PerRow sizes = state.units.sizes() * linear::fit_rows<Element>(state.values).sizes();
-    meet_at(group, kThreadsPerGroup);  // no warp is still reading the last one
+    named_barrier_sync(group, kThreadsPerGroup);  // no warp is still reading the last one
     shared.state[group].store(first_row, narrow<Element>(state.values));
     shared.state_units[group].set(first_row, sizes);
-    fence_for_async_readers();
-    meet_at(group, kThreadsPerGroup);
+    fence_proxy_async();
+    named_barrier_sync(group, kThreadsPerGroup);
   }
 
   /// Takes the state through a chunk.
@@ -150,8 +151,8 @@ struct LinearScan {
     auto written = narrow<Element>(terms);
     state.values *= decay.kept() * state.units.sizes() * units.inverses();
     state.units = units;
-    multiply_add(state.values, written, shared.k[stage].columns());
-    await<0>(state.values);
+    wgmma_add(state.values, written, shared.k[stage].columns());  // Sᵀ += (writes ⊙ V)ᵀ K
+    wgmma_wait<0>(state.values);
   }
 
   /// 16 columns of the values, transposed, each token times its share in the leaving state.
@@ -184,7 +185,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
   if (!params.plan.runs(piece)) return;
   if (threadIdx.x == 0) {
     shared.ring.init(1, kConsumerWarps);
-    fence_for_async_readers();
+    fence_proxy_async();
   }
   __syncthreads();
 

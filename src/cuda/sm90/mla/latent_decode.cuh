@@ -62,7 +62,7 @@ struct LatentDecode {
     const auto load = [&](auto loader, bool* missed_a_page) {
       shared.segments.take(
           [&](const Segment& segment, Range tiles) { loader.load(segment, tiles, missed_a_page); });
-      await_chunks();
+      cp_async_wait_all();
     };
     if (warp == 0) {
       params.plain ? shared.segments.template deal<true>(params.decode, share)
@@ -94,7 +94,8 @@ struct LatentDecode {
       PerRow rescale;
 
       const auto start_values = [&] {
-        multiply_add(out, weights, shared.back[backs.stage()].template columns<kBackValues>());
+        // O[back] += P C[back]
+        wgmma_add(out, weights, shared.back[backs.stage()].template columns<kBackValues>());
       };
       const auto put_weights = [&] {
         handover.acquire();
@@ -107,21 +108,23 @@ struct LatentDecode {
         if constexpr (kFollowsTile) start_values();
         const Front& front = acquire(params, fronts, shared.front, keys, first_key);
         fronts.advance();
-        multiply(scores, q, front.rows());
+        wgmma(scores, q, front.rows());  // S = Q[front] C[front]ᵀ
         if constexpr (kFollowsTile) {
-          await<1>(out);
+          wgmma_wait<1>(out);
           backs.release_in_cluster(params.sharers);
           put_weights();
         }
         const Back& back = acquire(params, backs, shared.back, keys, first_key);
-        multiply_add(scores, shared.q.template rows_within<kBackValues>(0),
-                     back.template rows_within<kBackValues>(0));
+        // S += Q[back] C[back]ᵀ
+        wgmma_add(scores, shared.q.template rows_within<kBackValues>(0),
+                  back.template rows_within<kBackValues>(0));
         // The follower takes as long to start as the RoPE part's product takes to run.
         if constexpr (kFollowsTile) handover.publish();
-        multiply_add(scores, shared.q.template rows_within<kRope>(kBackValues),
-                     back.template rows_within<kRope>(kBackValues));
+        // S += Q[RoPE] C[RoPE]ᵀ
+        wgmma_add(scores, shared.q.template rows_within<kRope>(kBackValues),
+                  back.template rows_within<kRope>(kBackValues));
         missed_a_page |= shared.missed_a_page[backs.stage()];
-        await<0>(scores);
+        wgmma_wait<0>(scores);
 
         rows.hide<true>(scores, first_key);
         rescale = softmax.absorb_quickly(scores);
@@ -134,8 +137,8 @@ struct LatentDecode {
         fronts.release_in_cluster(params.sharers);
         shared.q.store(first_row, shared.back[backs.acquire()].load_rows(first_row));
         backs.release_in_cluster(params.sharers);
-        fence_for_async_readers();
-        meet_at(0, kThreadsPerGroup);
+        fence_proxy_async();
+        named_barrier_sync(0, kThreadsPerGroup);
 
         step(tiles.begin * kDecodeKeys, std::false_type{});
         for (int tile = tiles.begin + 1; tile < tiles.end; ++tile) {
@@ -144,7 +147,7 @@ struct LatentDecode {
         start_values();
         put_weights();
         handover.publish();
-        await<0>(out);
+        wgmma_wait<0>(out);
         backs.release_in_cluster(params.sharers);
       }
 
@@ -169,15 +172,16 @@ struct LatentDecode {
       if (tiles.size() > 0) fronts.advance();  // past the queries
       for (int left = tiles.size(); left > 0; --left) {
         handover.acquire();
-        fence_for_async_readers();  // here, where the wait for it does not hold the leader up
+        fence_proxy_async();  // here, where the wait for it does not hold the leader up
         const Front& front = shared.front[fronts.stage()];
         rescale_if_needed(out, shared.rescales[rows]);
 #pragma unroll
         for (int first = 0; first < kFront; first += kHalf) {
-          multiply_add(out.template columns<kHalf>(first), shared.weights.rows(),
-                       front.template columns<kHalf>(first));
+          // O[front] += P C[front]
+          wgmma_add(out.template columns<kHalf>(first), shared.weights.rows(),
+                    front.template columns<kHalf>(first));
         }
-        await<0>(out);
+        wgmma_wait<0>(out);
         handover.release();
         fronts.release_in_cluster(params.sharers);
       }
@@ -196,7 +200,7 @@ struct LatentDecode {
                                             Range keys, int first_key) {
     Part& part = stages[ring.acquire()];
     if (params.run_length == 0) {
-      fence_for_async_readers();
+      fence_proxy_async();
     } else if (first_key < keys.begin || first_key + kDecodeKeys > keys.end) {
       const int row = threadIdx.x % kThreadsPerGroup / 2;
       const int end = keys.contains(first_key + row) ? 0 : Part::kPanels * kPanelColumns;
@@ -204,8 +208,8 @@ struct LatentDecode {
       for (int column = threadIdx.x % 2 * 8; column < end; column += 16) {
         part.chunk(row, column) = {};
       }
-      fence_for_async_readers();
-      meet_at(0, kThreadsPerGroup);
+      fence_proxy_async();
+      named_barrier_sync(0, kThreadsPerGroup);
     }
     return part;
   }
@@ -217,27 +221,27 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   auto& shared = shared_memory<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
     shared.init(params.sharers);
-    fence_for_async_readers();
+    fence_proxy_async();
   }
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const DecodeSchedule& schedule = params.decode.schedule;
   const DecodeSchedule::Share share =
       params.plain ? find_plain_share(schedule, blockIdx.x) : shared.finder.find(schedule);
   __syncthreads();
-  if (params.sharers > 1) meet_in_cluster();
+  if (params.sharers > 1) cluster_sync();
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
-    give_registers<40>();
+    setmaxnreg_dec<40>();
     Kernel::produce(params, shared, share, warp);
   } else if (warp < 2 * kWarpsPerGroup) {
-    take_registers<240>();
+    setmaxnreg_inc<240>();
     Kernel::lead(params, shared, warp % kWarpsPerGroup);
   } else {
-    take_registers<224>();
+    setmaxnreg_inc<224>();
     Kernel::follow(params, shared);
   }
-  if (params.sharers > 1) meet_in_cluster();
+  if (params.sharers > 1) cluster_sync();
 }
 
 template <DType kDType>

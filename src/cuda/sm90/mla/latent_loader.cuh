@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/kernels.h"
-#include "cuda/sm90/tile/chunk_copy.cuh"
+#include "cuda/sm90/tile/cp_async.cuh"
 #include "cuda/sm90/tile/tma.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -53,7 +53,7 @@ class LatentLoader {
         gather([&](int row) { return address_of(place_of(row, 1)); });
       }
       missed = __any_sync(kAllLanes, missed);
-      ring_.fill(in_runs && first_panel_ == 0 ? sizeof(Part) : 0, [&](int stage, Barrier&) {
+      ring_.fill(in_runs && first_panel_ == 0 ? sizeof(Part) : 0, [&](int stage, Mbarrier&) {
         if (missed_a_page != nullptr) missed_a_page[stage] = missed;
       });
     }
@@ -76,14 +76,14 @@ class LatentLoader {
 
   /// Each lane takes a run, and the blocks of a cluster take turns at the panels.
   ATTNKIT_DEVICE void copy_run(Place place, int row) {
-    const PageRows run(params_.cache, place.page, place.row, policy_);
+    const TmaPageRows run(params_.cache, place.page, place.row, policy_);
     Part& part = stages_[ring_.acquire()];
     if (row >= kDecodeKeys) return;
     const int sharers = params_.sharers;
 #pragma unroll 1
     for (int panel = first_panel_ + (first_panel_ + blockIdx.x) % sharers;
          panel < first_panel_ + kPanelsPerLoader; panel += sharers) {
-      run.load(part, panel, row, kFirstColumn, ring_.barrier(), sharers);
+      run.load_async(part, panel, row, kFirstColumn, ring_.barrier(), sharers);
     }
   }
 
@@ -100,8 +100,8 @@ class LatentLoader {
 #pragma unroll
       for (int panel = 0; panel < kPanelsPerLoader; ++panel) {
         const int column = (first_panel_ + panel) * kPanelColumns + lane_index() % kLanes * 8;
-        copy_chunk(shared_address(&part.chunk(row, column)), source, kFirstColumn + column,
-                   policy_);
+        cp_async_with_policy(shared_address(&part.chunk(row, column)), source,
+                             kFirstColumn + column, policy_);
       }
     }
     ring_.barrier().hold_until_copied();

@@ -1,4 +1,5 @@
-// Rings of shared-memory stages that one role fills and another drains, guarded by mbarriers.
+// Pipelines: rings of shared-memory stages that a producer fills and consumers drain, guarded by a
+// full and an empty mbarrier each.
 // Whole warps call everything here, and a warp arrives once unless it says otherwise.
 #pragma once
 
@@ -15,15 +16,15 @@ inline constexpr bool kForRacecheck = false;
 #endif
 
 /// True in one lane of the warp, always the same one.
-ATTNKIT_DEVICE bool is_leader() {
+ATTNKIT_DEVICE bool elect_one() {
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
 }
 
-/// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
-ATTNKIT_DEVICE void fence_for_async_readers() {
+/// Makes this thread's writes to shared memory visible to the tensor cores and TMA.
+ATTNKIT_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -42,7 +43,7 @@ ATTNKIT_DEVICE void spin_until(Done done) {
 #endif
 }
 
-class Barrier {
+class Mbarrier {
  public:
   ATTNKIT_DEVICE void init(int warps) {
     const int arrivals = kForRacecheck ? warps * kWarpSize : warps;
@@ -52,7 +53,7 @@ class Barrier {
 
   ATTNKIT_DEVICE void arrive() {
     __syncwarp();
-    if (kForRacecheck || is_leader()) arrive_alone();
+    if (kForRacecheck || elect_one()) arrive_alone();
   }
 
   ATTNKIT_DEVICE void arrive_alone() {
@@ -78,7 +79,7 @@ class Barrier {
   }
 
   /// The leader's arrival, which also holds the phase open until `bytes` have been copied.
-  ATTNKIT_DEVICE void arrive_expecting(int bytes) {
+  ATTNKIT_DEVICE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
@@ -94,7 +95,7 @@ class Barrier {
   }
 
   /// Unlike `wait`, this never suspends the warp.
-  ATTNKIT_DEVICE bool is_past(std::uint32_t parity) const {
+  ATTNKIT_DEVICE bool test_wait(std::uint32_t parity) const {
     int passed;
     asm volatile(
         "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
@@ -136,7 +137,7 @@ class Landing {
     if (lane_index() == 0) parity_ ^= 1;
   }
 
-  Barrier barrier;
+  Mbarrier barrier;
 
  private:
   std::uint32_t parity_;  // here, as the warp has no register to spare
@@ -144,7 +145,7 @@ class Landing {
 
 template <int kStages>
 struct Ring {
-  Barrier full[kStages], empty[kStages];
+  Mbarrier full[kStages], empty[kStages];
 
   ATTNKIT_DEVICE void init(int writers, int readers) {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -188,7 +189,9 @@ class RingReader : public RingCursor<kStages> {
   }
 
   /// Acquires the next stage if it is full already. Other work can hide the time that asking takes.
-  ATTNKIT_DEVICE bool try_acquire() { return this->ring_.full[this->stage()].is_past(this->lap()); }
+  ATTNKIT_DEVICE bool try_acquire() {
+    return this->ring_.full[this->stage()].test_wait(this->lap());
+  }
 
   ATTNKIT_DEVICE void release() {
     this->ring_.empty[this->stage()].arrive();
@@ -217,7 +220,7 @@ class RingWriter : public RingCursor<kStages> {
   }
 
   /// Copies into the acquired stage complete on this.
-  ATTNKIT_DEVICE Barrier& barrier() const { return this->ring_.full[this->stage()]; }
+  ATTNKIT_DEVICE Mbarrier& barrier() const { return this->ring_.full[this->stage()]; }
 
   ATTNKIT_DEVICE void publish() {
     this->ring_.full[this->stage()].arrive();
@@ -246,7 +249,7 @@ class RingWriter : public RingCursor<kStages> {
     if (amends) [[unlikely]] {
       landing.await();
       amend(stage);
-      fence_for_async_readers();
+      fence_proxy_async();
       barrier().arrive();
     }
     this->advance();
@@ -254,11 +257,11 @@ class RingWriter : public RingCursor<kStages> {
 
  private:
   template <class Start>
-  ATTNKIT_DEVICE static void start_copies(int stage, int bytes, Start start, Barrier& done) {
+  ATTNKIT_DEVICE static void start_copies(int stage, int bytes, Start start, Mbarrier& done) {
     __syncwarp();  // no lane may still be waiting when the stage comes round again
-    if (is_leader()) {
+    if (elect_one()) {
       start(stage, done);
-      done.arrive_expecting(bytes);
+      done.arrive_expect_tx(bytes);
     } else if constexpr (kForRacecheck) {
       done.arrive_alone();
     }

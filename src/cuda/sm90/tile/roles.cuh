@@ -1,4 +1,4 @@
-// What kernels need whose warpgroups have different jobs.
+// Warp specialisation: what kernels need whose warpgroups have different jobs.
 #pragma once
 
 #include <type_traits>
@@ -39,26 +39,26 @@ ATTNKIT_DEVICE Shared& shared_memory() {
 /// Lowers a warpgroup's registers per thread to `kCount`, so that another can take them.
 /// Racecheck's probes need registers of their own, so its build moves none.
 template <int kCount>
-ATTNKIT_DEVICE void give_registers() {
+ATTNKIT_DEVICE void setmaxnreg_dec() {
   if constexpr (!kForRacecheck) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
-ATTNKIT_DEVICE void take_registers() {
+ATTNKIT_DEVICE void setmaxnreg_inc() {
   if constexpr (!kForRacecheck) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-/// The hardware barriers that __syncthreads leaves free.
-ATTNKIT_DEVICE void meet_at(int barrier, int threads) {
+/// The named barriers that __syncthreads leaves free.
+ATTNKIT_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
 }
 
-ATTNKIT_DEVICE void signal_at(int barrier, int threads) {
+ATTNKIT_DEVICE void named_barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier + 1), "r"(threads) : "memory");
 }
 
 /// For all threads of a cluster: after its barriers are made, and before any of its blocks ends.
-ATTNKIT_DEVICE void meet_in_cluster() {
+ATTNKIT_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 

@@ -15,7 +15,7 @@ class SegmentQueue {
   ATTNKIT_DEVICE void deal(const DecodeParams& params, const DecodeSchedule::Share& share) {
     RingWriter slots(ring_);
     const auto announce = [&](const Segment& segment) {
-      slots.fill(0, [&](int stage, Barrier&) { segments_[stage] = segment; });
+      slots.fill(0, [&](int stage, Mbarrier&) { segments_[stage] = segment; });
     };
     for_each_own_segment<kPlain>(params, share, lane_index() == 0, announce);
     announce({.part = -1});

@@ -63,7 +63,7 @@ struct alignas(kSwizzleBytes) SharedTile {
     const int row = kTransposed ? lane % 16 : lane % 8 + lane / 16 * 8;
     const int column = kTransposed ? lane / 16 * 8 : lane & 8;
     std::uint32_t blocks[4];
-    load_blocks<kTransposed>(
+    ldmatrix<kTransposed>(
         blocks, const_cast<SharedTile*>(this)->chunk(first_row + row, first_column + column));
     return {blocks[0], blocks[1], blocks[2], blocks[3]};
   }
@@ -73,8 +73,8 @@ struct alignas(kSwizzleBytes) SharedTile {
     RegisterOperand<Element, kColumns> tile;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      load_blocks<false>(tile.template columns<16>(column).pairs,
-                         chunk(first_row + lane_index() % 16, column + lane_index() / 16 * 8));
+      ldmatrix<false>(tile.template columns<16>(column).pairs,
+                      chunk(first_row + lane_index() % 16, column + lane_index() / 16 * 8));
     }
     return tile;
   }

@@ -1,4 +1,4 @@
-// Describes a [batch, seq, heads, dim] array to the copy engine (TMA).
+// Describes a [batch, seq, heads, dim] array to TMA.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,5 @@
-// Asynchronous copies by the copy engine (TMA). One thread starts each.
+// Asynchronous copies by the Tensor Memory Accelerator. One thread starts each, and a load
+// completes on an mbarrier.
 #pragma once
 
 #include "cuda/schedule/tiling.h"
@@ -8,14 +9,14 @@
 namespace attnkit::gpu::sm90 {
 
 /// Waits until this thread's stores have read their shared memory.
-ATTNKIT_DEVICE void await_stores_read() {
+ATTNKIT_DEVICE void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 /// The rows of one head of one sequence.
-class GlobalRows {
+class TmaRows {
  public:
-  ATTNKIT_DEVICE GlobalRows(const TensorMap& array, const Sequence& sequence, Axis axis, int head)
+  ATTNKIT_DEVICE TmaRows(const TensorMap& array, const Sequence& sequence, Axis axis, int head)
       : map_(&array.map), head_(head), batch_(sequence.index), window_(array.window_rows) {
     if (window_ != 0) {
       row_zero_ = window_ - length_of(sequence, axis);
@@ -24,7 +25,7 @@ class GlobalRows {
   }
 
   template <class Tile>
-  ATTNKIT_DEVICE void load(Tile& tile, int first_row, Barrier& done) const {
+  ATTNKIT_DEVICE void load_async(Tile& tile, int first_row, Mbarrier& done) const {
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       asm volatile(
@@ -42,21 +43,21 @@ class GlobalRows {
   ATTNKIT_DEVICE void load_next(RingWriter<kStages>& ring, Tile (&stages)[kStages],
                                 int first_row) const {
     ring.fill(sizeof(Tile),
-              [&](int stage, Barrier& done) { load(stages[stage], first_row, done); });
+              [&](int stage, Mbarrier& done) { load_async(stages[stage], first_row, done); });
   }
 
   /// Stores a warp's 16 rows by way of `tile`, from `tile_row` on; stores from registers would hold
   /// the warp up while every block writes at once. The whole warp calls this one, and the array's
   /// map is made for 16 rows. A `first_row` below 0 stores nothing.
   template <class Operand, class Tile>
-  ATTNKIT_DEVICE void store(const Operand& rows, Tile& tile, int tile_row, int first_row,
-                            int first_column = 0) const {
-    await_stores_read();
+  ATTNKIT_DEVICE void store_async(const Operand& rows, Tile& tile, int tile_row, int first_row,
+                                  int first_column = 0) const {
+    tma_store_wait_read();
     __syncwarp();
     tile.store(tile_row, rows);
-    fence_for_async_readers();
+    fence_proxy_async();
     __syncwarp();
-    if (first_row < 0 || !is_leader()) return;
+    if (first_row < 0 || !elect_one()) return;
 #pragma unroll
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       asm volatile(
@@ -88,15 +89,16 @@ class GlobalRows {
 };
 
 /// A run of rows in one page of a cache with one head. Page -1 reads as zeros.
-class PageRows {
+class TmaPageRows {
  public:
-  ATTNKIT_DEVICE PageRows(const TensorMap& cache, int page, int first_row, std::uint64_t l2_policy)
+  ATTNKIT_DEVICE TmaPageRows(const TensorMap& cache, int page, int first_row,
+                             std::uint64_t l2_policy)
       : map_(&cache.map), page_(page), row_(first_row), policy_(l2_policy) {}
 
   /// The rows, and the signal, go to the same place in each of the cluster's `blocks`.
   template <class Tile>
-  ATTNKIT_DEVICE void load(Tile& tile, int panel, int tile_row, int first_column, Barrier& done,
-                           int blocks) const {
+  ATTNKIT_DEVICE void load_async(Tile& tile, int panel, int tile_row, int first_column,
+                                 Mbarrier& done, int blocks) const {
     const int column = first_column + panel * kPanelColumns;
     const std::uint32_t to = shared_address(tile.panels[panel]) + tile_row * kPanelRowBytes;
     if (blocks > 1) {
@@ -124,7 +126,7 @@ class PageRows {
 };
 
 template <class Block>
-ATTNKIT_DEVICE void load_block(Block& to, const void* from, Barrier& done) {
+ATTNKIT_DEVICE void tma_load_bulk(Block& to, const void* from, Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       :
@@ -134,7 +136,7 @@ ATTNKIT_DEVICE void load_block(Block& to, const void* from, Barrier& done) {
 
 /// Writes a block of floats to global memory, or adds it to what is there.
 template <class Block>
-ATTNKIT_DEVICE void store_block(Block* to, const Block& from, bool add) {
+ATTNKIT_DEVICE void tma_store_bulk(Block* to, const Block& from, bool add) {
   if (add) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                  :
@@ -150,12 +152,10 @@ ATTNKIT_DEVICE void store_block(Block* to, const Block& from, bool add) {
 }
 
 /// Waits until this thread's stores have reached global memory.
-ATTNKIT_DEVICE void await_stores_written() {
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-}
+ATTNKIT_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-/// Orders this thread's ordinary accesses to global memory with the copy engine's.
-ATTNKIT_DEVICE void fence_global_copies() {
+/// Orders this thread's ordinary accesses to global memory with TMA's.
+ATTNKIT_DEVICE void fence_proxy_async_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 

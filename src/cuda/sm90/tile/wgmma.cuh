@@ -39,9 +39,9 @@ ATTNKIT_DEVICE void issue_product(Instruction instruction) {
 /// Starts `result = a * b`.
 template <class Element, int kWidth, int kDepth, bool kTransposeA, bool kTransposeB, class LayoutA,
           class LayoutB>
-ATTNKIT_DEVICE void multiply(Accumulator<kWidth>& result,
-                             SharedOperand<Element, kRowsPerGroup, kDepth, kTransposeA, LayoutA> a,
-                             SharedOperand<Element, kWidth, kDepth, kTransposeB, LayoutB> b) {
+ATTNKIT_DEVICE void wgmma(Accumulator<kWidth>& result,
+                          SharedOperand<Element, kRowsPerGroup, kDepth, kTransposeA, LayoutA> a,
+                          SharedOperand<Element, kWidth, kDepth, kTransposeB, LayoutB> b) {
   using Wgmma = WgmmaInstruction<Element, kWidth>;
   issue_product<kDepth>([&](int depth) {
     if (depth == 0) {
@@ -55,8 +55,8 @@ ATTNKIT_DEVICE void multiply(Accumulator<kWidth>& result,
 }
 
 template <class Element, int kWidth, int kDepth, bool kTransposeB, class Layout>
-ATTNKIT_DEVICE void multiply(Accumulator<kWidth>& result, RegisterOperand<Element, kDepth>& a,
-                             SharedOperand<Element, kWidth, kDepth, kTransposeB, Layout> b) {
+ATTNKIT_DEVICE void wgmma(Accumulator<kWidth>& result, RegisterOperand<Element, kDepth>& a,
+                          SharedOperand<Element, kWidth, kDepth, kTransposeB, Layout> b) {
   using Wgmma = WgmmaInstruction<Element, kWidth>;
   pin(a);
   issue_product<kDepth>([&](int depth) {
@@ -70,8 +70,8 @@ ATTNKIT_DEVICE void multiply(Accumulator<kWidth>& result, RegisterOperand<Elemen
 
 /// Starts `result += a * b`. `a` must not change until the product has finished.
 template <class Element, int kWidth, int kDepth, bool kTransposeB, class Layout>
-ATTNKIT_DEVICE void multiply_add(Accumulator<kWidth>& result, RegisterOperand<Element, kDepth>& a,
-                                 SharedOperand<Element, kWidth, kDepth, kTransposeB, Layout> b) {
+ATTNKIT_DEVICE void wgmma_add(Accumulator<kWidth>& result, RegisterOperand<Element, kDepth>& a,
+                              SharedOperand<Element, kWidth, kDepth, kTransposeB, Layout> b) {
   pin(result);
   pin(a);
   issue_product<kDepth>([&](int depth) {
@@ -82,10 +82,9 @@ ATTNKIT_DEVICE void multiply_add(Accumulator<kWidth>& result, RegisterOperand<El
 
 template <class Element, int kWidth, int kDepth, bool kTransposeA, bool kTransposeB, class LayoutA,
           class LayoutB>
-ATTNKIT_DEVICE void multiply_add(
-    Accumulator<kWidth>& result,
-    SharedOperand<Element, kRowsPerGroup, kDepth, kTransposeA, LayoutA> a,
-    SharedOperand<Element, kWidth, kDepth, kTransposeB, LayoutB> b) {
+ATTNKIT_DEVICE void wgmma_add(Accumulator<kWidth>& result,
+                              SharedOperand<Element, kRowsPerGroup, kDepth, kTransposeA, LayoutA> a,
+                              SharedOperand<Element, kWidth, kDepth, kTransposeB, LayoutB> b) {
   pin(result);
   issue_product<kDepth>([&](int depth) {
     WgmmaInstruction<Element, kWidth>::template add<kTransposeA, kTransposeB>(
@@ -95,7 +94,7 @@ ATTNKIT_DEVICE void multiply_add(
 
 /// Waits until only the latest `kStillRunning` products are unfinished; `results` are then ready.
 template <int kStillRunning, class... Results>
-ATTNKIT_DEVICE void await(Results&... results) {
+ATTNKIT_DEVICE void wgmma_wait(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
   (pin(results), ...);
 }

@@ -1,4 +1,4 @@
-// Asynchronous copies of 16 bytes for each thread, for rows that the copy engine cannot describe.
+// Asynchronous copies of 16 bytes for each thread, for rows that TMA cannot describe.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"
@@ -15,8 +15,8 @@ ATTNKIT_DEVICE std::uint64_t l2_policy(bool keep) {
 
 /// Starts a copy of 16 bytes to shared memory. A null `row` gives zeros.
 template <class Stored>
-ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const Stored* row, int column,
-                               std::uint64_t policy) {
+ATTNKIT_DEVICE void cp_async_with_policy(std::uint32_t to, const Stored* row, int column,
+                                         std::uint64_t policy) {
   // Changes no address. Without it, ptxas 13 may move a part of `to` into a uniform register, and
   // together with a cache policy that encodes as an illegal instruction.
   constexpr std::uint32_t kPastSharedMemory = 0x7FFFFFF0;
@@ -27,6 +27,6 @@ ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const Stored* row, int column,
                : "memory");
 }
 
-ATTNKIT_DEVICE void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+ATTNKIT_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace attnkit::gpu::sm90
