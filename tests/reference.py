@@ -56,10 +56,14 @@ class Grid:
         return array[:, None, :, None] if array.ndim == 2 else array[..., None]
 
 
-def reference_attention(
+def _by_head(x, heads, step):
+    x = x[None] if x.ndim == 3 else x
+    return step(step(x).repeat_interleave(heads // max(x.shape[2], 1), 2)).transpose(1, 2)
+
+
+def reference_scores(
     q,
     k,
-    v,
     *,
     causal=False,
     sees=None,
@@ -67,29 +71,13 @@ def reference_attention(
     softcap=None,
     alibi_slopes=None,
     bias=None,
-    sinks=None,
-    dropout_p=0.0,
-    kept=None,
     cu_seqlens_q=None,
     cu_seqlens_k=None,
-    rounding=None,
+    step=lambda x: x,
 ):
-    """Returns (out, lse). `sees` maps a Grid to booleans; `kept` is what dropout leaves.
-
-    With `rounding`, each step's result and gradient is rounded to that dtype, exactly as PyTorch's
-    own operators do in a 16-bit dtype, but at the speed of fp32.
-    """
-
-    def step(x):
-        return x if rounding is None else x.to(rounding).to(x.dtype)
-
+    """[batch, heads, query tokens, key tokens], and -inf where hidden. `step` may round."""
     grid = Grid.of(q, k, cu_seqlens_q, cu_seqlens_k)
-    if grid.packed:
-        q, k, v = q[None], k[None], v[None]
-    group = q.shape[2] // k.shape[2]
-    q = step(q).transpose(1, 2)
-    k, v = (step(step(x).repeat_interleave(group, 2)).transpose(1, 2) for x in (k, v))
-
+    q, k = (_by_head(x, q.shape[-2], step) for x in (q, k))
     scores = step(step(q @ k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale))
     if softcap is not None:
         scores = step(softcap * step(torch.tanh(step(scores / softcap))))
@@ -104,7 +92,23 @@ def reference_attention(
         visible = visible & (grid.j <= grid.p)
     if sees is not None:
         visible = visible & sees(grid)
-    scores = scores.masked_fill(~visible, -torch.inf)
+    return scores.masked_fill(~visible, -torch.inf)
+
+
+def reference_attention(q, k, v, *, sinks=None, dropout_p=0.0, kept=None, rounding=None, **options):
+    """Returns (out, lse). `sees` maps a Grid to booleans; `kept` is what dropout leaves.
+
+    With `rounding`, each step's result and gradient is rounded to that dtype, exactly as PyTorch's
+    own operators do in a 16-bit dtype, but at the speed of fp32.
+    """
+
+    def step(x):
+        return x if rounding is None else x.to(rounding).to(x.dtype)
+
+    cu_seqlens_q = options.get("cu_seqlens_q")
+    grid = Grid.of(q, k, cu_seqlens_q, options.get("cu_seqlens_k"))
+    scores = reference_scores(q, k, **options, step=step)
+    v = _by_head(v, q.shape[-2], step)
 
     logits = scores
     if sinks is not None:

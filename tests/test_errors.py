@@ -163,11 +163,11 @@ def test_sm80_says_what_it_leaves_to_the_general_kernels(target):
     unaligned = target.randn(*k.shape[:-1], target.dim + 1)[..., 1:]
     for pattern, arrays, options in [
         ("sm80.*backward in one pass", (q, k, v), {"mask": masks.row_ends([7] * 150)}),
-        ("sm80.*backward is general.*no fixed order", (q, k, v), {"deterministic": True}),
-        ("general:.*pass for each.*takes no softcap", (q, k, v), {"softcap": 9.0}),
-        ("general:.*aligned rows only", (q, unaligned, v), {}),
+        ("sm80.*backward is general.*lacks deterministic", (q, k, v), {"deterministic": True}),
+        ("general:.*pass for each.*lacks softcap", (q, k, v), {"softcap": 9.0}),
+        ("general:.*lacks unaligned rows", (q, unaligned, v), {}),
         ("general:.*multiples of", (q, k, v[..., :-1]), {}),
-        ("general decode.*few queries; the backward is sm80", (q[:, :3], k, v), {}),
+        ("general decode.*; the backward is sm80", (q[:, :3], k, v), {}),
     ]:
         assert re.match(pattern, attnkit.explain(*arrays, **options))
 

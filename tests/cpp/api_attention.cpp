@@ -50,6 +50,16 @@ TEST_F(AttentionApi, CausalRowsAverageTheValuesSoFar) {
   expect_near(lse_, {0, std::log(2.F), std::log(3.F)});
 }
 
+TEST_F(AttentionApi, MaxLogitLeavesOutSinksAndHiddenKeys) {
+  Tokens queries{1, -1, 2}, max_logit{};
+  float sink = 100;
+  AttentionResults wanted{view(out_)};
+  wanted.max_logit = TensorView::contiguous(max_logit.data(), kFloat, {1, 3, 1});
+  attention({view(queries), view(values_), view(values_)}, wanted,
+            {.causal = true, .sinks = TensorView::contiguous(&sink, kFloat, {1})});
+  expect_near(max_logit, {3, -3, 18});
+}
+
 TEST_F(AttentionApi, BackwardSharesEachRowsGradientAmongItsKeys) {
   const AttentionOptions options{.causal = true};
   attention(inputs(), results(), options);
