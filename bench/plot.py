@@ -56,10 +56,6 @@ def _draw_panel(axes: Axes, rows: list[Row], label_cases: bool) -> None:
             color=_COLOURS.get(name, _BASELINE_COLOUR),
             label=name,
         )
-    recorded = [(row.recorded_rate, y) for y, row in enumerate(rows) if row.recorded_rate]
-    if recorded:
-        rates, ys = zip(*recorded, strict=True)
-        axes.plot(rates, ys, "k|", markersize=12, label="fastest peer, earlier run")
     for y, row in enumerate(rows):
         _annotate(axes, row, y)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 OURS = "attnkit"
 
@@ -46,8 +46,6 @@ class Row:
     unit: Unit
     operations: float = 0.0  # bytes, for a rate in GB/s
     measurements: dict[str, Measurement] = field(default_factory=dict)
-    recorded_rate: float | None = None
-    recorded_peer: str | None = None
 
     def figure(self, name: str) -> float | None:
         """The result of `name` in this row's unit, if it was measured."""
@@ -69,17 +67,12 @@ class Row:
         ours = times.pop(OURS, None)
         return min(times.values()) / ours if ours and times else None
 
-    def speedup_over_recorded(self) -> float | None:
-        ours = self.figure(OURS)
-        return ours / self.recorded_rate if ours and self.recorded_rate else None
-
 
 @dataclass
 class Report:
     environment: dict[str, str]
     method: str
     suite_notes: dict[str, str]
-    recorded_on: str | None = None
     complete: bool = False
     rows: list[Row] = field(default_factory=list)
 
@@ -102,10 +95,16 @@ class Report:
 
     @classmethod
     def load(cls, path: Path) -> Report:
-        fields = json.loads(path.read_text())
-        for row in fields["rows"]:
+        saved = json.loads(path.read_text())
+        for row in saved["rows"]:
             row["measurements"] = {n: Measurement(**m) for n, m in row["measurements"].items()}
-        return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+        saved["rows"] = [Row(**_fields_of(Row, row)) for row in saved["rows"]]
+        return cls(**_fields_of(cls, saved))
+
+
+def _fields_of(kind: type[Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what only another version of the benchmark writes."""
+    return {known.name: saved[known.name] for known in fields(kind) if known.name in saved}
 
 
 def installed_names(rows: list[Row]) -> list[str]:

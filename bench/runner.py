@@ -7,7 +7,6 @@ from pathlib import Path
 
 from bench.case import Settings, Suite
 from bench.environment import describe_environment
-from bench.recorded import RecordedRates
 from bench.results import Report
 from bench.table import markdown, progress_line
 from bench.timing import describe_method
@@ -27,13 +26,8 @@ def run(suites: Sequence[Suite], pattern: re.Pattern[str], settings: Settings, o
         raise NothingToRunError(f"no {settings.device.type} case matches {pattern.pattern!r}")
 
     environment = describe_environment(settings.device)
-    recorded = RecordedRates() if "H100" in environment["hardware"] else None
-    report = Report(
-        environment,
-        describe_method(settings),
-        suite_notes={suite.name: suite.note for suite, cases in chosen if cases},
-        recorded_on=recorded.description if recorded else None,
-    )
+    notes = {suite.name: suite.note for suite, cases in chosen if cases}
+    report = Report(environment, describe_method(settings), notes)
     out.mkdir(parents=True, exist_ok=True)
     print(f"{total} case(s) on {environment['hardware']}", flush=True)
 
@@ -44,8 +38,6 @@ def run(suites: Sequence[Suite], pattern: re.Pattern[str], settings: Settings, o
         for case in cases:
             started_cases += 1
             for row in case.measure(suite.name, settings):
-                if recorded:
-                    recorded.annotate(row)
                 report.rows.append(row)
                 _save(report, out)
                 position = f"[{started_cases}/{total} {time.monotonic() - start:3.0f}s]"

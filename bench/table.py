@@ -48,13 +48,6 @@ def _columns(rows: list[Row]) -> list[_Column]:
     ]
     if len(columns) > 1 and rows[0].unit != "MiB":
         columns.append(_Column("vs fastest", Row.speedup, _ratio))
-    if any(row.recorded_rate for row in rows):
-        columns += [
-            _Column(
-                "recorded", lambda r: r.recorded_rate, _figure, lambda r: r.recorded_peer or ""
-            ),
-            _Column("vs recorded", Row.speedup_over_recorded, _ratio),
-        ]
     return columns
 
 
@@ -69,23 +62,12 @@ def progress_line(row: Row) -> str:
 
 
 def summary(report: Report) -> str:
-    """One line of geometric means for each section, then one for each suite's recorded rows."""
-    sections = (
+    """One line of geometric means for each section."""
+    return "\n".join(
         f"{_title(rows[0])}, geometric mean of {len(rows)} ({rows[0].unit}): "
         + ", ".join(f"{column.title} {column.mean(rows)}" for column in _columns(rows))
         for rows in report.sections().values()
     )
-    suites = (_against_recorded(report, suite) for suite in report.suite_notes)
-    return "\n".join(line for line in (*sections, *suites) if line)
-
-
-def _against_recorded(report: Report, suite: str) -> str:
-    speedups = (row.speedup_over_recorded() for row in report.rows if row.suite == suite)
-    ratios = [ratio for ratio in speedups if ratio]
-    if not ratios:
-        return ""
-    mean = _ratio(geometric_mean(ratios))
-    return f"{suite}, geometric mean of all {len(ratios)} recorded rows: {mean}"
 
 
 def markdown(report: Report) -> str:
@@ -99,13 +81,8 @@ def markdown(report: Report) -> str:
         report.method,
         "`vs fastest` is attnkit's speed over the fastest other column measured in this run.",
     ]
-    if any(row.recorded_rate for row in report.rows):
-        parts.append(
-            "`recorded` was **not measured in this run**. It is the rate of the row's fastest peer "
-            f"in an earlier run by the same method ({report.recorded_on})."
-        )
     for suite, note in report.suite_notes.items():
-        parts += [f"## {suite}", note, _against_recorded(report, suite)]
+        parts += [f"## {suite}", note]
         for rows in report.sections().values():
             if rows[0].suite == suite:
                 parts += [f"### {_title(rows[0])}, {rows[0].unit}", _table(rows), _remarks(rows)]

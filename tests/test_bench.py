@@ -11,12 +11,10 @@ import attnkit
 from bench import cli, peers
 from bench.case import Suite
 from bench.problem import Problem, causal
-from bench.recorded import RecordedRates
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
 from bench.suites import (
     SUITES,
-    dense,
     deterministic,
     masks,
     modifiers,
@@ -144,20 +142,6 @@ def test_ratios_are_against_the_fastest_peer_of_each_row():
 
 def test_only_visible_pairs_count():
     assert Problem(SMALL, causal).forward_operations(CPU) == 4 * 2 * 4 * 16 * (96 * 97 // 2)
-
-
-def test_recorded_rates_cover_the_gpu_rows_in_bf16_only():
-    def recorded(suite, case, dtype="bf16"):
-        row = Row(suite, case, dtype, "bwd", "TFLOP/s")
-        RecordedRates().annotate(row)
-        return row.recorded_peer
-
-    names = {dense.case_name(*point) for point in dense.GPU_GRID}
-    assert len(names) == 19
-    assert all(recorded("dense", name) for name in names)
-    assert not any(recorded("dense", name, "fp16") for name in names)
-    fastest = [recorded("masks", pattern.name) for pattern in masks.gpu_patterns(CPU)]
-    assert fastest == ["flex", "fa3", "fa3", "fa3", None, None, None]
 
 
 @pytest.mark.parametrize(

@@ -17,33 +17,18 @@ from bench.linear_prefill import LinearCase, LinearInputs, LinearShape
 from bench.mla_decode import LatentDecodeCase, LatentStep
 from bench.mla_prefill import EagerCase, MemoryCase, PrefillCase
 from bench.problem import Shape
-from bench.recorded import RecordedRates
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
 from bench.suites import (
     SUITES,
     cache,
-    decode,
-    linear,
     long,
     mla,
 )
-from bench.table import markdown
 from bench_cases import CPU, SETTINGS, SMALL, SMALL_LATENTS, SMALL_SCAN, SMALL_STEP, measure
 from linear_reference import recurrence, reference_linear
 
 pytestmark = pytest.mark.usefixtures("short_benchmark_rounds")
-
-
-def test_byte_counts_reproduce_the_recorded_decode_rates():
-    recorded_ms = [0.02307, 0.1882, 0.1012, 0.6884]
-    for step, ms in zip(decode.GPU_GRID, recorded_ms, strict=True):
-        timed = {OURS: Measurement(rounds_ms=[ms])}
-        row = Row(
-            "decode", str(step), "bf16", "fwd", "GB/s", step.cache_bytes(torch.bfloat16), timed
-        )
-        RecordedRates().annotate(row)
-        assert row.speedup_over_recorded() == pytest.approx(1, abs=1e-3)
 
 
 def test_a_peer_is_timed_in_its_fastest_right_form(monkeypatch):
@@ -119,28 +104,6 @@ def test_the_gpu_is_usable_after_a_broken_capture():
     assert doubled().equal(2 * x)
 
 
-def test_mla_work_reproduces_the_eight_recorded_rates():
-    gpu, rows = replace(SETTINGS, device=torch.device("cuda")), []
-
-    def add(name, stage, unit, work, ms):
-        rows.append(
-            Row("mla", name, "bf16", stage, unit, work, {OURS: Measurement(rounds_ms=[ms])})
-        )
-
-    for step, ms in zip(mla.GPU_STEPS, [0.2224, 0.2533, 0.4428, 0.07434], strict=True):
-        case = LatentDecodeCase(step)
-        add(case.name, *case.work(torch.bfloat16, gpu), ms)
-    for shape, forward_ms, backward_ms in [(mla.LONG, 3.443, 10.57), (mla.SHORT, 0.1526, 0.5156)]:
-        name, work = PrefillCase(shape, {}).name, shape.forward_operations
-        add(name, "fwd", "TFLOP/s", work, forward_ms)
-        add(name, "bwd", "TFLOP/s", 2.5 * work, backward_ms)
-    for row in rows:
-        RecordedRates().annotate(row)
-        assert row.speedup_over_recorded() == pytest.approx(1, abs=2e-3)
-    report = Report({"hardware": "any"}, "", {"mla": ""}, rows=rows)
-    assert "mla, geometric mean of all 8 recorded rows: 1.00x" in markdown(report)
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_kind_of_mla_case_passes_its_own_check(device, tmp_path):
     cases = [
@@ -176,21 +139,6 @@ def test_memory_rows_are_shown_and_drawn_beside_timed_ones(tmp_path):
     Report(environment, "", {"mla": ""}, rows=rows).save(tmp_path / "results.json")
     assert cli.main(["--redraw", str(tmp_path / "results.json")]) == 0
     assert "|memory|93.5|" in (tmp_path / "results.md").read_text().replace(" ", "")
-
-
-def test_linear_byte_counts_reproduce_the_eight_recorded_rates():
-    cases = linear.SUITE.cases(replace(SETTINGS, device=torch.device("cuda")))
-    work = [
-        (case.name, stage, case.shape.bytes_moved(stage, torch.bfloat16))
-        for case in cases[:3]
-        for stage in ("fwd", "bwd")
-    ]
-    work += [(case.name, "step", case.step.bytes_moved) for case in cases[3:5]]
-    recorded_ms = [0.938, 3.406, 0.713, 1.716, 0.2756, 1.127, 0.7399, 0.0375]
-    for (name, stage, moved), ms in zip(work, recorded_ms, strict=True):
-        row = Row("linear", name, "bf16", stage, "GB/s", moved, {OURS: Measurement(rounds_ms=[ms])})
-        RecordedRates().annotate(row)
-        assert row.speedup_over_recorded() == pytest.approx(1, abs=2e-3)
 
 
 @pytest.mark.parametrize("gated", [False, True])
