@@ -1,14 +1,15 @@
 """What a suite is made of, and what a run asks of it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
-from bench.results import Row, Unit
+from bench.results import Measurement, Row, Unit
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+FORWARD, BACKWARD, BOTH = ("fwd",), ("bwd",), ("fwd", "bwd")
+BACKWARD_PER_FORWARD = 2.5
 
 
 @dataclass(frozen=True)
@@ -16,30 +17,82 @@ class Settings:
     device: torch.device
     dtypes: Sequence[str]
     passes: Sequence[str]
-    peers: Sequence[str]
+    peers: Sequence[str] | None  # None: all of them
     rounds: int
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    @property
-    def flops_unit(self) -> Unit:
-        return "TFLOP/s" if self.on_gpu else "GFLOP/s"
+    def wants(self, peer: str) -> bool:
+        return self.peers is None or peer in self.peers
 
 
-class Case(Protocol):
+@dataclass(frozen=True)
+class Work:
+    """The FLOPs or bytes of each pass. Units that are not rates need neither."""
+
+    unit: Unit
+    forward: float = 0.0
+    backward: float = 0.0
+
+    @classmethod
+    def flops(cls, forward: float, settings: Settings) -> "Work":
+        unit: Unit = "TFLOP/s" if settings.on_gpu else "GFLOP/s"
+        return cls(unit, forward, forward * BACKWARD_PER_FORWARD)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One case in one dtype."""
+
+    settings: Settings
+    suite: str
+    case: str
+    dtype_name: str
+    passes: Sequence[str]
+
     @property
-    def name(self) -> str: ...
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype_name]
+
+    @property
+    def device(self) -> torch.device:
+        return self.settings.device
+
+    def row(self, stage: str, work: Work, measurements: dict[str, Measurement]) -> Row:
+        amount = work.backward if stage == "bwd" else work.forward
+        return Row(self.suite, self.case, self.dtype_name, stage, work.unit, amount, measurements)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A line of a suite. It allocates nothing until `rows` runs."""
+
+    name: str
+    rows: Callable[[Trial], Iterable[Row]]
+    passes: Sequence[str] = BOTH
+    dtype: str | None = None  # in place of the run's dtypes
 
     def measure(self, suite: str, settings: Settings) -> Iterator[Row]:
-        """Checks, then times, and yields each row as soon as it is done."""
+        """Yields each row as soon as it is done."""
+        if passes := [stage for stage in self.passes if stage in settings.passes]:
+            for dtype in [self.dtype] if self.dtype else settings.dtypes:
+                yield from self.rows(Trial(settings, suite, self.name, dtype, passes))
+
+
+Cases = Callable[[Settings], Sequence[Case]]
+
+
+def by_device(gpu: Iterable[Case], cpu: Iterable[Case]) -> Cases:
+    on_gpu, on_cpu = list(gpu), list(cpu)
+    return lambda settings: on_gpu if settings.on_gpu else on_cpu
 
 
 @dataclass(frozen=True)
 class Suite:
     name: str
     note: str
-    cases: Callable[[Settings], Sequence[Case]]
+    cases: Cases
     # Runs once, with the names of the chosen cases, before any of them is timed.
     prepare: Callable[[Sequence[str], Settings], None] | None = None

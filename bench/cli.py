@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         help="default: dense; on a CPU, masks and decode too",
     )
     add("--filter", type=_regex, default="", metavar="REGEX", help="e.g. 's4096 .* d128 causal'")
-    add("--peers", nargs="+", choices=[*PEERS, "none"], default=PEERS, help="default: all")
+    add("--peers", nargs="+", choices=[*PEERS, "none"], help="default: all")
     add("--passes", nargs="+", choices=["fwd", "bwd"], default=["fwd", "bwd"], help="default: both")
     add("--dtype", nargs="+", choices=DTYPES, help="default: bf16; on a CPU, fp32 too")
     add("--rounds", type=int, default=3, help="default: 3")

@@ -28,10 +28,6 @@ class Measurement:
     operations: float | None = None  # if its work is not the row's
     mebibytes: float | None = None  # on a row that measures memory
 
-    @classmethod
-    def judged(cls, errors: dict[str, float], faults: list[str]) -> Measurement:
-        return cls("mismatch" if faults else "ok", "; ".join(faults), errors)
-
     @property
     def ms(self) -> float | None:
         return statistics.median(self.rounds_ms) if self.rounds_ms else None

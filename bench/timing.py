@@ -20,6 +20,8 @@ HOST_CALLS = 50
 CALLS_IN_A_ROW = 300
 
 Call = Callable[[], object]
+# One round: the milliseconds that a call takes.
+Timer = Callable[[Call, torch.device], float]
 Result = TypeVar("Result")
 
 
@@ -44,23 +46,30 @@ def synchronize(device: torch.device) -> None:
 
 
 def interleaved_rounds(
-    calls: Mapping[str, Call], settings: Settings, by_wall_clock: bool = False
+    calls: Mapping[str, Call], settings: Settings, timer: Timer
 ) -> dict[str, list[float]]:
     """Milliseconds for each call in each round. Taking turns spreads any drift over all of them."""
-    time_once = _gpu_ms if settings.on_gpu and not by_wall_clock else _cpu_ms
     rounds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(settings.rounds):
         for name, call in calls.items():
-            synchronize(settings.device)
-            time.sleep(PAUSE_S)
-            rounds[name].append(time_once(call))
+            rounds[name].append(timer(call, settings.device))
     return rounds
 
 
-def fastest(calls: Mapping[str, Call], settings: Settings) -> str:
+def fastest(calls: Mapping[str, Call], device: torch.device) -> str:
     """The winner of one round without pauses: enough to choose by, and not reported."""
-    time_once = _gpu_ms if settings.on_gpu else _cpu_ms
-    return min(calls, key=lambda name: time_once(calls[name]))
+    return min(calls, key=lambda name: _device_ms(calls[name], device))
+
+
+def burst_ms(call: Call, device: torch.device) -> float:
+    _pause(device)
+    return _device_ms(call, device)
+
+
+def wall_clock_burst_ms(call: Call, device: torch.device) -> float:
+    """For a call that waits for work on a stream of its own."""
+    _pause(device)
+    return _cpu_ms(call)
 
 
 def host_ms(call: Call, device: torch.device) -> float:
@@ -115,6 +124,15 @@ def _capture(call: Callable[[], Result]) -> _Replay[Result]:
             graph.capture_end()
     torch.cuda.synchronize()
     return _Replay(graph, result, call)
+
+
+def _pause(device: torch.device) -> None:
+    synchronize(device)
+    time.sleep(PAUSE_S)
+
+
+def _device_ms(call: Call, device: torch.device) -> float:
+    return _gpu_ms(call) if device.type == "cuda" else _cpu_ms(call)
 
 
 def _gpu_ms(call: Call) -> float:

@@ -1,18 +1,21 @@
 """Small problems for the tests of the benchmark."""
 
+
 import torch
 
 import attnkit
-from bench import cli, patterns
-from bench.attention_case import AttentionCase, Contest
-from bench.cache_step import Step
-from bench.case import Settings
-from bench.linear_prefill import LinearShape
-from bench.mla_prefill import LatentShape
-from bench.problem import Problem, Shape
+from bench.attention import patterns
+from bench.attention.problem import Shape
+from bench.attention.reference import reference_error
+from bench.cache.step import Step
+from bench.case import Case, Settings, Work
+from bench.check import Check, by_head
+from bench.contest import Contest
+from bench.linear.prefill import LinearShape
+from bench.mla.prefill import LatentShape
 
 CPU = torch.device("cpu")
-SETTINGS = Settings(CPU, dtypes=["fp32"], passes=["fwd", "bwd"], peers=cli.PEERS, rounds=2)
+SETTINGS = Settings(CPU, dtypes=["fp32"], passes=["fwd", "bwd"], peers=None, rounds=2)
 SMALL = Shape(2, 96, 96, 4, 2, 16)
 ONE_SEQUENCE = Shape(1, 512, 512, 2, 1, 16)
 SMALL_STEP = Step.decoding(3, 75, heads=6, kv_heads=2, dim=64)
@@ -29,8 +32,15 @@ SMALL_PATTERNS = [
 ]
 
 
-def small_case(ours=attnkit.attention, **contest):
-    return AttentionCase("small", lambda *_: Contest(Problem(SMALL), lambda: ours, **contest))
+def small_case(ours=attnkit.attention, **fields):
+    """Full attention, with any function in attnkit's place and any other fields of a contest."""
+
+    def contest(trial):
+        inputs = SMALL.random_inputs(trial.dtype, trial.device)
+        check = Check(reference_error(patterns.dense(SMALL), inputs, True), from_peer=by_head)
+        return Contest(trial, Work("us"), check, inputs.pass_of, lambda: ours, **fields)
+
+    return Case("small", contest)
 
 
 def measure(case):

@@ -1,25 +1,22 @@
 """The benchmark's runner and report, and its suites of plain attention."""
 
+import itertools
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 import attnkit
-from bench import cli, peers
+from bench import cli
+from bench.attention import patterns, peers
+from bench.attention.cases import attention_case
 from bench.case import Suite
-from bench.problem import Problem, causal
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
-from bench.suites import (
-    SUITES,
-    deterministic,
-    masks,
-    modifiers,
-    planning,
-)
+from bench.suites import SUITES, dense, modifiers, planning
 from bench.table import markdown
 from bench_cases import (
     CPU,
@@ -89,7 +86,7 @@ def test_one_wrong_row_of_any_head_is_caught(factor):
 def test_a_wrong_gradient_is_caught_under_a_right_output():
     rows = measure(small_case(lambda q, k, v: attnkit.attention(q, 2 * k - k.detach(), v)))
     assert rows["fwd"][OURS].status == "ok"
-    assert re.fullmatch("dk against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
+    assert re.fullmatch("d_k against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
 
 
 def test_peers_that_cannot_run_are_shown_and_do_not_stop_the_run():
@@ -114,8 +111,36 @@ def test_peers_that_cannot_run_are_shown_and_do_not_stop_the_run():
     }
 
 
+def test_implementations_take_turns_and_only_chosen_peers_run():
+    turns = itertools.count()
+    others = {"sdpa": peers.sdpa, "flash": peers.sdpa, "cudnn": peers.sdpa}
+    case = small_case(peers=others, timer=lambda call, device: next(turns))
+    (row,) = case.measure("test", replace(SETTINGS, passes=["fwd"], peers=["sdpa", "cudnn"]))
+    rounds = [(name, m.rounds_ms) for name, m in row.measurements.items()]
+    assert rounds == [(OURS, [2, 5]), ("sdpa", [1, 4]), ("cudnn", [0, 3])]
+
+
+def test_a_peer_is_not_timed_without_the_rows_modifier_or_mask():
+    mild = attention_case(patterns.dense(SMALL), modifier=lambda *_: {"softcap": 1e4})
+    masked = attention_case(patterns.window(SMALL, keys=95), peers=["flash"])
+    for case in mild, masked:
+        assert [m.status for m in measure(case)["fwd"].values()] == ["ok", "unsupported"]
+
+
+def test_a_deterministic_backward_that_varies_is_caught(monkeypatch):
+    def varying(attend=attnkit.attention, **arguments):
+        out = attend(**arguments)
+        out.register_hook(lambda d_out: d_out * (1 + 1e-6 * torch.randn_like(d_out)))
+        return out
+
+    monkeypatch.setattr(attnkit, "attention", varying)
+    assert (
+        "d_q differs between calls" in measure(dense.deterministic_case(SMALL))["bwd"][OURS].detail
+    )
+
+
 def test_an_interrupted_run_keeps_its_finished_rows(tmp_path):
-    def interrupt(*_):
+    def interrupt(**_):
         raise KeyboardInterrupt
 
     suite = Suite("test", "", lambda _: [small_case(), small_case(interrupt)])
@@ -140,16 +165,28 @@ def test_ratios_are_against_the_fastest_peer_of_each_row():
     assert "|**geometricmean**|800|200|200|2.00x|" in table
 
 
+def test_results_with_fields_of_another_version_can_be_read(tmp_path):
+    path, row = tmp_path / "results.json", Row("dense", "any", "bf16", "fwd", "us")
+    report = Report({}, "", {}, rows=[row])
+    report.save(path)
+    saved = json.loads(path.read_text())
+    saved["other"] = saved["rows"][0]["other"] = None
+    path.write_text(json.dumps(saved))
+    assert Report.load(path) == report
+
+
 def test_only_visible_pairs_count():
-    assert Problem(SMALL, causal).forward_operations(CPU) == 4 * 2 * 4 * 16 * (96 * 97 // 2)
+    problem = patterns.dense(replace(SMALL, causal=True))
+    assert problem.forward_operations(CPU) == 4 * 2 * 4 * 16 * (96 * 97 // 2)
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        *map(masks.mask_case, SMALL_PATTERNS),
-        *(modifiers.modifier_case(name, SMALL) for name in modifiers.MODIFIERS),
-        deterministic.deterministic_case(SMALL, is_causal=True),
+        *map(attention_case, SMALL_PATTERNS),
+        *(modifiers.modifier_case(name, SMALL) for name in modifiers.OPTIONS),
+        dense.deterministic_case(replace(SMALL, causal=True)),
+        dense.on_threads(small_case(), threads=1),
         *SUITES["offgrid"].cases(SETTINGS),
     ],
     ids=lambda case: case.name,
@@ -163,7 +200,7 @@ def test_every_kind_of_case_passes_its_own_check(case):
 def test_flex_gets_the_blocks_that_pytorch_would_give_it(pattern):
     from torch.nn.attention.flex_attention import create_block_mask
 
-    from bench.flex import block_mask
+    from bench.attention.flex import block_mask
 
     shape = pattern.shape
     expected = create_block_mask(
@@ -179,6 +216,13 @@ def test_flex_gets_the_blocks_that_pytorch_would_give_it(pattern):
     [(70, planning.one_document), (2048, planning.documents), (70, planning.short_prefixes)],
 )
 def test_planning_is_timed_beside_a_call_with_the_same_results(tokens, options):
-    for row in planning.PlanningCase("small", tokens, options).measure("planning", SETTINGS):
+    for row in planning.planning_case("small", tokens, options).measure("planning", SETTINGS):
         for timed in row.measurements.values():
             assert (timed.status, len(timed.rounds_ms)) == ("ok", SETTINGS.rounds)
+
+
+def test_planning_is_not_timed_beside_a_call_that_hides_other_keys():
+    case = planning.planning_case("small", 70, lambda _: ({"causal": True}, {}))
+    assert [(row[OURS].status, row[OURS].ms) for row in measure(case).values()] == [
+        ("mismatch", None)
+    ] * 2

@@ -7,24 +7,22 @@ import pytest
 import torch
 
 import attnkit
-from bench import cli, decode_peers, linear_peers, timing
-from bench.cache_case import BASELINE, DecodeCase, VariantsCase
-from bench.cache_step import StepInputs
+from bench import cli, timing
+from bench.attention.jax import jax_case
+from bench.attention.problem import Shape
+from bench.cache import peers as decode_peers
+from bench.cache.cases import BASELINE, step_case, variants_case
+from bench.cache.step import StepInputs
 from bench.case import Settings, Suite
-from bench.jax_case import JaxCase
-from bench.linear_decode import LinearDecodeCase, LinearStep
-from bench.linear_prefill import LinearCase, LinearInputs, LinearShape
-from bench.mla_decode import LatentDecodeCase, LatentStep
-from bench.mla_prefill import EagerCase, MemoryCase, PrefillCase
-from bench.problem import Shape
+from bench.contest import Forms
+from bench.linear.decode import linear_step_case
+from bench.linear.peers import CHUNKED_FORMS
+from bench.linear.prefill import LinearShape, linear_case
+from bench.mla.decode import latent_step_case
+from bench.mla.prefill import eager_case, memory_case, prefill_case
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
-from bench.suites import (
-    SUITES,
-    cache,
-    long,
-    mla,
-)
+from bench.suites import SUITES, cache, dense, mla
 from bench_cases import CPU, SETTINGS, SMALL, SMALL_LATENTS, SMALL_SCAN, SMALL_STEP, measure
 from linear_reference import recurrence, reference_linear
 
@@ -35,12 +33,14 @@ def test_a_peer_is_timed_in_its_fastest_right_form(monkeypatch):
     def forms(inputs):
         slow, quick = decode_peers.sdpa(inputs).values()
         costs.update({slow: 2.0, quick: 1.0})
-        return {"wrong": lambda: 2 * quick(), "raises": lambda: 1 / 0, "slow": slow, "quick": quick}
+        return Forms(wrong=lambda: 2 * quick(), raises=lambda: 1 / 0, slow=slow, quick=quick)
 
     costs = {}
     monkeypatch.setattr(timing, "_cpu_ms", lambda call: costs.get(call, 0.5))
-    others = {"sdpa": forms, "flash": lambda _: {"raises": lambda: 1 / 0}, "fa3": lambda _: 1 / 0}
-    row = measure(DecodeCase(SMALL_STEP, others))["fwd"]
+    others = {"sdpa": forms, "flash": lambda _: Forms(raises=lambda: 1 / 0), "fa3": lambda _: 1 / 0}
+    for name, build in others.items():
+        monkeypatch.setitem(decode_peers.PEERS, name, build)
+    row = measure(step_case(SMALL_STEP, list(others)))["fwd"]
     assert [m.status for m in row.values()] == ["ok", "ok", "failed", "failed"]
     assert (row["sdpa"].form, row["sdpa"].ms) == ("quick (2 of 4 forms ran)", 1.0)
 
@@ -53,7 +53,7 @@ def test_one_wrong_head_of_a_decode_step_is_caught(factor, monkeypatch):
         return out
 
     monkeypatch.setattr(StepInputs, "attend", spoiled)
-    ours = measure(DecodeCase(SMALL_STEP, {}))["fwd"][OURS]
+    ours = measure(step_case(SMALL_STEP, []))["fwd"][OURS]
     assert (ours.status, ours.ms) == ("mismatch", None)
 
 
@@ -61,7 +61,7 @@ def test_one_wrong_head_of_a_decode_step_is_caught(factor, monkeypatch):
 def test_every_cache_variant_passes_its_own_check(device):
     step = SMALL_STEP
     variants = cache.paged(step) | cache.fp8(step) | cache.features(step) | cache.mixed(step, 20)
-    cases = [VariantsCase(step, variants), cache.uneven_case(step, shortest=3, longest=300)]
+    cases = [variants_case(step, variants), cache.uneven_case(step, shortest=3, longest=300)]
     settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
     rows = [row for case in cases for row in case.measure("cache", settings)]
     assert len(rows) == len(variants) + 1
@@ -70,7 +70,7 @@ def test_every_cache_variant_passes_its_own_check(device):
 
 def test_an_fp8_cache_counts_half_the_bytes_and_is_compared_by_time(monkeypatch):
     monkeypatch.setattr(timing, "_cpu_ms", lambda call: 1.0)
-    case = VariantsCase(SMALL_STEP, cache.fp8(SMALL_STEP))
+    case = variants_case(SMALL_STEP, cache.fp8(SMALL_STEP))
     (row,) = case.measure("cache", replace(SETTINGS, dtypes=["fp32", "bf16"]))
     assert row.figure(BASELINE) == 2 * row.figure(OURS)
     assert row.speedup() == 1
@@ -79,18 +79,17 @@ def test_an_fp8_cache_counts_half_the_bytes_and_is_compared_by_time(monkeypatch)
 @pytest.mark.gpu
 def test_the_memory_of_attention_is_measured_and_linear():
     settings = Settings(torch.device("cuda"), ["bf16"], ["bwd"], [], rounds=1)
-    cases = (long.MemoryCase(Shape(1, length, length, 4, 4, 128)) for length in (4096, 16384))
+    cases = (dense.memory_case(Shape(1, n, n, 4, 4, 128, causal=True)) for n in (4096, 16384))
     short, longer = (next(case.measure("long", settings)).figure(OURS) for case in cases)
     assert 8 <= short < 9  # the fp32 sums of dq
     assert longer == pytest.approx(4 * short, rel=0.05)
 
 
 def test_the_uneven_batch_has_the_total_of_its_baseline():
-    case = cache.SUITE.cases(replace(SETTINGS, device=torch.device("cuda")))[-1]
-    (uneven,) = case.variants.values()
-    assert (min(uneven.lengths), max(uneven.lengths)) == (100, 100_000)
-    assert len(set(case.baseline.lengths)) == 1
-    assert sum(uneven.lengths) == sum(case.baseline.lengths)
+    lengths = cache.uneven_lengths(16, shortest=100, longest=100_000)
+    assert (min(lengths), max(lengths)) == (100, 100_000)
+    (row,) = cache.uneven_case(SMALL_STEP, shortest=3, longest=301).measure("cache", SETTINGS)
+    assert row.operations == row.measurements[BASELINE].operations
 
 
 @pytest.mark.gpu
@@ -107,10 +106,10 @@ def test_the_gpu_is_usable_after_a_broken_capture():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_kind_of_mla_case_passes_its_own_check(device, tmp_path):
     cases = [
-        PrefillCase(SMALL_LATENTS, mla.SDPA),
-        EagerCase(mla.TINY, mla.SDPA),
-        LatentDecodeCase(LatentStep(3, 96, heads=5, queries=2, page_size=16)),
-        *([MemoryCase(SMALL_LATENTS)] if device == "cuda" else []),
+        prefill_case(SMALL_LATENTS, ["sdpa"]),
+        eager_case(mla.TINY, ["sdpa"]),
+        latent_step_case(3, 96, heads=5, queries=2, page_size=16),
+        *([memory_case(SMALL_LATENTS)] if device == "cuda" else []),
     ]
     settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
     report = run([Suite("mla", "", lambda _: cases)], re.compile(""), settings, tmp_path)
@@ -124,9 +123,9 @@ def test_a_wrong_gradient_of_the_latents_is_caught(monkeypatch):
         return attend(kv_latent=2 * kv_latent - kv_latent.detach(), **arrays)
 
     monkeypatch.setattr(attnkit, "mla_attention", doubled)
-    rows = measure(PrefillCase(SMALL_LATENTS, {}))
+    rows = measure(prefill_case(SMALL_LATENTS))
     assert rows["fwd"][OURS].status == "ok"
-    assert re.fullmatch("kv_latent against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
+    assert re.fullmatch("d_kv_latent against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
 
 
 def test_memory_rows_are_shown_and_drawn_beside_timed_ones(tmp_path):
@@ -143,20 +142,20 @@ def test_memory_rows_are_shown_and_drawn_beside_timed_ones(tmp_path):
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_form_of_chunked_pytorch_equals_the_recurrence(gated):
-    inputs = LinearInputs(LinearShape(2, 384, 3, 4, gated), torch.float64, CPU)
+    inputs = LinearShape(2, 384, 3, 4, gated).random_inputs(torch.float64, CPU)
     arrays = {name: x.double() for name, x in (inputs.trained | inputs.fixed).items()}
     expected, _ = reference_linear(recurrence, **arrays)
-    for scan in linear_peers.CHUNKED_FORMS.values():
+    for scan in CHUNKED_FORMS.values():
         torch.testing.assert_close(scan(**arrays), expected, rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_kind_of_linear_case_passes_its_own_check(device):
-    peer = "torch" if device == "cpu" else None
+    peers = ["torch"] if device == "cpu" else []
     cases = [
-        LinearCase(SMALL_SCAN, peer, dtype="fp32"),
-        LinearCase(replace(SMALL_SCAN, gated=True), peer),
-        LinearDecodeCase(LinearStep(5, heads=3, dim=64), "torch"),
+        linear_case(SMALL_SCAN, peers, dtype="fp32"),
+        linear_case(replace(SMALL_SCAN, gated=True), peers),
+        linear_step_case(5, heads=3, dim=64, peers=["torch"]),
     ]
     settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
     rows = [row for case in cases for row in case.measure("linear", settings)]
@@ -169,7 +168,7 @@ def test_a_wrong_gradient_of_the_gates_is_caught(monkeypatch):
         return attend(log_gate=2 * log_gate - log_gate.detach(), **arrays)
 
     monkeypatch.setattr(attnkit, "linear_attention", doubled)
-    rows = measure(LinearCase(replace(SMALL_SCAN, gated=True)))
+    rows = measure(linear_case(replace(SMALL_SCAN, gated=True)))
     assert rows["fwd"][OURS].status == "ok"
     assert re.fullmatch("d_log_gate against fp64 is off by [^;]*", rows["bwd"][OURS].detail)
 
@@ -179,7 +178,7 @@ def test_a_step_that_leaves_its_states_unchanged_is_caught(monkeypatch):
         return decode(q, k, v, states.clone(), slots, slope=slope)
 
     monkeypatch.setattr(attnkit, "linear_attention_decode", on_a_copy)
-    ours = measure(LinearDecodeCase(LinearStep(5, heads=3, dim=8), "torch"))["step"][OURS]
+    ours = measure(linear_step_case(5, heads=3, dim=8, peers=["torch"]))["step"][OURS]
     assert re.fullmatch("states against fp64 is off by [^;]*", ours.detail)
 
 
@@ -187,7 +186,7 @@ def test_a_step_that_leaves_its_states_unchanged_is_caught(monkeypatch):
 def test_host_and_jax_cases_pass_their_own_checks(device):
     pytest.importorskip("jax_bridge")
     settings = replace(SETTINGS, device=torch.device(device), dtypes=["bf16"], rounds=1)
-    cases = [*SUITES["host"].cases(settings), JaxCase("small", Shape(2, 128, 128, 4, 2, 64), True)]
+    cases = [*SUITES["host"].cases(settings), jax_case(Shape(2, 128, 128, 4, 2, 64, causal=True))]
     rows = [row for case in cases for row in case.measure("test", settings)]
     assert len(rows) == 4 + 2
     assert {(m.status, m.detail) for row in rows for m in row.measurements.values()} == {("ok", "")}
@@ -198,6 +197,6 @@ def test_host_and_jax_cases_catch_a_wrong_result(monkeypatch):
     pytest.importorskip("jax_bridge")
     attend = attnkit.attention
     monkeypatch.setattr(attnkit, "attention", lambda *x, **options: 1.01 * attend(*x, **options))
-    for case in SUITES["host"].cases(SETTINGS)[0], JaxCase("small", SMALL, True):
+    for case in SUITES["host"].cases(SETTINGS)[0], jax_case(SMALL):
         ours = measure(case)["fwd"][OURS]
         assert (ours.status, ours.rounds_ms) == ("mismatch", [])

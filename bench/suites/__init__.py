@@ -1,36 +1,21 @@
-"""The suites. To add one, define a `Suite` in this package and list it here."""
+"""The suites, in the order in which they run. To add one, define a `Suite` and list it here."""
 
-from bench.suites import (
-    cache,
-    decode,
-    dense,
-    deterministic,
-    host,
-    jax,
-    linear,
-    long,
-    masks,
-    mla,
-    modifiers,
-    offgrid,
-    planning,
-    threads,
-)
+from bench.suites import cache, dense, host, linear, masks, mla, modifiers, planning
 
-_MODULES = (
-    dense,
-    offgrid,
-    long,
-    masks,
-    deterministic,
-    planning,
-    modifiers,
-    decode,
-    cache,
-    mla,
-    linear,
-    host,
-    jax,
-    threads,
+_IN_ORDER = (
+    dense.DENSE,
+    dense.OFFGRID,
+    dense.LONG,
+    masks.MASKS,
+    dense.DETERMINISTIC,
+    planning.PLANNING,
+    modifiers.MODIFIERS,
+    cache.DECODE,
+    cache.CACHE,
+    mla.MLA,
+    linear.LINEAR,
+    host.HOST,
+    dense.JAX,
+    dense.THREADS,
 )
-SUITES = {module.SUITE.name: module.SUITE for module in _MODULES}
+SUITES = {suite.name: suite for suite in _IN_ORDER}

@@ -1,24 +1,23 @@
 """Masked attention against compiled FlexAttention and FlashAttention-3, or SDPA on a CPU."""
 
-import multiprocessing
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from itertools import product
 
 import torch
 
-from bench import patterns, peers
-from bench.attention_case import AttentionCase, Contest
-from bench.case import DTYPES, Settings, Suite
-from bench.patterns import Pattern
-from bench.problem import Attend, Inputs, Problem, Shape
+from bench.attention import patterns
+from bench.attention.cases import attention_case
+from bench.attention.peers import peer_for
+from bench.attention.problem import Problem, Shape
+from bench.case import DTYPES, Case, Settings, Suite
+from bench.precompile import precompile, workers_that_fit
 
 GPU_SHAPE = Shape(1, 16384, 16384, 32, 8, 128)
 DOCUMENT_STARTS = [0, 300, 4100, 4877, 5000, 9211, 11000, 11523, 15001]
+_BYTES_PER_COMPILER = 4 << 30
 
 
-def gpu_patterns(device: torch.device) -> list[Pattern]:
+def gpu_problems(device: torch.device) -> list[Problem]:
     shape = GPU_SHAPE
     return [
         patterns.image_block(Shape(1, 4096, 8192, 32, 8, 128), range(700, 2500), device),
@@ -31,55 +30,29 @@ def gpu_patterns(device: torch.device) -> list[Pattern]:
     ]
 
 
-def _flex(pattern: Pattern, device: torch.device) -> Attend:
-    from bench.flex import flex  # Importing the compiler takes seconds.
-
-    return flex(pattern.visible, pattern.shape, device)
-
-
-def mask_case(pattern: Pattern) -> AttentionCase:
-    def contest(dtype: torch.dtype, device: torch.device) -> Contest:
-        others: dict[str, Callable[[], Attend]] = {}
-        if device.type == "cpu":  # where FlexAttention has no backward
-            others["sdpa"] = lambda: peers.masked_sdpa(pattern.visible, pattern.shape, dtype)
-        else:
-            others["flex"] = lambda: _flex(pattern, device)
-            if pattern.fa3:
-                others["fa3"] = pattern.fa3
-        return Contest(Problem(pattern.shape, pattern.visible), pattern.ours, others)
-
-    return AttentionCase(pattern.name, contest)
-
-
-def _cases(settings: Settings) -> list[AttentionCase]:
-    if settings.on_gpu:
-        return [mask_case(pattern) for pattern in gpu_patterns(settings.device)]
-    return [mask_case(patterns.window(Shape(1, 4096, 4096, 4, 4, 64), keys=256))]
+def _cases(settings: Settings) -> list[Case]:
+    if not settings.on_gpu:  # where FlexAttention has no backward
+        return [attention_case(patterns.window(Shape(1, 4096, 4096, 4, 4, 64), keys=256))]
+    return [
+        attention_case(problem, peers=["flex", "fa3"] if problem.fa3 else ["flex"])
+        for problem in gpu_problems(settings.device)
+    ]
 
 
 def _compile_flex(name: str, dtype: str, stage: str, device: torch.device) -> None:
-    pattern = next(pattern for pattern in gpu_patterns(device) if pattern.name == name)
-    Inputs.random(pattern.shape, DTYPES[dtype], device).pass_of(_flex(pattern, device), stage)()
+    problem = next(problem for problem in gpu_problems(device) if problem.name == name)
+    inputs = problem.shape.random_inputs(DTYPES[dtype], device)
+    inputs.pass_of(peer_for("flex", problem, DTYPES[dtype], device), stage).run()
 
 
 def _fill_compile_cache(names: Sequence[str], settings: Settings) -> None:
-    """Compiles each mask's own kernels in parallel. This process then finds them on disk."""
-    if not settings.on_gpu or "flex" not in settings.peers:
-        return
-    distinct_masks = {name.partition(",")[0]: name for name in names}.values()
-    jobs = list(product(distinct_masks, settings.dtypes, settings.passes))
-    # Each worker holds a CUDA context and one problem's tensors.
-    free_bytes, _ = torch.cuda.mem_get_info()
-    workers = max(1, min(len(jobs), os.cpu_count() or 1, free_bytes // (4 << 30)))
-    print(f"Compiling FlexAttention {len(jobs)} time(s) in {workers} process(es)", flush=True)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_compile_flex, *job, settings.device) for job in jobs]
-        for job, future in zip(jobs, futures, strict=True):
-            error = future.exception()
-            print(" ", *job, f"failed: {error!r:.200}" if error else "compiled", flush=True)
+    if settings.on_gpu and settings.wants("flex"):
+        distinct_masks = {name.partition(",")[0]: name for name in names}.values()
+        jobs = list(product(distinct_masks, settings.dtypes, settings.passes, [settings.device]))
+        precompile("FlexAttention", _compile_flex, jobs, workers_that_fit(_BYTES_PER_COMPILER))
 
 
-SUITE = Suite(
+MASKS = Suite(
     "masks",
     "One sequence: on a GPU h32/8 d128 and 16384 tokens unless named, on a CPU h4/4 d64 and 4096 "
     "tokens. Mask objects are built once, but attnkit plans inside the timing. `flex` is "

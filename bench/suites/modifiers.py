@@ -1,21 +1,16 @@
 """What each score modifier costs."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
 
-import attnkit
-from bench.attention_case import AttentionCase, Contest
-from bench.case import Settings, Suite
-from bench.problem import Problem, Shape
-
-Modifier = Callable[[Shape, torch.dtype, torch.device], dict[str, Any]]
+from bench.attention import patterns
+from bench.attention.cases import Modifier, attention_case
+from bench.attention.problem import Shape
+from bench.case import Case, Suite, by_device
 
 # Values are strong enough that the check would notice a modifier being ignored.
-MODIFIERS: dict[str, Modifier] = {
+OPTIONS: dict[str, Modifier] = {
     "softcap": lambda shape, dtype, device: {"softcap": 3.0},
     "ALiBi": lambda shape, dtype, device: {
         "alibi_slopes": 2 ** (-8 * torch.arange(1, shape.heads + 1, device=device) / shape.heads)
@@ -30,26 +25,18 @@ MODIFIERS: dict[str, Modifier] = {
 }
 
 
-def modifier_case(name: str, shape: Shape) -> AttentionCase:
-    def contest(dtype: torch.dtype, device: torch.device) -> Contest:
-        modifiers = MODIFIERS[name](shape, dtype, device)
-        return Contest(
-            Problem(shape, modifiers=modifiers),
-            ours=lambda: partial(attnkit.attention, **modifiers),
-            baselines={"plain": lambda: attnkit.attention},
-        )
-
-    return AttentionCase(f"{name} {shape}", contest)
+def modifier_case(name: str, shape: Shape) -> Case:
+    problem = patterns.dense(shape)
+    return attention_case(problem, name, peers=[], modifier=OPTIONS[name], baseline="plain")
 
 
-def _cases(settings: Settings) -> list[AttentionCase]:
-    shape = Shape(4, 4096, 4096, 16, 16, 128) if settings.on_gpu else Shape(2, 1024, 1024, 4, 4, 64)
-    return [modifier_case(name, shape) for name in MODIFIERS]
+GPU = [modifier_case(name, Shape(4, 4096, 4096, 16, 16, 128)) for name in OPTIONS]
+CPU = [modifier_case(name, Shape(2, 1024, 1024, 4, 4, 64)) for name in OPTIONS]
 
 
-SUITE = Suite(
+MODIFIERS = Suite(
     "modifiers",
     "attnkit with one modifier, beside `plain` attnkit on the same shape. The bias is "
     "[1, heads, Sq, Sk] in the inputs' dtype. Gradients are taken for q, k and v only.",
-    _cases,
+    by_device(GPU, CPU),
 )

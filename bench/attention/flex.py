@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention, noop_mask
 
-from bench.problem import ROWS_PER_CHUNK, Attend, Shape, Visible
+from bench.attention.problem import ROWS_PER_CHUNK, Shape, Visible
+from bench.passes import Function
 
 BLOCK = 128
 
@@ -36,7 +37,7 @@ def block_mask(visible: Visible, shape: Shape, device: torch.device) -> BlockMas
     )
 
 
-def flex(visible: Visible, shape: Shape, device: torch.device) -> Attend:
+def flex(visible: Visible, shape: Shape, device: torch.device) -> Function:
     from torch._functorch import config as autograd_config
     from torch._inductor import config as inductor_config
 

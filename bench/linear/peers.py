@@ -1,26 +1,25 @@
-"""Other implementations of linear attention, behind one signature."""
+"""Other implementations of linear attention, as functions of q, k, v and slope or log_gate."""
 
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-# Maps q, k, v and, by keyword, one of `slope` and `log_gate` to the output.
-Scan = Callable[..., Tensor]
+from bench.contest import Forms
+from bench.passes import Function
 
 
 def fla_operations() -> ModuleType:
     return importlib.import_module("fla.ops.simple_gla")
 
 
-def fla(slope: Tensor) -> Scan:
+def fla(slope: Tensor) -> Function:
     function, g_gamma = fla_operations().chunk_simple_gla, -slope
     return lambda q, k, v, slope: function(q, k, v, g_gamma=g_gamma, scale=1.0)[0]
 
 
-def chunked(chunk: int, chunks_at_once: int | None = None) -> Scan:
+def chunked(chunk: int, chunks_at_once: int | None = None) -> Function:
     """PyTorch's batched products over every head of so many chunks, by default of all of them.
 
     It computes in fp32 or wider, as most CPUs have no faster product. `chunk` divides the length.
@@ -69,7 +68,7 @@ def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return pairs, levels.clamp_min(-60).exp(), pairs[..., -1, :, None]
 
 
-CHUNKED_FORMS = {
-    f"chunks of {chunk}, {at_once or 'all'} at a time": chunked(chunk, at_once)
+CHUNKED_FORMS = Forms(
+    (f"chunks of {chunk}, {at_once or 'all'} at a time", chunked(chunk, at_once))
     for chunk, at_once in [(64, None), (128, None), (64, 4), (128, 1)]
-}
+)

@@ -1,6 +1,5 @@
 """One step of attention over a KV cache: its sizes, its arrays and its exact result."""
 
-import functools
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 import attnkit
+from bench.attention.reference import causal_attention
 
 # Keeps normal data inside e4m3's range up to nine standard deviations.
 FP8_SCALE = 0.02
@@ -25,6 +25,7 @@ class Step:
     fp8: bool = False
     append: bool = False
     batch_invariant: bool = False
+    rank: int | None = None  # of a latent cache, whose values are the keys' first columns
 
     @classmethod
     def decoding(cls, batch: int, length: int, heads: int, kv_heads: int, dim: int) -> "Step":
@@ -40,7 +41,8 @@ class Step:
     def cache_bytes(self, dtype: torch.dtype) -> int:
         """Every key and value in use, once."""
         element = 1 if self.fp8 else dtype.itemsize
-        return 2 * sum(self.lengths) * self.kv_heads * self.dim * element
+        arrays = 1 if self.rank else 2
+        return arrays * sum(self.lengths) * self.kv_heads * self.dim * element
 
 
 class StepInputs:
@@ -63,12 +65,17 @@ class StepInputs:
         self.q = normal(*rows, step.heads)
 
         slots = (step.batch, max(step.lengths))
+        self.block_table: Tensor | None = None
         if step.page_size:
             pages_each = -(-max(step.lengths) // step.page_size)
             slots = (step.batch * pages_each, step.page_size)
             shuffled = torch.randperm(slots[0], device=device)
-            self._options["block_table"] = shuffled.int().view(step.batch, pages_each)
-        self.k_cache, self.v_cache = normal(*slots, step.kv_heads), normal(*slots, step.kv_heads)
+            self.block_table = shuffled.int().view(step.batch, pages_each)
+            self._options["block_table"] = self.block_table
+        self.k_cache = normal(*slots, step.kv_heads)
+        self.v_cache = (
+            self.k_cache[..., : step.rank] if step.rank else normal(*slots, step.kv_heads)
+        )
         if step.fp8:
             self.k_cache = (self.k_cache / FP8_SCALE).to(torch.float8_e4m3fn)
             self.v_cache = (self.v_cache / FP8_SCALE).to(torch.float8_e4m3fn)
@@ -85,23 +92,13 @@ class StepInputs:
         )
         return out
 
-    @functools.cached_property
-    def exact(self) -> Tensor:
+    def exact(self, scale: float | None = None) -> Tensor:
         """The whole output in fp64, as [tokens, heads, dim]."""
-        return torch.cat([self._exact_sequence(index) for index in range(self.step.batch)])
-
-    def _exact_sequence(self, index: int) -> Tensor:
-        step = self.step
-        q = self._own_rows(self.q, index).view(-1, step.kv_heads, self._group, step.dim)
-        k, v = self._history(self.k_cache, "k", index), self._history(self.v_cache, "v", index)
-        scores = torch.einsum("ihgd,jhd->hgij", q * step.dim**-0.5, k)
-        keys = torch.arange(len(k), device=k.device)
-        scores.masked_fill_(keys > keys[-len(q) :, None], -torch.inf)
-        return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), v).flatten(1, 2)
-
-    @property
-    def _group(self) -> int:
-        return self.step.heads // self.step.kv_heads
+        outs = []
+        for index in range(self.step.batch):
+            k, v = self._history(self.k_cache, "k", index), self._history(self.v_cache, "v", index)
+            outs.append(causal_attention(self._own_rows(self.q, index), k, v, scale))
+        return torch.cat(outs)
 
     def _own_rows(self, array: Tensor, index: int) -> Tensor:
         first = sum(self.step.queries[:index])
@@ -109,7 +106,7 @@ class StepInputs:
 
     def _history(self, cache: Tensor, name: str, index: int) -> Tensor:
         """One sequence's keys or values in fp64, as [length, kv_heads, dim]."""
-        table = self._options.get("block_table")
+        table = self.block_table
         slots = cache[index] if table is None else cache[table[index].long()].flatten(0, 1)
         history = slots[: self.step.lengths[index]].to(torch.float64, copy=True)
         if self.step.fp8:

@@ -1,41 +1,33 @@
 """The masks of the benchmark, each said twice: as a rule on indices, and in attnkit's terms."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 
-import attnkit
 from attnkit import masks
-from bench import peers
-from bench.problem import Attend, Shape, Visible
+from bench.attention import peers
+from bench.attention.problem import Problem, Shape
 
 
-@dataclass(frozen=True)
-class Pattern:
-    name: str
-    shape: Shape
-    # The truth for the fp64 check and the operation count, and FlexAttention's mask_mod.
-    visible: Visible
-    # Keyword arguments of `attnkit.attention`, with a mask that has no plan yet.
-    options: Callable[[], dict[str, Any]]
-    fa3: Callable[[], Attend] | None = None
-
-    def ours(self) -> Attend:
-        options = self.options()
-        attend = partial(attnkit.attention, **options)
-        return peers.on_packed_tokens(attend) if "cu_seqlens_q" in options else attend
+def dense(shape: Shape) -> Problem:
+    cached = shape.k_len - shape.q_len
+    return Problem(
+        str(shape),
+        shape,
+        (lambda i, j: j <= i + cached) if shape.causal else None,
+        lambda: {"causal": shape.causal},
+        lambda: peers.fa3(shape.causal),
+        masked=False,
+    )
 
 
-def image_block(shape: Shape, image: range, device: torch.device) -> Pattern:
+def image_block(shape: Shape, image: range, device: torch.device) -> Problem:
     """Causal text after a cached prefix, where the rows of one image all see the whole image."""
     cached, first, stop = shape.k_len - shape.q_len, image.start, image.stop
     ends = torch.arange(shape.q_len, dtype=torch.int32, device=device) + cached + 1
     ends[first:stop] = cached + stop
-    return Pattern(
+    return Problem(
         f"image-block q{shape.q_len} k{shape.k_len}",
         shape,
         lambda i, j: (j <= i + cached) | ((i >= first) & (i < stop) & (j < cached + stop)),
@@ -43,8 +35,8 @@ def image_block(shape: Shape, image: range, device: torch.device) -> Pattern:
     )
 
 
-def window(shape: Shape, keys: int) -> Pattern:
-    return Pattern(
+def window(shape: Shape, keys: int) -> Problem:
+    return Problem(
         f"window {keys}",
         shape,
         lambda i, j: (j <= i) & (j > i - keys),
@@ -53,7 +45,7 @@ def window(shape: Shape, keys: int) -> Pattern:
     )
 
 
-def documents(shape: Shape, starts: list[int], packed: bool, device: torch.device) -> Pattern:
+def documents(shape: Shape, starts: list[int], packed: bool, device: torch.device) -> Problem:
     offsets = [*starts, shape.k_len]
     lengths = torch.tensor([end - start for start, end in pairwise(offsets)])
     ids = torch.repeat_interleave(lengths).to(device, torch.int32)
@@ -64,7 +56,7 @@ def documents(shape: Shape, starts: list[int], packed: bool, device: torch.devic
             return {"cu_seqlens_q": cu_seqlens, "causal": True}
         return {"mask": masks.documents(ids), "causal": True}
 
-    return Pattern(
+    return Problem(
         f"{len(starts)} documents, as {'cu_seqlens' if packed else 'a mask'}",
         shape,
         lambda i, j: (j <= i) & (ids[i] == ids[j]),
@@ -73,9 +65,9 @@ def documents(shape: Shape, starts: list[int], packed: bool, device: torch.devic
     )
 
 
-def prefix_lm(shape: Shape, prefix: int, device: torch.device) -> Pattern:
+def prefix_lm(shape: Shape, prefix: int, device: torch.device) -> Problem:
     lengths = torch.full((shape.batch,), prefix, dtype=torch.int32, device=device)
-    return Pattern(
+    return Problem(
         f"prefix-LM {prefix}",
         shape,
         lambda i, j: (j <= i) | (j < prefix),
@@ -83,9 +75,9 @@ def prefix_lm(shape: Shape, prefix: int, device: torch.device) -> Pattern:
     )
 
 
-def window_and_first(shape: Shape, keys: int, first: int, device: torch.device) -> Pattern:
+def window_and_first(shape: Shape, keys: int, first: int, device: torch.device) -> Problem:
     ends = torch.full((shape.q_len,), first, dtype=torch.int32, device=device)
-    return Pattern(
+    return Problem(
         f"window {keys} + first {first}",
         shape,
         lambda i, j: (j <= i) & ((j > i - keys) | (j < first)),
@@ -93,11 +85,11 @@ def window_and_first(shape: Shape, keys: int, first: int, device: torch.device) 
     )
 
 
-def random_blocks(shape: Shape, size: int, share: float, device: torch.device) -> Pattern:
+def random_blocks(shape: Shape, size: int, share: float, device: torch.device) -> Problem:
     grid = (shape.q_len // size, shape.k_len // size)
     draws = torch.rand(grid, generator=torch.Generator().manual_seed(0))
     chosen = (draws < draws.quantile(share)).to(device)
-    return Pattern(
+    return Problem(
         f"{share:.0%} random blocks of {size}",
         shape,
         lambda i, j: chosen[i // size, j // size],

@@ -1,70 +1,58 @@
-"""Attention in fp64 on a sample of heads, and how far a result is from another."""
+"""Attention from its definition, to be run in fp64."""
 
+import functools
 import random
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 import attnkit
-from bench.problem import ROWS_PER_CHUNK, Inputs, Problem
-
-# Several times the rounding error of a correct kernel, and far below that of one wrong row.
-TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}
-
-_ROWS_PER_BLOCK = 64
+from bench.attention.problem import ROWS_PER_CHUNK, Problem
+from bench.check import worst_block_error
+from bench.passes import Inputs, Results
 
 
-def faults_beyond(tolerance: float, errors: Mapping[str, float]) -> list[str]:
-    return [f"{what} is off by {error:.2g}" for what, error in errors.items() if error > tolerance]
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    """On [..., seq, heads, dim], with GQA. The last query sees the last key."""
+    grouped = torch.unflatten(q * (scale or q.shape[-1] ** -0.5), -2, (k.shape[-2], -1))
+    scores = torch.einsum("...ihgd,...jhd->...hgij", grouped, k)
+    keys = torch.arange(k.shape[-3], device=k.device)
+    weights = scores.masked_fill(keys > keys[-q.shape[-3] :, None], -torch.inf).softmax(-1)
+    return torch.einsum("...hgij,...jhd->...ihgd", weights, v).flatten(-3, -2)
 
 
-def worst_block_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest relative error over blocks of rows of one head, of [batch, seq, heads, dim].
+def reference_error(
+    problem: Problem, inputs: Inputs, gradients: bool
+) -> Callable[[str, Tensor], float]:
+    """A result's error on the last KV head and a random one, with all their query heads."""
+    shape = problem.shape
+    last = (shape.batch - 1, shape.kv_heads - 1)
+    drawn = (random.randrange(shape.batch), random.randrange(shape.kv_heads))
 
-    A norm over the whole tensor would hide one wrong tile among thousands.
-    """
+    @functools.cache
+    def samples() -> dict[tuple[int, int], Results]:
+        return {place: _exact_group(problem, inputs, *place, gradients) for place in {last, drawn}}
 
-    def block_norms(x: Tensor) -> Tensor:
-        squares = x.square().sum(-1).transpose(1, 2)
-        padded = torch.nn.functional.pad(squares, (0, -squares.shape[-1] % _ROWS_PER_BLOCK))
-        return torch.unflatten(padded, -1, (-1, _ROWS_PER_BLOCK)).sum(-1).sqrt()
-
-    expected = expected.float()
-    sizes = block_norms(expected)
-    errors = block_norms(actual.float() - expected) / sizes.clamp_min(1e-2 * sizes.mean())
-    return float(errors.nan_to_num(nan=torch.finfo(errors.dtype).max).max())
-
-
-class SampledReference:
-    """Exact results for the last KV head and a random one, with all their query heads."""
-
-    def __init__(self, problem: Problem, inputs: Inputs, gradients: bool) -> None:
-        shape = problem.shape
-        self._group = shape.heads // shape.kv_heads
-        last = (shape.batch - 1, shape.kv_heads - 1)
-        drawn = (random.randrange(shape.batch), random.randrange(shape.kv_heads))
-        self._exact = {
-            sample: _exact_group(problem, inputs, *sample, gradients) for sample in {last, drawn}
-        }
-
-    def error(self, name: str, actual: Tensor) -> float:
-        width = 1 if name in ("dk", "dv") else self._group
+    def error(name: str, actual: Tensor) -> float:
+        width = 1 if name in ("d_k", "d_v") else shape.heads // shape.kv_heads
         return max(
             worst_block_error(actual[batch, None].narrow(2, kv_head * width, width), exact[name])
-            for (batch, kv_head), exact in self._exact.items()
+            for (batch, kv_head), exact in samples().items()
         )
+
+    return error
 
 
 def _exact_group(
     problem: Problem, inputs: Inputs, batch: int, kv_head: int, gradients: bool
-) -> dict[str, Tensor]:
+) -> Results:
     shape = problem.shape
     group = shape.heads // shape.kv_heads
     heads = slice(kv_head * group, (kv_head + 1) * group)
-    q = inputs.q[batch, :, heads].double().requires_grad_(gradients)
-    k = inputs.k[batch, :, kv_head].double().requires_grad_(gradients)
-    v = inputs.v[batch, :, kv_head].double().requires_grad_(gradients)
+    q = inputs.trained["q"][batch, :, heads].double().requires_grad_(gradients)
+    k = inputs.trained["k"][batch, :, kv_head].double().requires_grad_(gradients)
+    v = inputs.trained["v"][batch, :, kv_head].double().requires_grad_(gradients)
     out = torch.empty_like(q)
     for member, head in enumerate(range(heads.start, heads.stop)):
         dropout = _dropout_factors(problem, inputs, batch, head)
@@ -75,7 +63,7 @@ def _exact_group(
             out[rows, member] = chunk.detach()
             if gradients:
                 torch.autograd.backward(chunk, inputs.d_out[batch, rows, head].double())
-    results = {"out": out, "dq": q.grad, "dk": k.grad, "dv": v.grad}
+    results = {"out": out, "d_q": q.grad, "d_k": k.grad, "d_v": v.grad}
     return {n: x.reshape(1, len(x), -1, shape.dim) for n, x in results.items() if x is not None}
 
 
@@ -103,11 +91,11 @@ def _dropout_factors(problem: Problem, inputs: Inputs, batch: int, head: int) ->
     if not rate:
         return None
     shape = problem.shape
-    q, k = torch.zeros_like(inputs.q), torch.zeros_like(inputs.k)
+    q, k = torch.zeros_like(inputs.trained["q"]), torch.zeros_like(inputs.trained["k"])
     keys = torch.arange(shape.k_len, device=q.device)
     columns = []
     for probed in keys.split(shape.dim):
-        v = torch.zeros_like(inputs.v)
+        v = torch.zeros_like(inputs.trained["v"])
         v[:, probed, :, keys[: len(probed)]] = 1
         out = attnkit.attention(q, k, v, dropout_p=rate, seed=problem.modifiers["seed"])
         columns.append(out[batch, :, head, : len(probed)] > 0)

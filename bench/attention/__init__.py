@@ -1,0 +1,1 @@
+"""Rows of `attention`, in PyTorch and in JAX."""

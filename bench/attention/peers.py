@@ -1,0 +1,102 @@
+"""Other libraries' attention, as functions of q, k and v in [batch, seq, heads, dim]."""
+
+import importlib
+from itertools import pairwise
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench.attention.problem import Problem, Shape, Visible
+from bench.passes import Function
+
+BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+
+
+def peer_for(name: str, problem: Problem, dtype: torch.dtype, device: torch.device) -> Function:
+    """Refuses what it does not pass on, as the check could miss a softcap of 50 that is ignored."""
+    shape, visible = problem.shape, problem.visible
+    if problem.modifiers:
+        raise NotImplementedError(f"{name} is not given {', '.join(problem.modifiers)}")
+    if name == "fa3" and problem.fa3:
+        return problem.fa3()
+    if name == "flex" and visible:
+        from bench.attention.flex import flex  # Importing the compiler takes seconds.
+
+        return flex(visible, shape, device)
+    if name == "sdpa" and problem.masked and visible:
+        return masked_sdpa(visible, shape, dtype, device)
+    if not problem.masked:
+        if name == "sdpa":
+            return sdpa(shape.causal)
+        if name == "efficient":
+            return efficient(shape)
+        if name in BACKENDS:
+            return sdpa_on(BACKENDS[name], shape.causal)
+    raise NotImplementedError(f"{name} is not given {problem.name}")
+
+
+def sdpa(causal: bool = False, bias: Tensor | None = None) -> Function:
+    """PyTorch's attention, on whichever backend it picks."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        grouped = q.shape[2] != k.shape[2]
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = scaled_dot_product_attention(q, k, v, bias, is_causal=causal, enable_gqa=grouped)
+        return out.transpose(1, 2)
+
+    return attend
+
+
+def sdpa_on(backend: SDPBackend, causal: bool) -> Function:
+    unrestricted = sdpa(causal)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return unrestricted(q, k, v)
+
+    return attend
+
+
+def efficient(shape: Shape) -> Function:
+    """PyTorch's memory-efficient backend, which needs a KV head for each query head."""
+    attend = sdpa_on(SDPBackend.EFFICIENT_ATTENTION, shape.causal)
+    group = shape.heads // shape.kv_heads
+    if group == 1:
+        return attend
+    return lambda q, k, v: attend(q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2))
+
+
+def masked_sdpa(
+    visible: Visible, shape: Shape, dtype: torch.dtype, device: torch.device
+) -> Function:
+    # SDPA would convert a boolean mask to this form on every call.
+    rows, keys = (torch.arange(length, device=device) for length in (shape.q_len, shape.k_len))
+    hidden = ~visible(rows[:, None], keys)
+    return sdpa(bias=torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf))
+
+
+def flash_attention_3() -> ModuleType:
+    return importlib.import_module("flash_attn_interface")
+
+
+def fa3(causal: bool, window_size: tuple[int, int] = (-1, -1)) -> Function:
+    function = flash_attention_3().flash_attn_func
+    return lambda q, k, v: function(q, k, v, causal=causal, window_size=window_size)
+
+
+def fa3_packed(offsets: list[int], device: torch.device) -> Function:
+    """Causal attention within each of the sequences that a batch of one holds."""
+    function = flash_attention_3().flash_attn_varlen_func
+    cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
+    longest = max(end - start for start, end in pairwise(offsets))
+    return on_packed_tokens(
+        lambda q, k, v: function(q, k, v, cu_seqlens, cu_seqlens, longest, longest, causal=True)
+    )
+
+
+def on_packed_tokens(attend: Function) -> Function:
+    # Unlike indexing, squeeze has a backward that copies nothing.
+    return lambda q, k, v: attend(q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0)

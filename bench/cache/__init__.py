@@ -1,0 +1,1 @@
+"""Rows of `attention_with_cache`."""

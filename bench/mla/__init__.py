@@ -1,0 +1,1 @@
+"""Rows of multi-head latent attention."""
