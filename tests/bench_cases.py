@@ -1,6 +1,5 @@
 """Small problems for the tests of the benchmark."""
 
-
 import torch
 
 import attnkit
