@@ -19,17 +19,22 @@ struct MaskProgram {
   /// The deeper operand of each operator comes first, so the stack stays within five values.
   Step steps[2 * Mask::kMaxLeaves - 1] = {};
   /// In the order of the kLeaf steps.
-  MaskLeaf leaves[Mask::kMaxLeaves];
+  MaskLeaf leaves[Mask::kMaxLeaves] = {};
 
-  /// Most masks are one range for each row, which is far quicker to read than to `evaluate`.
+  /// Most masks are one range for each row, or two, which are far quicker to read than to
+  /// `evaluate`.
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_one_range() const {
     return step_count == 1 && !leaves[0].has_bit_rows();
   }
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_two_ranges() const {
+    return step_count == 3 && !leaves[0].has_bit_rows() && !leaves[1].has_bit_rows();
+  }
 
-  /// A row whose range has gaps must ask for its `bits` after all.
-  [[nodiscard]] ATTNKIT_HOST_DEVICE Reach one_range(const Sequence& sequence, int head,
-                                                    int row) const {
-    const Reach own = leaves[0].reach(sequence, head, row);
+  /// One leaf's range within the band. A row whose range has gaps must ask for its `bits` after
+  /// all.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Reach reach(int leaf, const Sequence& sequence, int head,
+                                                int row) const {
+    const Reach own = leaves[leaf].reach(sequence, head, row);
     const Range within = band.keys_of(sequence, row);
     return {{max_of(own.keys.begin, within.begin), min_of(own.keys.end, within.end)}, own.has_gaps};
   }

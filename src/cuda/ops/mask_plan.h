@@ -25,8 +25,8 @@ struct SeenKeys {
 
 struct MaskPlan {
   MaskProgram program;
-  TileLists by_query, by_key;
-  SeenKeys seen;
+  TileLists by_query{}, by_key{};
+  SeenKeys seen{};
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool exists() const { return program.step_count > 0; }
   [[nodiscard]] ATTNKIT_HOST_DEVICE const TileLists& by(Axis axis) const {

@@ -35,15 +35,7 @@ class TileWalk {
       const PassingTile tile = band.last_before(end);
       return {tile, tile.partial ? tile.first : band.first_full()};
     }
-    return planned_before(workload_.mask, work_, head_, end);
-  }
-
- private:
-  /// A call, so that its registers do not crowd the main loop.
-  __device__ __noinline__ static Step planned_before(const MaskPlan& mask, const Work& work,
-                                                     int head, int end) {
-    const Sequence& sequence = work.sequence;
-    Step step = PlanWalk<kKept>(mask, sequence, head, work.first).last_before(end);
+    Step step = PlanWalk<kKept>(workload_.mask, sequence, head_, work_.first).last_before(end);
     if (kPassingRows < kKeysPerCell && step.exists()) {
       const int last_row = min(step.first + kKeysPerCell, length_of(sequence, other(kKept))) - 1;
       step.first = last_row / kPassingRows * kPassingRows;
@@ -51,6 +43,7 @@ class TileWalk {
     return step;
   }
 
+ private:
   static_assert(kPassingRows <= kKeysPerCell);
   using Banded = BandWalk<kKept, kKeptRows, kPassingRows>;
 

@@ -47,11 +47,10 @@ struct Forward {
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);  // S = Q Kᵀ
         if (step.partial) {
+          const std::uint64_t unseen = unseen_keys(workload, work, step.first);
           hide<kFeatures, Axis::kQueries>(scores, workload,
                                           {sequence, work.head, work.first + warp_row, step.first});
-          shared.v.template clear<kThreads>(step.first, [&](int key) {
-            return workload.is_unseen<kFeatures>(sequence, work.head / workload.group, key);
-          });
+          shared.v.template clear<kThreads>(unseen);
         }
         step = walk.after(step);
 
@@ -71,6 +70,17 @@ struct Forward {
         GlobalRows<Element>(params.out, sequence, Axis::kQueries, work.head).write(part, row, 0);
       });
     });
+  }
+
+  /// Bit n says that no query sees key `first + n`.
+  ATTNKIT_DEVICE static std::uint64_t unseen_keys(const Workload& workload, const Work& work,
+                                                  int first) {
+    const auto from = [&](int key) -> std::uint64_t {
+      return workload.mask.unseen_from(work.sequence, work.head / workload.group, key,
+                                       workload.planned<kFeatures>());
+    };
+    static_assert(kKeys <= 2 * kKeysPerWord);
+    return from(first) | (kKeys > kKeysPerWord ? from(first + kKeysPerWord) << kKeysPerWord : 0);
   }
 
   /// Floats are summed slice by slice, to round as the backward's do. Otherwise its weights would

@@ -20,16 +20,16 @@ ATTNKIT_DEVICE void forward_epilogue(Accumulator<kColumns>& out, const OnlineSof
   out *= result.normaliser;
   store_out();
 
-  if (thread_column() != 0) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = first_row + thread_row() + 8 * half;
-    params.results.store(result.rows[half], work.sequence, row, work.head);
-    if (fabsf(result.rows[half].lse) < params.terms.huge) continue;
-    if (auto* to = params.terms.rows.at<float>(work.sequence, Axis::kQueries, row, work.head)) {
-      to[0] = result.terms[half].max;
-      to[params.terms.term_stride] = result.terms[half].rest;
-    }
+  // The tensor cores wait for this, so two of a row's lanes take a row each.
+  const int half = lane_index() % kLanesPerRow, row = first_row + thread_row() + 8 * half;
+  if (half > 1) return;
+  const RowValues values = half == 0 ? result.rows[0] : result.rows[1];
+  params.results.store(values, work.sequence, row, work.head);
+  if (fabsf(values.lse) < params.terms.huge) return;
+  if (auto* to = params.terms.rows.at<float>(work.sequence, Axis::kQueries, row, work.head)) {
+    const LseTerms<float> terms = half == 0 ? result.terms[0] : result.terms[1];
+    to[0] = terms.max;
+    to[params.terms.term_stride] = terms.rest;
   }
 }
 

@@ -28,26 +28,26 @@ struct ScoreTile {
   }
 };
 
-/// The keys of a thread's two queries. They hold for all the tiles that pass by.
-struct RowRanges {
-  Range keys[2];
-  bool say_all = false;  ///< for the whole warp; or else the mask is more than a range for each row
+/// Queries past the sequence's end repeat its last, so that no branch keeps the reads apart.
+template <Axis kRows>
+ATTNKIT_DEVICE Reach reach_of(const MaskProgram& program, int leaf, const ScoreTile<kRows>& tile,
+                              int query) {
+  return program.reach(leaf, tile.sequence, tile.head, min(query, tile.sequence.q_len - 1));
+}
 
-  RowRanges() = default;
+/// Up to two ranges of keys for each of a thread's two queries, which hold for all the tiles that
+/// pass by. Each of the four lanes that share those queries has one.
+struct RowRanges {
+  Range keys;            ///< of row `lane % 2` and leaf `lane / 2 % 2`
+  bool say_all = false;  ///< for the whole warp; or else the mask is more than that
 
   ATTNKIT_DEVICE RowRanges(const MaskProgram& program, const ScoreTile<Axis::kQueries>& tile) {
-    if (!program.is_one_range()) return;
-    const Reach upper = reach_of(program, tile, tile.row(0));
-    const Reach lower = reach_of(program, tile, tile.row(1));
-    keys[0] = upper.keys, keys[1] = lower.keys;
-    say_all = !__any_sync(kAllLanes, upper.has_gaps || lower.has_gaps);
-  }
-
-  /// Queries past the sequence's end repeat its last, so that no branch keeps the reads apart.
-  template <Axis kRows>
-  ATTNKIT_DEVICE static Reach reach_of(const MaskProgram& program, const ScoreTile<kRows>& tile,
-                                       int query) {
-    return program.one_range(tile.sequence, tile.head, min(query, tile.sequence.q_len - 1));
+    const bool two = program.is_two_ranges();
+    if (!two && !program.is_one_range()) return;
+    const Reach own =
+        reach_of(program, two ? lane_index() / 2 % 2 : 0, tile, tile.row(lane_index() % 2));
+    keys = own.keys;
+    say_all = !__any_sync(kAllLanes, own.has_gaps);
   }
 };
 
@@ -66,12 +66,17 @@ struct Visibility {
 
   template <Axis kRows>
   ATTNKIT_DEVICE static Visibility of(const Band& band, const ScoreTile<kRows>& tile) {
-    const auto columns_of = [&](int row) {
-      Range seen = across(band, tile.sequence, kRows, row);
-      if (kRows == Axis::kKeys && row >= tile.sequence.k_len) seen.end = 0;
-      return seen;
-    };
-    return of_ranges(tile, {columns_of(tile.row(0)), columns_of(tile.row(1))});
+    Visibility visible;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Range seen = across(band, tile.sequence, kRows, tile.row(half));
+      if (kRows == Axis::kKeys && tile.row(half) >= tile.sequence.k_len) seen.end = 0;
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) {
+        visible.words[half][word] = bits_of(seen, tile.column(32 * word));
+      }
+    }
+    return visible;
   }
 
   ATTNKIT_DEVICE static Visibility of(const MaskProgram& program,
@@ -82,7 +87,21 @@ struct Visibility {
   ATTNKIT_DEVICE static Visibility of(const MaskProgram& program,
                                       const ScoreTile<Axis::kQueries>& tile,
                                       const RowRanges& ranges) {
-    return ranges.say_all ? of_ranges(tile, ranges.keys) : of_expression(program, tile);
+    if (!ranges.say_all) return of_expression(program, tile);
+    const bool is_union = program.steps[2] == MaskProgram::Step::kEither;
+    Visibility visible;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const std::uint32_t own = bits_of(ranges.keys, tile.first_column + 32 * word);
+      const std::uint32_t other = __shfl_xor_sync(kAllLanes, own, 2);
+      const std::uint32_t row = is_union ? own | other : own & other;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        visible.words[half][word] =
+            __shfl_sync(kAllLanes, row, half, kLanesPerRow) >> thread_column();
+      }
+    }
+    return visible;
   }
 
   ATTNKIT_DEVICE static Visibility of(const MaskProgram& program,
@@ -93,7 +112,7 @@ struct Visibility {
 #pragma unroll
       for (int word = 0; word < kWords; ++word) {
         const int query = tile.first_column + 32 * word + lane_index();
-        const Reach reach = RowRanges::reach_of(program, tile, query);
+        const Reach reach = reach_of(program, 0, tile, query);
         keys[word] =
             bits_of(reach.keys, tile.first_row / 32 * 32) & (query < tile.sequence.q_len ? ~0U : 0);
         has_gaps |= reach.has_gaps;
@@ -116,19 +135,6 @@ struct Visibility {
   /// How many words of 32 keys each lane works out for its warp.
   template <Axis kRows>
   static constexpr int kLaneWords = kRows == Axis::kQueries ? kWords / 2 : kWords;
-
-  template <Axis kRows>
-  ATTNKIT_DEVICE static Visibility of_ranges(const ScoreTile<kRows>& tile, const Range (&seen)[2]) {
-    Visibility visible;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        visible.words[half][word] = bits_of(seen[half], tile.column(32 * word));
-      }
-    }
-    return visible;
-  }
 
   template <Axis kRows>
   ATTNKIT_DEVICE static Visibility of_expression(const MaskProgram& program,
