@@ -82,6 +82,7 @@ lint: | $(PYTHON)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m mypy python bench examples
+	lint-imports --no-cache
 
 format: | $(PYTHON)
 	@clang-format -i $(NATIVE_SOURCES)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._mla import budget, cost
+from attnkit._ops.mla import budget, cost
 from checking import Bounds, _gradients
 from poison import poisoned_scratch
 from reference import reference_attention

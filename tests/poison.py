@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from attnkit._frameworks.torch_eager import EagerTorchFramework
+from attnkit._torch.eager import EagerTorchFramework
 
 ALL_ONES = 0xFF  # NaN in every float format, and -1 in every integer
 MIB = 1 << 20

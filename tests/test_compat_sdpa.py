@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import targets
 from attnkit import scaled_dot_product_attention as sdpa
-from attnkit._attention_call import AttentionCall
+from attnkit._ops.attention import Attention
 from checking import Expected, random_d_out
 from graphs import capture
 
@@ -211,11 +211,11 @@ def test_dropout_follows_pytorchs_generator():
 def test_nothing_is_copied(monkeypatch, leading, mask_shape):
     given, seen = [*inputs(*leading), normal(*mask_shape)], []
 
-    def watched(call, name, inputs, out, lse, invoke=AttentionCall.invoke):
-        seen.extend([*inputs[:4], out])
-        invoke(call, name, inputs, out, lse)
+    def watched(call, name, inputs, others, invoke=Attention.invoke):
+        seen.extend([*(inputs[x] for x in ("q", "k", "v", "bias")), others["out"]])
+        invoke(call, name, inputs, others)
 
-    monkeypatch.setattr(AttentionCall, "invoke", watched)
+    monkeypatch.setattr(Attention, "invoke", watched)
     out = sdpa(*given, enable_gqa=True)
     assert [x.data_ptr() for x in seen] == [x.data_ptr() for x in (*given, out)]
 

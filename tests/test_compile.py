@@ -15,6 +15,7 @@ import linear_cases
 import mla_cases
 import operation_checks
 from attnkit import masks
+from attnkit._torch import traced
 from cache_cases import CacheCase
 from checking import Expected, check_attention, random_d_out
 from compiling import compiled, fresh_compiler  # noqa: F401
@@ -77,7 +78,7 @@ def test_inductor(target, check, monkeypatch):
 @on(EACH_DEVICE)
 @pytest.mark.parametrize("is_old", sorted({torch.__version__ < "2.16", True}))
 def test_caches_that_enter_as_views_of_one_tensor_are_right_or_refused(target, is_old, monkeypatch):
-    monkeypatch.setattr(attnkit.torch_ops, "_MISPLACES_COPIES_OF_VIEWS", is_old)
+    monkeypatch.setattr(traced, "_MISPLACES_COPIES_OF_VIEWS", is_old)
     wrap_functions(monkeypatch, functools.partial(compiled, backend="inductor"))
     case = CacheCase(target, [70, 3], append=True)
     if not is_old:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attnkit
+from attnkit._ops.linear import LinearAttention
 from checking import assert_zero
 from graphs import busy_stream, capture
 from linear_cases import (
@@ -233,14 +234,14 @@ def test_results_may_be_overwritten_before_the_backward(target):
 
 @on(ONE_CPU)
 def test_the_gates_gradients_are_computed_only_when_wanted(target, monkeypatch):
-    def spy(call, name, inputs, *arrays, invoke=attnkit._linear_call.LinearCall.invoke):
-        asked[name] = [x is not None for x in arrays]
-        return invoke(call, name, inputs, *arrays)
+    def spy(call, name, inputs, arrays, invoke=LinearAttention.invoke):
+        asked[name] = set(arrays)
+        return invoke(call, name, inputs, arrays)
 
     asked = {}
-    monkeypatch.setattr(attnkit._linear_call.LinearCall, "invoke", spy)
+    monkeypatch.setattr(LinearAttention, "invoke", spy)
     check_linear(draw(target, 20), trained=("q", "k", "v"))
-    assert asked["linear_attention_backward"][-3:] == [False] * 3
+    assert asked["linear_attention_backward"] - {"d_out", "d_final_state"} == {"d_q", "d_k", "d_v"}
 
 
 @on(TUNED[:1] + GENERAL)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import attnkit
 import mask_cases
 from attnkit import masks
-from attnkit._frameworks import torch_tensors
+from attnkit._torch import tensors
 from checking import Expected, check_attention, random_d_out
 from graphs import busy_stream, capture, differentiated
 from mask_cases import Draw
@@ -105,7 +105,7 @@ def test_packed_plans_follow_the_offsets(target):
 
 @on(ONE_GPU)
 def test_host_arrays_are_uploaded_once_and_without_waiting(target, monkeypatch):
-    uploads = count_calls(monkeypatch, torch_tensors, "_upload")
+    uploads = count_calls(monkeypatch, tensors, "_upload")
     q, k, v = target.qkv(200)
     mask = masks.row_ends(list(range(200)))
     torch.cuda.set_sync_debug_mode("error")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._frameworks import torch_copies
-from attnkit._mla import call, cost
+from attnkit._ops.mla import call, cost
+from attnkit._torch import copies
 from checking import assert_zero
 from graphs import capture
 from mask_cases import COMBINATIONS, KINDS, Draw
@@ -207,7 +207,7 @@ def shared_by_the_batch(arrays):
 @pytest.mark.parametrize("copies_words", [False, True])
 def test_any_strides(target, form, layout, copies_words, monkeypatch):
     if copies_words:
-        monkeypatch.setattr(torch_copies, "LEAST_BYTES", 0)
+        monkeypatch.setattr(copies, "LEAST_BYTES", 0)
     check_mla(layout(draw(target, 37, 70, rope_dim=8)))
 
 

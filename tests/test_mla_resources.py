@@ -8,9 +8,11 @@ import torch
 
 import attnkit
 from attnkit import masks
-from attnkit._attention_call import AttentionCall
-from attnkit._mla.cost import choose_backward, choose_forward
-from attnkit._mla.sizes import Sizes
+from attnkit._ops.mla import kernels
+from attnkit._ops.mla.cost import choose_backward, choose_forward
+from attnkit._ops.mla.kernels import Kernel
+from attnkit._ops.mla.operands import HeadGroup
+from attnkit._ops.mla.sizes import Sizes
 from mask_cases import dense
 from mla_cases import (  # noqa: F401
     DEEPSEEK,
@@ -31,7 +33,46 @@ CPU_FP32 = [Target("cpu", "fp32", 16)]
 def on_hopper(batch, q_len, k_len, heads, dim=128, rank=512, rope_dim=0, itemsize=2):
     tokens = batch * q_len, batch * k_len
     widths = dim, dim, rank, rope_dim
-    return Sizes(batch, *tokens, heads, *widths, itemsize, itemsize, "hopper", True, True)
+    gpu = kernels.Gpu(0, "bfloat16" if itemsize == 2 else "float32", None)
+    return Sizes(batch, *tokens, heads, *widths, itemsize, itemsize, gpu, True, True)
+
+
+MANY = kernels.MANY_QUERIES
+# By dtype, the dims of q and v, and the number of queries.
+HOPPER_KERNELS = {
+    ("float32", 16, 16, MANY): Kernel("sm80", 128, 1),
+    ("float32", 24, 24, MANY): Kernel("sm80", 128, 1),
+    ("float32", 24, 24, 32): Kernel("sm80", 128, 1),
+    ("bfloat16", 64, 64, MANY): Kernel("sm90", 128, 1),
+    ("bfloat16", 128, 128, MANY): Kernel("sm90", 256, 1),
+    ("bfloat16", 136, 128, MANY): Kernel("sm90", 320, 2),
+    ("bfloat16", 192, 128, MANY): Kernel("sm90", 320, 2),
+    ("bfloat16", 192, 192, MANY): Kernel("sm90", 512, 3),
+    ("bfloat16", 512, 512, MANY): Kernel("general", 1024),
+    ("bfloat16", 576, 512, MANY): Kernel("general", 1088),
+    ("bfloat16", 576, 512, 512): Kernel("general", 1088),
+    ("bfloat16", 576, 512, 64): Kernel("sm90", 1088),
+    ("bfloat16", 576, 512, 1): Kernel("sm90", 1088),
+    ("bfloat16", 1024, 1024, MANY): Kernel("unsupported", 2048),
+    ("bfloat16", 1024, 1024, 1): Kernel("unsupported", 2048),
+}
+
+
+@pytest.fixture
+def hopper_kernels(monkeypatch):
+    def kernel_for(gpu, qk_dim, v_dim, q_len=MANY):
+        return HOPPER_KERNELS[gpu.dtype, qk_dim, v_dim, q_len]
+
+    monkeypatch.setattr(kernels, "kernel_for", kernel_for)
+
+
+@on(ONE_GPU)
+def test_the_native_library_names_the_kernels_that_these_tests_assume(target):
+    found = {
+        (dtype, *shape): kernels.kernel_for(kernels.Gpu(0, dtype, None), *shape)
+        for dtype, *shape in HOPPER_KERNELS
+    }
+    assert found == HOPPER_KERNELS
 
 
 @pytest.mark.parametrize(
@@ -48,10 +89,12 @@ def on_hopper(batch, q_len, k_len, heads, dim=128, rank=512, rope_dim=0, itemsiz
         (on_hopper(1, 1, 4096, 16, rank=1024), "expanded", "expanded"),
     ],
 )
+@pytest.mark.usefixtures("hopper_kernels")
 def test_what_the_cost_model_picks_on_hopper(sizes, forward, backward):
     assert (choose_forward(sizes, "").form, choose_backward(sizes, "").form) == (forward, backward)
 
 
+@pytest.mark.usefixtures("hopper_kernels")
 def test_a_small_problem_is_expanded_in_halves():
     sizes = on_hopper(8, 1024, 1024, 16)
     assert (choose_forward(sizes, "").groups, choose_backward(sizes, "").groups) == (2, 2)
@@ -144,8 +187,8 @@ def test_numpy_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target
 @in_forms("expanded")
 @pytest.mark.parametrize(("mask_heads", "expected"), [(1, 1), (4, 2)])
 def test_groups_and_passes_share_plans(target, form, monkeypatch, mask_heads, expected):
-    plans, make_plan = [], AttentionCall.plan_ahead
-    monkeypatch.setattr(AttentionCall, "plan_ahead", lambda *x: plans.append(x) or make_plan(*x))
+    plans, make_plan = [], HeadGroup.plan_mask
+    monkeypatch.setattr(HeadGroup, "plan_mask", lambda *x: plans.append(x) or make_plan(*x))
     case = dense(target.booleans(0.5, mask_heads, 40, 40))
     check_mla(draw(target, 40, heads=4), **case.options)
     assert len(plans) == expected

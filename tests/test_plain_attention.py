@@ -1,10 +1,10 @@
-"""Eager PyTorch calls on q, k and v alone, for `out` alone, which take a shorter way."""
+"""Eager PyTorch calls on q, k and v alone, for `out` alone, which take the fast path."""
 
 import pytest
 import torch
 
 import attnkit
-from attnkit._attention_call import AttentionCall
+from attnkit._ops.attention import Attention
 from checking import Expected, random_d_out
 from graphs import capture
 from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, on
@@ -57,11 +57,11 @@ def test_only_inputs_and_results_are_saved(target, attend):
 def test_determinism_reaches_the_backward(target, asked, set_globally, monkeypatch):
     seen = []
 
-    def watched(call, *arguments, invoke=AttentionCall.invoke, **named):
-        seen.append(dict(zip(call.setting_types, call.settings, strict=True))["deterministic"])
+    def watched(call, *arguments, invoke=Attention.invoke, **named):
+        seen.append(call.settings["deterministic"])
         invoke(call, *arguments, **named)
 
-    monkeypatch.setattr(AttentionCall, "invoke", watched)
+    monkeypatch.setattr(Attention, "invoke", watched)
     q, k, v = target.qkv(9)
     torch.use_deterministic_algorithms(set_globally)
     try:

@@ -4,22 +4,19 @@ import importlib
 from types import ModuleType
 
 from attnkit import compat, masks
-from attnkit._attention import attention, attention_backward, explain
-from attnkit._cache import attention_with_cache, explain_with_cache
-from attnkit._linear import (
+from attnkit._ops.attention import attention, attention_backward
+from attnkit._ops.cache import attention_with_cache
+from attnkit._ops.explain import (
+    explain,
     explain_linear,
-    linear_attention,
-    linear_attention_backward,
-    linear_attention_decode,
-)
-from attnkit._merge import merge
-from attnkit._mla import (
     explain_mla,
     explain_mla_decode,
-    mla_attention,
-    mla_attention_backward,
-    mla_decode,
+    explain_with_cache,
 )
+from attnkit._ops.linear import linear_attention, linear_attention_backward, linear_attention_decode
+from attnkit._ops.merge import merge
+from attnkit._ops.mla.attention import mla_attention, mla_attention_backward
+from attnkit._ops.mla.decode import mla_decode
 from attnkit._threads import get_num_threads, set_num_threads
 from attnkit.compat._sdpa import scaled_dot_product_attention
 

@@ -5,7 +5,7 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from attnkit._library import _find_library, native
+from attnkit._library import _find_library, call_native
 
 _PACKAGES = "apache-tvm-ffi", "numpy", "torch", "jax", "transformers"
 
@@ -26,6 +26,6 @@ def facts() -> Iterator[tuple[str, str]]:
         if name.startswith("ATTNKIT_"):
             yield name, value
     yield "library", str(_find_library())
-    for line in str(native("inventory")()).splitlines():
+    for line in str(call_native("inventory")).splitlines():
         label, _, value = line.partition("\t")
         yield label, value

@@ -1,5 +1,6 @@
 """Loads the native library on first use, because importing tvm-ffi imports PyTorch."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 NativeFunction = Callable[..., Any]
+
+_name_lists: list[object] = []
 
 
 def _find_library() -> Path:
@@ -37,6 +40,21 @@ def _module() -> Any:
 
 @cache
 def native(name: str) -> NativeFunction:
-    """One of the functions that src/binding exports."""
+    """One of the functions that src/binding exports.
+
+    It takes whether to use PyTorch's threads, an `address_of` names, their values, and unnamed values.
+    """
     function: NativeFunction = _module()[name]
     return function
+
+
+@cache
+def address_of(*names: str) -> int:
+    """Of a C string that lists them, for good. A string itself would be copied at every call."""
+    _name_lists.append(text := ctypes.create_string_buffer(" ".join(names).encode()))
+    return ctypes.addressof(text)
+
+
+def call_native(function: str, *unnamed: object, **arguments: object) -> Any:
+    """For the functions that need neither threads nor converted arrays."""
+    return native(function)(False, address_of(*arguments), *arguments.values(), *unnamed)

@@ -1,127 +1,224 @@
-"""What every operation tells the frameworks about itself."""
+"""How an operation declares its inputs, settings and results. Every adapter works from this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from attnkit._frameworks import Array, Framework
+from attnkit._frameworks import Array, Arrays, Framework
+from attnkit._frameworks.rehearsal import REHEARSAL, stand_ins
 from attnkit.masks import Mask
+
+
+class Input(NamedTuple):
+    """An array that an operation reads."""
+
+    # Whether mixed precision casts it.
+    autocast: bool = False
+    # Whether it may be a list or a host array, and whether the values of such a one are checked.
+    from_host: bool = False
+    checked: bool = False
+    # Whether it starts with a batch axis like the results, or the batch shares it. vmap joins its
+    # axis to the batch only if each input says one or the other.
+    batch: Literal["leading", "shared"] | None = None
+
+
+OPERAND = Input(autocast=True, batch="leading")
+FROM_HOST = Input(from_host=True)
+CHECKED = Input(from_host=True, checked=True)
+
+
+class Result(NamedTuple):
+    """An array that an operation makes."""
+
+    # The flag that requests it. Without one, every call does.
+    requested_by: str | None = None
+    differentiable: bool = True
+    # Whether the operation had been released without it, so that its operator cannot return it.
+    added_later: bool = False
+
+
+OUT_AND_LSE = {"out": Result(), "lse": Result("return_lse")}
+
+# By name.
+OPERATIONS: dict[str, type["Operation"]] = {}
 
 
 class Operation(ABC):
     """One call of a computation and of its derivative, written once for every framework.
 
-    Its arrays, of which some may be None, come apart from it as `inputs`. So the framework alone
-    keeps them for the backward, and a tracer can make the call anew from its settings and mask.
+    Arrays travel apart from it, in dictionaries by name. So the framework alone keeps them for the
+    backward, and a tracer can make the call anew from its settings, request and mask. The native
+    functions take the same names, with `d_` before that of a gradient.
+
+    Saved PyTorch programs hold the order of the three declarations, so only ever append to them.
     """
 
-    __slots__ = ("framework", "mask", "settings")
-
+    # Of its PyTorch operator and, unless `function` is given, of its native function.
     name: ClassVar[str]
-    setting_types: ClassVar[Mapping[str, object]] = {}
-    # For the last settings, which a saved program or a direct caller of the operator may leave out.
-    setting_defaults: ClassVar[Mapping[str, object]] = {}
-    result_count: ClassVar[int] = 2
-    # Whether `backward` reads the results. If not, the caller may overwrite them.
-    keeps_results: ClassVar[bool] = True
+    function: ClassVar[str]
+    INPUTS: ClassVar[Mapping[str, Input]]
+    # With their types. A name that is an input too is the setting when its value is a number.
+    SETTINGS: ClassVar[Mapping[str, object]] = {}
+    RESULTS: ClassVar[Mapping[str, Result]] = OUT_AND_LSE
     # The inputs that it changes in place.
-    written: ClassVar[Sequence[int]] = ()
-    # The inputs that start with a batch axis, like the results, and those that the batch shares.
-    per_batch: ClassVar[Container[int]] = ()
-    shared: ClassVar[Container[int]] = ()
+    written: ClassVar[tuple[str, ...]] = ()
+    # The input whose dtype, if it has one of them, mixed precision takes in place of its own.
+    dtype_from: ClassVar[str] = ""
+    # Whether `backward` reads the differentiable results. If not, the caller may overwrite them.
+    keeps_results: ClassVar[bool] = True
+
+    # `entry_point` sets it. It takes the public function's arguments and any other settings, and
+    # gives the call and its inputs, which are still to be prepared.
+    describe: ClassVar[Callable[..., tuple["Operation", Arrays]]]
+    without_gradient: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            OPERATIONS[cls.name] = cls
+            cls.function = vars(cls).get("function", cls.name)
+            cls.without_gradient = tuple(n for n, x in cls.RESULTS.items() if not x.differentiable)
 
     def __init__(
-        self, framework: Framework, settings: Sequence[Any] = (), mask: Mask | None = None
-    ) -> None:
-        self.framework, self.settings, self.mask = framework, settings, mask
-
-    @abstractmethod
-    def empty_results(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        """Sizes may be symbolic. A result that is not needed may be None."""
-
-    @abstractmethod
-    def forward(self, inputs: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]: ...
-
-    @abstractmethod
-    def backward(
         self,
-        inputs: Sequence[Array],
-        results: Sequence[Array],
-        upstream: Sequence[Array],
-        wanted: Sequence[bool],
-    ) -> tuple[Array, ...]:
-        """One gradient, or None, for each input. An unused result has None in `upstream`."""
+        framework: Framework,
+        settings: dict[str, Any],
+        requested: tuple[str, ...] = (),
+        mask: Mask | None = None,
+    ) -> None:
+        """`settings` may leave out those that are None, false or 0."""
+        self.framework, self.settings = framework, settings
+        self.requested, self.mask = requested, mask
+        self._mask_words: Sequence[object] = ()
 
-    def flat_mask(self, like: Array) -> tuple[list[int], list[Array]]:
-        """What `Mask.from_flat` takes, on the device of `like`. No mask has no codes."""
+    @classmethod
+    def inputs_of(cls, count: int) -> Mapping[str, Input]:
+        """Only an operation on any number of arrays needs to know how many there are."""
+        return cls.INPUTS
+
+    def prepare(self, inputs: Arrays, out: Array = None) -> None:
+        """Turns the caller's arguments into the arrays that the call reads.
+
+        An earlier `out` tells which dtype mixed precision gave them.
+        """
+        framework = self.framework
+        from_host: Arrays = {}
+        for name, value in list(inputs.items()):
+            declared = self.INPUTS[name]
+            if declared.from_host:
+                inputs[name] = framework.place(name, value, inputs["q"])
+                if declared.checked and inputs[name] is not value:
+                    from_host[name] = value
+            elif name in self.written:
+                inputs[name] = framework.adopt_writable(name, value)
+            else:
+                inputs[name] = framework.adopt(name, value)
+        if framework.may_autocast():
+            like = inputs.get(self.dtype_from, out)
+            for name in [name for name in inputs if self.INPUTS[name].autocast]:
+                (inputs[name],) = framework.autocast((inputs[name],), like)
+        self.complete(inputs)
+        if from_host and framework.uploads_for(inputs["q"]):
+            rehearsal = type(self)(REHEARSAL, self.settings, ("out",), self.mask)
+            rehearsal.forward(stand_ins(inputs, from_host))
+
+    def complete(self, inputs: Arrays) -> None:  # noqa: B027
+        """Adds the settings and inputs that follow from the caller's."""
+
+    @abstractmethod
+    def empty_results(self, inputs: Arrays) -> Arrays:
+        """A result that is not needed may be None or absent. Sizes may be symbolic."""
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        results = self.empty_results(inputs)
+        self.invoke(self.function, inputs, results)
+        return results
+
+    def forward_and_keep(self, inputs: Arrays) -> Arrays:
+        """The `forward` of an object that may also get a call of `backward`, with these results."""
+        return self.forward(inputs)
+
+    def backward(
+        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
+    ) -> Arrays:
+        """At least the wanted gradients, by input. `upstream` lacks the results left unused."""
+        gradients, arrays = {}, {**results}
+        for name, array in inputs.items():
+            if name in wanted or name in ("q", "k", "v"):
+                gradients[name] = arrays["d_" + name] = self.framework.empty_like(array)
+        for name, gradient in upstream.items():
+            arrays["d_" + name] = gradient
+        if "out" not in upstream:
+            arrays["d_out"] = self.framework.zeros_like(results["out"])
+        self.invoke(self.function + "_backward", inputs, arrays)
+        return gradients
+
+    def gradients(
+        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Sequence[str]
+    ) -> tuple[Array, ...]:
+        """The backward for callers without autograd. An absent input's gradient is None."""
+        self.prepare(inputs, results.get("out", upstream["out"]))
+        framework, present = self.framework, tuple([name for name in wanted if name in inputs])
+        results = {name: framework.adopt(name, x) for name, x in results.items()}
+        upstream = {
+            name: framework.adopt("d_" + name, x)
+            for name, x in upstream.items()
+            if x is not None or name == "out"
+        }
+        found = framework.run_backward(self, inputs, results, upstream, present)
+        return tuple([found.get(name) for name in wanted])
+
+    def explain(self, inputs: Arrays) -> str:
+        return str(self.invoke("explain_" + self.function, inputs, {}))
+
+    def invoke(self, function: str, inputs: Arrays, others: Mapping[str, Any]) -> Any:
+        """Calls a native function under these settings and this mask."""
+        if self.mask is not None and not self._mask_words:
+            self._mask_words = self.mask.words_on(self.framework, inputs["q"])
+        arguments = {**self.settings, **inputs, **others}
+        return self.framework.call(function, arguments, self._mask_words)
+
+    def flat_mask(self, inputs: Arrays) -> tuple[list[int], list[Array]]:
+        """What `Mask.from_flat` takes, on the device of the inputs. No mask has no codes."""
         codes, arrays = ([], []) if self.mask is None else self.mask.flat()
-        return codes, [self.framework.place(x.name, x.value, like) for x in arrays]
+        return codes, [self.framework.place(x.name, x.value, inputs["q"]) for x in arrays]
 
     def empty_gradient(self, like: Array) -> Array:
         """Has the layout of the gradient that `backward` gives for this input."""
         return self.framework.empty_like(like)
 
-    def refuse_gradients(self, wanted: Sequence[bool]) -> None:  # noqa: B027
+    def refuse_gradients(self, wanted: Collection[str]) -> None:  # noqa: B027
         """Raises if `backward` could not give one of these."""
 
     def expect_backward(self) -> None:  # noqa: B027
-        """Changes the settings, so that the results hold all that `backward` can make use of."""
+        """Changes the call, so that the results hold all that `backward` can make use of."""
 
-    def public(self, results: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
+    def public(self, results: Arrays) -> Arrays:
         """The part of the results, or of their gradients, that the caller sees."""
-        return tuple(results)
+        return results
 
-    def forward_and_keep(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        """The `forward` of an object that may also get a call of `backward`, with these results."""
-        return self.forward(inputs)
+    def returned(self, results: Arrays) -> Any:
+        """What the public function returns: the requested results, in a tuple if several."""
+        return itemgetter(*self.requested)(results)
 
-    def explain(self, inputs: Sequence[Array]) -> str:
-        raise NotImplementedError(f"{self.name} has one kernel")
-
-
-class SoftmaxOperation(Operation):
-    """Its results are `out` and `lse`, and its last setting is `with_lse_terms`.
-
-    That gives `lse` a last axis of three: itself, and the two terms that hold it when it is huge.
-    """
-
-    __slots__ = ()
-
-    setting_defaults: ClassVar = {"with_lse_terms": False}
-
-    def expect_backward(self) -> None:
-        self.settings = (*self.settings[:-1], True)
-
-    def public(self, results: Sequence[Array], with_lse: bool = True) -> tuple[Array, ...]:
-        out, lse = results[:2]
-        if lse is None or not with_lse:
-            return out, None
-        return out, lse[..., 0] if self.settings[-1] else lse
+    def differentiable(self, results: Arrays) -> Arrays:
+        """Those of the results, or of their gradients, that `backward` takes."""
+        return {
+            name: array
+            for name, array in results.items()
+            if array is not None and name not in self.without_gradient
+        }
 
 
 class Inference(Operation):
     """An operation with no derivative."""
 
-    __slots__ = ()
-
-    input_names: ClassVar[Sequence[str]]
     # The function that does the same with gradients.
     instead: ClassVar[str]
 
-    def refuse_gradients(self, wanted: Sequence[bool]) -> None:
-        for name, is_wanted in zip(self.input_names, wanted, strict=True):
-            if is_wanted:
-                raise NotImplementedError(
-                    f"{name}: requires a gradient, but {self.name} has none; call it under "
-                    f"torch.no_grad() or on jax.lax.stop_gradient(...), or use {self.instead}"
-                )
-
-    def backward(
-        self,
-        inputs: Sequence[Array],
-        results: Sequence[Array],
-        upstream: Sequence[Array],
-        wanted: Sequence[bool],
-    ) -> tuple[Array, ...]:
-        self.refuse_gradients(wanted)
-        return (None,) * len(inputs)
+    def refuse_gradients(self, wanted: Collection[str]) -> None:
+        for name in wanted:
+            raise NotImplementedError(
+                f"{name}: requires a gradient, but {self.function} has none; call it under "
+                f"torch.no_grad() or on jax.lax.stop_gradient(...), or use {self.instead}"
+            )

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from attnkit._library import native
+from attnkit._library import call_native
 
 _PF_FORKNOEXEC = 0x40
 
@@ -34,9 +34,9 @@ def set_num_threads(count: int) -> None:
 
     By default PyTorch tensors use all of PyTorch's threads, and NumPy arrays every core.
     """
-    native("set_num_threads")(count)
+    call_native("set_num_threads", count=count)
 
 
 def get_num_threads() -> int:
     """How many threads a call on NumPy arrays uses."""
-    return int(native("num_threads")())
+    return int(call_native("num_threads"))

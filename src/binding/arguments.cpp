@@ -1,8 +1,10 @@
 #include "binding/arguments.h"
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "core/checks.h"
 #include "core/dispatch.h"
@@ -12,18 +14,22 @@ namespace {
 
 using Kind = Mask::Node::Kind;
 
+constexpr std::size_t kUsualNameCount = 24;
+
+int type_of(const TVMFFIAny* word) { return word != nullptr ? word->type_index : kTVMFFINone; }
+
 bool is_array(int type_index) {
   return type_index == kTVMFFITensor || type_index == kTVMFFIDLTensorPtr;
 }
 
-std::string kind_of(const TVMFFIAny& value) {
-  switch (value.type_index) {
+std::string kind_of(const TVMFFIAny* word) {
+  switch (type_of(word)) {
     case kTVMFFINone:
       return "None";
     case kTVMFFIBool:
       return "a bool";
     case kTVMFFIFloat:
-      return text("the float ", value.v_float64);
+      return text("the float ", word->v_float64);
     case kTVMFFISmallStr:
     case kTVMFFIStr:
     case kTVMFFIRawStr:
@@ -97,103 +103,115 @@ Device device_of(std::string_view name, DLDevice device) {
          text("DLPack device type ", static_cast<int>(device.device_type)));
 }
 
-const TVMFFIAny& Arguments::next(std::string_view name) {
-  if (values_.empty()) refuse<TypeError>(name, "a value", "too few arguments");
-  const TVMFFIAny& value = values_.front();
-  values_ = values_.subspan(1);
+bool Value::flag() const {
+  if (!is_given()) return false;
+  if (type_of(word) != kTVMFFIBool) refuse<TypeError>(name, "a bool", kind_of(word));
+  return word->v_int64 != 0;
+}
+
+std::int64_t Value::integer() const {
+  if (type_of(word) != kTVMFFIInt) refuse<TypeError>(name, "a 64-bit integer", kind_of(word));
+  return word->v_int64;
+}
+
+double Value::number() const {
+  if (type_of(word) == kTVMFFIInt) return static_cast<double>(word->v_int64);
+  if (type_of(word) != kTVMFFIFloat) refuse<TypeError>(name, "a number", kind_of(word));
+  return word->v_float64;
+}
+
+TensorView Value::tensor() const {
+  const bool tagged = type_of(word) == kTVMFFIDataType;
+  const TVMFFIAny* array = tagged ? word + 1 : word;
+  if (tagged && type_of(array) == kTVMFFIShape) {
+    return view_without_memory(name, *TVMFFIShapeGetCellPtr(array->v_obj), word->v_dtype);
+  }
+  if (!is_array(type_of(array))) refuse<TypeError>(name, "an array", kind_of(array));
+  const DLTensor& tensor = type_of(array) == kTVMFFITensor
+                               ? *TVMFFITensorGetDLTensorPtr(array->v_obj)
+                               : *static_cast<const DLTensor*>(array->v_ptr);
+  return view_of(name, tensor, tagged ? word->v_dtype : tensor.dtype);
+}
+
+std::optional<std::int64_t> Value::optional_integer() const {
+  if (type_of(word) == kTVMFFINone) return std::nullopt;
+  return integer();
+}
+
+std::optional<double> Value::optional_number() const {
+  if (type_of(word) == kTVMFFINone) return std::nullopt;
+  return number();
+}
+
+OptionalTensor Value::optional_tensor() const {
+  if (type_of(word) == kTVMFFINone) return std::nullopt;
+  return tensor();
+}
+
+CacheScale Value::cache_scale() const {
+  if (type_of(word) == kTVMFFINone) return {};
+  if (is_array(type_of(word)) || type_of(word) == kTVMFFIDataType) return {.per_head = tensor()};
+  return {.factor = number()};
+}
+
+Arguments::Arguments(std::span<const TVMFFIAny> words) : unnamed_(words) {
+  const TVMFFIAny& caller = *next("caller").word;
+  if (caller.type_index == kTVMFFIOpaquePtr) {
+    caller_.context = static_cast<const Context*>(caller.v_ptr);
+  } else {
+    caller_.has_torch_threads = caller.v_int64 != 0;
+  }
+  unread_.reserve(kUsualNameCount);
+  std::string_view names = std::bit_cast<const char*>(next("names").integer());
+  while (!names.empty()) {
+    const std::string_view name = names.substr(0, names.find(' '));
+    unread_.push_back(next(name));
+    names.remove_prefix(std::min(name.size() + 1, names.size()));
+  }
+}
+
+Value Arguments::operator[](std::string_view name) {
+  const auto found = std::ranges::find(unread_, name, &Value::name);
+  if (found == unread_.end()) return {name};
+  const Value value = std::exchange(*found, unread_.back());
+  unread_.pop_back();
   return value;
 }
 
-bool Arguments::skip_none() {
-  const bool none = !values_.empty() && values_.front().type_index == kTVMFFINone;
-  if (none) values_ = values_.subspan(1);
-  return none;
+Value Arguments::next(std::string_view name) {
+  const std::size_t count = !unnamed_.empty() && unnamed_[0].type_index == kTVMFFIDataType ? 2 : 1;
+  if (unnamed_.size() < count) refuse<TypeError>(name, "a value", "too few arguments");
+  return {name, std::exchange(unnamed_, unnamed_.subspan(count)).data()};
 }
 
-Lender Arguments::lender() {
-  const TVMFFIAny& value = next("lender");
-  if (value.type_index == kTVMFFIOpaquePtr) return {static_cast<const Context*>(value.v_ptr)};
-  return {.has_torch_threads = value.v_int64 != 0};
-}
-
-bool Arguments::flag(std::string_view name) {
-  const TVMFFIAny& value = next(name);
-  if (value.type_index != kTVMFFIBool) refuse<TypeError>(name, "a bool", kind_of(value));
-  return value.v_int64 != 0;
-}
-
-std::int64_t Arguments::integer(std::string_view name) {
-  const TVMFFIAny& value = next(name);
-  if (value.type_index != kTVMFFIInt) refuse<TypeError>(name, "a 64-bit integer", kind_of(value));
-  return value.v_int64;
-}
-
-double Arguments::number(std::string_view name) {
-  const TVMFFIAny& value = next(name);
-  if (value.type_index == kTVMFFIInt) return static_cast<double>(value.v_int64);
-  if (value.type_index != kTVMFFIFloat) refuse<TypeError>(name, "a number", kind_of(value));
-  return value.v_float64;
-}
-
-TensorView Arguments::tensor(std::string_view name) {
-  const TVMFFIAny& first = next(name);
-  const bool tagged = first.type_index == kTVMFFIDataType;
-  const TVMFFIAny& value = tagged ? next(name) : first;
-  if (tagged && value.type_index == kTVMFFIShape) {
-    return view_without_memory(name, *TVMFFIShapeGetCellPtr(value.v_obj), first.v_dtype);
-  }
-  if (!is_array(value.type_index)) refuse<TypeError>(name, "an array", kind_of(value));
-  const DLTensor& tensor = value.type_index == kTVMFFITensor
-                               ? *TVMFFITensorGetDLTensorPtr(value.v_obj)
-                               : *static_cast<const DLTensor*>(value.v_ptr);
-  return view_of(name, tensor, tagged ? first.v_dtype : tensor.dtype);
-}
-
-std::optional<std::int64_t> Arguments::optional_integer(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  return integer(name);
-}
-
-std::optional<double> Arguments::optional_number(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  return number(name);
-}
-
-OptionalTensor Arguments::optional_tensor(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  return tensor(name);
-}
-
-CacheScale Arguments::cache_scale(std::string_view name) {
-  if (skip_none()) return {};
-  const int kind = values_.empty() ? kTVMFFINone : values_.front().type_index;
-  if (is_array(kind) || kind == kTVMFFIDataType) return {.per_head = tensor(name)};
-  return {.factor = number(name)};
+void Arguments::refuse_unread() const {
+  if (unread_.empty()) return;
+  refuse<TypeError>(unread_[0].name, "an argument that the native function reads", "another");
 }
 
 Mask Arguments::mask_leaf(Kind kind) {
   switch (kind) {
     case Kind::kWindow: {
-      const auto left = optional_integer("mask window left");
-      const auto right = optional_integer("mask window right");
-      const bool top_left = flag("mask align");
+      const auto left = next("mask window left").optional_integer();
+      const auto right = next("mask window right").optional_integer();
+      const bool top_left = next("mask align").flag();
       return Mask::window(left, right, top_left ? Alignment::kTopLeft : Alignment::kBottomRight);
     }
     case Kind::kRanges: {
-      const OptionalTensor start = optional_tensor("mask start");
-      const TensorView end = tensor("mask end");
+      const OptionalTensor start = next("mask start").optional_tensor();
+      const TensorView end = next("mask end").tensor();
       return start ? Mask::ranges(*start, end) : Mask::row_ends(end);
     }
     case Kind::kPrefix:
-      return Mask::prefix_lm(tensor("mask lengths"));
+      return Mask::prefix_lm(next("mask lengths").tensor());
     case Kind::kDocuments:
-      return Mask::documents(tensor("mask ids"));
+      return Mask::documents(next("mask ids").tensor());
     case Kind::kBlocks: {
-      const TensorView visible = tensor("mask");
-      return Mask::blocks(visible, integer("mask block_size"));
+      const TensorView visible = next("mask").tensor();
+      return Mask::blocks(visible, next("mask block_size").integer());
     }
     case Kind::kTree:
-      return Mask::tree(tensor("mask tree"));
+      return Mask::tree(next("mask tree").tensor());
     default:
       refuse("mask", "a well-formed expression", text("node kind ", static_cast<int>(kind)));
   }
@@ -201,8 +219,8 @@ Mask Arguments::mask_leaf(Kind kind) {
 
 Mask Arguments::mask() {
   std::vector<Mask> stack;
-  while (!values_.empty()) {
-    const auto kind = static_cast<Kind>(integer("mask"));
+  while (!unnamed_.empty()) {
+    const auto kind = static_cast<Kind>(next("mask").integer());
     if (stack.size() >= 2 && (kind == Kind::kBoth || kind == Kind::kEither)) {
       const Mask second = std::move(stack.back());
       stack.pop_back();

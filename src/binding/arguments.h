@@ -1,4 +1,7 @@
-// Reads the flat argument list of a tvm-ffi call, left to right.
+// Reads the arguments of a tvm-ffi call by name.
+//
+// A call holds a `Caller`, the address of a C string of names with spaces between them, and a value
+// for each name. Values without names may follow, such as the words of a mask.
 #pragma once
 
 #include <tvm/ffi/c_api.h>
@@ -7,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "attnkit/cache.h"
 #include "attnkit/mask.h"
@@ -15,37 +19,53 @@
 
 namespace attnkit::binding {
 
-/// Each `name` is for error messages.
+/// `name` is for error messages.
 Device device_of(std::string_view name, DLDevice device);
+
+/// One argument. If it was left out, it reads as None, or as false.
+struct Value {
+  std::string_view name;
+  const TVMFFIAny* word = nullptr;
+
+  [[nodiscard]] bool is_given() const { return word != nullptr; }
+  [[nodiscard]] bool flag() const;
+  [[nodiscard]] std::int64_t integer() const;
+  [[nodiscard]] double number() const;
+  /// A dtype before the array replaces its own: that is how ml_dtypes' types cross DLPack.
+  /// A dtype before a shape stands for an array that has no memory yet.
+  [[nodiscard]] TensorView tensor() const;
+
+  [[nodiscard]] std::optional<std::int64_t> optional_integer() const;
+  [[nodiscard]] std::optional<double> optional_number() const;
+  [[nodiscard]] OptionalTensor optional_tensor() const;
+  /// None, a number or an array.
+  [[nodiscard]] CacheScale cache_scale() const;
+};
 
 class Arguments {
  public:
-  explicit Arguments(std::span<const TVMFFIAny> values) : values_(values) {}
+  explicit Arguments(std::span<const TVMFFIAny> words);
 
-  /// A pointer to a `Context`, or a flag that lends PyTorch's threads.
-  Lender lender();
-  bool flag(std::string_view name);
-  std::int64_t integer(std::string_view name);
-  double number(std::string_view name);
-  /// A dtype before the array replaces its own: that is how ml_dtypes' types cross DLPack.
-  /// A dtype before a shape stands for an array that has no memory yet.
-  TensorView tensor(std::string_view name);
-
-  std::optional<std::int64_t> optional_integer(std::string_view name);
-  std::optional<double> optional_number(std::string_view name);
-  OptionalTensor optional_tensor(std::string_view name);
-  /// None, a number or an array.
-  CacheScale cache_scale(std::string_view name);
-
-  /// All that remains: a postfix expression of node kinds, each followed by its own arguments.
+  /// Each name can be read once.
+  Value operator[](std::string_view name);
+  /// The next value that has no name. This `name` is for error messages.
+  Value next(std::string_view name);
+  /// All values that have no name: a postfix expression of node kinds, each with its arguments.
   Mask mask();
 
+  /// The caller's stream, threads and scratch memory, which lives as long as this object.
+  const Context& context(Device device) { return host_.emplace(device, caller_).context(); }
+
+  /// Keeps an option from being ignored in silence.
+  void refuse_unread() const;
+
  private:
-  const TVMFFIAny& next(std::string_view name);
-  bool skip_none();
   Mask mask_leaf(Mask::Node::Kind kind);
 
-  std::span<const TVMFFIAny> values_;
+  Caller caller_;
+  std::vector<Value> unread_;
+  std::span<const TVMFFIAny> unnamed_;
+  std::optional<HostResources> host_;
 };
 
 }  // namespace attnkit::binding

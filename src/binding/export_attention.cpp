@@ -1,27 +1,45 @@
 // Attention and its masks, for Python.
 #include <optional>
-#include <string_view>
 #include <utility>
 
 #include "attnkit/attention.h"
 #include "binding/exports.h"
-#include "binding/host.h"
 #include "core/checks.h"
 
 namespace attnkit::binding {
 namespace {
 
-/// The arguments that every attention function starts with.
+AttentionOptions read_options(Arguments& arguments) {
+  AttentionOptions options;
+  options.causal = arguments["causal"].flag();
+  options.mask = arguments.mask();
+  options.scale = arguments["scale"].optional_number();
+  options.softcap = arguments["softcap"].optional_number();
+  options.alibi_slopes = arguments["alibi_slopes"].optional_tensor();
+  options.bias = arguments["bias"].optional_tensor();
+  options.sinks = arguments["sinks"].optional_tensor();
+  if (const Value p = arguments["dropout_p"]; p.is_given()) options.dropout_p = p.number();
+  options.seed = static_cast<std::uint64_t>(arguments["seed"].optional_integer().value_or(0));
+  options.seed_offset = arguments["seed_offset"].optional_tensor();
+  options.cu_seqlens_q = arguments["cu_seqlens_q"].optional_tensor();
+  options.cu_seqlens_k = arguments["cu_seqlens_k"].optional_tensor();
+  options.deterministic = arguments["deterministic"].flag();
+  options.fp64_arithmetic = arguments["fp64_arithmetic"].flag();
+  if (const auto plan = arguments["plan"].optional_tensor()) options.mask_plan = plan->data;
+  return options;
+}
+
+/// The arguments that every attention function takes.
 struct AttentionCall {
   explicit AttentionCall(Arguments& arguments)
-      : lender(arguments.lender()),
-        heads_first(arguments.flag("heads_first")),
-        inputs{rows(arguments, "q"), rows(arguments, "k"), rows(arguments, "v")},
-        host(inputs.q.device, lender) {}
+      : heads_first(arguments["heads_first"].flag()),
+        with_lse_terms(arguments["with_lse_terms"].flag()),
+        inputs{rows(arguments["q"]), rows(arguments["k"]), rows(arguments["v"])},
+        options(read_options(arguments)) {}
 
   /// Reads an array that ends with a head dimension.
-  [[nodiscard]] TensorView rows(Arguments& arguments, std::string_view name) const {
-    TensorView view = arguments.tensor(name);
+  [[nodiscard]] TensorView rows(Value value) const {
+    TensorView view = value.tensor();
     if (heads_first && view.rank == 4) {
       std::swap(view.shape[1], view.shape[2]);
       std::swap(view.strides[1], view.strides[2]);
@@ -29,18 +47,9 @@ struct AttentionCall {
     return view;
   }
 
-  Lender lender;
-  /// Such arrays are [batch, heads, seq, dim].
-  bool heads_first;
-  AttentionInputs inputs;
-  HostResources host;
-};
-
-struct Options : AttentionOptions {
-  /// Whether lse has a last axis of three: the lse itself, and its terms.
-  bool with_lse_terms = false;
-
-  [[nodiscard]] AttentionResults results(const TensorView& out, const OptionalTensor& lse) const {
+  [[nodiscard]] AttentionResults results(Arguments& arguments) const {
+    const TensorView out = rows(arguments["out"]);
+    const OptionalTensor lse = arguments["lse"].optional_tensor();
     if (!lse || !with_lse_terms) return {out, lse};
     const int last = lse->rank - 1;
     if (last < 0 || lse->shape[last] != 3) Argument("lse", *lse).refuse_shape("a last axis of 3");
@@ -52,121 +61,67 @@ struct Options : AttentionOptions {
     }
     return {out, plain, terms};
   }
+
+  /// Arrays that end with a head dimension are [batch, heads, seq, dim].
+  bool heads_first;
+  /// lse has a last axis of three: the lse itself, and its terms.
+  bool with_lse_terms;
+  AttentionInputs inputs;
+  AttentionOptions options;
 };
-
-/// The arguments that every attention function ends with.
-Options read_options(Arguments& arguments) {
-  Options options;
-  options.bias = arguments.optional_tensor("bias");
-  options.sinks = arguments.optional_tensor("sinks");
-  options.alibi_slopes = arguments.optional_tensor("alibi_slopes");
-  options.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
-  options.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
-  options.seed_offset = arguments.optional_tensor("seed_offset");
-  options.causal = arguments.flag("causal");
-  options.scale = arguments.optional_number("scale");
-  options.softcap = arguments.optional_number("softcap");
-  options.dropout_p = arguments.number("dropout_p");
-  options.seed = static_cast<std::uint64_t>(arguments.integer("seed"));
-  options.deterministic = arguments.flag("deterministic");
-  options.fp64_arithmetic = arguments.flag("fp64_arithmetic");
-  options.with_lse_terms = arguments.flag("with_lse_terms");
-  if (const auto plan = arguments.optional_tensor("plan")) options.mask_plan = plan->data;
-  options.mask = arguments.mask();
-  return options;
-}
-
-/// Passing the other options, though absent, would cost the commonest call a microsecond. It has an
-/// lse only for the backward.
-Options read_plain_options(Arguments& arguments) {
-  Options options;
-  options.causal = arguments.flag("causal");
-  options.scale = arguments.optional_number("scale");
-  options.deterministic = arguments.flag("deterministic");
-  options.with_lse_terms = true;
-  options.mask = arguments.mask();
-  return options;
-}
-
-/// With `keeps_plan` and an lse for a backward, it returns the mask's plan if there is one.
-TVMFFIAny attend(Arguments& arguments, Options (*read)(Arguments&), bool keeps_plan) {
-  AttentionCall call(arguments);
-  const TensorView out = call.rows(arguments, "out");
-  const OptionalTensor lse = arguments.optional_tensor("lse");
-  const Options options = read(arguments);
-  AttentionResults results = options.results(out, lse);
-  std::optional<FrameworkMemory> plan;
-  if (keeps_plan && lse) {
-    results.keep_mask_plan = [&](std::size_t bytes) {
-      return plan.emplace(out.device, bytes).data();
-    };
-  }
-  attention(call.inputs, results, options, call.host.context());
-  return plan ? plan->release() : TVMFFIAny{};
-}
-
-TVMFFIAny call_attention(Arguments& arguments) { return attend(arguments, read_options, false); }
-
-TVMFFIAny call_attention_and_plan(Arguments& arguments) {
-  return attend(arguments, read_options, true);
-}
-
-TVMFFIAny call_plain_attention(Arguments& arguments) {
-  return attend(arguments, read_plain_options, true);
-}
-
-TVMFFIAny call_attention_backward(Arguments& arguments) {
-  AttentionCall call(arguments);
-  const TensorView out = call.rows(arguments, "out"), lse = arguments.tensor("lse");
-  const ResultGradients upstream{call.rows(arguments, "d_out"), arguments.optional_tensor("d_lse")};
-  const InputGradients gradients{call.rows(arguments, "dq"), call.rows(arguments, "dk"),
-                                 call.rows(arguments, "dv"), arguments.optional_tensor("d_bias"),
-                                 arguments.optional_tensor("d_sinks")};
-  const Options options = read_options(arguments);
-  attention_backward(call.inputs, options.results(out, lse), upstream, gradients, options,
-                     call.host.context());
-  return {};
-}
-
-TVMFFIAny call_mask_plan_bytes(Arguments& arguments) {
-  AttentionCall call(arguments);
-  return to_any(static_cast<std::int64_t>(mask_plan_bytes(call.inputs, read_options(arguments))));
-}
-
-TVMFFIAny call_plan_mask(Arguments& arguments) {
-  AttentionCall call(arguments);
-  void* plan = arguments.tensor("plan").data;
-  plan_mask(call.inputs, read_options(arguments), plan, call.host.context());
-  return {};
-}
-
-TVMFFIAny call_explain(Arguments& arguments) {
-  AttentionCall call(arguments);
-  return to_any(explain(call.inputs, read_options(arguments), call.host.context()));
-}
-
-TVMFFIAny call_check_mask(Arguments& arguments) {
-  arguments.mask();
-  return {};
-}
-
-/// Explaining a call runs all of its checks.
-TVMFFIAny call_check_mask_fits(Arguments& arguments) {
-  AttentionCall call(arguments);
-  explain(call.inputs, {.mask = arguments.mask()}, call.host.context());
-  return {};
-}
 
 }  // namespace
 
-ATTNKIT_EXPORT(attention)
-ATTNKIT_EXPORT(attention_and_plan)
-ATTNKIT_EXPORT(plain_attention)
-ATTNKIT_EXPORT(attention_backward)
-ATTNKIT_EXPORT(mask_plan_bytes)
-ATTNKIT_EXPORT(plan_mask)
-ATTNKIT_EXPORT(explain)
-ATTNKIT_EXPORT(check_mask)
-ATTNKIT_EXPORT(check_mask_fits)
+/// With `keep_plan`, it returns the mask's plan if there is one.
+ATTNKIT_EXPORT(attention) {
+  const AttentionCall call(arguments);
+  AttentionResults results = call.results(arguments);
+  const Device device = call.inputs.q.device;
+  std::optional<FrameworkMemory> plan;
+  if (arguments["keep_plan"].flag()) {
+    results.keep_mask_plan = [&](std::size_t bytes) { return plan.emplace(device, bytes).data(); };
+  }
+  attention(call.inputs, results, call.options, arguments.context(device));
+  return plan ? plan->release() : TVMFFIAny{};
+}
+
+ATTNKIT_EXPORT(attention_backward) {
+  const AttentionCall call(arguments);
+  const ResultGradients upstream{call.rows(arguments["d_out"]),
+                                 arguments["d_lse"].optional_tensor()};
+  const InputGradients gradients{.dq = call.rows(arguments["d_q"]),
+                                 .dk = call.rows(arguments["d_k"]),
+                                 .dv = call.rows(arguments["d_v"]),
+                                 .d_bias = arguments["d_bias"].optional_tensor(),
+                                 .d_sinks = arguments["d_sinks"].optional_tensor()};
+  attention_backward(call.inputs, call.results(arguments), upstream, gradients, call.options,
+                     arguments.context(call.inputs.q.device));
+  return {};
+}
+
+/// Returns the size of the mask's plan, and makes the plan if it is given the `memory`.
+ATTNKIT_EXPORT(plan_mask) {
+  const AttentionCall call(arguments);
+  if (const OptionalTensor memory = arguments["memory"].optional_tensor()) {
+    plan_mask(call.inputs, call.options, memory->data, arguments.context(call.inputs.q.device));
+    return {};
+  }
+  return to_any(static_cast<std::int64_t>(mask_plan_bytes(call.inputs, call.options)));
+}
+
+/// With the index of a `gpu`, it answers for outlines of q, k and v as if they were there.
+ATTNKIT_EXPORT(explain_attention) {
+  AttentionCall call(arguments);
+  auto& [q, k, v] = call.inputs;
+  if (const auto gpu = arguments["gpu"].optional_integer()) {
+    q.device = k.device = v.device = {Device::Kind::kCuda, static_cast<int>(*gpu)};
+  }
+  return to_any(explain(call.inputs, call.options, arguments.context(q.device)));
+}
+
+ATTNKIT_EXPORT(check_mask) {
+  arguments.mask();
+  return {};
+}
 
 }  // namespace attnkit::binding

@@ -4,109 +4,88 @@
 
 #include "attnkit/mla.h"
 #include "binding/exports.h"
-#include "binding/host.h"
 #include "core/describe.h"
 #include "core/row_arrays.h"
 
 namespace attnkit::binding {
 namespace {
 
-/// The arguments that a function of latent attention starts with. Its mask comes last.
+/// The arguments that every function of latent attention takes.
 struct MlaCall {
   explicit MlaCall(Arguments& arguments)
-      : lender(arguments.lender()),
-        inputs{arguments.tensor("q"),
-               arguments.tensor("kv_latent"),
-               arguments.tensor("w_up_k"),
-               arguments.tensor("w_up_v"),
-               arguments.optional_tensor("q_rope"),
-               arguments.optional_tensor("k_rope")},
-        host(inputs.q.device, lender) {
-    options.cu_seqlens_q = arguments.optional_tensor("cu_seqlens_q");
-    options.cu_seqlens_k = arguments.optional_tensor("cu_seqlens_k");
-    options.causal = arguments.flag("causal");
-    options.scale = arguments.optional_number("scale");
+      : inputs{arguments["q"].tensor(),
+               arguments["kv_latent"].tensor(),
+               arguments["w_up_k"].tensor(),
+               arguments["w_up_v"].tensor(),
+               arguments["q_rope"].optional_tensor(),
+               arguments["k_rope"].optional_tensor()} {
+    options.cu_seqlens_q = arguments["cu_seqlens_q"].optional_tensor();
+    options.cu_seqlens_k = arguments["cu_seqlens_k"].optional_tensor();
+    options.causal = arguments["causal"].flag();
+    options.scale = arguments["scale"].optional_number();
+    options.mask = arguments.mask();
+    if (const auto plan = arguments["plan"].optional_tensor()) options.mask_plan = plan->data;
   }
 
-  Lender lender;
   MlaInputs inputs;
-  HostResources host;
   MlaOptions options;
 };
 
-/// The arguments that a function on a latent cache starts with.
+/// The arguments that every function on a latent cache takes.
 struct MlaDecodeCall {
   explicit MlaDecodeCall(Arguments& arguments)
-      : lender(arguments.lender()),
-        q(arguments.tensor("q")),
-        cache{.tokens = arguments.tensor("cache"), .lengths = arguments.tensor("cache_lens")},
-        host(q.device, lender) {
-    cache.block_table = arguments.optional_tensor("block_table");
-    cache.rank = arguments.integer("rank");
-    options.scale = arguments.number("scale");
-    options.causal = arguments.flag("causal");
+      : q(arguments["q"].tensor()),
+        cache{.tokens = arguments["cache"].tensor(), .lengths = arguments["cache_lens"].tensor()} {
+    cache.block_table = arguments["block_table"].optional_tensor();
+    cache.rank = arguments["rank"].integer();
+    options.scale = arguments["scale"].number();
+    options.causal = arguments["causal"].flag();
   }
 
-  Lender lender;
   TensorView q;
   LatentCache cache;
-  HostResources host;
   MlaDecodeOptions options;
 };
 
-TVMFFIAny call_mla_attention(Arguments& arguments) {
-  MlaCall call(arguments);
-  const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
-  if (const auto plan = arguments.optional_tensor("plan")) call.options.mask_plan = plan->data;
-  call.options.mask = arguments.mask();
-  mla_attention(call.inputs, results, call.options, call.host.context());
+}  // namespace
+
+ATTNKIT_EXPORT(mla_attention) {
+  const auto [inputs, options] = MlaCall(arguments);
+  const AttentionResults results{arguments["out"].tensor(), arguments["lse"].optional_tensor()};
+  mla_attention(inputs, results, options, arguments.context(inputs.q.device));
   return {};
 }
 
-TVMFFIAny call_explain_mla(Arguments& arguments) {
-  MlaCall call(arguments);
-  call.options.mask = arguments.mask();
-  return to_any(explain_mla(call.inputs, call.options, call.host.context()));
+ATTNKIT_EXPORT(explain_mla_attention) {
+  const auto [inputs, options] = MlaCall(arguments);
+  return to_any(explain_mla(inputs, options, arguments.context(inputs.q.device)));
 }
 
 /// For the forms of latent attention that Python composes, before it multiplies anything.
-TVMFFIAny call_check_mla(Arguments& arguments) {
-  MlaCall call(arguments);
-  call.options.mask = arguments.mask();
-  describe(call.inputs, call.options);
-  return {};
-}
-
-TVMFFIAny call_check_mla_backward(Arguments& arguments) {
-  MlaCall call(arguments);
-  const MlaProblem problem = describe(call.inputs, call.options);
-  const RowArrays rows(call.inputs.q, problem.attention, problem.v_dim());
+/// For a backward, it also checks the results and their gradients.
+ATTNKIT_EXPORT(check_mla) {
+  const auto [inputs, options] = MlaCall(arguments);
+  const MlaProblem problem = describe(inputs, options);
+  const RowArrays rows(inputs.q, problem.attention, problem.v_dim());
   for (const auto& [out, lse] : {std::pair("out", "lse"), std::pair("d_out", "d_lse")}) {
-    std::ignore = rows.like_out(out, arguments.tensor(out), Access::kRead);
-    std::ignore = rows.like_lse(lse, arguments.optional_tensor(lse), Access::kRead);
+    const OptionalTensor given = arguments[out].optional_tensor();
+    if (!given) break;
+    std::ignore = rows.like_out(out, *given, Access::kRead);
+    std::ignore = rows.like_lse(lse, arguments[lse].optional_tensor(), Access::kRead);
   }
   return {};
 }
 
-TVMFFIAny call_mla_decode(Arguments& arguments) {
-  MlaDecodeCall call(arguments);
-  const AttentionResults results{arguments.tensor("out"), arguments.optional_tensor("lse")};
-  mla_decode(call.q, call.cache, results, call.options, call.host.context());
+ATTNKIT_EXPORT(mla_decode) {
+  const auto [q, cache, options] = MlaDecodeCall(arguments);
+  const AttentionResults results{arguments["out"].tensor(), arguments["lse"].optional_tensor()};
+  mla_decode(q, cache, results, options, arguments.context(q.device));
   return {};
 }
 
-TVMFFIAny call_explain_mla_decode(Arguments& arguments) {
-  MlaDecodeCall call(arguments);
-  return to_any(explain_mla_decode(call.q, call.cache, call.options, call.host.context()));
+ATTNKIT_EXPORT(explain_mla_decode) {
+  const auto [q, cache, options] = MlaDecodeCall(arguments);
+  return to_any(explain_mla_decode(q, cache, options, arguments.context(q.device)));
 }
-
-}  // namespace
-
-ATTNKIT_EXPORT(mla_attention)
-ATTNKIT_EXPORT(explain_mla)
-ATTNKIT_EXPORT(check_mla)
-ATTNKIT_EXPORT(check_mla_backward)
-ATTNKIT_EXPORT(mla_decode)
-ATTNKIT_EXPORT(explain_mla_decode)
 
 }  // namespace attnkit::binding

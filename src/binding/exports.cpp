@@ -47,11 +47,15 @@ TVMFFIAny to_any(const std::string& value) {
   return result;
 }
 
-int guarded(Function function, Arguments arguments, TVMFFIAny* result) {
+int guarded(Function function, std::span<const TVMFFIAny> words, TVMFFIAny* result) {
   try {
-    *result = function(arguments);
-    return 0;
-  } catch (const ArgumentsPassed&) {
+    Arguments arguments(words);
+    try {
+      *result = function(arguments);
+    } catch (const ArgumentsPassed&) {
+      *result = {};
+    }
+    arguments.refuse_unread();
     return 0;
   } catch (const AlreadyRaised&) {
     return -1;

@@ -91,15 +91,15 @@ TVMFFIAny FrameworkMemory::release() {
   return array;
 }
 
-HostResources::HostResources(Device device, Lender lender) {
-  if (lender.context != nullptr) {
-    context_ = *lender.context;
+HostResources::HostResources(Device device, Caller caller) {
+  if (caller.context != nullptr) {
+    context_ = *caller.context;
   } else if (device.kind == Device::Kind::kCuda) {
     context_.stream = current_stream(device);
     context_.allocate_scratch = [this, device](std::size_t bytes) {
       return scratch_.emplace_back(device, bytes).data();
     };
-  } else if (lender.has_torch_threads) {
+  } else if (caller.has_torch_threads) {
     context_.threads = TorchThreads::find();
   }
 }

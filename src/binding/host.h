@@ -21,8 +21,8 @@ struct OutOfDeviceMemory : std::runtime_error {
 };
 
 /// Whose stream, memory and threads a call takes.
-struct Lender {
-  /// All of them, when the caller is XLA. Otherwise tvm-ffi knows the stream and the allocator.
+struct Caller {
+  /// All of them, from XLA. Otherwise tvm-ffi knows the stream and the allocator.
   const Context* context = nullptr;
   bool has_torch_threads = false;
 };
@@ -47,7 +47,7 @@ class FrameworkMemory {
 /// Scratch memory lives as long as this object.
 class HostResources {
  public:
-  HostResources(Device device, Lender lender);
+  HostResources(Device device, Caller caller);
   HostResources(const HostResources&) = delete;
   HostResources& operator=(const HostResources&) = delete;
 

@@ -1,17 +1,17 @@
-"""One adapter for each kind of array. A framework is imported only after its arrays appear."""
+"""What an adapter provides, the one for NumPy, and the choice of an adapter for an array."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
-from attnkit._frameworks.base import Array, Framework, MutableFramework, sum_dtype
+from attnkit._frameworks.base import Array, Arrays, Framework, MutableFramework, sum_dtype
 from attnkit._frameworks.host_arrays import copy_without_repeats, host_array
 from attnkit._frameworks.numpy_arrays import NUMPY
 
 __all__ = [
     "NUMPY",
     "Array",
+    "Arrays",
     "Framework",
     "MutableFramework",
     "framework_of",
@@ -21,7 +21,7 @@ __all__ = [
     "torch_is_compiling",
 ]
 
-_eager_by_type: dict[type, Framework] = {}
+_eager_by_type: dict[type, Framework] = {np.ndarray: NUMPY}
 
 
 def torch_is_compiling() -> bool:
@@ -29,30 +29,25 @@ def torch_is_compiling() -> bool:
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
-def _is_watched(torch: Any) -> bool:
-    """Whether something records PyTorch's operators. It would miss a direct native call."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    core = torch._C
-    return bool(core._len_torch_dispatch_stack() or core._is_tracing())
-
-
-def _identify(value: object) -> Framework | None:
+def _load_adapter(value: object) -> Framework | None:
+    """The only place that imports an adapter, once its framework's arrays have appeared."""
     if isinstance(value, np.ndarray):
         return NUMPY
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        if _is_watched(torch) or type(value).__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
-            from attnkit.torch_ops import TORCH_OPS
+        if not torch_is_compiling():
+            from attnkit._torch.eager import TORCH
 
-            return TORCH_OPS
-        from attnkit._frameworks.torch_eager import TORCH
+            is_plain = type(value).__torch_dispatch__ == torch.Tensor.__torch_dispatch__
+            if is_plain and not TORCH.is_watched():
+                _eager_by_type[type(value)] = TORCH
+                return TORCH
+        from attnkit._torch.traced import TRACED_TORCH
 
-        _eager_by_type[type(value)] = TORCH
-        return TORCH
+        return TRACED_TORCH
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(value, jax.Array | jax.core.Tracer):
-        from attnkit._jax import JAX
+        from attnkit._jax.arrays import JAX
 
         return JAX
     return None
@@ -60,8 +55,11 @@ def _identify(value: object) -> Framework | None:
 
 def framework_of(name: str, array: object) -> Framework:
     torch = sys.modules.get("torch")
-    known = torch is not None and not _is_watched(torch) and _eager_by_type.get(type(array))
-    framework = known or _identify(array)
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        framework = _eager_by_type.get(type(array))
+        if framework is not None and not framework.is_watched():
+            return framework
+    framework = _load_adapter(array)
     if framework is None:
         raise TypeError(
             f"{name}: expected a PyTorch tensor, a NumPy array or a JAX array, "
@@ -79,7 +77,7 @@ def mutable_framework_of(name: str, array: object) -> MutableFramework:
 
 def own(name: str, value: object) -> Array:
     """Keeps a tensor as it is. Lists and NumPy arrays do not record changes, so they are copied."""
-    if _identify(value) not in (None, NUMPY):
+    if _load_adapter(value) not in (None, NUMPY):
         return value
     if torch_is_compiling():
         return np.array(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from attnkit._operation import Operation
 
 Array: TypeAlias = Any
+Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int, ...]
 
 NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
@@ -36,8 +37,13 @@ def as_int64(seed: int) -> int:
 class Framework(ABC):
     """Arrays are made on the device of `like`."""
 
-    # Whether it has `attend_plainly` and takes `heads_first`. They only save the host's time.
-    has_short_ways = False
+    is_mutable = False
+    # Whether it has `fast_attention` and takes `heads_first`. They only save the host's time.
+    has_fast_path = False
+
+    def is_watched(self) -> bool:
+        """Whether its arrays need another adapter for now, as a tracer records their operations."""
+        return False
 
     @abstractmethod
     def adopt(self, name: str, value: object) -> Array:
@@ -55,6 +61,9 @@ class Framework(ABC):
         """Whether `place` takes values that the host can read now to where it may not."""
         return False
 
+    def may_autocast(self) -> bool:
+        return False
+
     def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
         """Under mixed precision, the arrays in its dtype, or in that of `like`."""
         return arrays
@@ -66,16 +75,15 @@ class Framework(ABC):
     def wants_determinism(self) -> bool:
         return False
 
-    def run(
-        self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
-    ) -> tuple[Array, ...]:
-        """Runs the operation and registers its derivative.
+    def run(self, operation: Operation, inputs: Arrays) -> Any:
+        """Prepares the inputs, gives `operation.returned`, and registers the derivative.
 
         Where arrays are immutable, the new values of the written inputs follow the results.
         """
-        return operation.forward(inputs, with_lse)
+        operation.prepare(inputs)
+        return operation.returned(operation.forward(inputs))
 
-    def attend_plainly(
+    def fast_attention(
         self,
         q: Array,
         k: Array,
@@ -84,7 +92,7 @@ class Framework(ABC):
         mask: Any,
         scale: float | None,
         deterministic: bool,
-        heads_first: bool,
+        heads_first: bool = False,
     ) -> Array:
         """The `out` of `attention` with no other options."""
         raise NotImplementedError
@@ -92,18 +100,18 @@ class Framework(ABC):
     def run_backward(
         self,
         operation: Operation,
-        inputs: Sequence[Array],
-        results: Sequence[Array],
-        upstream: Sequence[Array],
-        wanted: Sequence[bool],
-    ) -> tuple[Array, ...]:
+        inputs: Arrays,
+        results: Arrays,
+        upstream: Arrays,
+        wanted: Collection[str],
+    ) -> Arrays:
         return operation.backward(inputs, results, upstream, wanted)
 
-    def explain(self, operation: Operation, inputs: Sequence[Array]) -> str:
+    def explain(self, operation: Operation, inputs: Arrays) -> str:
         return operation.explain(inputs)
 
     @abstractmethod
-    def call(self, function: str, *arguments: object) -> Any:
+    def call(self, function: str, arguments: Mapping[str, Any], unnamed: Sequence[Any] = ()) -> Any:
         """Calls a native function that takes arrays."""
 
     @abstractmethod
@@ -148,7 +156,7 @@ class Framework(ABC):
         """Of the dtype in which it multiplies matrices. If that is wider, it copies them."""
 
     @abstractmethod
-    def compute_capability(self, like: Array) -> tuple[int, int] | None:
+    def gpu_index(self, like: Array) -> int | None:
         """None on the CPU."""
 
     @abstractmethod
@@ -165,6 +173,8 @@ class Framework(ABC):
 
 class MutableFramework(Framework):
     """Its arrays are memory, which views share and which can be written in place."""
+
+    is_mutable = True
 
     @abstractmethod
     def empty_bytes(self, like: Array, count: int) -> Array:

@@ -1,5 +1,6 @@
 """Lists and NumPy arrays, which may go with any framework's arrays."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,3 +32,17 @@ def copy_without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     """Keeps one slice of each broadcast axis."""
     kept = [slice(None) if stride else slice(1) for stride in array.strides]
     return array[(*kept, ...)].copy()
+
+
+def narrowed_for_jax(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """In the dtype that JAX would give it, with one slice of each broadcast axis."""
+    distinct, jax = copy_without_repeats(array), sys.modules["jax"]
+    narrow: NDArray[Any] = distinct.astype(
+        jax.dtypes.canonicalize_dtype(distinct.dtype), copy=False
+    )
+    if distinct.dtype.kind in "iu" and (narrow != distinct).any():
+        raise ValueError(
+            f"{name}: expected values that fit {narrow.dtype}, as jax_enable_x64 is off, "
+            f"got {distinct[narrow != distinct][0]}"
+        )
+    return narrow

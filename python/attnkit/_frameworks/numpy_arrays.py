@@ -1,16 +1,35 @@
 """NumPy arrays, with bfloat16 and fp8 from ml_dtypes."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import host_array
-from attnkit._library import native
+from attnkit._library import address_of, native
+
+
+class Outline(NamedTuple):
+    """An array of which the native library learns only this much. A call on one is only checked."""
+
+    shape: Shape
+    dtype: Any
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@lru_cache(maxsize=256)
+def _words_of(outline: Outline) -> tuple[object, object]:
+    import tvm_ffi
+
+    return tvm_ffi.dtype(str(outline.dtype).removeprefix("torch.")), tvm_ffi.Shape(outline.shape)
 
 
 class NumPyFramework(MutableFramework):
@@ -37,20 +56,20 @@ class NumPyFramework(MutableFramework):
         array = host_array(name, value)
         return array if array.flags.aligned else array.copy()
 
-    def call(self, function: str, *arguments: object) -> Any:
+    def call(self, function: str, arguments: Mapping[str, Any], unnamed: Sequence[Any] = ()) -> Any:
         import tvm_ffi
 
-        exported: list[object] = []
-        for argument in arguments:
-            if isinstance(argument, np.ndarray):
-                if argument.dtype.kind not in "biu" and argument.dtype.char not in "efd":
-                    exported.append(tvm_ffi.dtype(argument.dtype.name))
-                    argument = argument.view(f"u{argument.itemsize}")
+        words: list[object] = []
+        for value in (*arguments.values(), *unnamed):
+            if isinstance(value, np.ndarray):
+                if value.dtype.kind not in "biu" and value.dtype.char not in "efd":
+                    words.append(tvm_ffi.dtype(value.dtype.name))
+                    value = value.view(f"u{value.itemsize}")
                 # Only the versioned protocol exports read-only arrays.
-                argument = tvm_ffi.from_dlpack(argument.__dlpack__(max_version=(1, 0)))
-            exported.append(argument)
-        use_torch_threads = False
-        return native(function)(use_torch_threads, *exported)
+                words.append(tvm_ffi.from_dlpack(value.__dlpack__(max_version=(1, 0))))
+            else:
+                words += _words_of(value) if type(value) is Outline else (value,)
+        return native(function)(False, address_of(*arguments), *words)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return np.empty(shape, dtype or like.dtype)
@@ -92,7 +111,7 @@ class NumPyFramework(MutableFramework):
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=f"f{max(array.itemsize, 4)}")
 
-    def compute_capability(self, like: Array) -> None:
+    def gpu_index(self, like: Array) -> None:
         return None
 
     def to_numpy(self, array: Array) -> NDArray[Any]:

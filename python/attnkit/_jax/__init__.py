@@ -1,5 +1,1 @@
-"""JAX arrays, through XLA's foreign function interface."""
-
-from attnkit._jax.arrays import JAX
-
-__all__ = ["JAX"]
+"""The adapter for JAX arrays, through XLA's foreign function interface."""

@@ -1,6 +1,7 @@
 """The adapter for JAX arrays, concrete or traced."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,25 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from attnkit._frameworks.base import Array, Framework, Shape, as_int64
-from attnkit._frameworks.host_arrays import copy_without_repeats, host_array
+from attnkit._frameworks.base import Array, Arrays, Framework, Shape, as_int64
+from attnkit._frameworks.host_arrays import host_array, narrowed_for_jax
 from attnkit._jax import native_call, transforms
 from attnkit._operation import Operation
 
 if jax.__version_info__ < (0, 10):
     raise ImportError(f"attnkit needs JAX 0.10 or later, got {jax.__version__}")
-
-
-def narrowed(name: str, array: NDArray[Any]) -> NDArray[Any]:
-    """In the dtype that JAX would give it, with one slice of each broadcast axis."""
-    distinct = copy_without_repeats(array)
-    narrow = distinct.astype(jax.dtypes.canonicalize_dtype(distinct.dtype), copy=False)
-    if distinct.dtype.kind in "iu" and (narrow != distinct).any():
-        raise ValueError(
-            f"{name}: expected values that fit {narrow.dtype}, as jax_enable_x64 is off, "
-            f"got {distinct[narrow != distinct][0]}"
-        )
-    return narrow
 
 
 def _halves(seed: Any) -> Array:
@@ -44,7 +33,7 @@ def _halves(seed: Any) -> Array:
 class JaxFramework(Framework):
     def adopt(self, name: str, value: object) -> Array:
         if isinstance(value, np.ndarray):
-            value = jnp.broadcast_to(narrowed(name, host_array(name, value)), value.shape)
+            value = jnp.broadcast_to(narrowed_for_jax(name, host_array(name, value)), value.shape)
         if not isinstance(value, jax.Array):
             raise TypeError(
                 f"{name}: expected a JAX array like the others, got {type(value).__name__}"
@@ -67,30 +56,32 @@ class JaxFramework(Framework):
             raise ValueError("seed: expected a key or an integer for dropout in JAX, got None")
         return 0, _halves(seed)
 
-    def run(
-        self, operation: Operation, inputs: Sequence[Array], with_lse: bool = True
-    ) -> tuple[Array, ...]:
-        return tuple(transforms.forward(*transforms.split(operation, inputs)))
+    def run(self, operation: Operation, inputs: Arrays) -> Any:
+        operation.prepare(inputs)
+        results = transforms.forward(*transforms.split(operation, inputs))
+        operation.requested += operation.written
+        return operation.returned(results)
 
     def run_backward(
         self,
         operation: Operation,
-        inputs: Sequence[Array],
-        results: Sequence[Array],
-        upstream: Sequence[Array],
-        wanted: Sequence[bool],
-    ) -> tuple[Array, ...]:
-        recipe, arrays = transforms.split(operation, inputs)
-        return transforms.backward(recipe, tuple(wanted), arrays, tuple(results), tuple(upstream))
+        inputs: Arrays,
+        results: Arrays,
+        upstream: Arrays,
+        wanted: Collection[str],
+    ) -> Arrays:
+        recipe, operands = transforms.split(operation, inputs)
+        recipe = replace(recipe, wanted=tuple(wanted))
+        return transforms.backward(recipe, operands, results, upstream)
 
-    def explain(self, operation: Operation, inputs: Sequence[Array]) -> str:
-        recipe, arrays = transforms.split(operation, inputs)
-        if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(arrays)):
+    def explain(self, operation: Operation, inputs: Arrays) -> str:
+        recipe, operands = transforms.split(operation, inputs)
+        if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(operands)):
             raise TypeError("q: expected a concrete array, whose device is known, got a traced one")
-        return recipe.operation(arrays).explain(inputs)
+        return recipe.operation(operands).explain(inputs)
 
-    def call(self, function: str, *arguments: object) -> Any:
-        return native_call.call(function, arguments)
+    def call(self, function: str, arguments: Mapping[str, Any], unnamed: Sequence[Any] = ()) -> Any:
+        return native_call.call(function, arguments, unnamed)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return native_call.Output(shape, dtype or like.dtype)
@@ -104,13 +95,10 @@ class JaxFramework(Framework):
     def product_itemsize(self, like: Array) -> int:
         return int(like.dtype.itemsize)
 
-    def compute_capability(self, like: Array) -> tuple[int, int] | None:
+    def gpu_index(self, like: Array) -> int | None:
         """A traced array is taken to be on the default device."""
         device = next(iter(jax.devices() if isinstance(like, jax.core.Tracer) else like.devices()))
-        if device.platform == "cpu":
-            return None
-        major, minor = device.compute_capability.split(".")[:2]
-        return int(major), int(minor)
+        return None if device.platform == "cpu" else int(device.local_hardware_id)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)

@@ -1,21 +1,20 @@
 """Turns a native call that writes into its arguments into an XLA call that returns them."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-import tvm_ffi
 
 from attnkit._frameworks import Array
+from attnkit._frameworks.numpy_arrays import NUMPY, Outline
 from attnkit._jax.manual_axes import varying_like
-from attnkit._library import native
+from attnkit._library import call_native
 
 _TARGET = "attnkit"
-_LENDS_TORCH_THREADS = False
 
 
 class _Word(IntEnum):
@@ -40,17 +39,17 @@ def value_of(array: Array | Output | None) -> Array:
     return array.value if isinstance(array, Output) else array
 
 
-def call(function: str, arguments: Sequence[object]) -> Any:
+def call(function: str, arguments: Mapping[str, Any], unnamed: Sequence[Any]) -> Any:
     """A function with no outputs, such as a check, runs at once. Others are only checked now."""
-    outputs = [x for x in arguments if isinstance(x, Output)]
-    has_memory = not outputs and not any(isinstance(x, jax.core.Tracer) for x in arguments)
-    if has_memory:
-        return native(function)(
-            _LENDS_TORCH_THREADS, *(None if _is_seed(x) else x for x in arguments)
-        )
-    native(function)(_LENDS_TORCH_THREADS, *(x for each in arguments for x in _outline(each)))
+    values = [*arguments.values(), *unnamed]
+    outputs = [x for x in values if isinstance(x, Output)]
+    if not outputs and not any(isinstance(x, jax.core.Tracer) for x in values):
+        readable = {name: x for name, x in arguments.items() if not _is_seed(x)}
+        return call_native(function, *unnamed, **readable)
+    outlines = {name: _outline(x) for name, x in arguments.items()}
+    NUMPY.call(function, outlines, [_outline(x) for x in unnamed])
     if outputs:
-        _emit(function, arguments, outputs)
+        _emit(function, " ".join(arguments), values, outputs)
     return None
 
 
@@ -59,15 +58,13 @@ def _is_seed(argument: object) -> bool:
     return isinstance(argument, jax.Array) and argument.dtype == np.uint32
 
 
-def _outline(argument: object) -> tuple[object, ...]:
+def _outline(argument: object) -> object:
     if not isinstance(argument, Output | jax.Array):
-        return (argument,)
-    if _is_seed(argument):
-        return tvm_ffi.dtype("int64"), tvm_ffi.Shape(())
-    return tvm_ffi.dtype(argument.dtype.name), tvm_ffi.Shape(argument.shape)
+        return argument
+    return Outline((), "int64") if _is_seed(argument) else Outline(argument.shape, argument.dtype)
 
 
-def _emit(function: str, arguments: Sequence[Any], outputs: Sequence[Output]) -> None:
+def _emit(function: str, names: str, arguments: Sequence[Any], outputs: Sequence[Output]) -> None:
     operands: list[Array] = []
     words, origins = [], np.full(len(outputs), -1, np.int64)
     for argument in arguments:
@@ -86,7 +83,7 @@ def _emit(function: str, arguments: Sequence[Any], outputs: Sequence[Output]) ->
     aliases = {int(operand): result for result, operand in enumerate(origins) if operand >= 0}
     xla_call = jax.ffi.ffi_call(_TARGET, types, input_output_aliases=aliases)
     values = xla_call(
-        *operands, function=function, words=np.array(words, np.int64), origins=origins
+        *operands, function=function, names=names, words=np.array(words, np.int64), origins=origins
     )
     for output, value in zip(outputs, varying_like(values, operands), strict=True):
         output.value = value
@@ -104,12 +101,12 @@ def _scalar_word(value: Any) -> list[int]:
 
 @cache
 def _register_handlers() -> None:
-    try:
-        handler_address = native("xla_handler")
-    except AttributeError:
-        raise NotImplementedError(
-            "this attnkit was built without XLA's headers; build it again with jaxlib installed"
-        ) from None
     for platform in ("cpu", "CUDA"):
-        handler = ctypes.CFUNCTYPE(None)(handler_address(platform == "CUDA"))
+        try:
+            address = call_native("xla_handler", gpu=platform == "CUDA")
+        except AttributeError:
+            raise NotImplementedError(
+                "this attnkit was built without XLA's headers; build it again with jaxlib installed"
+            ) from None
+        handler = ctypes.CFUNCTYPE(None)(address)
         jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform)

@@ -3,8 +3,9 @@
 from typing import Any
 
 from attnkit import masks
-from attnkit._attention_call import AttentionCall, describe_attention
-from attnkit._frameworks import Array, framework_of
+from attnkit._frameworks import Array, Arrays, framework_of
+from attnkit._operation import Operation
+from attnkit._ops.attention import Attention
 from attnkit.compat._sdpa_layout import Layout, Shape, check_mask_shape, is_usual, shape_of
 
 
@@ -58,12 +59,21 @@ def scaled_dot_product_attention(
         mask, bias = _mask_or_bias(attn_mask if layout is None else layout.fold_mask(attn_mask))
 
     framework = framework_of("query", query)
-    if framework.has_short_ways and bias is None and dropout_p == 0:
-        out = framework.attend_plainly(query, key, value, causal, mask, scale, False, True)
+    if framework.has_fast_path and bias is None and dropout_p == 0:
+        out = framework.fast_attention(query, key, value, causal, mask, scale, False, True)
     else:
         chance = 0.0 if dropout_p == 1 else dropout_p
         out = _heads_first(
-            *describe_attention(query, key, value, causal, mask, scale, bias=bias, dropout_p=chance)
+            *Attention.describe(
+                query,
+                key,
+                value,
+                causal=causal,
+                mask=mask,
+                scale=scale,
+                bias=bias,
+                dropout_p=chance,
+            )
         )
         if dropout_p == 1:
             # A product, so that every input still gets its gradient of zero.
@@ -71,14 +81,14 @@ def scaled_dot_product_attention(
     return out if layout is None else layout.unfold(out)
 
 
-def _heads_first(call: AttentionCall, inputs: tuple[Array, ...]) -> Array:
+def _heads_first(call: Operation, inputs: Arrays) -> Array:
     """The `out` of a call whose q, k and v are `[batch, heads, seq, dim]`."""
     framework = call.framework
-    if framework.has_short_ways:
-        call.heads_first = True
-        return framework.run(call, inputs, False)[0]
-    swapped = [array.swapaxes(1, 2) for array in inputs[:3]]
-    return framework.run(call, (*swapped, *inputs[3:]), False)[0].swapaxes(1, 2)
+    if framework.has_fast_path:
+        call.settings["heads_first"] = True
+        return framework.run(call, inputs)
+    swapped = {name: inputs[name].swapaxes(1, 2) for name in ("q", "k", "v")}
+    return framework.run(call, {**inputs, **swapped}).swapaxes(1, 2)
 
 
 def _top_left(q: Shape, k: Shape) -> tuple[bool, masks.Mask | None]:

@@ -1,8 +1,8 @@
 """FastDeploy's attention with one key end for each packed query."""
 
 from attnkit import masks
-from attnkit._attention import attention
 from attnkit._frameworks import Array, Framework, mutable_framework_of
+from attnkit._ops.attention import attention
 
 __all__ = ["flash_attention_mask"]
 

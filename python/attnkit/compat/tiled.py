@@ -9,8 +9,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from attnkit import masks
-from attnkit._attention_call import AttentionCall, describe_attention
-from attnkit._frameworks import NUMPY
+from attnkit._frameworks import NUMPY, Arrays
+from attnkit._operation import Operation
+from attnkit._ops.attention import Attention
 
 __all__ = ["flash_attention_bwd", "flash_attention_fwd"]
 
@@ -28,12 +29,12 @@ def _seq_first(name: str, value: object) -> _Array:
 
 def _describe(
     arrays: Mapping[str, _Array], tile_size: int, causal: bool
-) -> tuple[AttentionCall, tuple[_Array, ...]]:
+) -> tuple[Operation, Arrays]:
     if tile_size < 1:
         raise ValueError(f"tile_size: expected a positive size, got {tile_size}")
     q, k, v = (_seq_first(name, arrays[name]) for name in "QKV")
     mask = masks.causal("top_left") if causal else None
-    return describe_attention(q, k, v, mask=mask, fp64_arithmetic=q.itemsize >= 4)
+    return Attention.describe(q, k, v, mask=mask, fp64_arithmetic=q.itemsize >= 4, return_lse=True)
 
 
 def flash_attention_fwd(
@@ -45,7 +46,7 @@ def flash_attention_fwd(
     """
     cache = {"Q": Q, "K": K, "V": V}
     call, inputs = _describe(cache, tile_size, causal)
-    out, lse = call.forward(inputs)
+    out, lse = NUMPY.run(call, inputs)
     cache.update(O=out.swapaxes(1, 2), L=lse.swapaxes(1, 2))
     return cache["O"], cache
 
@@ -55,7 +56,7 @@ def flash_attention_bwd(
 ) -> tuple[_Array, _Array, _Array]:
     """Returns dQ, dK and dV."""
     call, inputs = _describe(cache, tile_size, causal)
-    results = _seq_first("O", cache["O"]), NUMPY.adopt("L", cache["L"]).swapaxes(1, 2)
-    d_out = _seq_first("dO", dO).astype(results[0].dtype, copy=False)
-    dq, dk, dv, *_ = call.backward(inputs, results, (d_out, None), [False] * len(inputs))
+    out, lse = _seq_first("O", cache["O"]), NUMPY.adopt("L", cache["L"]).swapaxes(1, 2)
+    d_out = _seq_first("dO", dO).astype(out.dtype, copy=False)
+    dq, dk, dv = call.gradients(inputs, {"out": out, "lse": lse}, {"out": d_out}, ("q", "k", "v"))
     return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2)

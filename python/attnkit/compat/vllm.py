@@ -1,8 +1,7 @@
 """vLLM's lightning attention, on `[batch, heads, seq, dim]` arrays."""
 
 from attnkit._frameworks import Array, Framework, mutable_framework_of, sum_dtype
-from attnkit._linear import linear_attention_decode
-from attnkit._linear_call import TOKENS_PER_BLOCK, describe_linear
+from attnkit._ops.linear import TOKENS_PER_BLOCK, LinearAttention, linear_attention_decode
 
 __all__ = ["lightning_attention", "linear_decode_forward_triton"]
 
@@ -60,7 +59,7 @@ def lightning_attention(
     q, k, v = _by_token(framework, q=q, k=k, v=v)
     state = None if kv_history is None else _first_state(framework, kv_history, q, v)
     slope = _slopes(framework, "ed", ed, q)
-    call, inputs = describe_linear(q, k, v, slope=slope, state=state, keeps_blocks=True)
+    call, inputs = LinearAttention.describe(q, k, v, slope=slope, state=state, keeps_blocks=True)
     out, final_state, block_states = framework.run(call, inputs)
 
     batch, heads, *matrix = final_state.shape

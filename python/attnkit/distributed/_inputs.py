@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit._frameworks import framework_of
-from attnkit._frameworks.torch_eager import TORCH
+from attnkit._torch.eager import TORCH
 from attnkit.distributed._sharding import Sharding
 
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit._frameworks.torch_autograd import refuse_double_backward
+from attnkit._torch.autograd import refuse_double_backward
+from attnkit._torch.internals import process_group_named
+from attnkit._torch.registration import define_operator
 from attnkit.distributed._inputs import sum_dtype
-from attnkit.distributed._operator import define_operator
 from attnkit.distributed._ring_passes import RingPasses
 from attnkit.distributed._ring_schedule import RingSchedule
 from attnkit.distributed._sharding import Sharding
-from attnkit.distributed._transfers import group_named
 
 _ARRAYS = "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? document_ids"
 _SETTINGS = (
@@ -22,7 +22,7 @@ _SETTINGS = (
 
 def _passes(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *rest: Any) -> RingPasses:
     document_ids, group_name, zigzag, left, right, scale, softcap, deterministic = rest
-    group = group_named(group_name)
+    group = process_group_named(group_name)
     sharding = Sharding(group_name, group.rank(), group.size(), zigzag)
     schedule = RingSchedule(sharding, q, k, left, right, document_ids)
     options = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
@@ -59,7 +59,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | Non
     return *gradients, *[None] * (len(arrays) + len(ctx.settings) - len(gradients))
 
 
-define_operator(
+ring_forward = define_operator(
     f"ring_attention({_ARRAYS}, {_SETTINGS}) -> (Tensor, Tensor)",
     _forward,
     _results_like,
@@ -72,4 +72,3 @@ define_operator(
     _gradients_like,
     refuse_double_backward,
 )
-ring_forward = torch.ops.attnkit.ring_attention

@@ -6,14 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
 
-from attnkit.distributed._operator import define_operator
+from attnkit._torch.internals import process_group_named
+from attnkit._torch.registration import define_operator
 from attnkit.distributed._sharding import Sharding
-
-
-def group_named(name: Any) -> dist.ProcessGroup:
-    return _resolve_process_group(name)
 
 
 def all_to_all(sharding: Sharding, *arrays: Tensor) -> list[Tensor]:
@@ -38,7 +34,7 @@ def _bytes_of(x: Tensor) -> Tensor:
 
 
 def _all_to_all(arrays: list[Tensor], group_name: str) -> list[Tensor]:
-    group = group_named(group_name)
+    group = process_group_named(group_name)
     sent, received = [x.contiguous() for x in arrays], _results_like(arrays, group_name)
     transfers: list[Any] = [
         dist.all_to_all_single(_bytes_of(target), _bytes_of(source), group=group, async_op=True)
@@ -86,7 +82,7 @@ class Shift:
         self._transfers: list[dist.Work] = []
         if hops % sharding.size == 0:
             return
-        group = group_named(sharding.group_name)
+        group = process_group_named(sharding.group_name)
         # Unlike its collectives, gloo's sends read only host memory.
         through_host = arrays[0].is_cuda and "cuda:gloo" in dist.get_backend_config(group)
         self._sent = [(x.cpu() if through_host else x).contiguous() for x in arrays]

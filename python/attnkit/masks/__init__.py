@@ -7,7 +7,7 @@ a mask follows when they change in place, or lists and NumPy arrays, which it co
 from typing import Literal
 
 from attnkit._frameworks import Array, torch_is_compiling
-from attnkit._library import native
+from attnkit._library import call_native
 from attnkit.masks._mask import Mask
 from attnkit.masks._nodes import Kind, given_array
 
@@ -48,7 +48,7 @@ def window(left: int | None, right: int | None = 0, *, align: Alignment = "botto
         raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {align!r}")
     mask = Mask([(Kind.WINDOW, left, right, align == "top_left")])
     if not torch_is_compiling():
-        native("check_mask")(*mask.words)
+        call_native("check_mask", *mask.words)
     return mask
 
 

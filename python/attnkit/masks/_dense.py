@@ -26,8 +26,9 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
     batch = max((extent[0] for extent in extents), default=1)
     heads = max((extent[1] for extent in extents), default=1)
     q, k = (np.broadcast_to(0.0, (batch, length, heads, 1)) for length in (q_len, k_len))
-    heads_first, words = False, (word for node in nodes for word in node)
-    NUMPY.call("check_mask_fits", heads_first, q, k, k, *words)
+    # Explaining a call runs all of its checks.
+    words = [word for node in nodes for word in node]
+    NUMPY.call("explain_attention", {"q": q, "k": k, "v": k}, words)
 
     stack: list[Booleans] = []
     for kind, *arguments in nodes:

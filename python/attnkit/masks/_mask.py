@@ -149,10 +149,8 @@ def as_mask(mask: Mask | Array | None) -> Mask | None:
     return mask if mask is None or isinstance(mask, Mask) else _of_booleans(mask)
 
 
-def causal_by_default(causal: bool | None, mask: Mask | None) -> bool:
+def causal_by_default(mask: Mask | None) -> bool:
     """The setting of a function that is causal unless it is told otherwise."""
-    if causal is not None:
-        return bool(causal)
     if mask is not None and mask.has_prefix:
         raise ValueError(
             "causal: expected an explicit causal= with masks.prefix_lm, as the default of True "

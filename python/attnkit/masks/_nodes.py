@@ -6,6 +6,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from attnkit._frameworks import Array, Framework, framework_of, own
+from attnkit._frameworks.host_arrays import narrowed_for_jax
 
 _MAX_COPIES = 16
 
@@ -54,9 +55,7 @@ class MaskArray:
     def as_jax_leaf(self) -> Array:
         """Refuses values that `jax.jit` would truncate without a word."""
         if isinstance(self.value, np.ndarray):
-            from attnkit._jax.arrays import narrowed
-
-            narrowed(self.name, self.value)
+            narrowed_for_jax(self.name, self.value)
         return self.value
 
 

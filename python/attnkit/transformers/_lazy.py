@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from attnkit._torch import internals
+from attnkit._torch.internals import tree_leaves, tree_map_only
 from attnkit.transformers._visible import Visible
 
 _PARTS = "start", "end", "booleans"
@@ -44,9 +45,7 @@ class LazyMask(Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: Any, hidden: Tensor, visible: Visible) -> Any:
-        mask: Any = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=hidden.dtype, device=hidden.device
-        )
+        mask = internals.wrapper_subclass(cls, shape, hidden)
         mask.hidden = hidden
         mask.band, mask.start, mask.end, mask.booleans, mask.may_be_packed, mask.is_cut = visible
         mask._kept, mask._whole, mask._is_graph_input = None, None, False
@@ -77,7 +76,7 @@ class LazyMask(Tensor):
 
     @property
     def _rows(self) -> int:
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.DisableTorchFunctionSubclass():
             return self.shape[2]
 
     def _last_rows(self, count: int) -> "LazyMask":
@@ -93,7 +92,7 @@ class LazyMask(Tensor):
         if args and isinstance(mask := args[0], LazyMask):
             name = getattr(func, "__name__", "")
             if _needs_no_values(mask, func, name, args):
-                with torch._C.DisableTorchFunctionSubclass():
+                with internals.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if mask.is_compact and not kwargs.get("memory_format"):
                 compact = _compact_result(mask, func, name, args[1:], kwargs)
@@ -202,7 +201,7 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     lazy = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyMask)}
     values = {key: mask._values() for key, mask in lazy.items()}
     args, kwargs = tree_map_only(LazyMask, lambda mask: values[id(mask)], (args, kwargs))
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.DisableTorchFunctionSubclass():
         result = func(*args, **kwargs)
     for key, mask in lazy.items():
         if not _is_apart(result, values[key]):
@@ -214,7 +213,7 @@ def _on_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _is_apart(result: Any, values: Tensor) -> bool:
     """An operation that writes to a tensor returns it, or nothing."""
     if isinstance(result, Tensor):
-        return not torch._C._is_alias_of(result, values)  # type: ignore[attr-defined]
+        return not internals.is_alias_of(result, values)
     if isinstance(result, tuple | list):
         return all(_is_apart(part, values) for part in result)
     return isinstance(result, bool | float | str)
@@ -224,7 +223,7 @@ def _refuse_lost_write(mask: LazyMask) -> None:
     """A compiled graph cannot turn its caller's compact mask into a real one."""
     if mask._whole is not None:
         _refuse_lost_write(mask._whole)
-    elif mask._is_graph_input and mask._kept is not None and mask._kept._version:
+    elif mask._is_graph_input and mask._kept is not None and internals.version_of(mask._kept):
         raise NotImplementedError(
             "attention_mask: compiled code writes to a mask that was made outside it; "
             "write to a clone"

@@ -1,12 +1,13 @@
 // Lets XLA call the exported functions on its own buffers, stream and allocator.
 //
-// A call's `words` attribute holds a (Word, value) pair for each argument after the lender. Its
-// `origins` name, for each result, the operand whose values it starts with, or -1.
+// A call's `words` attribute holds a (Word, value) pair for each argument after the `names`. Its
+// `origins` give, for each result, the operand whose values it starts with, or -1.
 #include <xla/ffi/api/ffi.h>
 
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <string>
 #include <vector>
 
 #include "binding/exports.h"
@@ -66,10 +67,12 @@ DLTensor tensor_of(const ffi::AnyBuffer& buffer, DLDevice device) {
 /// What XLA gives a handler, as the argument list of an exported function.
 class Call {
  public:
-  Call(Words words, ffi::RemainingArgs operands, ffi::RemainingRets results, DLDevice device,
-       Context& context) {
+  Call(std::string_view names, Words words, ffi::RemainingArgs operands, ffi::RemainingRets results,
+       DLDevice device, Context& context)
+      : names_(names) {
     tensors_.reserve(words.size() / 2);
     add(kTVMFFIOpaquePtr).v_ptr = &context;
+    add(kTVMFFIInt).v_int64 = reinterpret_cast<std::intptr_t>(names_.c_str());
     for (std::size_t at = 0; at + 1 < words.size(); at += 2) {
       const std::int64_t value = words[at + 1];
       switch (static_cast<Word>(words[at])) {
@@ -107,6 +110,7 @@ class Call {
     add(kTVMFFIDLTensorPtr).v_ptr = &tensors_.emplace_back(tensor_of(buffer, device));
   }
 
+  std::string names_;
   std::vector<DLTensor> tensors_;
   std::vector<TVMFFIAny> values_;
 };
@@ -125,11 +129,12 @@ void start_results(Words origins, ffi::RemainingArgs operands, ffi::RemainingRet
   }
 }
 
-ffi::Error run(std::string_view function, Words words, Words origins, ffi::RemainingArgs operands,
-               ffi::RemainingRets results, DLDevice device, Context context) {
+ffi::Error run(std::string_view function, std::string_view names, Words words, Words origins,
+               ffi::RemainingArgs operands, ffi::RemainingRets results, DLDevice device,
+               Context context) {
   try {
     start_results(origins, operands, results, device, context);
-    const Call call(words, operands, results, device, context);
+    const Call call(names, words, operands, results, device, context);
     Arguments arguments = call.arguments();
     listed_function(function)(arguments);
     return ffi::Error::Success();
@@ -144,12 +149,12 @@ ffi::Error run(std::string_view function, Words words, Words origins, ffi::Remai
   }
 }
 
-ffi::Error run_on_cpu(std::string_view function, Words words, Words origins,
+ffi::Error run_on_cpu(std::string_view function, std::string_view names, Words words, Words origins,
                       ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  return run(function, words, origins, operands, results, {kDLCPU, 0}, {});
+  return run(function, names, words, origins, operands, results, {kDLCPU, 0}, {});
 }
 
-ffi::Error run_on_gpu(std::string_view function, Words words, Words origins,
+ffi::Error run_on_gpu(std::string_view function, std::string_view names, Words words, Words origins,
                       ffi::RemainingArgs operands, ffi::RemainingRets results, std::int32_t ordinal,
                       void* stream, ffi::ScratchAllocator scratch) {
   const auto allocate = [&scratch](std::size_t bytes) {
@@ -158,13 +163,14 @@ ffi::Error run_on_gpu(std::string_view function, Words words, Words origins,
     if (!memory) throw std::bad_alloc();
     return std::align(kScratchAlignment, bytes, *memory, space);
   };
-  return run(function, words, origins, operands, results, {kDLCUDA, ordinal},
+  return run(function, names, words, origins, operands, results, {kDLCUDA, ordinal},
              {.stream = stream, .allocate_scratch = allocate});
 }
 
 auto common_binding() {
   return ffi::Ffi::Bind()
       .Attr<std::string_view>("function")
+      .Attr<std::string_view>("names")
       .Attr<Words>("words")
       .Attr<Words>("origins")
       .RemainingArgs()
@@ -178,12 +184,11 @@ XLA_FFI_DEFINE_HANDLER(kGpuHandler, run_on_gpu,
                            .Ctx<ffi::PlatformStream<void*>>()
                            .Ctx<ffi::ScratchAllocator>());
 
-TVMFFIAny call_xla_handler(Arguments& arguments) {
-  return to_any(reinterpret_cast<std::intptr_t>(arguments.flag("gpu") ? kGpuHandler : kCpuHandler));
-}
-
 }  // namespace
 
-ATTNKIT_EXPORT(xla_handler)
+ATTNKIT_EXPORT(xla_handler) {
+  const auto handler = arguments["gpu"].flag() ? kGpuHandler : kCpuHandler;
+  return to_any(reinterpret_cast<std::intptr_t>(handler));
+}
 
 }  // namespace attnkit::binding

@@ -1,24 +1,19 @@
 """PyTorch tensors. tvm-ffi hands their stream and allocator to the native library."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from attnkit import _threads
-from attnkit._frameworks import torch_copies, torch_products
 from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
-from attnkit._library import native
-
-if torch.__version__ < "2.10":
-    raise ImportError(f"attnkit needs PyTorch 2.10 or later, got {torch.__version__}")
+from attnkit._library import address_of, native
+from attnkit._torch import copies, internals, products
 
 _AUTOCAST_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -61,11 +56,6 @@ def _continues(first: Tensor, second: Tensor) -> bool:
     )
 
 
-@cache
-def _compute_capability(device_index: int) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device_index)
-
-
 class TorchFramework(MutableFramework):
     """What eager calls and operators share. Sizes may be symbolic."""
 
@@ -96,20 +86,20 @@ class TorchFramework(MutableFramework):
             return _upload(value, like.device)
         return self.adopt(name, value)
 
+    def may_autocast(self) -> bool:
+        return bool(internals.is_any_autocast_enabled())
+
     def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
-        if not _is_any_autocast_enabled():
-            return arrays
         device = "cuda" if arrays[0].is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
             return arrays
-        follows_like = like is not None and like.dtype in _AUTOCAST_DTYPES
+        follows_like = isinstance(like, Tensor) and like.dtype in _AUTOCAST_DTYPES
         dtype = like.dtype if follows_like else torch.get_autocast_dtype(device)
-        return tuple(
-            x.to(dtype) if x is not None and x.dtype in _AUTOCAST_DTYPES else x for x in arrays
-        )
+        return tuple(x.to(dtype) if x.dtype in _AUTOCAST_DTYPES else x for x in arrays)
 
-    def call(self, function: str, *arguments: object) -> Any:
-        return native(function)(_threads.openmp_is_safe, *arguments)
+    def call(self, function: str, arguments: Mapping[str, Any], unnamed: Sequence[Any] = ()) -> Any:
+        names = address_of(*arguments)
+        return native(function)(_threads.openmp_is_safe, names, *arguments.values(), *unnamed)
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
@@ -130,10 +120,10 @@ class TorchFramework(MutableFramework):
         return like.new_empty(count, dtype=torch.bool)
 
     def matmul(self, a: Array, b: Array, out: Array, add: bool = False) -> None:
-        torch_products.matmul(a, b, out, add)
+        products.matmul(a, b, out, add)
 
     def product_itemsize(self, like: Array) -> int:
-        return torch_products.working_dtype(like).itemsize
+        return products.working_dtype(like).itemsize
 
     def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         first = arrays[0]
@@ -141,11 +131,11 @@ class TorchFramework(MutableFramework):
         if may_share and all(map(_continues, arrays, arrays[1:])):
             return first.as_strided(shape, first.stride())
         joined = self.empty(first, shape)
-        torch_copies.join_columns(arrays, joined)
+        copies.join_columns(arrays, joined)
         return joined
 
     def copy(self, source: Array, out: Array) -> None:
-        torch_copies.copy(source, out)
+        copies.copy(source, out)
 
     def split(self, array: Array, sizes: Sequence[int], axis: int) -> Iterable[Array]:
         # "Unsafe" views are only those that autograd does not track.
@@ -155,8 +145,8 @@ class TorchFramework(MutableFramework):
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=torch.promote_types(array.dtype, torch.float32))
 
-    def compute_capability(self, like: Array) -> tuple[int, int] | None:
-        return _compute_capability(like.get_device()) if like.is_cuda else None
+    def gpu_index(self, like: Array) -> int | None:
+        return like.get_device() if like.is_cuda else None
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array.detach().cpu().numpy())
@@ -171,7 +161,7 @@ class TorchFramework(MutableFramework):
             return "cpu"
         if torch.cuda.is_current_stream_capturing():
             return None
-        return like.get_device(), native("current_stream")(like)
+        return like.get_device(), native("current_stream")(False, address_of("array"), like)
 
     def wants_determinism(self) -> bool:
         return torch.are_deterministic_algorithms_enabled()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from attnkit._frameworks import Array, MutableFramework, sum_dtype
-from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, zeros
+from attnkit._ops.mla.operands import HeadGroup, Operands, Results, by_token, zeros
 
 
 def _by_head(rows: Array) -> Array:

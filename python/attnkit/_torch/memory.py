@@ -8,23 +8,21 @@ import torch
 from torch import Tensor
 
 from attnkit._frameworks.base import Shape, sum_dtype
+from attnkit._torch import internals
 
 # The extents, the strides and the dtype.
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
-# Inductor's compiled code allocates with these. They skip the argument parser and the dispatcher.
-_INDUCTOR = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-_ON_CPU: Allocator | None = getattr(_INDUCTOR, "_empty_strided_cpu", None)
-_ON_CURRENT_GPU: Allocator | None = getattr(_INDUCTOR, "_empty_strided_cuda", None)
-_current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_ON_CPU: Allocator | None = internals.empty_on_cpu
+_ON_CURRENT_GPU: Allocator | None = internals.empty_on_current_gpu
 
 
 def allocator_beside(like: Tensor) -> Allocator:
     """Makes tensors of the class of `like`, on its device."""
     if type(like) is Tensor:
         if like.is_cuda:
-            if _ON_CURRENT_GPU is not None and like.get_device() == _current_gpu():
+            if _ON_CURRENT_GPU is not None and like.get_device() == internals.current_gpu():
                 return _ON_CURRENT_GPU
         elif _ON_CPU is not None and like.is_cpu:
             return _ON_CPU

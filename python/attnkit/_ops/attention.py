@@ -1,13 +1,76 @@
 """Softmax attention and its gradients."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
-from attnkit._attention_call import describe_attention
-from attnkit._frameworks import Array, framework_of
-from attnkit._mla import explain_mla
+from attnkit._frameworks import Array, Arrays, Framework
+from attnkit._operation import FROM_HOST, OPERAND, Input, Result
+from attnkit._ops.entry_point import entry_point
+from attnkit._ops.softmax import SoftmaxOperation
 from attnkit.masks import Mask
 
 
+class Attention(SoftmaxOperation):
+    """Where there is a fast path, it also takes the setting `heads_first`.
+
+    That says that q, k, v, out and their gradients are `[batch, heads, seq, dim]`.
+    """
+
+    name = "attention"
+    INPUTS: ClassVar = {
+        "q": OPERAND,
+        "k": OPERAND,
+        "v": OPERAND,
+        "bias": FROM_HOST,
+        "sinks": Input(from_host=True, batch="shared"),
+        "alibi_slopes": FROM_HOST,
+        "cu_seqlens_q": FROM_HOST,
+        "cu_seqlens_k": FROM_HOST,
+        "seed_offset": Input(),
+    }
+    SETTINGS: ClassVar = {
+        "causal": bool,
+        "scale": float | None,
+        "softcap": float | None,
+        "dropout_p": float,
+        "seed": int,
+        "deterministic": bool,
+        "fp64_arithmetic": bool,
+        "with_lse_terms": bool,
+    }
+    RESULTS: ClassVar = {"out": Result(), "lse": Result("return_lse")}
+
+    def complete(self, inputs: Arrays) -> None:
+        framework, settings = self.framework, self.settings
+        if framework.wants_determinism():
+            settings["deterministic"] = True
+        if "seed" in settings or settings.get("dropout_p", 0) != 0:
+            settings["seed"], offset = framework.seed(settings.get("seed"), inputs["q"])
+            if offset is not None:
+                inputs["seed_offset"] = offset
+
+    def empty_results(self, inputs: Arrays) -> Arrays:
+        q, settings = inputs["q"], self.settings
+        lse_dtype = "float64" if settings.get("fp64_arithmetic") else None
+        with_terms = settings.get("with_lse_terms", False)
+        with_lse, heads_first = with_terms or "lse" in self.requested, "heads_first" in settings
+        out, lse = self.framework.empty_out_and_lse(
+            q, inputs["v"].shape, with_lse, lse_dtype, heads_first, with_terms
+        )
+        return {"out": out, "lse": lse}
+
+    def forward_and_keep(self, inputs: Arrays) -> Arrays:
+        """The plan joins the results, so that the backward sees the mask as the forward did."""
+        results = self.empty_results(inputs)
+        results["plan"] = self.invoke("attention", inputs, {**results, "keep_plan": True})
+        return results
+
+    def refuse_gradients(self, wanted: Collection[str]) -> None:
+        if "alibi_slopes" in wanted:
+            raise NotImplementedError("alibi_slopes gets no gradient: detach it, or use a bias")
+
+
+@entry_point(Attention, fast_path=Framework.fast_attention)
 def attention(
     q: Array,
     k: Array,
@@ -54,38 +117,6 @@ def attention(
     Returns:
         `out`, shaped `[batch, Sq, heads, v_dim]`, or `(out, lse)`.
     """
-    is_plain = (
-        softcap is None
-        and alibi_slopes is None
-        and bias is None
-        and sinks is None
-        and seed is None
-        and cu_seqlens_q is None
-        and cu_seqlens_k is None
-        and dropout_p == 0
-        and not return_lse
-    )
-    if is_plain and (framework := framework_of("q", q)).has_short_ways:
-        return framework.attend_plainly(q, k, v, causal, mask, scale, deterministic, False)
-    call, inputs = describe_attention(
-        q,
-        k,
-        v,
-        causal,
-        mask,
-        scale,
-        softcap,
-        alibi_slopes,
-        bias,
-        sinks,
-        dropout_p,
-        seed,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        deterministic,
-    )
-    results = call.framework.run(call, inputs, return_lse)
-    return results if return_lse else results[0]
 
 
 def attention_backward(
@@ -111,26 +142,8 @@ def attention_backward(
     """
     if options.get("dropout_p") and options.get("seed") is None:
         raise ValueError("seed: expected the forward call's seed, to repeat its dropout, got None")
-    framework = framework_of("q", q)
-    adopt = framework.adopt
-    results = adopt("out", out), adopt("lse", lse)
-    upstream = adopt("d_out", d_out), None if d_lse is None else adopt("d_lse", d_lse)
-    call, inputs = describe_attention(q, k, v, **options, out=results[0])
-    count = 5 if return_modifier_grads else 3
-    wanted = [at < count and array is not None for at, array in enumerate(inputs)]
-    return framework.run_backward(call, inputs, results, upstream, wanted)[:count]
-
-
-def explain(q: Array, k: Array, v: Array, w_up_v: Array | None = None, **options: Any) -> str:
-    """Says which kernel `attention` would take and, if it is not the fastest, why.
-
-    The answer starts with the kernel's name, such as "sm90" or "cpu avx2", or with "unsupported".
-    Given the four arrays of `mla_attention`, it is `explain_mla`.
-    """
-    if w_up_v is not None:
-        return explain_mla(q, k, v, w_up_v, **options)
-    options.pop("return_lse", None)
-    if options.get("seed") is None:
-        options["seed"] = 0  # Explaining leaves the framework's generator alone.
-    call, inputs = describe_attention(q, k, v, **options)
-    return call.framework.explain(call, inputs)
+    wanted = ("q", "k", "v", "bias", "sinks") if return_modifier_grads else ("q", "k", "v")
+    operation, inputs = Attention.describe(q, k, v, **options)
+    return operation.gradients(
+        inputs, {"out": out, "lse": lse}, {"out": d_out, "lse": d_lse}, wanted
+    )

@@ -1,6 +1,6 @@
 """How many heads a form may work on at once."""
 
-from attnkit._mla.sizes import Sizes
+from attnkit._ops.mla.sizes import Sizes
 
 # Working memory may take this share of the whole expanded K and V. The rest of a quarter is left
 # for what the estimates leave out.
@@ -9,8 +9,6 @@ SHARE_OF_EXPANDED = 0.23
 LEAST_BYTES = 100 << 20
 # A 16-bit sum of so many terms is about as accurate as one that autograd would make.
 MOST_NARROW_TERMS = 4
-# For wider heads, Hopper makes dq in a pass of its own, with no fp32 sums.
-WIDEST_WITH_SUMS = 128
 
 
 def working_bytes(sizes: Sizes) -> float:
@@ -22,7 +20,7 @@ def working_bytes(sizes: Sizes) -> float:
 
 def fused_bytes(sizes: Sizes) -> int:
     """The CPU holds the absorbed queries, the keys and the mixed latents; a GPU holds nothing."""
-    if sizes.device != "cpu":
+    if sizes.gpu:
         return 0
     rows = sizes.q_tokens * sizes.heads
     elements = (rows + sizes.k_tokens) * sizes.latent_width + rows * sizes.rank
@@ -39,7 +37,9 @@ def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
         held = 2 * held - (kv if sizes.overwrites_keys else 0)
         held += sizes.q_tokens * sizes.v_dim if repeats_forward else 0
         # The kernel's sums of dq, and two statistics for each row, are gone before any product.
-        sums = 0 if sizes.overwrites_keys and sizes.qk_dim > WIDEST_WITH_SUMS else q
+        # A kernel that makes dq in a pass of its own needs no sums.
+        kernel = sizes.expanded_kernel if sizes.overwrites_keys else None
+        sums = 0 if kernel and kernel.backward_passes > 1 else q
         passing = max(passing, (sums + 2 * sizes.q_tokens) * _sum_itemsize(sizes))
     per_head = held * sizes.itemsize + passing
     # The backward's copy of the weights becomes their gradient, but for its RoPE columns.
@@ -65,7 +65,7 @@ def absorbed_groups(sizes: Sizes, backward: bool) -> int:
         key_gradients = sizes.k_tokens * both_widths * sizes.itemsize
         per_head = 2 * per_head + sizes.q_tokens * sizes.latent_width * _sum_itemsize(sizes)
         # A GPU may write each head's share of the keys' gradients before it sums them.
-        per_head += 0 if sizes.device == "cpu" else key_gradients
+        per_head += key_gradients if sizes.gpu else 0
         shared += key_gradients + keys * _sum_itemsize(sizes)
     return _groups(sizes, per_head, shared)
 

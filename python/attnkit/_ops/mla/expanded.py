@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from attnkit._frameworks import Array, MutableFramework, sum_dtype
-from attnkit._mla import budget
-from attnkit._mla.operands import HeadGroup, Operands, Results, by_token, zeros
+from attnkit._ops.mla import budget
+from attnkit._ops.mla.operands import HeadGroup, Operands, Results, by_token, zeros
 
 _Pair = tuple[Array, Array]
 

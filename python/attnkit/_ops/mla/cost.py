@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Final, NamedTuple
 
-from attnkit._mla import budget
-from attnkit._mla.sizes import Sizes
+from attnkit._ops.mla import budget, kernels
+from attnkit._ops.mla.sizes import Sizes
 
 FUSED: Final = "fused"
 ABSORBED: Final = "absorbed"
@@ -27,11 +27,7 @@ CPU = Rates(product=400e9, tuned=350e9, general=350e9, memory=20e9)
 SECONDS_PER_STEP = 10e-6
 BACKWARD_PER_FORWARD = 2.5
 
-# The widths of q and v that Hopper has kernels for. It pads other multiples of 8 to the next.
-TUNED_DIMS = (64, 64), (128, 128), (192, 128), (256, 256)
-LATENT_KERNEL_DIMS = 576, 512
 GPU_CHUNK_BYTES = 128
-WIDEST_ON_GPU = 576
 WIDEST_FUSED = 128
 # A block of the fused kernel takes this many queries of one head through all of their keys.
 FUSED_ROWS, GPU_BLOCKS = 64, 132
@@ -83,26 +79,27 @@ def _cheapest(estimates: Mapping[str, Estimate], forced: str) -> Choice:
 
 
 def _rates(sizes: Sizes) -> Rates:
-    if sizes.device == "cpu":
+    if sizes.gpu is None:
         return CPU
     return GPU_16_BIT if sizes.itemsize == 2 else GPU_FP32
 
 
-def _attention_seconds(sizes: Sizes, qk_dim: int, v_dim: int, latent_kernel: bool = False) -> float:
-    if sizes.device != "cpu" and max(qk_dim, v_dim) > WIDEST_ON_GPU:
+def _attention_seconds(sizes: Sizes, qk_dim: int, v_dim: int, may_decode: bool = False) -> float:
+    rates, width = _rates(sizes), qk_dim + v_dim
+    if sizes.gpu is None:
+        return 2 * sizes.scores * width / rates.general
+    kernel = kernels.kernel_for(sizes.gpu, qk_dim, v_dim)
+    if may_decode and not kernel.is_tuned and sizes.q_len < kernels.MANY_QUERIES:
+        kernel = kernels.kernel_for(sizes.gpu, qk_dim, v_dim, int(sizes.q_len))
+    if kernel.family == "unsupported":
         return float("inf")
-    rates = _rates(sizes)
-    if sizes.device == "hopper" and qk_dim % 8 == v_dim % 8 == 0:
-        kernels = (LATENT_KERNEL_DIMS,) if latent_kernel else TUNED_DIMS
-        for qk_width, v_width in kernels:
-            if qk_dim <= qk_width and v_dim <= v_width:
-                return 2 * sizes.scores * (qk_width + v_width) / rates.tuned
-    return 2 * sizes.scores * _padded(sizes, sizes.itemsize, qk_dim, v_dim) / rates.general
+    width = max(kernel.width, _padded(sizes, sizes.itemsize, qk_dim, v_dim))
+    return 2 * sizes.scores * width / (rates.tuned if kernel.is_tuned else rates.general)
 
 
 def _padded(sizes: Sizes, itemsize: int, *dims: int) -> int:
     """The sum of these widths, as the general kernels see them."""
-    step = 1 if sizes.device == "cpu" else GPU_CHUNK_BYTES // itemsize
+    step = GPU_CHUNK_BYTES // itemsize if sizes.gpu else 1
     return sum(-(-dim // step) * step for dim in dims)
 
 
@@ -112,10 +109,10 @@ def _projection_flops(sizes: Sizes, tokens: int) -> int:
 
 def _fused(sizes: Sizes) -> Estimate:
     """Its arithmetic is fp32 for 16-bit arrays too."""
-    rate = (CPU if sizes.device == "cpu" else GPU_FP32).general
+    rate = (GPU_FP32 if sizes.gpu else CPU).general
     flops = 2 * sizes.scores * _padded(sizes, 4, sizes.rank, sizes.rope_dim, sizes.rank)
     seconds = (flops + _projection_flops(sizes, sizes.q_tokens)) / rate
-    if sizes.device != "cpu" and 0 < sizes.q_len <= FEW_QUERIES and sizes.k_len >= MANY_KEYS:
+    if sizes.gpu and 0 < sizes.q_len <= FEW_QUERIES and sizes.k_len >= MANY_KEYS:
         # Only this form leaves rows and blocks idle then.
         blocks = sizes.sequences * sizes.heads
         seconds *= max(blocks, GPU_BLOCKS) / blocks * FUSED_ROWS / sizes.q_len
@@ -125,8 +122,7 @@ def _fused(sizes: Sizes) -> Estimate:
 def _absorbed(sizes: Sizes, backward: bool) -> Estimate:
     rates, groups = _rates(sizes), budget.absorbed_groups(sizes, backward)
     dims = sizes.latent_width, sizes.rank
-    few_queries = sizes.regular and sizes.q_len <= FEW_QUERIES
-    attention = _attention_seconds(sizes, *dims, few_queries and dims == LATENT_KERNEL_DIMS)
+    attention = _attention_seconds(sizes, *dims, may_decode=sizes.regular)
     products = _projection_flops(sizes, sizes.q_tokens) / rates.product
     moved = (2 * sizes.q_tokens * sizes.heads + groups * sizes.k_tokens) * sum(dims)
     steps = 3 + bool(sizes.rope_dim)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnkit._attention_call import AttentionCall
-from attnkit._frameworks import Array, MutableFramework
+from attnkit._frameworks import Array, Arrays, MutableFramework
 from attnkit._frameworks.base import Shape
+from attnkit._ops.attention import Attention
 
 
 class Operands(NamedTuple):
@@ -18,6 +18,10 @@ class Operands(NamedTuple):
     w_up_v: Array
     q_rope: Array
     k_rope: Array
+
+    @staticmethod
+    def among(arrays: Arrays) -> "Operands":
+        return Operands(*map(arrays.get, Operands._fields))
 
     def empty_gradients(self, framework: MutableFramework, wanted: "Operands") -> "Operands":
         """None for each that is not wanted, but for q's, which the kernels write in any case."""
@@ -46,18 +50,20 @@ class HeadGroup(NamedTuple):
     """Plain attention for a run of heads, under their part of the mask."""
 
     heads: slice
-    call: AttentionCall
-    cu_seqlens: Sequence[Array]
+    call: Attention
+    # The offsets of packed sequences and the mask's plan, where there are any.
+    layout: Arrays
 
     @property
     def size(self) -> int:
         return int(self.heads.stop - self.heads.start)
 
     def attend(self, qkv: Sequence[Array], results: Sequence[Array]) -> None:
-        self.call.invoke("attention", self.inputs(qkv), *results)
+        out, lse = results
+        self.call.invoke("attention", self.inputs(qkv), {"out": out, "lse": lse})
 
     def attend_afresh(self, qkv: Sequence[Array]) -> Results:
-        return Results(*self.call.forward(self.inputs(qkv)))
+        return Results(**self.call.forward(self.inputs(qkv)))
 
     def differentiate(
         self,
@@ -66,14 +72,24 @@ class HeadGroup(NamedTuple):
         upstream: Sequence[Array],
         d_qkv: Sequence[Array],
     ) -> None:
-        arrays = *results, *upstream, *d_qkv, None, None
-        self.call.invoke("attention_backward", self.inputs(qkv), *arrays)
+        (out, lse), (d_out, d_lse), (d_q, d_k, d_v) = results, upstream, d_qkv
+        rows = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
+        gradients = {"d_q": d_q, "d_k": d_k, "d_v": d_v}
+        self.call.invoke("attention_backward", self.inputs(qkv), rows | gradients)
 
     def explain(self, qkv: Sequence[Array]) -> str:
         return self.call.explain(self.inputs(qkv))
 
-    def inputs(self, qkv: Sequence[Array]) -> tuple[Array, ...]:
-        return *qkv, None, None, None, *self.cu_seqlens, None
+    def inputs(self, qkv: Sequence[Array]) -> Arrays:
+        q, k, v = qkv
+        return {"q": q, "k": k, "v": v, **self.layout}
+
+    def plan_mask(self, framework: MutableFramework, q: Array, k: Array) -> None:
+        """Makes all later calls see the mask as it is now. The head dimension does not matter."""
+        inputs = self.inputs((q, k, k))
+        if size := self.call.invoke("plan_mask", inputs, {}):
+            self.layout["plan"] = plan = framework.empty_bytes(q, size)
+            self.call.invoke("plan_mask", inputs, {"memory": plan})
 
 
 def by_token(array: Array, inner_axes: int) -> Array:

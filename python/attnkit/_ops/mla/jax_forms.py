@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from attnkit._frameworks import Array, sum_dtype
+from attnkit._frameworks import Array, Arrays, sum_dtype
 from attnkit._jax.native_call import value_of
-from attnkit._mla.call import OPERANDS, MlaCall
-from attnkit._mla.cost import ABSORBED, Choice
-from attnkit._mla.operands import HeadGroup, Operands, Results
+from attnkit._ops.mla.call import MlaAttention
+from attnkit._ops.mla.cost import ABSORBED, Choice
+from attnkit._ops.mla.operands import HeadGroup, Operands, Results
 
 # None for the arrays that all heads share.
 _OPERAND_HEAD_AXES = Operands(q=-2, kv_latent=None, w_up_k=-2, w_up_v=-2, q_rope=-2, k_rope=None)
@@ -57,22 +57,22 @@ def _put(first: Array, whole: Array, part: Array, axis: int | None) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, part, first, whole.ndim + axis)
 
 
-class JaxMlaCall(MlaCall):
+class JaxMlaAttention(MlaAttention):
     """XLA's loop keeps one group's arrays alive at a time. It needs groups of one size."""
 
-    def forward_in_groups(self, choice: Choice, inputs: Sequence[Array], with_lse: bool) -> Results:
+    def forward_in_groups(self, choice: Choice, inputs: Arrays) -> Arrays:
         def results_of(group: HeadGroup, operands: Operands, _: Any) -> Results:
             attended, lse = _attend(group, _qkv(choice.form, operands))
             return Results(_out(choice.form, attended, operands), lse)
 
-        q = inputs[0]
-        empty = [jnp.zeros_like(q, x.dtype, x.shape) for x in self.empty_results(inputs)]
-        return Results(*self._loop(choice, inputs, results_of, empty, _RESULT_HEAD_AXES))
+        outlines = Results(**self.empty_results(inputs))
+        empty = [x and jnp.zeros_like(inputs["q"], x.dtype, x.shape) for x in outlines]
+        return Results(*self._loop(choice, inputs, results_of, empty, _RESULT_HEAD_AXES))._asdict()
 
     def backward_in_groups(
         self,
         choice: Choice,
-        inputs: Sequence[Array],
+        inputs: Arrays,
         results: Results | None,
         upstream: Results,
         wanted: Operands,
@@ -90,39 +90,37 @@ class JaxMlaCall(MlaCall):
             group.differentiate(qkv, own, Results(d_attended, d_lse), d_qkv)
             return jax.tree.map(jnp.add, direct, *before_attention(tuple(map(value_of, d_qkv))))
 
-        operands = inputs[:OPERANDS]
+        operands = Operands.among(inputs)
         sums = [
             jnp.zeros_like(array, sum_dtype(array) if axis is None else None) if need else None
             for array, need, axis in zip(operands, wanted, _OPERAND_HEAD_AXES, strict=True)
         ]
         sums = self._loop(choice, inputs, gradients_of, sums, _OPERAND_HEAD_AXES)
-        return Operands(*(x if x is None else x.astype(inputs[0].dtype) for x in sums))
+        return Operands(*(x if x is None else x.astype(operands.q.dtype) for x in sums))
 
-    def explain_group(self, choice: Choice, inputs: Sequence[Array]) -> str:
-        group, operands, _ = self._group(0, self._group_size(choice), inputs)
+    def explain_group(self, choice: Choice, inputs: Arrays) -> str:
+        group, operands, _ = self._slice(0, self._group_size(choice), inputs)
         return group.explain(_qkv(choice.form, operands))
 
     def expect_backward(self) -> None:
         """Its loops carry a plain lse, whose terms the backward makes again if it needs them."""
+        self.requested = tuple(self.RESULTS)
 
     def _group_size(self, choice: Choice) -> int:
         heads = self.sizes.heads
         most = -(-heads // choice.groups)
         return max(size for size in range(1, most + 1) if heads % size == 0)
 
-    def _group(
-        self, first: Array, size: int, inputs: Sequence[Array]
-    ) -> tuple[HeadGroup, Operands, Any]:
+    def _slice(self, first: Array, size: int, inputs: Arrays) -> tuple[HeadGroup, Operands, Any]:
         take = partial(_take, first, size)
-        call = self.plain_attention(None if self.mask is None else self.mask.map_heads(take))
-        group = HeadGroup(slice(size), call, inputs[OPERANDS:])
-        operands = Operands(*map(take, inputs[:OPERANDS], _OPERAND_HEAD_AXES))
-        return group, operands, take
+        mask = None if self.mask is None else self.mask.map_heads(take)
+        operands = Operands(*map(take, Operands.among(inputs), _OPERAND_HEAD_AXES))
+        return self.plain_attention(slice(size), mask, inputs), operands, take
 
     def _loop(
         self,
         choice: Choice,
-        inputs: Sequence[Array],
+        inputs: Arrays,
         parts_of: Callable[[HeadGroup, Operands, Any], Sequence[Array]],
         wholes: list[Array],
         axes: Sequence[int | None],
@@ -132,7 +130,7 @@ class JaxMlaCall(MlaCall):
         size = self._group_size(choice)
 
         def add_group(at: Array, wholes: list[Array]) -> list[Array]:
-            parts = parts_of(*self._group(at * size, size, inputs))
+            parts = parts_of(*self._slice(at * size, size, inputs))
             return list(map(partial(_put, at * size), wholes, parts, axes))
 
         filled: list[Array] = lax.fori_loop(0, self.sizes.heads // size, add_group, wholes)

@@ -1,12 +1,10 @@
 """All that the cost model knows about a call."""
 
 import os
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from attnkit._frameworks import Array, Framework, MutableFramework
-
-Device = Literal["cpu", "hopper", "other gpu"]
+from attnkit._frameworks import Arrays, Framework
+from attnkit._ops.mla import kernels
 
 
 class Sizes(NamedTuple):
@@ -20,7 +18,7 @@ class Sizes(NamedTuple):
     rope_dim: int
     itemsize: int
     product_itemsize: int  # of the dtype in which the framework multiplies matrices
-    device: Device
+    gpu: kernels.Gpu | None
     causal: bool
     regular: bool  # not packed, and no mask but a band
     mutable: bool = True  # whether the framework's arrays can be overwritten
@@ -37,10 +35,18 @@ class Sizes(NamedTuple):
 
     @property
     def overwrites_keys(self) -> bool:
-        """Whether the backward can leave dk and dv in the place of the expanded K and V."""
-        tuned = self.device == "hopper" and self.itemsize == 2
-        fits = self.qk_dim <= 192 and self.v_dim <= 128 and self.qk_dim % 8 == self.v_dim % 8 == 0
-        return self.mutable and tuned and fits
+        """Whether the backward can leave dk and dv in the place of the expanded K and V.
+
+        A tuned kernel can, unless it makes them in a pass each.
+        """
+        kernel = self.expanded_kernel
+        return (
+            self.mutable and kernel is not None and kernel.is_tuned and kernel.backward_passes < 3
+        )
+
+    @property
+    def expanded_kernel(self) -> kernels.Kernel | None:
+        return self.gpu and kernels.kernel_for(self.gpu, self.qk_dim, self.v_dim)
 
     @property
     def q_len(self) -> float:
@@ -60,33 +66,31 @@ class Sizes(NamedTuple):
         return self.sequences * self.heads * pairs
 
 
-def measure(framework: Framework, inputs: Sequence[Array], causal: bool, is_band: bool) -> Sizes:
-    q, kv_latent, w_up_k, w_up_v, q_rope, _, offsets, _ = inputs
-    rank, heads, dim = w_up_k.shape
-    q_tokens, k_tokens = q.shape[-3], kv_latent.shape[-2]
+def measure(framework: Framework, inputs: Arrays, causal: bool, is_band: bool) -> Sizes:
+    q, q_rope, offsets = inputs["q"], inputs.get("q_rope"), inputs.get("cu_seqlens_q")
+    rank, heads, dim = inputs["w_up_k"].shape
+    q_tokens, k_tokens = q.shape[-3], inputs["kv_latent"].shape[-2]
     if offsets is None:
         sequences = q.shape[0]
         q_tokens, k_tokens = sequences * q_tokens, sequences * k_tokens
     else:
         sequences = offsets.shape[0] - 1
-    capability = framework.compute_capability(q)
-    device: Device = "cpu"
-    if capability is not None:
-        tuned = capability == (9, 0) and os.environ.get("ATTNKIT_BACKEND") != "sm80"
-        device = "hopper" if tuned else "other gpu"
+    gpu = None
+    if (index := framework.gpu_index(q)) is not None:
+        gpu = kernels.Gpu(index, q.dtype, os.environ.get("ATTNKIT_BACKEND"))
     return Sizes(
         sequences,
         q_tokens,
         k_tokens,
         heads,
         dim,
-        w_up_v.shape[2],
+        inputs["w_up_v"].shape[2],
         rank,
         0 if q_rope is None else q_rope.shape[-1],
         q.itemsize,
         framework.product_itemsize(q),
-        device,
+        gpu,
         causal,
         regular=offsets is None and is_band,
-        mutable=isinstance(framework, MutableFramework),
+        mutable=framework.is_mutable,
     )

@@ -1,0 +1,1 @@
+"""The public functions, each beside the declaration of its operation."""

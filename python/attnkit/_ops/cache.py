@@ -1,0 +1,113 @@
+"""Attention over a KV cache."""
+
+from typing import ClassVar
+
+from attnkit._frameworks import Array, Arrays
+from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Inference, Input
+from attnkit._ops.entry_point import entry_point
+from attnkit.masks import Mask
+from attnkit.masks._mask import causal_by_default
+
+
+class CachedAttention(Inference):
+    name = "attention_with_cache"
+    INPUTS: ClassVar = {
+        "q": OPERAND,
+        "k": Input(autocast=True),
+        "v": Input(autocast=True),
+        "k_cache": Input(),
+        "v_cache": Input(),
+        "cache_lens": CHECKED,
+        "block_table": CHECKED,
+        "k_scale": CHECKED,
+        "v_scale": CHECKED,
+        "alibi_slopes": FROM_HOST,
+        "sinks": FROM_HOST,
+        "cu_seqlens_q": CHECKED,
+    }
+    SETTINGS: ClassVar = {
+        "k_scale": float | None,
+        "v_scale": float | None,
+        "causal": bool,
+        "scale": float | None,
+        "softcap": float | None,
+        "batch_invariant": bool,
+    }
+    dtype_from = "k_cache"
+    instead = "attention"
+
+    def complete(self, inputs: Arrays) -> None:
+        if "causal" not in self.settings:
+            self.settings["causal"] = causal_by_default(self.mask)
+
+    def empty_results(self, inputs: Arrays) -> Arrays:
+        values, with_lse = inputs["v_cache"].shape, "lse" in self.requested
+        out, lse = self.framework.empty_out_and_lse(inputs["q"], values, with_lse)
+        return {"out": out, "lse": lse}
+
+
+class AppendingAttention(CachedAttention):
+    name = "append_and_attend"
+    function = "attention_with_cache"
+    written = "k_cache", "v_cache"
+
+
+@entry_point(
+    CachedAttention, variant=lambda k: CachedAttention if k is None else AppendingAttention
+)
+def attention_with_cache(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    cache_lens: Array,
+    *,
+    k: Array | None = None,
+    v: Array | None = None,
+    block_table: Array | None = None,
+    causal: bool | None = None,
+    mask: Mask | Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+) -> Array:
+    """Appends `k` and `v` to a KV cache in place, then attends to it. It has no gradients.
+
+    Keys count from the start of their sequence, and queries are aligned with its end. Slots and
+    table entries that no query of a sequence sees may hold anything.
+
+    A sequence is bad if its length or a page id is, or if it would append to a slot that the call
+    uses for another key. That raises where the values are on the host; otherwise its output is NaN
+    and it writes nothing.
+
+    Args:
+        q: `[batch, Sq, heads, dim]`; `[tokens, heads, dim]` with `cu_seqlens_q`.
+        k_cache: `[batch, capacity, kv_heads, dim]`, or `[pages, page_size, kv_heads, dim]` with
+            `block_table`. It has the dtype of `q`, or is fp8 e4m3 under 16-bit queries.
+        v_cache: The same for values, with their own `dim`.
+        cache_lens: `[batch]`, the tokens already there. It is not changed.
+        k: `[batch, new, kv_heads, dim]` to append; with `cu_seqlens_q`, one for each query.
+        v: The values that go with `k`.
+        block_table: `[batch, max_pages]`, each sequence's page ids in order.
+        causal: Hides keys after the query's own position. True by default, but it must be given
+            with `masks.prefix_lm`.
+        mask: One of `attnkit.masks`, or booleans as for `masks.dense`.
+        scale: As in `attention`.
+        softcap: As in `attention`.
+        alibi_slopes: As in `attention`.
+        sinks: As in `attention`.
+        k_scale: An fp8 cache holds keys divided by this number, or `[kv_heads]` numbers.
+        v_scale: The same for values.
+        cu_seqlens_q: `[batch + 1]` offsets of each sequence's queries along the token axis.
+        batch_invariant: Gives a sequence the same bits whatever else is in the batch.
+        return_lse: Also returns each row's log-sum-exp.
+
+    Returns:
+        `out`, shaped like `q` with the `dim` of the values, or `(out, lse)`. JAX arrays
+        are immutable, so when it appends to them the new `k_cache` and `v_cache` follow.
+    """

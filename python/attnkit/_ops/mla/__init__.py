@@ -1,0 +1,1 @@
+"""Multi-head latent attention: every head's keys and values are projections of one latent."""

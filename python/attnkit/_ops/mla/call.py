@@ -1,0 +1,212 @@
+"""One call of latent attention: checks it, picks the form of each pass, and runs them."""
+
+import os
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, ClassVar, cast
+
+from attnkit._frameworks import Array, Arrays, MutableFramework
+from attnkit._operation import FROM_HOST, OPERAND, Input
+from attnkit._ops.attention import Attention
+from attnkit._ops.mla.absorbed import Absorbed
+from attnkit._ops.mla.cost import ABSORBED, FUSED, Choice, choose_backward, choose_forward
+from attnkit._ops.mla.expanded import Expanded
+from attnkit._ops.mla.operands import HeadGroup, Operands, Results
+from attnkit._ops.mla.sizes import Sizes, measure
+from attnkit._ops.softmax import SoftmaxOperation
+from attnkit.masks import Mask
+from attnkit.masks._mask import causal_by_default
+
+_WEIGHTS = Input(autocast=True, batch="shared")
+_ROPE = Input(autocast=True, batch="leading")
+
+
+@lru_cache(maxsize=256)
+def _runs_of_heads(heads: int, count: int) -> list[slice]:
+    """The first few have one more head than the others."""
+    size, larger = divmod(heads, count)
+    bounds = (at * size + min(at, larger) for at in range(count + 1))
+    return [slice(*ends) for ends in pairwise(bounds)]
+
+
+class MlaAttention(SoftmaxOperation):
+    """Holds the mask plans from the forward pass to the backward.
+
+    The methods that take groups of heads write in place, so JAX has its own.
+    """
+
+    name = "mla_attention"
+    INPUTS: ClassVar = {
+        "q": OPERAND,
+        "kv_latent": OPERAND,
+        "w_up_k": _WEIGHTS,
+        "w_up_v": _WEIGHTS,
+        "q_rope": _ROPE,
+        "k_rope": _ROPE,
+        "cu_seqlens_q": FROM_HOST,
+        "cu_seqlens_k": FROM_HOST,
+    }
+    SETTINGS: ClassVar = {
+        "causal": bool,
+        "scale": float | None,
+        "deterministic": bool,
+        "forced_form": str,
+        "with_lse_terms": bool,
+    }
+
+    # Both are set once the arguments have been checked.
+    sizes: Sizes
+    _by_heads: dict[tuple[int, int], HeadGroup]
+
+    def complete(self, inputs: Arrays) -> None:
+        settings = self.settings
+        if self.framework.wants_determinism():
+            settings["deterministic"] = True
+        if "causal" not in settings:
+            settings["causal"] = causal_by_default(self.mask)
+        settings["forced_form"] = os.environ.get("ATTNKIT_MLA_FORM", "")
+
+    def empty_results(self, inputs: Arrays) -> Arrays:
+        values, with_terms = inputs["w_up_v"].shape, self.settings.get("with_lse_terms", False)
+        with_lse = with_terms or "lse" in self.requested
+        out, lse = self.framework.empty_out_and_lse(
+            inputs["q"], values, with_lse, None, False, with_terms
+        )
+        return {"out": out, "lse": lse}
+
+    def empty_gradient(self, like: Array) -> Array:
+        return self.framework.empty(like, like.shape)
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self._check(inputs)
+        choice = choose_forward(self.sizes, self.settings["forced_form"])
+        if choice.form != FUSED:
+            return self.forward_in_groups(choice, inputs)
+        results = self.empty_results(inputs)
+        arrays = self.without_terms(results)
+        if self.mask is not None:
+            arrays = arrays | self._group(slice(0, self.sizes.heads), inputs).layout
+        self.invoke("mla_attention", inputs, arrays)
+        return results
+
+    def forward_and_keep(self, inputs: Arrays) -> Arrays:
+        results = self.forward(inputs)
+        if self.mask is not None:
+            # Plans made now keep the backward from seeing later changes to the mask's arrays.
+            self._groups(choose_backward(self.sizes, self.settings["forced_form"]), inputs)
+        return results
+
+    def backward(
+        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
+    ) -> Arrays:
+        d_out, d_lse = upstream.get("out"), upstream.get("lse")
+        if d_out is None:
+            d_out = self.framework.zeros_like(results["out"])
+        if not hasattr(self, "sizes"):
+            self._check(inputs, **self.without_terms(results), d_out=d_out, d_lse=d_lse)
+        forward, choice = self._choices()
+        # Each form rounds the scores in its own way, so one's lse would not normalise another's.
+        own_results = Results(**results) if choice.form == forward.form else None
+        needs = Operands(*[name in wanted for name in Operands._fields])
+        found = self.backward_in_groups(choice, inputs, own_results, Results(d_out, d_lse), needs)
+        return found._asdict()
+
+    def explain(self, inputs: Arrays) -> str:
+        self._check(inputs)
+        forward, backward = self._choices()
+        if forward.form == FUSED:
+            kernel = super().explain(inputs)
+        else:
+            kernel = self.explain_group(forward, inputs)
+        return f"{kernel}\nforward: {self._describe(forward)}\nbackward: {self._describe(backward)}"
+
+    def invoke(self, function: str, inputs: Arrays, others: Mapping[str, Any]) -> Any:
+        """The other settings are for the forms that Python composes."""
+        causal, scale = self.settings["causal"], self.settings.get("scale")
+        arguments = {"causal": causal, "scale": scale, **inputs, **others}
+        return self.framework.call(function, arguments, self._mask_words)
+
+    def forward_in_groups(self, choice: Choice, inputs: Arrays) -> Arrays:
+        results = self.empty_results(inputs)
+        self._form(choice, inputs).forward(Results(**results))
+        return results
+
+    def backward_in_groups(
+        self,
+        choice: Choice,
+        inputs: Arrays,
+        results: Results | None,
+        upstream: Results,
+        wanted: Operands,
+    ) -> Operands:
+        """Without `results`, it makes them again."""
+        with self._mutable.without_gradients():
+            return self._form(choice, inputs).backward(results, upstream, wanted)
+
+    def explain_group(self, choice: Choice, inputs: Arrays) -> str:
+        with self._mutable.without_gradients():
+            return self._form(choice, inputs, with_plan=False).explain()
+
+    def plain_attention(self, heads: slice, mask: Mask | None, inputs: Arrays) -> HeadGroup:
+        """What a form runs on the queries, keys and values of these heads."""
+        settings = {name: x for name, x in self.settings.items() if name in Attention.SETTINGS}
+        if settings.get("scale") is None:
+            settings["scale"] = self.sizes.qk_dim**-0.5
+        offsets = {name: inputs.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+        return HeadGroup(heads, Attention(self.framework, settings, ("out", "lse"), mask), offsets)
+
+    @property
+    def _mutable(self) -> MutableFramework:
+        return cast("MutableFramework", self.framework)
+
+    def _check(self, inputs: Arrays, **rows: Array) -> None:
+        framework, mask = self.framework, self.mask
+        if mask is not None:
+            self._mask_words = mask.words_on(framework, inputs["q"])
+        self.invoke("check_mla", inputs, rows)
+        is_band = mask is None or mask.is_band
+        self.sizes, self._by_heads = (
+            measure(framework, inputs, self.settings["causal"], is_band),
+            {},
+        )
+
+    def _choices(self) -> tuple[Choice, Choice]:
+        forced = self.settings["forced_form"]
+        return choose_forward(self.sizes, forced), choose_backward(self.sizes, forced)
+
+    def _form(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> Absorbed | Expanded:
+        operands, groups = Operands.among(inputs), self._groups(choice, inputs, with_plan)
+        if choice.form == ABSORBED:
+            return Absorbed(self._mutable, operands, groups)
+        return Expanded(self._mutable, operands, groups, self.sizes.overwrites_keys)
+
+    def _groups(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> list[HeadGroup]:
+        runs = _runs_of_heads(self.sizes.heads, choice.groups)
+        return [self._group(heads, inputs, with_plan) for heads in runs]
+
+    def _group(self, heads: slice, inputs: Arrays, with_plan: bool = True) -> HeadGroup:
+        """All groups share one call and one mask plan, if the mask allows."""
+        mask, first, end = self.mask, heads.start, heads.stop
+        if mask is None or not mask.has_heads:
+            first, end = 0, self.sizes.heads
+        group = self._by_heads.get((first, end))
+        if group is None:
+            own_mask = None if mask is None else mask.for_heads(first, end)
+            group = self._by_heads[first, end] = self.plain_attention(heads, own_mask, inputs)
+            if with_plan and mask is not None and not mask.is_band and self.framework.is_mutable:
+                q, k = inputs["q"][..., first:end, :1], inputs["kv_latent"][..., None, :1]
+                group.plan_mask(self._mutable, q, k)
+        return HeadGroup(heads, group.call, group.layout)
+
+    def _describe(self, choice: Choice) -> str:
+        text = choice.form
+        if choice.form == FUSED:
+            text += ", absorbed in one call"
+        elif choice.groups > 1:
+            most = -(-self.sizes.heads // choice.groups)
+            text += f", in {choice.groups} groups of up to {most} heads"
+        if self.settings["forced_form"]:
+            text += ", forced by ATTNKIT_MLA_FORM"
+        costs = (f"{form} {cost.seconds * 1e3:.3f} ms" for form, cost in choice.estimates.items())
+        return f"{text}; cost model: {', '.join(costs)}"

@@ -1,0 +1,1 @@
+"""The adapters for PyTorch tensors: one for eager calls, and one for traced calls."""

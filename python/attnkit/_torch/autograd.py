@@ -1,0 +1,89 @@
+"""Gradients in eager PyTorch, where an autograd function costs a fraction of an operator."""
+
+from collections.abc import Collection, Iterable
+from itertools import islice
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array, Arrays
+from attnkit._operation import Operation
+from attnkit._torch import internals
+
+
+def refuse_double_backward(ctx: Any, *upstream: Array) -> NoReturn:
+    raise NotImplementedError(NO_DOUBLE_BACKWARD)
+
+
+def gradients_of(
+    operation: Operation, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
+) -> tuple[Array, ...]:
+    """One gradient, or None, for each input."""
+    for name, gradient in upstream.items():
+        if gradient.is_neg():
+            upstream[name] = gradient.resolve_neg()
+    gradients = tuple(map(operation.backward(inputs, results, upstream, wanted).get, inputs))
+    if torch.is_grad_enabled():
+        gradients = _NoSecondDerivative.apply(gradients, *inputs.values(), *upstream.values())
+    return gradients
+
+
+class _Differentiable(torch.autograd.Function):
+    """Autograd finds only the tensors that are arguments, so `arrays` repeats the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Operation, Arrays, list[str]], *arrays: Array) -> Any:
+        operation, inputs, wanted = call
+        results = operation.forward_and_keep(inputs)
+        kept = results if operation.keeps_results else {}
+        for name in operation.without_gradient:
+            if name in operation.requested:
+                ctx.mark_non_differentiable(results[name])
+                kept = operation.differentiable(kept)
+        ctx.call = operation, (*inputs, *kept), len(inputs), wanted
+        ctx.save_for_backward(*arrays, *kept.values())
+        if len(operation.requested) == 1:
+            return results["out"]
+        ctx.set_materialize_grads(False)
+        return operation.returned(operation.public(results))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
+        operation, names, input_count, wanted = ctx.call
+        saved = zip(names, ctx.saved_tensors, strict=True)
+        inputs, results = dict(islice(saved, input_count)), dict(saved)
+        upstream = operation.differentiable(dict(zip(operation.requested, gradients, strict=True)))
+        return None, *gradients_of(operation, inputs, results, upstream, wanted)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties gradients to all they depend on, so that differentiating them cannot give a silent 0."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: tuple[Array, ...], *sources: Array) -> tuple[Array, ...]:
+        return gradients
+
+    backward = staticmethod(refuse_double_backward)
+
+
+def refuse_other_transforms(inputs: Iterable[Array]) -> None:
+    """A native call would drop a tangent silently, and cannot read the wrappers of torch.func."""
+    if not internals.may_be_transformed():
+        return
+    for x in inputs:
+        if internals.is_func_wrapper(x) or forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(
+                "attnkit has no forward-mode derivatives and takes no torch.func transform; "
+                "use backward or torch.autograd.grad"
+            )
+
+
+_record = internals.bare_apply(_Differentiable)
+
+
+def differentiate(operation: Operation, inputs: Arrays, wanted: list[str]) -> Any:
+    operation.refuse_gradients(wanted)
+    operation.expect_backward()
+    record = _Differentiable.apply if internals.are_func_transforms_active() else _record
+    return record((operation, inputs, wanted), *inputs.values())

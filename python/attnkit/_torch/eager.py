@@ -1,0 +1,75 @@
+"""PyTorch tensors that hold memory, while nothing watches PyTorch's operators."""
+
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+
+from attnkit._frameworks.base import Array, Arrays, Shape
+from attnkit._operation import Operation
+from attnkit._torch import internals
+from attnkit._torch.autograd import differentiate, refuse_other_transforms
+from attnkit._torch.fast_path import fast_attention
+from attnkit._torch.internals import is_any_autocast_enabled, may_be_transformed
+from attnkit._torch.memory import allocator_beside, contiguous, out_and_lse
+from attnkit._torch.tensors import TorchFramework
+
+
+class EagerTorchFramework(TorchFramework):
+    """Calls the kernels directly. A small call's time is mostly spent here."""
+
+    has_fast_path = True
+    fast_attention = fast_attention
+    is_watched = staticmethod(internals.is_watched)
+    may_autocast = staticmethod(internals.is_any_autocast_enabled)
+    wants_determinism = staticmethod(internals.are_deterministic_algorithms_enabled)
+
+    def empty_like(self, like: Array) -> Array:
+        layout = contiguous(like.shape, like.dtype)
+        if like.stride() == layout[1]:
+            return allocator_beside(like)(*layout)
+        return super().empty_like(like)
+
+    def uploads_for(self, like: Array) -> bool:
+        return bool(like.is_cuda)
+
+    def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
+        return allocator_beside(like)(*contiguous(shape, dtype or like.dtype))
+
+    def empty_out_and_lse(
+        self,
+        q: Array,
+        values: Shape,
+        with_lse: bool,
+        lse_dtype: str | None = None,
+        heads_first: bool = False,
+        with_terms: bool = False,
+    ) -> tuple[Array, Array]:
+        allocate = allocator_beside(q)
+        out, lse = out_and_lse(q.shape, values, q.dtype, lse_dtype, heads_first, with_terms)
+        return allocate(*out), allocate(*lse) if with_lse else None
+
+    def run(self, operation: Operation, inputs: Arrays) -> Any:
+        # Most calls have nothing to convert or refuse, which one pass over the tensors shows.
+        is_ready = not (is_any_autocast_enabled() or may_be_transformed())
+        on_gpu, wanted = next(iter(inputs.values())).is_cuda, []
+        for name, x in inputs.items():
+            is_tensor = isinstance(x, Tensor)
+            if not (is_tensor and (x.is_cuda if on_gpu else x.is_cpu)) or x.is_neg():
+                is_ready = False
+            if is_tensor and x.requires_grad:
+                wanted.append(name)
+        if is_ready:
+            operation.complete(inputs)
+        else:
+            operation.prepare(inputs)
+            refuse_other_transforms(inputs.values())
+        if wanted and is_grad_enabled():
+            return differentiate(operation, inputs, wanted)
+        results = operation.forward(inputs)
+        for name in operation.written:
+            internals.increment_versions((inputs[name],))
+        return itemgetter(*operation.requested)(results)
+
+
+TORCH = EagerTorchFramework()

@@ -1,0 +1,95 @@
+"""All of PyTorch's private names that attnkit uses. Check this module against each new release."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+if torch.__version__ < "2.10":
+    raise ImportError(f"attnkit needs PyTorch 2.10 or later, got {torch.__version__}")
+
+_CORE: Any = torch._C
+
+# Their public forms, where there are any, cost an eager call more time.
+is_any_autocast_enabled = _CORE._is_any_autocast_enabled
+are_deterministic_algorithms_enabled = _CORE._get_deterministic_algorithms
+are_func_transforms_active = _CORE._are_functorch_transforms_active
+increment_versions = _CORE._increment_version
+current_gpu = getattr(_CORE, "_cuda_getDevice", torch.cuda.current_device)
+_dispatch_mode_count, _is_jit_tracing = _CORE._len_torch_dispatch_stack, _CORE._is_tracing
+
+# Inductor's compiled code allocates with these. They skip the argument parser and the dispatcher.
+_INDUCTOR = getattr(getattr(_CORE, "_dynamo", None), "guards", None)
+empty_on_cpu = getattr(_INDUCTOR, "_empty_strided_cpu", None)
+empty_on_current_gpu = getattr(_INDUCTOR, "_empty_strided_cuda", None)
+
+DisableTorchFunctionSubclass = _CORE.DisableTorchFunctionSubclass
+is_alias_of = _CORE._is_alias_of
+
+
+def is_watched() -> bool:
+    """Whether something records PyTorch's operators. It would miss a direct native call."""
+    return bool(_dispatch_mode_count() or _is_jit_tracing())
+
+
+def may_be_transformed() -> bool:
+    return bool(forward_ad._current_level >= 0 or are_func_transforms_active())
+
+
+def is_func_wrapper(tensor: Tensor) -> bool:
+    return bool(_CORE._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the slow Python that some releases put around it for torch.func."""
+    apply: Callable[..., Any] = vars(_CORE._FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
+def wrapper_subclass(kind: Any, shape: Any, like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def process_group_named(name: str) -> Any:
+    return _CORE._distributed_c10d._resolve_process_group(name)
+
+
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which spends seconds on importing the compiler."""
+    disabled = torch._disable_dynamo(partial(function))  # It cannot take a bound method.
+    return lambda *given: (disabled if "torch._dynamo" in sys.modules else function)(*given)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_memory_budget() -> bool:
+    """Whether the graph being compiled may recompute anything, random numbers included."""
+    region = torch.fx.traceback.get_current_meta().get("custom", {})
+    return torch._functorch.config.activation_memory_budget < 1 or any(
+        "memory_budget" in key for key in region
+    )
+
+
+def refuse_inputs_that_share_memory(k_cache: Tensor, v_cache: Tensor) -> None:
+    """For Dynamo to trace. It raises if both are inputs of the graph, and views of one tensor."""
+    from torch._dynamo.comptime import comptime
+
+    def while_tracing(context: Any) -> None:
+        caches = [context.get_local(name) for name in ("k_cache", "v_cache")]
+        first, second = (cache.as_fake().untyped_storage() for cache in caches)
+        if first is second and all(x.as_proxy().node.op == "placeholder" for x in caches):
+            raise NotImplementedError(
+                "v_cache: shares a tensor with k_cache, which torch.compile would corrupt before "
+                "PyTorch 2.16; pass that whole tensor and split it inside the compiled function"
+            )
+
+    comptime(while_tracing)
