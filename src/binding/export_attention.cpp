@@ -76,6 +76,7 @@ struct AttentionCall {
 ATTNKIT_EXPORT(attention) {
   const AttentionCall call(arguments);
   AttentionResults results = call.results(arguments);
+  results.max_logit = arguments["max_logit"].optional_tensor();
   const Device device = call.inputs.q.device;
   std::optional<FrameworkMemory> plan;
   if (arguments["keep_plan"].flag()) {

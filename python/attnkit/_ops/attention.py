@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, Arrays, Framework
+from attnkit._frameworks import Array, Arrays, Framework, sum_dtype
 from attnkit._operation import FROM_HOST, OPERAND, Input, Result
 from attnkit._ops.entry_point import entry_point
 from attnkit._ops.softmax import SoftmaxOperation
@@ -38,7 +38,11 @@ class Attention(SoftmaxOperation):
         "fp64_arithmetic": bool,
         "with_lse_terms": bool,
     }
-    RESULTS: ClassVar = {"out": Result(), "lse": Result("return_lse")}
+    RESULTS: ClassVar = {
+        "out": Result(),
+        "lse": Result("return_lse"),
+        "max_logit": Result("return_max_logit", differentiable=False, added_later=True),
+    }
 
     def complete(self, inputs: Arrays) -> None:
         framework, settings = self.framework, self.settings
@@ -57,7 +61,12 @@ class Attention(SoftmaxOperation):
         out, lse = self.framework.empty_out_and_lse(
             q, inputs["v"].shape, with_lse, lse_dtype, heads_first, with_terms
         )
-        return {"out": out, "lse": lse}
+        results = {"out": out, "lse": lse}
+        if "max_logit" in self.requested:
+            results["max_logit"] = self.framework.empty(
+                q, tuple(q.shape)[:-1], lse_dtype or sum_dtype(q)
+            )
+        return results
 
     def forward_and_keep(self, inputs: Arrays) -> Arrays:
         """The plan joins the results, so that the backward sees the mask as the forward did."""
@@ -89,6 +98,7 @@ def attention(
     cu_seqlens_k: Array | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
 ) -> Array:
     """Exact attention in memory linear in the lengths.
 
@@ -113,9 +123,10 @@ def attention(
         cu_seqlens_k: The same for keys and values; `cu_seqlens_q` by default.
         deterministic: Gives gradients the same bits on every run.
         return_lse: Also returns each row's log-sum-exp, which is differentiable.
+        return_max_logit: Also returns each row's largest visible score, which has no gradient.
 
     Returns:
-        `out`, shaped `[batch, Sq, heads, v_dim]`, or `(out, lse)`.
+        `out`, shaped `[batch, Sq, heads, v_dim]`; or a tuple of it and the other results asked for.
     """
 
 
