@@ -271,7 +271,7 @@ def test_selective_checkpointing_can_keep_the_results(target):
 def test_export_with_a_dynamic_length(target):
     class Local(torch.nn.Module):
         def forward(self, q, k, v):
-            return attnkit.attention(q, k, v, mask=masks.window(4))
+            return attnkit.attention(q, k, v, mask=masks.window(q.shape[1] // 8))
 
     length = {1: torch.export.Dim("length")}
     program = torch.export.export(Local(), target.qkv(20), dynamic_shapes=[length] * 3)

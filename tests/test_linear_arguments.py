@@ -142,15 +142,17 @@ def test_an_array_on_another_device(target, name):
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "message"),
     [
-        ("bf16", 577, 64, "q: expected a head dimension of at most 576"),
-        ("fp32", 64, 600, "v: expected a head dimension of at most 576"),
-        ("fp64", 64, 64, "q: expected dtype float16, bfloat16 or float32"),
+        ("bf16", 577, 64, "head dims up to 576, but q has 577 and v has 64"),
+        ("fp32", 64, 600, "head dims up to 576, but q has 64 and v has 600"),
+        ("fp64", 64, 64, "dtype bfloat16, float16 or float32 only"),
     ],
 )
 def test_what_a_gpu_has_no_kernel_for(dtype, dim, v_dim, message):
     target = Target("cuda", dtype, dim)
     arguments = draw(target, 5, v_dim=v_dim)
-    assert attnkit.explain_linear(**arguments).startswith(f"unsupported: {message}")
+    answer = attnkit.explain_linear(**arguments)
+    assert answer.startswith("unsupported: ")
+    assert answer.endswith(message)
     with pytest.raises(NotImplementedError, match=message):
         attnkit.linear_attention(**arguments)
     with pytest.raises(NotImplementedError, match=message):

@@ -38,7 +38,7 @@ def on_hopper(batch, q_len, k_len, heads, dim=128, rank=512, rope_dim=0, itemsiz
 
 
 MANY = kernels.MANY_QUERIES
-# By dtype, the dims of q and v, and the number of queries.
+# By dtype, the dims of q and v, and the numbers of queries and keys.
 HOPPER_KERNELS = {
     ("float32", 16, 16, MANY): Kernel("sm80", 128, 1),
     ("float32", 24, 24, MANY): Kernel("sm80", 128, 1),
@@ -51,16 +51,21 @@ HOPPER_KERNELS = {
     ("bfloat16", 512, 512, MANY): Kernel("general", 1024),
     ("bfloat16", 576, 512, MANY): Kernel("general", 1088),
     ("bfloat16", 576, 512, 512): Kernel("general", 1088),
-    ("bfloat16", 576, 512, 64): Kernel("sm90", 1088),
-    ("bfloat16", 576, 512, 1): Kernel("sm90", 1088),
+    ("bfloat16", 576, 512, 64): Kernel("sm90 latent decode", 1088),
+    ("bfloat16", 576, 512, 1): Kernel("sm90 latent decode", 1088),
     ("bfloat16", 1024, 1024, MANY): Kernel("unsupported", 2048),
     ("bfloat16", 1024, 1024, 1): Kernel("unsupported", 2048),
+    ("bfloat16", 1, 1, 64, 256): Kernel("general decode", 2),
+    ("bfloat16", 1, 1, 65, 256): Kernel("general", 2),
+    ("bfloat16", 1, 1, 64, 255): Kernel("general", 2),
 }
 
 
 @pytest.fixture
 def hopper_kernels(monkeypatch):
-    def kernel_for(gpu, qk_dim, v_dim, q_len=MANY):
+    def kernel_for(gpu, qk_dim, v_dim, q_len=MANY, k_len=1):
+        if qk_dim == 1:
+            return Kernel("general decode" if q_len <= 64 and k_len >= 256 else "general", 2)
         return HOPPER_KERNELS[gpu.dtype, qk_dim, v_dim, q_len]
 
     monkeypatch.setattr(kernels, "kernel_for", kernel_for)

@@ -246,8 +246,6 @@ def test_a_saved_program_gives_the_right_results(name, seed):
 
 
 def run_on_a_rank(arrays):
-    import attnkit.distributed  # noqa: F401
-
     shards = [x.chunk(2, 1)[torch.distributed.get_rank()] for x in arrays[:3]]
     return outcome(load("distributed"), copies(shards + arrays[3:], torch.float32, True), 0)
 
@@ -275,8 +273,6 @@ def described(arguments):
 
 @pytest.mark.parametrize("text", SCHEMAS, ids=lambda text: re.split("::|[(]", text)[1])
 def test_an_operator_only_gains_last_arguments_with_defaults(text):
-    import attnkit.distributed  # noqa: F401
-
     released = torch._C.parse_schema(text)
     today = getattr(torch.ops.attnkit, released.name.removeprefix("attnkit::")).default._schema
     count = len(released.arguments)

@@ -14,10 +14,7 @@ ALLOWANCE = 48
 
 
 def stack_bytes(library):
-    try:
-        files = metadata.files("nvidia-cuda-cuobjdump")
-    except metadata.PackageNotFoundError:
-        pytest.skip("needs nvidia-cuda-cuobjdump, which `make setup` installs")
+    files = metadata.files("nvidia-cuda-cuobjdump")
     (tool,) = (file.locate() for file in files if file.name == "cuobjdump")
     report = subprocess.run([tool, "-res-usage", library], capture_output=True, text=True)
     if "does not contain device code" in report.stderr:

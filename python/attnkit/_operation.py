@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from attnkit._frameworks import Array, Arrays, Framework
+from attnkit._frameworks import Array, Arrays, Backward, Framework
+from attnkit._frameworks.base import Shape
 from attnkit._frameworks.rehearsal import REHEARSAL, stand_ins
 from attnkit.masks import Mask
 
@@ -38,8 +39,6 @@ class Result(NamedTuple):
     added_later: bool = False
 
 
-OUT_AND_LSE = {"out": Result(), "lse": Result("return_lse")}
-
 # By name.
 OPERATIONS: dict[str, type["Operation"]] = {}
 
@@ -60,7 +59,7 @@ class Operation(ABC):
     INPUTS: ClassVar[Mapping[str, Input]]
     # With their types. A name that is an input too is the setting when its value is a number.
     SETTINGS: ClassVar[Mapping[str, object]] = {}
-    RESULTS: ClassVar[Mapping[str, Result]] = OUT_AND_LSE
+    RESULTS: ClassVar[Mapping[str, Result]] = {"out": Result(), "lse": Result("return_lse")}
     # The inputs that it changes in place.
     written: ClassVar[tuple[str, ...]] = ()
     # The input whose dtype, if it has one of them, mixed precision takes in place of its own.
@@ -113,10 +112,9 @@ class Operation(ABC):
                 inputs[name] = framework.adopt_writable(name, value)
             else:
                 inputs[name] = framework.adopt(name, value)
-        if framework.may_autocast():
-            like = inputs.get(self.dtype_from, out)
-            for name in [name for name in inputs if self.INPUTS[name].autocast]:
-                (inputs[name],) = framework.autocast((inputs[name],), like)
+        cast = {name: x for name, x in inputs.items() if self.INPUTS[name].autocast}
+        like = inputs.get(self.dtype_from, out)
+        inputs.update(zip(cast, framework.autocast((*cast.values(),), like), strict=True))
         self.complete(inputs)
         if from_host and framework.uploads_for(inputs["q"]):
             rehearsal = type(self)(REHEARSAL, self.settings, ("out",), self.mask)
@@ -129,6 +127,18 @@ class Operation(ABC):
     def empty_results(self, inputs: Arrays) -> Arrays:
         """A result that is not needed may be None or absent. Sizes may be symbolic."""
 
+    def empty_out_and_lse(self, q: Array, values: Shape, lse_dtype: str | None = None) -> Arrays:
+        """With `with_lse_terms`, there is an lse whether or not the caller sees it."""
+        with_terms = self.settings.get("with_lse_terms", False)
+        with_lse, heads_first = (
+            with_terms or "lse" in self.requested,
+            "heads_first" in self.settings,
+        )
+        out, lse = self.framework.empty_out_and_lse(
+            q, values, with_lse, lse_dtype, heads_first, with_terms
+        )
+        return {"out": out, "lse": lse}
+
     def forward(self, inputs: Arrays) -> Arrays:
         results = self.empty_results(inputs)
         self.invoke(self.function, inputs, results)
@@ -138,10 +148,9 @@ class Operation(ABC):
         """The `forward` of an object that may also get a call of `backward`, with these results."""
         return self.forward(inputs)
 
-    def backward(
-        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
-    ) -> Arrays:
-        """At least the wanted gradients, by input. `upstream` lacks the results left unused."""
+    def backward(self, call: Backward) -> Arrays:
+        """At least the wanted gradients, by input."""
+        inputs, results, upstream, wanted = call
         gradients, arrays = {}, {**results}
         for name, array in inputs.items():
             if name in wanted or name in ("q", "k", "v"):
@@ -165,7 +174,7 @@ class Operation(ABC):
             for name, x in upstream.items()
             if x is not None or name == "out"
         }
-        found = framework.run_backward(self, inputs, results, upstream, present)
+        found = framework.run_backward(self, Backward(inputs, results, upstream, present))
         return tuple([found.get(name) for name in wanted])
 
     def explain(self, inputs: Arrays) -> str:

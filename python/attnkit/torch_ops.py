@@ -4,4 +4,5 @@ Calls go through them by themselves under torch.compile, torch.export and dispat
 module to name an operator, or before loading an exported program.
 """
 
-import attnkit._torch.operators  # noqa: F401
+import attnkit._torch.operators
+import attnkit.distributed  # noqa: F401

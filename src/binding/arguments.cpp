@@ -73,12 +73,9 @@ TensorView view_of(std::string_view name, const DLTensor& tensor, DLDataType dty
   }
   TensorView view{static_cast<char*>(tensor.data) + tensor.byte_offset, dtype_of(name, dtype),
                   device_of(name, tensor.device), tensor.ndim};
-  std::int64_t packed_stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; --axis) {
-    view.shape[axis] = tensor.shape[axis];
-    view.strides[axis] = tensor.strides != nullptr ? tensor.strides[axis] : packed_stride;
-    packed_stride *= tensor.shape[axis];
-  }
+  std::copy_n(tensor.shape, view.rank, view.shape.begin());
+  if (tensor.strides == nullptr) return packed(view);
+  std::copy_n(tensor.strides, view.rank, view.strides.begin());
   return view;
 }
 

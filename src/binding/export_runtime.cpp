@@ -26,9 +26,9 @@ ATTNKIT_EXPORT(num_threads) { return to_any(num_threads()); }
 
 ATTNKIT_EXPORT(inventory) {
 #ifdef ATTNKIT_WITH_CUDA
-  return to_any(cpu_backend().inventory() + cuda_backend().inventory());
+  return to_any(cpu_inventory() + cuda_inventory());
 #else
-  return to_any(cpu_backend().inventory() + "CUDA\tnot in this build\n");
+  return to_any(cpu_inventory() + "CUDA\tnot in this build\n");
 #endif
 }
 

@@ -8,25 +8,10 @@
 namespace attnkit {
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return stream << "float16";
-    case DType::kBFloat16:
-      return stream << "bfloat16";
-    case DType::kFloat32:
-      return stream << "float32";
-    case DType::kFloat64:
-      return stream << "float64";
-    case DType::kInt32:
-      return stream << "int32";
-    case DType::kInt64:
-      return stream << "int64";
-    case DType::kBool:
-      return stream << "bool";
-    case DType::kFloat8E4M3:
-      return stream << "float8_e4m3fn";
-  }
-  return stream << "an unknown dtype";
+  constexpr std::array kNames{"float16", "bfloat16", "float32", "float64",
+                              "int32",   "int64",    "bool",    "float8_e4m3fn"};
+  const auto at = static_cast<std::size_t>(dtype);
+  return stream << (at < kNames.size() ? kNames[at] : "an unknown dtype");
 }
 
 std::ostream& operator<<(std::ostream& stream, Device device) {
@@ -128,29 +113,12 @@ TensorView Argument::broadcast_to(std::initializer_list<std::int64_t> shape,
                                   std::string_view axes) const {
   const Extents target(shape.begin(), shape.size());
   const int rank = static_cast<int>(target.size());
-  TensorView view = with_rank(view_, rank);
+  const TensorView view = broadcasting(with_rank(view_, rank));
   bool fits = view.rank == rank;
   for (int axis = 0; fits && axis < rank; ++axis) {
-    if (view.shape[axis] == 1) view.strides[axis] = 0;
     fits = view.shape[axis] == 1 || view.shape[axis] == target[axis];
   }
   if (!fits) refuse_shape(text("a shape that broadcasts to ", axes, " = ", target));
-  return view;
-}
-
-TensorView with_axis(TensorView view, int axis) {
-  for (int at = TensorView::kMaxRank - 1; at > axis; --at) {
-    view.shape[at] = view.shape[at - 1];
-    view.strides[at] = view.strides[at - 1];
-  }
-  view.shape[axis] = 1;
-  view.strides[axis] = 0;
-  ++view.rank;
-  return view;
-}
-
-TensorView with_rank(TensorView view, int rank) {
-  while (view.rank < rank) view = with_axis(view, 0);
   return view;
 }
 

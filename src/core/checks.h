@@ -67,6 +67,12 @@ class Argument {
   TensorView view_;
 };
 
+/// With the strides of a contiguous array.
+TensorView packed(TensorView view);
+
+/// With stride 0 on each axis of extent 1.
+TensorView broadcasting(TensorView view);
+
 /// Adds an axis of extent 1 before `axis`.
 TensorView with_axis(TensorView view, int axis);
 

@@ -43,8 +43,4 @@ inline constexpr std::string_view kStateAxes = "[sequences, heads, dim, v_dim]";
 void expect_states(const Argument& states, std::int64_t count, std::string_view axes,
                    const AttentionProblem& problem);
 
-/// These check an array's kind of dtype, and that it is on the device of `q`.
-Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view);
-Argument indices_beside(const Argument& q, std::string_view name, const TensorView& view);
-
 }  // namespace attnkit

@@ -15,28 +15,34 @@ namespace attnkit {
 inline constexpr Device kNoDevice{Device::Kind::kCpu, -1};
 struct ArgumentsPassed {};
 
-inline const Backend& backend_for(Device device) {
+inline std::unique_ptr<Backend> backend_for(Device device, const Context& context,
+                                            bool fp64_arithmetic = false) {
   if (device == kNoDevice) throw ArgumentsPassed{};
-  if (device.kind == Device::Kind::kCpu) return cpu_backend();
+  if (device.kind == Device::Kind::kCpu) return cpu_backend(context, fp64_arithmetic);
 #ifdef ATTNKIT_WITH_CUDA
-  return cuda_backend();
+  return cuda_backend(context, device);
 #else
   throw Unsupported("this attnkit was built without CUDA; install it again with nvcc on the PATH");
 #endif
 }
 
-/// The backend of `device`, once the values in the problem's index arrays have been checked.
-template <class Problem>
-const Backend& checked_backend(Device device, const Problem& problem, const Context& context) {
-  check_index_values(problem, backend_for(device == kNoDevice ? Device{} : device), context);
-  return backend_for(device);
+inline const AttentionProblem& attention_of(const AttentionProblem& problem) { return problem; }
+const AttentionProblem& attention_of(const auto& problem) { return problem.attention; }
+
+/// The problem's backend, once the values in its index arrays have been checked.
+std::unique_ptr<Backend> checked_backend(const auto& problem, const Context& context) {
+  const AttentionProblem& of = attention_of(problem);
+  const bool is_outline = of.q.device == kNoDevice;
+  auto backend = backend_for(is_outline ? Device{} : of.q.device, context, of.fp64_arithmetic);
+  check_index_values(problem, *backend);
+  if (is_outline) throw ArgumentsPassed{};
+  return backend;
 }
 
-/// What `explain()` returns, or the reason why the call that it explains is unsupported.
-template <class Explain>
-std::string explanation(Explain explain) {
+/// What the backend says of the problem, or the reason why it is unsupported.
+std::string explanation(const auto& problem, const Context& context) {
   try {
-    return explain();
+    return checked_backend(problem, context)->explain(problem);
   } catch (const Unsupported& reason) {
     return std::string("unsupported: ") + reason.what();
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 // Marks logic that the CPU and GPU backends share. It is always inlined, so that copies compiled
 // for different instruction sets never meet in the linker.
@@ -43,6 +44,15 @@ ATTNKIT_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
 template <class T, class U>
 ATTNKIT_HOST_DEVICE constexpr T round_up(T value, U multiple) {
   return static_cast<T>(ceil_div(value, multiple) * multiple);
+}
+
+/// Calls `use` with the choice that equals `value`, or else with the last, as an integral_constant.
+template <auto kChoice, auto... kOthers>
+auto with_constant(auto value, auto use) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (value != kChoice) return with_constant<kOthers...>(value, use);
+  }
+  return use(std::integral_constant<decltype(kChoice), kChoice>{});
 }
 
 /// Scatters evenly spaced values over 32 bits.

@@ -38,12 +38,11 @@ void check_offsets(std::string_view name, const Indices& offsets, int tokens, in
 }
 
 /// Each sequence's index and q_len, which is 0 if the offsets are only outlined.
-std::vector<Sequence> checked_queries(const AttentionProblem& problem, const Backend& backend,
-                                      const Context& context) {
+std::vector<Sequence> checked_queries(const AttentionProblem& problem, Backend& backend) {
   const auto& packing = problem.packing;
   Indices offsets(packing ? problem.sequences() + 1 : 0);
   if (packing && packing->cu_seqlens_q.device != kNoDevice) {
-    offsets = backend.read_indices(packing->cu_seqlens_q, context);
+    offsets = backend.read_indices(packing->cu_seqlens_q);
     check_offsets("cu_seqlens_q", offsets, problem.q_len(), packing->max_q_len);
   }
   std::vector<Sequence> queries(problem.sequences());
@@ -55,9 +54,8 @@ std::vector<Sequence> checked_queries(const AttentionProblem& problem, const Bac
 }
 
 /// Points `array` at a copy of its values on the host, which lives as long as the result.
-[[nodiscard]] Indices bring_to_host(TensorView& array, const Backend& backend,
-                                    const Context& context) {
-  Indices values = backend.read_indices(array, context);
+[[nodiscard]] Indices bring_to_host(TensorView& array, Backend& backend) {
+  Indices values = backend.read_indices(array);
   const auto& shape = array.shape;
   array = array.rank == 1
               ? TensorView::contiguous(values.data(), DType::kInt64, {shape[0]})
@@ -67,47 +65,46 @@ std::vector<Sequence> checked_queries(const AttentionProblem& problem, const Bac
 
 }  // namespace
 
-void check_index_values(const AttentionProblem& problem, const Backend& backend,
-                        const Context& context) {
+void check_index_values(const AttentionProblem& problem, Backend& backend) {
   const auto& packing = problem.packing;
   if (!packing || !should_check(problem.q.device)) return;
-  check_offsets("cu_seqlens_q", backend.read_indices(packing->cu_seqlens_q, context),
-                problem.q_len(), packing->max_q_len);
+  check_offsets("cu_seqlens_q", backend.read_indices(packing->cu_seqlens_q), problem.q_len(),
+                packing->max_q_len);
   const bool shared = packing->cu_seqlens_k.data == packing->cu_seqlens_q.data;
   check_offsets(shared ? "cu_seqlens_k (the same as cu_seqlens_q)" : "cu_seqlens_k",
-                backend.read_indices(packing->cu_seqlens_k, context), problem.k_len(),
-                packing->max_k_len);
+                backend.read_indices(packing->cu_seqlens_k), problem.k_len(), packing->max_k_len);
 }
 
-void check_index_values(const CacheProblem& problem, const Backend& backend,
-                        const Context& context) {
+void check_index_values(const CacheProblem& problem, Backend& backend) {
   const Device device = problem.attention.q.device;
   if (device != kNoDevice && !should_check(device)) return;
-  const std::vector<Sequence> queries = checked_queries(problem.attention, backend, context);
+  const std::vector<Sequence> queries = checked_queries(problem.attention, backend);
   if (device.kind == Device::Kind::kCpu) {
     check_cache_values(problem, queries);
     return;
   }
   CacheProblem readable = problem;
   OptionalTensor& table = readable.cache.block_table;
-  const Indices lengths = bring_to_host(readable.cache.lengths, backend, context);
-  const Indices ids = table ? bring_to_host(*table, backend, context) : Indices();
+  const Indices lengths = bring_to_host(readable.cache.lengths, backend);
+  const Indices ids = table ? bring_to_host(*table, backend) : Indices();
   check_cache_values(readable, queries);
 }
 
-void check_index_values(const LinearProblem& problem, const Backend& backend,
-                        const Context& context) {
+void check_index_values(const MlaProblem& problem, Backend& backend) {
+  check_index_values(problem.attention, backend);
+}
+
+void check_index_values(const LinearProblem& problem, Backend& backend) {
   const AttentionProblem& attention = problem.attention;
   if (!attention.packing || !should_check(attention.q.device)) return;
-  check_offsets("cu_seqlens", backend.read_indices(attention.packing->cu_seqlens_q, context),
+  check_offsets("cu_seqlens", backend.read_indices(attention.packing->cu_seqlens_q),
                 attention.q_len(), kMaxLength);
 }
 
-void check_index_values(const LinearStepProblem& problem, const Backend& backend,
-                        const Context& context) {
+void check_index_values(const LinearStepProblem& problem, Backend& backend) {
   if (!should_check(problem.slots.device)) return;
-  const std::int64_t count = problem.tokens.state ? problem.tokens.state->shape[0] : 0;
-  const Indices slots = backend.read_indices(problem.slots, context);
+  const std::int64_t count = problem.state ? problem.state->shape[0] : 0;
+  const Indices slots = backend.read_indices(problem.slots);
   std::unordered_map<std::int64_t, std::size_t> first_use;
   for (std::size_t at = 0; at < slots.size(); ++at) {
     if (slots[at] == -1) continue;

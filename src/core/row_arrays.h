@@ -84,4 +84,13 @@ inline TensorView gradient_of(const Argument& input, const Argument& gradient, i
   return with_rank(gradient.view(), rank);
 }
 
+/// The same for an optional input, which may broadcast: an axis of extent 1 gets stride 0.
+inline OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
+                                           const OptionalTensor& gradient, int rank) {
+  if (!gradient) return std::nullopt;
+  const std::string gradient_name = std::string("d_").append(name);
+  if (!input) refuse(name, text("an array to go with ", gradient_name), "none");
+  return broadcasting(gradient_of({name, *input}, {gradient_name, *gradient}, rank));
+}
+
 }  // namespace attnkit

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/checks.h"
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {
@@ -54,14 +55,9 @@ void copy(const TensorView& from, const TensorView& to, const Context& context) 
 }
 
 TemporaryArray::TemporaryArray(const TensorView& like, DType dtype)
-    : memory_(allocate<std::byte>(like.elements() * size_of(dtype))), view_(like) {
+    : memory_(allocate<std::byte>(like.elements() * size_of(dtype))), view_(packed(like)) {
   view_.data = memory_.get();
   view_.dtype = dtype;
-  std::int64_t stride = 1;
-  for (int axis = view_.rank - 1; axis >= 0; --axis) {
-    view_.strides[axis] = stride;
-    stride *= view_.shape[axis];
-  }
 }
 
 }  // namespace attnkit::cpu

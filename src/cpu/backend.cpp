@@ -53,130 +53,92 @@ std::string products_of(const AttentionProblem& problem, const KeySource& source
          " sequences and " + tiles + " for the rest";
 }
 
-std::string describe(const AttentionProblem& problem, const std::string& method,
-                     const Context& context) {
-  const std::string chosen(chosen_instruction_set().name);
-  const std::string fastest(fastest_instruction_set().name);
-  std::string text = "cpu " + chosen + ": " + method + "; " +
-                     (problem.fp64_arithmetic ? "fp64" : "fp32") +
-                     " arithmetic, threads: " + std::to_string(num_threads(context));
-  if (chosen != fastest) text += "; forced by ATTNKIT_CPU_ISA, " + fastest + " is faster";
-  return text;
-}
-
-bool needs_fp64(const MergeProblem& problem) {
-  const Partial& part = problem.parts.front();
-  return part.out.dtype == DType::kFloat64 || part.lse.dtype == DType::kFloat64;
-}
-
+/// `T` is the type of the arithmetic.
+template <class T>
 class CpuBackend final : public Backend {
  public:
-  [[nodiscard]] std::string inventory() const override {
-    return text("compiler\t", __VERSION__, "\ninstruction set\t", chosen_instruction_set().name,
-                "\nthreads\t", num_threads(), "\n");
+  explicit CpuBackend(const Context& context) : context_(context) {}
+
+  void run(const AttentionProblem& problem, const ForwardArrays& arrays) override {
+    map_pages({arrays.out}, context_);
+    forward<T>(problem, arrays, context_);
+    fill_unused_results(problem, arrays, context_);
   }
 
-  void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
-                 const Context& context) const override {
-    map_pages({arrays.out}, context);
-    (problem.fp64_arithmetic ? forward<double> : forward<float>)(problem, arrays, context);
-    fill_unused_results(problem, arrays, context);
-  }
-
-  void attention_backward(const AttentionProblem& problem, const BackwardArrays& arrays,
-                          const Context& context) const override {
-    map_pages({arrays.dq, arrays.dk, arrays.dv}, context);
-    (problem.fp64_arithmetic ? backward<double> : backward<float>)(problem, arrays, context);
+  void run(const AttentionProblem& problem, const BackwardArrays& arrays) override {
+    map_pages({arrays.dq, arrays.dk, arrays.dv}, context_);
+    backward<T>(problem, arrays, context_);
     if (!problem.packing) return;
-    fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context);
-    fill_unused_tokens(arrays.dk, problem.packing->cu_seqlens_k, 0, context);
-    fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context);
+    fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context_);
+    fill_unused_tokens(arrays.dk, problem.packing->cu_seqlens_k, 0, context_);
+    fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context_);
   }
 
-  void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
-                            const Context& context) const override {
-    const bool fp64 = problem.attention.fp64_arithmetic;
-    (fp64 ? append_and_attend<double> : append_and_attend<float>)(problem, arrays, context);
-    fill_unused_results(problem.attention, arrays, context);
+  void run(const CacheProblem& problem, const ForwardArrays& arrays) override {
+    append_and_attend<T>(problem, arrays, context_);
+    fill_unused_results(problem.attention, arrays, context_);
   }
 
-  void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
-                     const Context& context) const override {
-    const bool fp64 = problem.attention.fp64_arithmetic;
-    (fp64 ? absorb_and_attend<double> : absorb_and_attend<float>)(problem, arrays, context);
-    fill_unused_results(problem.attention, arrays, context);
+  void run(const MlaProblem& problem, const ForwardArrays& arrays) override {
+    absorb_and_attend<T>(problem, arrays, context_);
+    fill_unused_results(problem.attention, arrays, context_);
   }
 
-  void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
-                        const Context& context) const override {
-    const bool fp64 = problem.attention.fp64_arithmetic;
-    map_pages({arrays.out}, context);
-    (fp64 ? linear_forward<double> : linear_forward<float>)(problem, arrays, context);
-    fill_unused_results(problem.attention, {arrays.out}, context);
+  void run(const LinearProblem& problem, const LinearArrays& arrays) override {
+    map_pages({arrays.out}, context_);
+    linear_forward<T>(problem, arrays, context_);
+    fill_unused_results(problem.attention, {arrays.out}, context_);
   }
 
-  void linear_attention_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
-                                 const Context& context) const override {
-    const bool fp64 = problem.attention.fp64_arithmetic;
-    map_pages({arrays.dq, arrays.dk, arrays.dv}, context);
-    (fp64 ? linear_backward<double> : linear_backward<float>)(problem, arrays, context);
+  void run(const LinearProblem& problem, const LinearBackwardArrays& arrays) override {
+    map_pages({arrays.dq, arrays.dk, arrays.dv}, context_);
+    linear_backward<T>(problem, arrays, context_);
     const auto& packing = problem.attention.packing;
     if (!packing) return;
     for (const OptionalTensor& gradient :
          {{arrays.dq}, {arrays.dk}, {arrays.dv}, arrays.d_log_gate}) {
-      if (gradient) fill_unused_tokens(*gradient, packing->cu_seqlens_q, 0, context);
+      if (gradient) fill_unused_tokens(*gradient, packing->cu_seqlens_q, 0, context_);
     }
   }
 
-  void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
-                               const Context& context) const override {
-    const bool fp64 = problem.tokens.attention.fp64_arithmetic;
-    (fp64 ? linear_step<double> : linear_step<float>)(problem, out, context);
+  void run(const LinearStepProblem& problem, const TensorView& out) override {
+    linear_step<T>(problem, out, context_);
   }
 
-  void plan_mask(const AttentionProblem& problem, const Context& context) const override {
-    fill_mask_tables(lower_mask(problem), context);
+  void plan_mask(const AttentionProblem& problem) override {
+    fill_mask_tables(lower_mask(problem), context_);
   }
 
-  void merge(const MergeProblem& problem, const Partial& merged,
-             const Context& context) const override {
-    const auto run = needs_fp64(problem) ? cpu::merge<double> : cpu::merge<float>;
-    run(problem.parts, {merged.out, merged.lse}, context);
+  void merge(std::span<const Partial> parts, const Partial& merged) override {
+    cpu::merge<T>(parts, {merged.out, merged.lse}, context_);
   }
 
-  void merge_backward(const MergeProblem& problem, const Partial& d_merged,
-                      std::span<const Partial> d_parts, const Context& context) const override {
-    const auto run = needs_fp64(problem) ? cpu::merge_backward<double> : cpu::merge_backward<float>;
-    run(problem.parts, d_merged, d_parts, context);
+  void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
+                      std::span<const Partial> d_parts) override {
+    cpu::merge_backward<T>(parts, d_merged, d_parts, context_);
   }
 
-  [[nodiscard]] std::string explain(const AttentionProblem& problem,
-                                    const Context& context) const override {
-    return describe(problem, products_of(problem, KeySource(problem)), context);
+  [[nodiscard]] std::string explain(const AttentionProblem& problem) const override {
+    return describe(products_of(problem, KeySource(problem)));
   }
 
-  [[nodiscard]] std::string explain(const CacheProblem& problem,
-                                    const Context& context) const override {
-    return describe(problem.attention, products_of(problem.attention, KeySource(problem)), context);
+  [[nodiscard]] std::string explain(const CacheProblem& problem) const override {
+    return describe(products_of(problem.attention, KeySource(problem)));
   }
 
-  [[nodiscard]] std::string explain(const MlaProblem& problem,
-                                    const Context& context) const override {
-    return explain(problem.attention, context);
+  [[nodiscard]] std::string explain(const MlaProblem& problem) const override {
+    return explain(problem.attention);
   }
 
-  [[nodiscard]] std::string explain(const LinearProblem& problem,
-                                    const Context& context) const override {
-    return describe(problem.attention, "chunked scan", context);
+  [[nodiscard]] std::string explain(const LinearProblem& /*problem*/) const override {
+    return describe("chunked scan");
   }
 
-  void copy_bytes(void* to, const void* from, std::size_t bytes, Device /*device*/,
-                  const Context& /*context*/) const override {
+  void copy_bytes(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }
 
-  [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,
-                                                       const Context& /*context*/) const override {
+  [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices) override {
     std::vector<std::int64_t> values(indices.elements());
     for (std::int64_t at = 0; at < std::ssize(values); ++at) {
       Index index{};
@@ -189,14 +151,31 @@ class CpuBackend final : public Backend {
     }
     return values;
   }
+
+ private:
+  [[nodiscard]] std::string describe(std::string_view method) const {
+    const std::string_view chosen = chosen_instruction_set().name;
+    const std::string_view fastest = fastest_instruction_set().name;
+    return text(
+        "cpu ", chosen, ": ", method, "; fp", 8 * sizeof(T),
+        " arithmetic, threads: ", num_threads(context_),
+        chosen == fastest ? "" : text("; forced by ATTNKIT_CPU_ISA, ", fastest, " is faster"));
+  }
+
+  const Context& context_;
 };
 
 }  // namespace
 }  // namespace cpu
 
-const Backend& cpu_backend() {
-  static const cpu::CpuBackend kBackend;
-  return kBackend;
+std::unique_ptr<Backend> cpu_backend(const Context& context, bool fp64_arithmetic) {
+  if (fp64_arithmetic) return std::make_unique<cpu::CpuBackend<double>>(context);
+  return std::make_unique<cpu::CpuBackend<float>>(context);
+}
+
+std::string cpu_inventory() {
+  return text("compiler\t", __VERSION__, "\ninstruction set\t", cpu::chosen_instruction_set().name,
+              "\nthreads\t", num_threads(), "\n");
 }
 
 }  // namespace attnkit

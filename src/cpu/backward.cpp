@@ -156,7 +156,6 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
   }
 }
 
-template void backward<float>(const AttentionProblem&, const BackwardArrays&, const Context&);
-template void backward<double>(const AttentionProblem&, const BackwardArrays&, const Context&);
+ATTNKIT_INSTANTIATE(backward)
 
 }  // namespace attnkit::cpu

@@ -160,9 +160,7 @@ void append_and_attend(const CacheProblem& problem, const ForwardArrays& arrays,
   pass.run();
 }
 
-template void forward<float>(const AttentionProblem&, const ForwardArrays&, const Context&);
-template void forward<double>(const AttentionProblem&, const ForwardArrays&, const Context&);
-template void append_and_attend<float>(const CacheProblem&, const ForwardArrays&, const Context&);
-template void append_and_attend<double>(const CacheProblem&, const ForwardArrays&, const Context&);
+ATTNKIT_INSTANTIATE(forward)
+ATTNKIT_INSTANTIATE(append_and_attend)
 
 }  // namespace attnkit::cpu

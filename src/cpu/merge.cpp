@@ -36,11 +36,7 @@ void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
   });
 }
 
-template void merge<float>(std::span<const Partial>, const ForwardArrays&, const Context&);
-template void merge<double>(std::span<const Partial>, const ForwardArrays&, const Context&);
-template void merge_backward<float>(std::span<const Partial>, const Partial&,
-                                    std::span<const Partial>, const Context&);
-template void merge_backward<double>(std::span<const Partial>, const Partial&,
-                                     std::span<const Partial>, const Context&);
+ATTNKIT_INSTANTIATE(merge)
+ATTNKIT_INSTANTIATE(merge_backward)
 
 }  // namespace attnkit::cpu

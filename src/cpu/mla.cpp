@@ -106,7 +106,6 @@ void absorb_and_attend(const MlaProblem& problem, const ForwardArrays& arrays,
   project<T>(mixed_latents.view(), transposed(problem.w_up_v), arrays.out, context);
 }
 
-template void absorb_and_attend<float>(const MlaProblem&, const ForwardArrays&, const Context&);
-template void absorb_and_attend<double>(const MlaProblem&, const ForwardArrays&, const Context&);
+ATTNKIT_INSTANTIATE(absorb_and_attend)
 
 }  // namespace attnkit::cpu

@@ -47,3 +47,7 @@ void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
                     std::span<const Partial> d_parts, const Context& context);
 
 }  // namespace attnkit::cpu
+
+#define ATTNKIT_INSTANTIATE(operation)                  \
+  template decltype(operation<float>) operation<float>; \
+  template decltype(operation<double>) operation<double>;

@@ -21,7 +21,7 @@ void evaluate_rows(const MaskProgram& mask, const Panel& panel, OfRange of_range
     const int head = panel.head(row), token = panel.token(row);
     const auto read = [&](const MaskLeaf& leaf) {
       if (leaf.kind != MaskLeaf::Kind::kBlocks) return of_leaf(leaf, head, token);
-      Reading& reading = latest[&leaf - mask.leaves];
+      Reading& reading = latest[&leaf - mask.leaves.data()];
       // Tokens start again with each KV head of a unit.
       if (token >= reading.end_token || token < reading.end_token - leaf.rows_per_entry ||
           (head != reading.head && leaf.head_stride != 0)) {

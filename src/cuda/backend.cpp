@@ -3,7 +3,6 @@
 
 #include <utility>
 
-#include "attnkit/error.h"
 #include "core/checks.h"
 #include "cuda/dispatch.h"
 #include "cuda/linear/decay/attention.h"
@@ -15,175 +14,138 @@ namespace attnkit {
 namespace gpu {
 namespace {
 
-template <class Launch>
-Dispatch dispatch(const Call& call) {
-  return Dispatch::of<Launch>(call, device_info(call.problem.q.device.index));
-}
-
-template <class Launch>
-Launch launch_for(const Call& call) {
-  return std::get<Launch>(dispatch<Launch>(call).choose().launch);
-}
-
-linear::Scanner scanner_for(const LinearProblem& problem) {
-  return launch_for<LinearScanner>({problem.attention})(problem.attention);
-}
-
-void require_kernel(const MergeProblem& problem) {
-  if (problem.parts[0].out.dtype == DType::kFloat64) {
-    throw Unsupported("the GPU merge takes outs of dtype bfloat16, float16 or float32 only");
-  }
-}
-
-std::string list_devices() {
-  int count = 0;
-  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
-    cudaGetLastError();
-    return text("GPUs\tnone: ", cudaGetErrorString(status), "\n");
-  }
-  std::string lines;
-  for (int index = 0; index < count; ++index) {
-    cudaDeviceProp device{};
-    check(cudaGetDeviceProperties(&device, index), "querying a GPU");
-    lines += text("cuda:", index, "\t", device.name, ", compute capability ", device.major, ".",
-                  device.minor, "\n");
-  }
-  return lines;
-}
-
 class CudaBackend final : public Backend {
  public:
-  [[nodiscard]] std::string inventory() const override {
-    return text("CUDA\t", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
-                ", tuned kernels for sm_90a, portable ones for compute capability 8.0 and later\n",
-                list_devices());
-  }
+  CudaBackend(const Context& context, Device device)
+      : info_(device_info(device.index)), queue_(device, context) {}
 
-  void attention(const AttentionProblem& problem, const ForwardArrays& arrays,
-                 const Context& context) const override {
+  void run(const AttentionProblem& problem, const ForwardArrays& arrays) override {
     const auto forward = launch_for<Forward>({problem});
-    Queue queue(problem.q.device, context);
-    if (arrays.out.elements() > 0) forward(problem, arrays, queue);
+    if (arrays.out.elements() > 0) forward(problem, arrays, queue_);
   }
 
-  void attention_backward(const AttentionProblem& problem, const BackwardArrays& given,
-                          const Context& context) const override {
-    const Kernel& kernel = dispatch<Backward>({problem}).choose();
-    const Dispatch forwards = dispatch<Forward>({problem});
-    const auto run = std::get<Backward>(kernel.launch);
-    Queue queue(problem.q.device, context);
-    if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(given, queue);
+  void run(const AttentionProblem& problem, const BackwardArrays& given) override {
+    const Kernel& kernel = Dispatch::of<Backward>({problem}, info_).choose();
+    const Dispatch forwards = Dispatch::of<Forward>({problem}, info_);
+    const auto backward = std::get<Backward>(kernel.launch);
+    if (problem.q.elements() == 0 || problem.sequences() == 0) {
+      return clear_gradients(given, queue_);
+    }
     BackwardArrays arrays = given;
     arrays.lse_rounds_otherwise = forwards.best().name != kernel.name;
     if (!arrays.lse_terms || arrays.lse_rounds_otherwise) {
       const auto forward = std::get<Forward>(forwards.named(kernel.name).launch);
-      arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue);
+      arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue_);
     }
     // Latent attention saves memory by passing k as dk, and v as dv.
     const bool in_place = arrays.dk.data == problem.k.data && problem.k.elements() > 0;
     if (!in_place || (kernel.can_overwrite_keys != nullptr && kernel.can_overwrite_keys(problem))) {
-      return run(problem, arrays, queue);
+      return backward(problem, arrays, queue_);
     }
     AttentionProblem on_copies = problem;
     for (TensorView* array : {&on_copies.k, &on_copies.v}) {
-      const TensorView original = std::exchange(*array, queue.scratch_like(*array, array->dtype));
-      copy_or_sum(*array, original, queue);
+      const TensorView original = std::exchange(*array, queue_.scratch_like(*array, array->dtype));
+      copy_or_sum(*array, original, queue_);
     }
-    run(on_copies, arrays, queue);
+    backward(on_copies, arrays, queue_);
   }
 
-  void attention_with_cache(const CacheProblem& problem, const ForwardArrays& arrays,
-                            const Context& context) const override {
-    const auto run = launch_for<Decode>({problem.attention, &problem});
-    Queue queue(problem.attention.q.device, context);
-    run(problem, arrays, queue);
+  void run(const CacheProblem& problem, const ForwardArrays& arrays) override {
+    decode_with(launch_for<DecodePlanner>({problem.attention, &problem}), problem, arrays, queue_);
   }
 
-  void mla_attention(const MlaProblem& problem, const ForwardArrays& arrays,
-                     const Context& context) const override {
-    const auto run = launch_for<LatentForward>({problem.attention});
-    Queue queue(problem.attention.q.device, context);
-    run(problem, arrays, queue);
+  void run(const MlaProblem& problem, const ForwardArrays& arrays) override {
+    launch_for<LatentForward>({problem.attention})(problem, arrays, queue_);
   }
 
-  void linear_attention(const LinearProblem& problem, const LinearArrays& arrays,
-                        const Context& context) const override {
-    Queue queue(problem.attention.q.device, context);
-    linear::forward(scanner_for(problem), problem, arrays, queue);
+  void run(const LinearProblem& problem, const LinearArrays& arrays) override {
+    linear::forward(scanner_for(problem.attention), problem, arrays, queue_);
   }
 
-  void linear_attention_backward(const LinearProblem& problem, const LinearBackwardArrays& arrays,
-                                 const Context& context) const override {
-    Queue queue(problem.attention.q.device, context);
-    linear::backward(scanner_for(problem), problem, arrays, queue);
+  void run(const LinearProblem& problem, const LinearBackwardArrays& arrays) override {
+    linear::backward(scanner_for(problem.attention), problem, arrays, queue_);
   }
 
-  void linear_attention_decode(const LinearStepProblem& problem, const TensorView& out,
-                               const Context& context) const override {
-    const Kernel& kernel = dispatch<LinearStep>({problem.tokens.attention}).best();
-    Queue queue(out.device, context);
-    std::get<LinearStep>(kernel.launch)(problem, out, queue);
+  void run(const LinearStepProblem& problem, const TensorView& out) override {
+    const Kernel& kernel = Dispatch::of<LinearStep>({problem.attention}, info_).best();
+    std::get<LinearStep>(kernel.launch)(problem, out, queue_);
   }
 
-  void plan_mask(const AttentionProblem& problem, const Context& context) const override {
+  void plan_mask(const AttentionProblem& problem) override {
     launch_for<Forward>({problem});  // only to refuse
-    Queue queue(problem.q.device, context);
-    mask_program_for(problem, queue);
+    mask_program_for(problem, queue_);
   }
 
-  void merge(const MergeProblem& problem, const Partial& merged,
-             const Context& context) const override {
-    require_kernel(problem);
-    Queue queue(merged.out.device, context);
-    gpu::merge(problem, merged, queue);
+  void merge(std::span<const Partial> parts, const Partial& merged) override {
+    gpu::merge(parts, merged, queue_);
   }
 
-  void merge_backward(const MergeProblem& problem, const Partial& d_merged,
-                      std::span<const Partial> d_parts, const Context& context) const override {
-    require_kernel(problem);
-    Queue queue(d_merged.out.device, context);
-    gpu::merge_backward(problem, d_merged, d_parts, queue);
+  void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
+                      std::span<const Partial> d_parts) override {
+    gpu::merge_backward(parts, d_merged, d_parts, queue_);
   }
 
-  [[nodiscard]] std::string explain(const AttentionProblem& problem,
-                                    const Context& /*context*/) const override {
-    return dispatch<Forward>({problem}).explain();
+  [[nodiscard]] std::string explain(const AttentionProblem& problem) const override {
+    return Dispatch::of<Forward>({problem}, info_).explain();
   }
 
-  [[nodiscard]] std::string explain(const CacheProblem& problem,
-                                    const Context& /*context*/) const override {
-    return dispatch<Decode>({problem.attention, &problem}).explain();
+  [[nodiscard]] std::string explain(const CacheProblem& problem) const override {
+    return Dispatch::of<DecodePlanner>({problem.attention, &problem}, info_).explain();
   }
 
-  [[nodiscard]] std::string explain(const MlaProblem& problem,
-                                    const Context& /*context*/) const override {
-    return dispatch<LatentForward>({problem.attention}).explain();
+  [[nodiscard]] std::string explain(const MlaProblem& problem) const override {
+    return Dispatch::of<LatentForward>({problem.attention}, info_).explain();
   }
 
-  [[nodiscard]] std::string explain(const LinearProblem& problem,
-                                    const Context& /*context*/) const override {
-    return dispatch<LinearScanner>({problem.attention}).explain();
+  [[nodiscard]] std::string explain(const LinearProblem& problem) const override {
+    return Dispatch::of<LinearScanner>({problem.attention}, info_).explain();
   }
 
-  [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices,
-                                                       const Context& context) const override {
-    Queue queue(indices.device, context);
-    return indices_on_host(indices, queue);
+  [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices) override {
+    return indices_on_host(indices, queue_);
   }
 
-  void copy_bytes(void* to, const void* from, std::size_t bytes, Device device,
-                  const Context& context) const override {
-    const Queue queue(device, context);
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue.stream()), "copying");
+  void copy_bytes(void* to, const void* from, std::size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue_.stream()), "copying");
   }
+
+ private:
+  template <class Launch>
+  Launch launch_for(const Call& call) {
+    return std::get<Launch>(Dispatch::of<Launch>(call, info_).choose().launch);
+  }
+
+  linear::Scanner scanner_for(const AttentionProblem& problem) {
+    return launch_for<LinearScanner>({problem})(problem);
+  }
+
+  const DeviceInfo& info_;
+  Queue queue_;
 };
 
 }  // namespace
 }  // namespace gpu
 
-const Backend& cuda_backend() {
-  static const gpu::CudaBackend backend;
-  return backend;
+std::unique_ptr<Backend> cuda_backend(const Context& context, Device device) {
+  return std::make_unique<gpu::CudaBackend>(context, device);
+}
+
+std::string cuda_inventory() {
+  std::string lines =
+      text("CUDA\t", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
+           ", tuned kernels for sm_90a, portable ones for compute capability 8.0 and later\n");
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return text(lines, "GPUs\tnone: ", cudaGetErrorString(status), "\n");
+  }
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp device{};
+    gpu::check(cudaGetDeviceProperties(&device, index), "querying a GPU");
+    lines += text("cuda:", index, "\t", device.name, ", compute capability ", device.major, ".",
+                  device.minor, "\n");
+  }
+  return lines;
 }
 
 }  // namespace attnkit

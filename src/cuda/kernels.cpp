@@ -4,11 +4,10 @@
 
 #include "core/checks.h"
 #include "cuda/general/attention.h"
+#include "cuda/general/tuning.h"
 #include "cuda/linear/decay/attention.h"
 #include "cuda/ops/arrays.h"
-#include "cuda/sm80/attention.h"
 #include "cuda/sm80/kernels.h"
-#include "cuda/sm90/attention.h"
 #include "cuda/sm90/kernels.h"
 
 namespace attnkit::gpu {
@@ -110,6 +109,32 @@ Widths sm80_widths(const AttentionProblem& of) {
   return {sm80::padded_dim(of), sm80::padded_dim(of)};
 }
 
+std::string in_tiles(int queries, int keys) {
+  return text("forward in tiles of ", queries, " x ", keys);
+}
+
+std::string sm90_tiles(const Call& of) {
+  const Features features = features_of(of.problem);
+  const auto tuning = sm90::forward_tuning(sm90::kernel_dim(of.problem), features);
+  return in_tiles(tuning.queries(), tuning.keys) +
+         (features == Features::kModified ? " in the slower variant for score modifiers" : "");
+}
+
+std::string sm80_tiles(const Call& of) {
+  const auto tuning =
+      sm80::forward_tuning(sm80::element_bytes(of.problem), sm80::padded_dim(of.problem));
+  return in_tiles(tuning.queries(), tuning.keys);
+}
+
+int sm90_passes(const AttentionProblem& of) {
+  return sm90::backward_tuning(sm90::kernel_dim(of), features_of(of)).pass_count;
+}
+
+template <DecodePlanner kPlanner>
+void few_queries(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
+  decode_with(kPlanner, problem, arrays, queue);
+}
+
 std::string split_forward(const Call& /*call*/) { return "forward with split-KV over all blocks"; }
 
 std::string split_cache(const Call& of) {
@@ -123,7 +148,7 @@ std::string split_cache(const Call& of) {
 
 constexpr auto kKernels = std::to_array<Kernel>({
     {.name = "sm90 latent decode",
-     .launch = sm90::latent_few_queries,
+     .launch = few_queries<sm90::plan_latent_decode>,
      .head_dims = kLatentDims,
      .takes = named({"sinks", "unaligned rows", "deterministic"}),
      .only_for = {"up to 64 queries over one aligned head of keys that start with their values",
@@ -133,7 +158,7 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .describe = split_forward,
      .unaligned = kCopied},
     {.name = "sm90 decode",
-     .launch = sm90::forward_few_queries,
+     .launch = few_queries<sm90::plan_decode>,
      .head_dims = kTiledDims,
      .takes = kSplitKv,
      .only_for = kFewQueries,
@@ -144,11 +169,11 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .launch = sm90::forward,
      .head_dims = kTiledDims,
      .takes = kAttention,
-     .describe = [](const Call& of) { return sm90::describe_forward(of.problem); },
+     .describe = sm90_tiles,
      .widths = sm90_widths,
      .unaligned = kCopied},
     {.name = "general decode",
-     .launch = general::forward_few_queries,
+     .launch = few_queries<general::plan_decode>,
      .head_dims = kAnyDims,
      .takes = kSplitKv,
      .only_for = kFewQueries,
@@ -159,21 +184,25 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .head_dims = kTiledDims,
      .takes = named({"planned mask", "packing", "sinks", "deterministic"}),
      .only_for = kBothPassesInFp32,
-     .describe = [](const Call& of) { return sm80::describe_forward(of.problem); },
+     .describe = sm80_tiles,
      .widths = sm80_widths},
     {.name = "general",
      .launch = general::forward,
      .head_dims = kAnyDims,
      .takes = kAttention,
-     .describe = [](const Call&) { return text("forward in tiles of 64 x 64"); },
+     .describe = [](const Call&) { return in_tiles(general::kTileRows, general::kTileRows); },
      .unaligned = kByElement},
 
     {.name = "sm90",
      .launch = sm90::backward,
      .head_dims = kTiledDims,
      .takes = kAttention,
-     .describe = [](const Call& of) { return sm90::describe_backward(of.problem); },
-     .can_overwrite_keys = sm90::can_overwrite_keys},
+     .describe =
+         [](const Call& of) {
+           constexpr std::array kPasses{"one pass", "two passes", "three passes"};
+           return text("in ", kPasses.at(sm90_passes(of.problem) - 1));
+         },
+     .can_overwrite_keys = [](const AttentionProblem& of) { return sm90_passes(of) < 3; }},
     {.name = "sm80",
      .launch = sm80::backward,
      .head_dims = kTiledDims,
@@ -187,7 +216,7 @@ constexpr auto kKernels = std::to_array<Kernel>({
      .describe = [](const Call&) { return text("with a pass for each gradient"); }},
 
     {.name = "sm90 latent decode",
-     .launch = sm90::latent_decode,
+     .launch = sm90::plan_latent_decode,
      .head_dims = kLatentDims,
      .takes = named({"sinks", "unaligned rows"}),
      .only_for = {"one aligned head of keys that start with their values", holds_latents},
@@ -199,14 +228,14 @@ constexpr auto kKernels = std::to_array<Kernel>({
          },
      .unaligned = kCopied},
     {.name = "sm90 decode",
-     .launch = sm90::decode,
+     .launch = sm90::plan_decode,
      .head_dims = kTiledDims,
      .takes = kCache,
      .describe = split_cache,
      .widths = sm90_decode_widths,
      .unaligned = kCopied},
     {.name = "general decode",
-     .launch = general::decode,
+     .launch = general::plan_decode,
      .head_dims = kAnyDims,
      .takes = kCache,
      .describe = split_cache,

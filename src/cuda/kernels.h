@@ -7,8 +7,8 @@
 #include <string_view>
 #include <variant>
 
-#include "core/cache/problem.h"
 #include "core/mla/problem.h"
+#include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/softmax/forward.h"
 
@@ -39,7 +39,6 @@ struct Widths {
 
 /// A launch's type says which operation it serves.
 using Backward = void (*)(const AttentionProblem&, const BackwardArrays&, Queue&);
-using Decode = void (*)(const CacheProblem&, const ForwardArrays&, Queue&);
 using LatentForward = void (*)(const MlaProblem&, const ForwardArrays&, Queue&);
 using LinearScanner = linear::Scanner (*)(const AttentionProblem&);
 using LinearStep = void (*)(const LinearStepProblem&, const TensorView&, Queue&);
@@ -47,7 +46,7 @@ using LinearStep = void (*)(const LinearStepProblem&, const TensorView&, Queue&)
 struct Kernel {
   /// The first word is its family. A forward and a backward of one name round their scores alike.
   std::string_view name;
-  std::variant<Forward, Backward, Decode, LatentForward, LinearScanner, LinearStep> launch;
+  std::variant<Forward, Backward, DecodePlanner, LatentForward, LinearScanner, LinearStep> launch;
 
   Rule head_dims;
   Options takes = 0;

@@ -42,7 +42,7 @@ class CacheApi : public testing::Test {
     device_ = {Device::Kind::kCuda};
     const CacheInputs given = append ? inputs() : CacheInputs{inputs().q};
     try {
-      check_index_values(describe(given, cache(), options), cpu_backend(), {});
+      check_index_values(describe(given, cache(), options), *cpu_backend({}));
     } catch (const ValueError& error) {
       return error.what();
     }

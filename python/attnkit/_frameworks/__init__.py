@@ -4,22 +4,11 @@ import sys
 
 import numpy as np
 
-from attnkit._frameworks.base import Array, Arrays, Framework, MutableFramework, sum_dtype
+from attnkit._frameworks.base import Array, Arrays, Backward, Framework, MutableFramework, sum_dtype
 from attnkit._frameworks.host_arrays import copy_without_repeats, host_array
 from attnkit._frameworks.numpy_arrays import NUMPY
 
-__all__ = [
-    "NUMPY",
-    "Array",
-    "Arrays",
-    "Framework",
-    "MutableFramework",
-    "framework_of",
-    "mutable_framework_of",
-    "own",
-    "sum_dtype",
-    "torch_is_compiling",
-]
+__all__ = ["NUMPY", "Array", "Arrays", "Backward", "Framework", "MutableFramework", "sum_dtype"]
 
 _eager_by_type: dict[type, Framework] = {np.ndarray: NUMPY}
 

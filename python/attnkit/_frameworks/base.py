@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -18,6 +18,17 @@ Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int, ...]
 
 NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
+
+
+class Backward(NamedTuple):
+    """What a backward pass is given, by name."""
+
+    inputs: Arrays
+    results: Arrays
+    # The gradients of the results, but for those that were left unused.
+    upstream: Arrays
+    # The inputs whose gradients it must give.
+    wanted: Collection[str]
 
 
 def sum_dtype(like: Array) -> str:
@@ -61,9 +72,6 @@ class Framework(ABC):
         """Whether `place` takes values that the host can read now to where it may not."""
         return False
 
-    def may_autocast(self) -> bool:
-        return False
-
     def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
         """Under mixed precision, the arrays in its dtype, or in that of `like`."""
         return arrays
@@ -97,15 +105,8 @@ class Framework(ABC):
         """The `out` of `attention` with no other options."""
         raise NotImplementedError
 
-    def run_backward(
-        self,
-        operation: Operation,
-        inputs: Arrays,
-        results: Arrays,
-        upstream: Arrays,
-        wanted: Collection[str],
-    ) -> Arrays:
-        return operation.backward(inputs, results, upstream, wanted)
+    def run_backward(self, operation: Operation, call: Backward) -> Arrays:
+        return operation.backward(call)
 
     def explain(self, operation: Operation, inputs: Arrays) -> str:
         return operation.explain(inputs)
@@ -123,9 +124,9 @@ class Framework(ABC):
         q: Array,
         values: Shape,
         with_lse: bool,
-        lse_dtype: str | None = None,
-        heads_first: bool = False,
-        with_terms: bool = False,
+        lse_dtype: str | None,
+        heads_first: bool,
+        with_terms: bool,
     ) -> tuple[Array, Array]:
         """One row for each of q's, as wide as the last of `values`. Wrong ranks are refused later.
 

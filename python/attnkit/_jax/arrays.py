@@ -1,6 +1,6 @@
 """The adapter for JAX arrays, concrete or traced."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from attnkit._frameworks.base import Array, Arrays, Framework, Shape, as_int64
+from attnkit._frameworks.base import Array, Arrays, Backward, Framework, Shape, as_int64
 from attnkit._frameworks.host_arrays import host_array, narrowed_for_jax
 from attnkit._jax import native_call, transforms
 from attnkit._operation import Operation
@@ -62,17 +62,10 @@ class JaxFramework(Framework):
         operation.requested += operation.written
         return operation.returned(results)
 
-    def run_backward(
-        self,
-        operation: Operation,
-        inputs: Arrays,
-        results: Arrays,
-        upstream: Arrays,
-        wanted: Collection[str],
-    ) -> Arrays:
-        recipe, operands = transforms.split(operation, inputs)
-        recipe = replace(recipe, wanted=tuple(wanted))
-        return transforms.backward(recipe, operands, results, upstream)
+    def run_backward(self, operation: Operation, call: Backward) -> Arrays:
+        recipe, operands = transforms.split(operation, call.inputs)
+        recipe = replace(recipe, wanted=tuple(call.wanted))
+        return transforms.backward(recipe, operands, call.results, call.upstream)
 
     def explain(self, operation: Operation, inputs: Arrays) -> str:
         recipe, operands = transforms.split(operation, inputs)

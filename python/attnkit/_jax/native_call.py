@@ -18,14 +18,14 @@ _TARGET = "attnkit"
 
 
 class _Word(IntEnum):
-    """As in src/binding/xla/handlers.cpp."""
+    """tvm-ffi's type indices, and the two of src/binding/xla/handlers.cpp."""
 
     NONE = 0
-    BOOL = 1
-    INTEGER = 2
+    INTEGER = 1
+    BOOL = 2
     FLOAT = 3
-    OPERAND = 4
-    RESULT = 5
+    OPERAND = -1
+    RESULT = -2
 
 
 class Output:

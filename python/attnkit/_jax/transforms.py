@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array, Arrays, Framework
+from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array, Arrays, Backward, Framework
 from attnkit._jax.manual_axes import varying_like
 from attnkit._jax.native_call import Output, value_of
 from attnkit._operation import Operation
@@ -70,7 +70,7 @@ def _forward(recipe: Recipe, operands: Operands) -> Arrays:
 
 def _backward(recipe: Recipe, operands: Operands, results: Arrays, upstream: Arrays) -> Arrays:
     def run(operands: Operands, rows: tuple[Arrays, Arrays]) -> Arrays:
-        found = recipe.operation(operands).backward(operands.inputs, *rows, recipe.wanted)
+        found = recipe.operation(operands).backward(Backward(operands.inputs, *rows, recipe.wanted))
         return {name: value_of(found[name]) for name in recipe.wanted}
 
     arguments = operands, (results, upstream)

@@ -54,18 +54,11 @@ class Attention(SoftmaxOperation):
                 inputs["seed_offset"] = offset
 
     def empty_results(self, inputs: Arrays) -> Arrays:
-        q, settings = inputs["q"], self.settings
-        lse_dtype = "float64" if settings.get("fp64_arithmetic") else None
-        with_terms = settings.get("with_lse_terms", False)
-        with_lse, heads_first = with_terms or "lse" in self.requested, "heads_first" in settings
-        out, lse = self.framework.empty_out_and_lse(
-            q, inputs["v"].shape, with_lse, lse_dtype, heads_first, with_terms
-        )
-        results = {"out": out, "lse": lse}
+        q, dtype = inputs["q"], "float64" if self.settings.get("fp64_arithmetic") else None
+        results = self.empty_out_and_lse(q, inputs["v"].shape, dtype)
         if "max_logit" in self.requested:
-            results["max_logit"] = self.framework.empty(
-                q, tuple(q.shape)[:-1], lse_dtype or sum_dtype(q)
-            )
+            rows = tuple(q.shape)[:-1]
+            results["max_logit"] = self.framework.empty(q, rows, dtype or sum_dtype(q))
         return results
 
     def forward_and_keep(self, inputs: Arrays) -> Arrays:

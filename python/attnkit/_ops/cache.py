@@ -41,9 +41,7 @@ class CachedAttention(Inference):
             self.settings["causal"] = causal_by_default(self.mask)
 
     def empty_results(self, inputs: Arrays) -> Arrays:
-        values, with_lse = inputs["v_cache"].shape, "lse" in self.requested
-        out, lse = self.framework.empty_out_and_lse(inputs["q"], values, with_lse)
-        return {"out": out, "lse": lse}
+        return self.empty_out_and_lse(inputs["q"], inputs["v_cache"].shape)
 
 
 class AppendingAttention(CachedAttention):

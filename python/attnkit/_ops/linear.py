@@ -1,9 +1,8 @@
 """Linear attention with a decaying state: whole sequences, their gradients, and single steps."""
 
-from collections.abc import Collection
 from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, Arrays, sum_dtype
+from attnkit._frameworks import Array, Arrays, Backward, sum_dtype
 from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Inference, Input, Operation, Result
 from attnkit._ops.entry_point import entry_point
 
@@ -54,18 +53,16 @@ class LinearAttention(Operation):
             self.explain(inputs)
         return Operation.forward(self, inputs)
 
-    def backward(
-        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
-    ) -> Arrays:
-        upstream = dict(upstream)
+    def backward(self, call: Backward) -> Arrays:
+        upstream = dict(call.upstream)
         if upstream.pop("block_states", None) is not None and self.settings.get("keeps_blocks"):
             raise NotImplementedError(
                 "the states between blocks have no gradient: detach them, or use "
                 "attnkit.linear_attention, whose final state has one"
             )
         if "out" not in upstream:
-            upstream["out"] = self.framework.zeros_like(inputs["v"])
-        return super().backward(inputs, results, upstream, wanted)
+            upstream["out"] = self.framework.zeros_like(call.inputs["v"])
+        return super().backward(call._replace(upstream=upstream))
 
 
 class LinearDecode(Inference):

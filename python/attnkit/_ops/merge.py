@@ -1,10 +1,10 @@
 """Joins attention results over disjoint sets of keys."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from attnkit._frameworks import Array, Arrays, framework_of
+from attnkit._frameworks import Array, Arrays, Backward, framework_of
 from attnkit._operation import Input, Operation, Result
 
 _MAX_NATIVE_RANK = 4
@@ -34,9 +34,8 @@ class Merge(Operation):
         self.framework.call("merge", {"count": len(inputs) // 2, **results}, [*inputs.values()])
         return results
 
-    def backward(
-        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
-    ) -> Arrays:
+    def backward(self, call: Backward) -> Arrays:
+        inputs, results, upstream, _ = call
         framework, arguments = self.framework, {"count": len(inputs) // 2}
         for name, result in results.items():
             is_used = name in upstream

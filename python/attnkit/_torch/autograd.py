@@ -1,13 +1,13 @@
 """Gradients in eager PyTorch, where an autograd function costs a fraction of an operator."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
 
-from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array, Arrays
+from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array, Arrays, Backward
 from attnkit._operation import Operation
 from attnkit._torch import internals
 
@@ -16,14 +16,13 @@ def refuse_double_backward(ctx: Any, *upstream: Array) -> NoReturn:
     raise NotImplementedError(NO_DOUBLE_BACKWARD)
 
 
-def gradients_of(
-    operation: Operation, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
-) -> tuple[Array, ...]:
+def gradients_of(operation: Operation, call: Backward) -> tuple[Array, ...]:
     """One gradient, or None, for each input."""
+    inputs, upstream = call.inputs, call.upstream
     for name, gradient in upstream.items():
         if gradient.is_neg():
             upstream[name] = gradient.resolve_neg()
-    gradients = tuple(map(operation.backward(inputs, results, upstream, wanted).get, inputs))
+    gradients = tuple(map(operation.backward(call).get, inputs))
     if torch.is_grad_enabled():
         gradients = _NoSecondDerivative.apply(gradients, *inputs.values(), *upstream.values())
     return gradients
@@ -54,7 +53,7 @@ class _Differentiable(torch.autograd.Function):
         saved = zip(names, ctx.saved_tensors, strict=True)
         inputs, results = dict(islice(saved, input_count)), dict(saved)
         upstream = operation.differentiable(dict(zip(operation.requested, gradients, strict=True)))
-        return None, *gradients_of(operation, inputs, results, upstream, wanted)
+        return None, *gradients_of(operation, Backward(inputs, results, upstream, wanted))
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -21,7 +21,6 @@ class EagerTorchFramework(TorchFramework):
     has_fast_path = True
     fast_attention = fast_attention
     is_watched = staticmethod(internals.is_watched)
-    may_autocast = staticmethod(internals.is_any_autocast_enabled)
     wants_determinism = staticmethod(internals.are_deterministic_algorithms_enabled)
 
     def empty_like(self, like: Array) -> Array:
@@ -41,9 +40,9 @@ class EagerTorchFramework(TorchFramework):
         q: Array,
         values: Shape,
         with_lse: bool,
-        lse_dtype: str | None = None,
-        heads_first: bool = False,
-        with_terms: bool = False,
+        lse_dtype: str | None,
+        heads_first: bool,
+        with_terms: bool,
     ) -> tuple[Array, Array]:
         allocate = allocator_beside(q)
         out, lse = out_and_lse(q.shape, values, q.dtype, lse_dtype, heads_first, with_terms)

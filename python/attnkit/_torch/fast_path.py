@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from attnkit import _threads
-from attnkit._frameworks import Array, Framework
+from attnkit._frameworks import Array, Backward, Framework
 from attnkit._library import address_of, native
 from attnkit._operation import OPERATIONS
 from attnkit._torch import internals
@@ -58,7 +58,7 @@ class _Attention(torch.autograd.Function):
         settings["heads_first"], settings["with_lse_terms"] = heads_first, True
         operation = OPERATIONS["attention"](framework, settings, (), as_mask(mask))
         inputs, results = {"q": q, "k": k, "v": v}, {"out": out, "lse": lse, "plan": plan}
-        return None, *gradients_of(operation, inputs, results, {"out": d_out}, inputs)
+        return None, *gradients_of(operation, Backward(inputs, results, {"out": d_out}, inputs))
 
 
 _record = internals.bare_apply(_Attention)

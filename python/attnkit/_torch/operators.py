@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit._frameworks import Array, Arrays
+from attnkit._frameworks import Array, Arrays, Backward
 from attnkit._operation import OPERATIONS, Inference, Operation
 from attnkit._torch.autograd import refuse_double_backward
 from attnkit._torch.eager import EagerTorchFramework
@@ -96,7 +96,7 @@ class _Operator:
         return self._kind(_SYMBOLIC, named, self._results)
 
 
-class _Backward(_Operator):
+class _BackwardOperator(_Operator):
     """Its arrays are the inputs, then the results if it reads them, then their gradients."""
 
     def __init__(self, kind: type[Operation]) -> None:
@@ -105,14 +105,8 @@ class _Backward(_Operator):
         schema = f"{kind.name}_backward({arrays}, {_options_schema(kind)}) -> Tensor[]"
         self._operator = define_operator(schema, self._run, self._fake, refuse_double_backward)
 
-    def call(
-        self,
-        inputs: Arrays,
-        results: Arrays,
-        upstream: Arrays,
-        wanted: Collection[str],
-        options: Sequence[Any],
-    ) -> Arrays:
+    def call(self, call: Backward, options: Sequence[Any]) -> Arrays:
+        inputs, results, upstream, wanted = call
         names = self._kind.inputs_of(len(inputs))
         arrays, given = _flagged(names, inputs)
         for part in (results, upstream) if self._kind.keeps_results else (upstream,):
@@ -128,7 +122,7 @@ class _Backward(_Operator):
         results = _named(self._results, rest[:kept], present)
         upstream = _named(self._results, rest[kept:], present)
         chosen = list(compress(names, wanted))
-        gradients = self._operation(*options).backward(inputs, results, upstream, chosen)
+        gradients = self._operation(*options).backward(Backward(inputs, results, upstream, chosen))
         return [_unshared(gradients[name]) for name in chosen]
 
     def _fake(self, arrays: _Tensors, given: _Flags, wanted: _Flags, *options: Any) -> list[Tensor]:
@@ -136,7 +130,7 @@ class _Backward(_Operator):
         return [empty(x) for x in compress(arrays, compress(wanted, given))]
 
 
-class _Forward(_Operator):
+class _ForwardOperator(_Operator):
     """It takes the written inputs apart from the others, and computes all of its results."""
 
     def __init__(self, kind: type[Operation], name: str, results: tuple[str, ...]) -> None:
@@ -196,7 +190,9 @@ class _Forward(_Operator):
         upstream = outline.public(outline.differentiable(self._by_name(gradients)))
         wanted = list(compress(inputs, needed))
         outline.refuse_gradients(wanted)
-        found = _BACKWARD[self._kind.name].call(inputs, results, upstream, wanted, options)
+        found = _BACKWARD[self._kind.name].call(
+            Backward(inputs, results, upstream, wanted), options
+        )
         nothing = ([None] * len(x) if isinstance(x, list | tuple) else None for x in others)
         return [found.get(name) for name in inputs], *nothing
 
@@ -221,27 +217,25 @@ def _sets_of_results(kind: type[Operation]) -> Iterator[tuple[str, ...]]:
             yield *first, *chosen
 
 
-_FORWARD: dict[str, _Forward] = {}
-_BACKWARD: dict[str, _Backward] = {}
+_FORWARD: dict[str, _ForwardOperator] = {}
+_BACKWARD: dict[str, _BackwardOperator] = {}
 
 
 def define_operators(kind: type[Operation]) -> None:
     for results in _sets_of_results(kind):
         name = _overload(kind, results)
-        _FORWARD[name] = _Forward(kind, name, results)
+        _FORWARD[name] = _ForwardOperator(kind, name, results)
     if not issubclass(kind, Inference):
-        _BACKWARD[kind.name] = _Backward(kind)
+        _BACKWARD[kind.name] = _BackwardOperator(kind)
 
 
 def forward(operation: Operation, inputs: Arrays) -> Arrays:
     return _FORWARD[_overload(type(operation), operation.requested)].call(operation, inputs)
 
 
-def backward(
-    operation: Operation, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
-) -> Arrays:
+def backward(operation: Operation, call: Backward) -> Arrays:
     operator = _BACKWARD[operation.name]
-    return operator.call(inputs, results, upstream, wanted, operator.options(operation, inputs))
+    return operator.call(call, operator.options(operation, call.inputs))
 
 
 # Importing attnkit has declared them all.

@@ -13,7 +13,7 @@ from attnkit import _threads
 from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
 from attnkit._library import address_of, native
-from attnkit._torch import copies, internals, products
+from attnkit._torch import copies, products
 
 _AUTOCAST_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -85,9 +85,6 @@ class TorchFramework(MutableFramework):
             _refuse_during_capture(name, "a CPU tensor", like)
             return _upload(value, like.device)
         return self.adopt(name, value)
-
-    def may_autocast(self) -> bool:
-        return bool(internals.is_any_autocast_enabled())
 
     def autocast(self, arrays: tuple[Array, ...], like: Array = None) -> tuple[Array, ...]:
         device = "cuda" if arrays[0].is_cuda else "cpu"

@@ -1,6 +1,5 @@
 """PyTorch tensors while something records PyTorch's operators."""
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from attnkit._frameworks import Array, Arrays, torch_is_compiling
+from attnkit._frameworks import Array, Arrays, Backward, torch_is_compiling
 from attnkit._operation import Operation
 from attnkit._torch import internals, operators
 from attnkit._torch.autograd import refuse_other_transforms
@@ -57,16 +56,9 @@ class TracedTorchFramework(TorchFramework):
             operation.expect_backward()
         return operation.returned(operation.public(operators.forward(operation, inputs)))
 
-    def run_backward(
-        self,
-        operation: Operation,
-        inputs: Arrays,
-        results: Arrays,
-        upstream: Arrays,
-        wanted: Collection[str],
-    ) -> Arrays:
+    def run_backward(self, operation: Operation, call: Backward) -> Arrays:
         with torch.no_grad():
-            return operators.backward(operation, inputs, results, upstream, wanted)
+            return operators.backward(operation, call)
 
 
 TRACED_TORCH = TracedTorchFramework()

@@ -4,9 +4,10 @@ Row `i` has position `p = i + Sk - Sq`. Combine masks with `&` and `|`. Arrays m
 a mask follows when they change in place, or lists and NumPy arrays, which it copies.
 """
 
+import sys
 from typing import Literal
 
-from attnkit._frameworks import Array, torch_is_compiling
+from attnkit._frameworks import Array
 from attnkit._library import call_native
 from attnkit.masks._mask import Mask
 from attnkit.masks._nodes import Kind, given_array
@@ -47,7 +48,8 @@ def window(left: int | None, right: int | None = 0, *, align: Alignment = "botto
     if align not in ("bottom_right", "top_left"):
         raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {align!r}")
     mask = Mask([(Kind.WINDOW, left, right, align == "top_left")])
-    if not torch_is_compiling():
+    # A traced bound may be symbolic. The call checks it.
+    if (torch := sys.modules.get("torch")) is None or not torch.compiler.is_compiling():
         call_native("check_mask", *mask.words)
     return mask
 

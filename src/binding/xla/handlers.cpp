@@ -1,7 +1,8 @@
 // Lets XLA call the exported functions on its own buffers, stream and allocator.
 //
-// A call's `words` attribute holds a (Word, value) pair for each argument after the `names`. Its
-// `origins` give, for each result, the operand whose values it starts with, or -1.
+// A call's `words` attribute holds a pair for each argument after the `names`: tvm-ffi's type index
+// and the bits of a scalar, or kOperand or kResult and an index. Its `origins` give, for each
+// result, the operand whose values it starts with, or -1.
 #include <xla/ffi/api/ffi.h>
 
 #include <cstdint>
@@ -20,8 +21,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Words = ffi::Span<const std::int64_t>;
 
-/// As in python/attnkit/_jax/native_call.py. The value of a float is its bits.
-enum class Word : std::uint8_t { kNone, kBool, kInteger, kFloat, kOperand, kResult };
+constexpr int kOperand = -1, kResult = -2;
 
 /// XLA refuses to promise more than 16.
 constexpr std::size_t kScratchAlignment = 256, kPromisedAlignment = 16;
@@ -74,26 +74,13 @@ class Call {
     add(kTVMFFIOpaquePtr).v_ptr = &context;
     add(kTVMFFIInt).v_int64 = reinterpret_cast<std::intptr_t>(names_.c_str());
     for (std::size_t at = 0; at + 1 < words.size(); at += 2) {
-      const std::int64_t value = words[at + 1];
-      switch (static_cast<Word>(words[at])) {
-        case Word::kNone:
-          add(kTVMFFINone);
-          break;
-        case Word::kBool:
-          add(kTVMFFIBool).v_int64 = value;
-          break;
-        case Word::kInteger:
-          add(kTVMFFIInt).v_int64 = value;
-          break;
-        case Word::kFloat:
-          add(kTVMFFIFloat).v_int64 = value;
-          break;
-        case Word::kOperand:
-          add(operands.get<ffi::AnyBuffer>(value).value(), device);
-          break;
-        case Word::kResult:
-          add(*results.get<ffi::AnyBuffer>(value).value(), device);
-          break;
+      const std::int64_t kind = words[at], value = words[at + 1];
+      if (kind == kOperand) {
+        add(operands.get<ffi::AnyBuffer>(value).value(), device);
+      } else if (kind == kResult) {
+        add(*results.get<ffi::AnyBuffer>(value).value(), device);
+      } else {
+        add(static_cast<int>(kind)).v_int64 = value;
       }
     }
   }
@@ -125,7 +112,7 @@ void start_results(Words origins, ffi::RemainingArgs operands, ffi::RemainingRet
     const ffi::AnyBuffer from = operands.get<ffi::AnyBuffer>(origins[at]).value();
     void* to = results.get<ffi::AnyBuffer>(at).value()->untyped_data();
     if (to == from.untyped_data() || from.size_bytes() == 0) continue;
-    backend_for(device).copy_bytes(to, from.untyped_data(), from.size_bytes(), device, context);
+    backend_for(device, context)->copy_bytes(to, from.untyped_data(), from.size_bytes());
   }
 }
 

@@ -6,27 +6,12 @@
 #include "core/row_arrays.h"
 
 namespace attnkit {
-namespace {
-
-/// Gives the gradient of an optional array the axes that `described`, that array, has.
-OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
-                                    const OptionalTensor& described, const Argument& gradient) {
-  if (!input) refuse(name, text("an array to go with ", gradient.name()), "none");
-  TensorView view = gradient_of({name, *input}, gradient, described->rank);
-  for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.shape[axis] == 1) view.strides[axis] = 0;
-  }
-  return view;
-}
-
-}  // namespace
-
 void attention(const AttentionInputs& inputs, const AttentionResults& results,
                const AttentionOptions& options, const Context& context) {
   AttentionProblem problem = describe(inputs, options);
   if (results.keep_mask_plan) problem.mask_plan.keep = &results.keep_mask_plan;
   const ForwardArrays arrays = RowArrays(inputs.q, problem).attention_results(results);
-  checked_backend(inputs.q.device, problem, context).attention(problem, arrays, context);
+  checked_backend(problem, context)->run(problem, arrays);
 }
 
 void attention_backward(const AttentionInputs& inputs, const AttentionResults& results,
@@ -44,15 +29,9 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
   arrays.dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq});
   arrays.dk = gradient_of({"k", inputs.k}, {"dk", gradients.dk});
   arrays.dv = gradient_of({"v", inputs.v}, {"dv", gradients.dv});
-  if (gradients.d_bias) {
-    arrays.d_bias =
-        optional_gradient_of("bias", options.bias, problem.bias, {"d_bias", *gradients.d_bias});
-  }
-  if (gradients.d_sinks) {
-    arrays.d_sinks = optional_gradient_of("sinks", options.sinks, problem.sinks,
-                                          {"d_sinks", *gradients.d_sinks});
-  }
-  checked_backend(inputs.q.device, problem, context).attention_backward(problem, arrays, context);
+  arrays.d_bias = optional_gradient_of("bias", options.bias, gradients.d_bias, 4);
+  arrays.d_sinks = optional_gradient_of("sinks", options.sinks, gradients.d_sinks, 1);
+  checked_backend(problem, context)->run(problem, arrays);
 }
 
 std::size_t mask_plan_bytes(const AttentionInputs& inputs, const AttentionOptions& options) {
@@ -63,20 +42,18 @@ void plan_mask(const AttentionInputs& inputs, const AttentionOptions& options, v
                const Context& context) {
   AttentionProblem problem = describe(inputs, options);
   problem.mask_plan = {};
-  const Backend& backend = checked_backend(inputs.q.device, problem, context);
+  const auto backend = checked_backend(problem, context);
   if (lower_mask(problem).bytes == 0) return;
   if (plan == nullptr || reinterpret_cast<std::uintptr_t>(plan) % 64 != 0) {
     refuse("plan", "memory aligned to 64 bytes", text("the address ", plan));
   }
   problem.mask_plan = {plan};
-  backend.plan_mask(problem, context);
+  backend->plan_mask(problem);
 }
 
 std::string explain(const AttentionInputs& inputs, const AttentionOptions& options,
                     const Context& context) {
-  const AttentionProblem problem = describe(inputs, options);
-  return explanation(
-      [&] { return checked_backend(inputs.q.device, problem, context).explain(problem, context); });
+  return explanation(describe(inputs, options), context);
 }
 
 }  // namespace attnkit

@@ -8,25 +8,10 @@
 namespace attnkit {
 namespace {
 
-void check_inputs(const Argument& q, const Argument& k, const Argument& v, bool packed) {
-  q.expect_floats();
-  for (const Argument* array : {&q, &k, &v}) {
-    array->expect_device_of(q);
-    array->expect_dtype_of(q);
-    expect_layout(*array, packed);
-    if (!packed) expect_same("batch size", kBatchAxis, *array, q);
-  }
-  expect_heads_and_keys_agree(q, k, v);
-}
-
 Packing describe_packing(const AttentionOptions& options, const Argument& q) {
-  const Argument of_q("cu_seqlens_q", *options.cu_seqlens_q);
-  const Argument of_k("cu_seqlens_k", options.cu_seqlens_k.value_or(of_q.view()));
-  for (const Argument* offsets : {&of_q, &of_k}) {
-    offsets->expect_indices();
-    offsets->expect_device_of(q);
-    expect_offsets_shape(*offsets);
-  }
+  const Argument of_q = offsets_beside(q, "cu_seqlens_q", *options.cu_seqlens_q);
+  const Argument of_k =
+      offsets_beside(q, "cu_seqlens_k", options.cu_seqlens_k.value_or(of_q.view()));
   expect_same("length", 1, of_k, of_q);
   return {of_q.view(), of_k.view()};
 }
@@ -75,20 +60,6 @@ Dropout describe_dropout(const AttentionOptions& options, const Argument& q) {
 
 }  // namespace
 
-Argument floats_beside(const Argument& q, std::string_view name, const TensorView& view) {
-  const Argument array(name, view);
-  array.expect_floats();
-  array.expect_device_of(q);
-  return array;
-}
-
-Argument indices_beside(const Argument& q, std::string_view name, const TensorView& view) {
-  const Argument array(name, view);
-  array.expect_indices();
-  array.expect_device_of(q);
-  return array;
-}
-
 TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Keys keys,
                                AttentionProblem& problem) {
   std::int64_t rows = ceil_div(std::int64_t{problem.q_len()}, block_size);
@@ -112,11 +83,10 @@ TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Ke
 
 AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options) {
   const Argument q("q", inputs.q), k("k", inputs.k), v("v", inputs.v);
-  const bool packed = options.cu_seqlens_q.has_value();
-  if (options.cu_seqlens_k && !packed) {
-    refuse("cu_seqlens_q", "offsets to go with cu_seqlens_k", "none");
-  }
-  check_inputs(q, k, v, packed);
+  const bool packed = is_packed(options);
+  q.expect_floats();
+  for (const Argument* array : {&q, &k, &v}) expect_tokens(*array, q, packed);
+  expect_heads_and_keys_agree(q, k, v);
   return describe_options(inputs, options, Keys::kGiven);
 }
 

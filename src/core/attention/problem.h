@@ -97,9 +97,4 @@ struct BackwardArrays {
   OptionalTensor d_bias, d_sinks;  ///< normalised as `bias` and `sinks` are
 };
 
-/// Every `out` is [a, b, c, dim] and every `lse` is [a, b, c]; there is at least one part.
-struct MergeProblem {
-  std::vector<Partial> parts;
-};
-
 }  // namespace attnkit

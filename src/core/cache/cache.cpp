@@ -17,14 +17,12 @@ void attention_with_cache(const CacheInputs& inputs, const KvCache& cache,
     updated.expect_apart("out", arrays.out);
     updated.expect_apart("lse", arrays.lse);
   }
-  checked_backend(inputs.q.device, problem, context).attention_with_cache(problem, arrays, context);
+  checked_backend(problem, context)->run(problem, arrays);
 }
 
 std::string explain(const CacheInputs& inputs, const KvCache& cache, const CacheOptions& options,
                     const Context& context) {
-  const CacheProblem problem = describe(inputs, cache, options);
-  return explanation(
-      [&] { return checked_backend(inputs.q.device, problem, context).explain(problem, context); });
+  return explanation(describe(inputs, cache, options), context);
 }
 
 }  // namespace attnkit

@@ -82,10 +82,8 @@ CacheScale describe_scale(std::string_view name, CacheScale scale, const Argumen
 
 void check_new_tokens(const Argument& q, const Argument& tokens, const Argument& cache) {
   const bool packed = q.view().rank == 3;
-  tokens.expect_device_of(q);
-  tokens.expect_dtype_of(q);
-  expect_layout(tokens, packed);
-  expect_same(packed ? "token count" : "batch size", packed ? kSeqAxis : kBatchAxis, tokens, q);
+  expect_tokens(tokens, q, packed);
+  if (packed) expect_same("token count", kSeqAxis, tokens, q);
   expect_same("head count", kHeadAxis, tokens, cache);
   expect_same("head dimension", kDimAxis, tokens, cache);
   cache.expect_writable();

@@ -10,11 +10,7 @@ namespace {
 void check_tokens(const Argument& q, const Argument& k, const Argument& v, bool packed) {
   q.expect_floats();
   for (const Argument* array : {&q, &k, &v}) {
-    array->expect_device_of(q);
-    array->expect_dtype_of(q);
-    expect_axes(*array, packed ? 3 : 4,
-                packed ? "[tokens, heads, dim] with cu_seqlens" : "[batch, seq, heads, dim]");
-    if (!packed) expect_same("batch size", kBatchAxis, *array, q);
+    expect_tokens(*array, q, packed, "[tokens, heads, dim] with cu_seqlens");
     expect_same("length", kSeqAxis, *array, q);
     expect_same("head count", kHeadAxis, *array, q);
   }
@@ -59,7 +55,7 @@ LinearProblem describe(const LinearInputs& inputs, const LinearOptions& options)
   attention.scale = options.scale;
   attention.fp64_arithmetic = inputs.q.dtype == DType::kFloat64;
   if (options.cu_seqlens) {
-    expect_offsets_shape(indices_beside(q, "cu_seqlens", *options.cu_seqlens));
+    offsets_beside(q, "cu_seqlens", *options.cu_seqlens);
     attention.packing = Packing{*options.cu_seqlens, *options.cu_seqlens};
   }
   describe_gates(inputs, q, problem);
@@ -73,7 +69,7 @@ LinearProblem describe(const LinearInputs& inputs, const LinearOptions& options)
 LinearStepProblem describe(const LinearInputs& inputs, const StatePool& pool,
                            const LinearDecodeOptions& options) {
   LinearStepProblem problem{describe(inputs, LinearOptions{.scale = options.scale}), pool.slots};
-  const AttentionProblem& attention = problem.tokens.attention;
+  const AttentionProblem& attention = problem.attention;
   const Argument q("q", inputs.q), states("states", pool.states);
   if (attention.q_len() != 1) q.refuse_shape("one token a sequence, [batch, 1, heads, dim]");
   expect_states(states, pool.states.shape[0], "[slots, heads, dim, v_dim]", attention);
@@ -86,7 +82,7 @@ LinearStepProblem describe(const LinearInputs& inputs, const StatePool& pool,
   updated.expect_apart("slope", inputs.slope);
   updated.expect_apart("log_gate", inputs.log_gate);
   updated.expect_apart("slots", pool.slots);
-  problem.tokens.state = pool.states;
+  problem.state = pool.states;
   return problem;
 }
 

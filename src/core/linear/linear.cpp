@@ -8,35 +8,11 @@
 namespace attnkit {
 namespace {
 
-/// Refuses what no GPU kernel takes.
-Device supported_device(const AttentionProblem& problem) {
-  const bool on_gpu = problem.q.device.kind != Device::Kind::kCpu;
-  if (on_gpu && problem.fp64_arithmetic) {
-    refuse<Unsupported>("q", "dtype float16, bfloat16 or float32 on a GPU", "float64");
-  }
-  for (const auto& [name, dim] : {std::pair("q", problem.qk_dim()), {"v", problem.v_dim()}}) {
-    if (on_gpu && dim > kMaxGpuDim) {
-      refuse<Unsupported>(
-          name, text("a head dimension of at most ", kMaxGpuDim, " for linear attention on a GPU"),
-          text(dim));
-    }
-  }
-  return problem.q.device;
-}
-
 void check_block_states(const Argument& states, const AttentionProblem& problem) {
   if (problem.packing) refuse(states.name(), "none with cu_seqlens", "an array");
   const std::int64_t blocks = ceil_div(problem.q_len(), LinearArrays::kTokensPerBlock);
   expect_states(states, problem.batch() * blocks, "[batch * blocks, heads, dim, v_dim]", problem);
   states.expect_writable();
-}
-
-OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
-                                    const OptionalTensor& gradient, int rank) {
-  if (!gradient) return std::nullopt;
-  const std::string gradient_name = std::string("d_").append(name);
-  if (!input) refuse(name, text("an array to go with ", gradient_name), "none");
-  return gradient_of({name, *input}, {gradient_name, *gradient}, rank);
 }
 
 }  // namespace
@@ -52,8 +28,8 @@ void linear_attention(const LinearInputs& inputs, const LinearResults& results,
     final_state.expect_writable();
   }
   if (results.block_states) check_block_states({"block_states", *results.block_states}, of);
-  checked_backend(supported_device(of), problem, context)
-      .linear_attention(problem, {out, results.final_state, results.block_states}, context);
+  checked_backend(problem, context)
+      ->run(problem, LinearArrays{out, results.final_state, results.block_states});
 }
 
 void linear_attention_backward(const LinearInputs& inputs, const LinearResultGradients& upstream,
@@ -73,28 +49,22 @@ void linear_attention_backward(const LinearInputs& inputs, const LinearResultGra
       .d_state = optional_gradient_of("state", options.state, gradients.d_state, 4),
       .d_slope = optional_gradient_of("slope", inputs.slope, gradients.d_slope, 1),
       .d_log_gate = optional_gradient_of("log_gate", inputs.log_gate, gradients.d_log_gate, 3)};
-  checked_backend(supported_device(of), problem, context)
-      .linear_attention_backward(problem, arrays, context);
+  checked_backend(problem, context)->run(problem, arrays);
 }
 
 std::string explain_linear(const LinearInputs& inputs, const LinearOptions& options,
                            const Context& context) {
-  const LinearProblem problem = describe(inputs, options);
-  return explanation([&] {
-    return checked_backend(supported_device(problem.attention), problem, context)
-        .explain(problem, context);
-  });
+  return explanation(describe(inputs, options), context);
 }
 
 void linear_attention_decode(const LinearInputs& inputs, const StatePool& pool,
                              const TensorView& out, const LinearDecodeOptions& options,
                              const Context& context) {
   const LinearStepProblem problem = describe(inputs, pool, options);
-  const AttentionProblem& of = problem.tokens.attention;
+  const AttentionProblem& of = problem.attention;
   const TensorView written = RowArrays(inputs.q, of).like_out("out", out, Access::kWrite);
   UpdatedArray({"states", pool.states}).expect_apart("out", out);
-  checked_backend(supported_device(of), problem, context)
-      .linear_attention_decode(problem, written, context);
+  checked_backend(problem, context)->run(problem, written);
 }
 
 }  // namespace attnkit

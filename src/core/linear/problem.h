@@ -34,10 +34,9 @@ struct LinearBackwardArrays {
   OptionalTensor d_state, d_slope, d_log_gate;
 };
 
-/// One token for each batch entry, whose state is `tokens.state[slots[entry]]`.
-struct LinearStepProblem {
-  LinearProblem tokens;  ///< its state is the whole pool, and is updated in place
-  TensorView slots;      ///< [batch], int32 or int64; -1 is padding
+/// One token for each batch entry, which updates `state[slots[entry]]` in place.
+struct LinearStepProblem : LinearProblem {
+  TensorView slots;  ///< [batch], int32 or int64; -1 is padding
 };
 
 /// One pass over the tokens: S += write_scale * kᵀ · v, then out = read_scale * q · S. A token's

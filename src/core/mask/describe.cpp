@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/describe.h"
+#include "core/layout.h"
 
 namespace attnkit {
 namespace {

@@ -131,7 +131,7 @@ int keys_covered(const Mask::Node& blocks) {
 
 void LoweredMask::place_at(void* tables) {
   auto* next = static_cast<std::byte*>(tables);
-  MaskLeaf* leaf = program.leaves;
+  MaskLeaf* leaf = program.leaves.data();
   for (TableJob& job : jobs) {
     while (leaf->kind <= MaskLeaf::Kind::kTopLeftBand) ++leaf;
     leaf++->table = job.table = next;
@@ -146,7 +146,7 @@ LoweredMask lower_mask(const AttentionProblem& problem) {
   MaskProgram& program = lowered.program;
   program.band = problem.band;
 
-  MaskLeaf* leaf = program.leaves;
+  MaskLeaf* leaf = program.leaves.data();
   for (const Mask::Node* node : deeper_operand_first(problem.mask)) {
     Step& step = program.steps[program.step_count++];
     if (is_operator(*node)) {

@@ -2,6 +2,7 @@
 // 32 keys (or 32 cells of keys) at a time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "attnkit/mask.h"
@@ -19,7 +20,7 @@ struct MaskProgram {
   /// The deeper operand of each operator comes first, so the stack stays within five values.
   Step steps[2 * Mask::kMaxLeaves - 1] = {};
   /// In the order of the kLeaf steps.
-  MaskLeaf leaves[Mask::kMaxLeaves] = {};
+  std::array<MaskLeaf, Mask::kMaxLeaves> leaves{};
 
   /// Most masks are one range for each row, or two, which are far quicker to read than to
   /// `evaluate`.
@@ -72,7 +73,7 @@ struct MaskProgram {
     // The stack shifts instead of being indexed, which keeps it in a GPU thread's registers.
     static_assert(Mask::kMaxLeaves < 32);
     Value top = within, second{}, third{}, fourth{}, fifth{};
-    const MaskLeaf* leaf = leaves;
+    const MaskLeaf* leaf = leaves.data();
     for (int at = 0; at < step_count; ++at) {
       if (steps[at] == Step::kLeaf) {
         fifth = fourth, fourth = third, third = second, second = top;

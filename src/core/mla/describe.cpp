@@ -29,10 +29,7 @@ Argument operand(const Argument& q, std::string_view name, const TensorView& vie
   const Argument array(name, view);
   array.expect_device_of(q);
   array.expect_dtype_of(q);
-  if (view.rank != rank) array.refuse_shape(text(rank, " axes ", axes));
-  for (const std::int64_t length : shape_of(view)) {
-    if (length > kMaxLength) array.refuse_shape(text("no extent above ", kMaxLength));
-  }
+  expect_rank(array, rank, axes);
   if (last_axis(array).extent() == 0) array.refuse_shape("a last axis of at least 1");
   return array;
 }
@@ -67,10 +64,7 @@ TensorView as_one_head(const TensorView& rows) { return with_axis(rows, rows.ran
 }  // namespace
 
 MlaProblem describe(const MlaInputs& inputs, const MlaOptions& options) {
-  const bool packed = options.cu_seqlens_q.has_value();
-  if (options.cu_seqlens_k && !packed) {
-    refuse("cu_seqlens_q", "offsets to go with cu_seqlens_k", "none");
-  }
+  const bool packed = is_packed(options);
   const Argument q("q", inputs.q);
   q.expect_floats();
   expect_layout(q, packed);

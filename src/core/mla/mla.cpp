@@ -11,30 +11,24 @@ void mla_attention(const MlaInputs& inputs, const AttentionResults& results,
   const MlaProblem problem = describe(inputs, options);
   const ForwardArrays arrays =
       RowArrays(inputs.q, problem.attention, problem.v_dim()).results(results);
-  checked_backend(inputs.q.device, problem.attention, context)
-      .mla_attention(problem, arrays, context);
+  checked_backend(problem, context)->run(problem, arrays);
 }
 
 std::string explain_mla(const MlaInputs& inputs, const MlaOptions& options,
                         const Context& context) {
-  const MlaProblem problem = describe(inputs, options);
-  return explanation([&] {
-    return checked_backend(inputs.q.device, problem.attention, context).explain(problem, context);
-  });
+  return explanation(describe(inputs, options), context);
 }
 
 void mla_decode(const TensorView& q, const LatentCache& cache, const AttentionResults& results,
                 const MlaDecodeOptions& options, const Context& context) {
   const CacheProblem problem = describe(q, cache, options);
   const ForwardArrays arrays = RowArrays(q, problem.attention).results(results);
-  checked_backend(q.device, problem, context).attention_with_cache(problem, arrays, context);
+  checked_backend(problem, context)->run(problem, arrays);
 }
 
 std::string explain_mla_decode(const TensorView& q, const LatentCache& cache,
                                const MlaDecodeOptions& options, const Context& context) {
-  const CacheProblem problem = describe(q, cache, options);
-  return explanation(
-      [&] { return checked_backend(q.device, problem, context).explain(problem, context); });
+  return explanation(describe(q, cache, options), context);
 }
 
 }  // namespace attnkit

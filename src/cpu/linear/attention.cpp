@@ -135,11 +135,7 @@ void linear_backward(const LinearProblem& problem, const LinearBackwardArrays& a
   }
 }
 
-template void linear_forward<float>(const LinearProblem&, const LinearArrays&, const Context&);
-template void linear_forward<double>(const LinearProblem&, const LinearArrays&, const Context&);
-template void linear_backward<float>(const LinearProblem&, const LinearBackwardArrays&,
-                                     const Context&);
-template void linear_backward<double>(const LinearProblem&, const LinearBackwardArrays&,
-                                      const Context&);
+ATTNKIT_INSTANTIATE(linear_forward)
+ATTNKIT_INSTANTIATE(linear_backward)
 
 }  // namespace attnkit::cpu

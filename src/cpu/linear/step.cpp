@@ -16,12 +16,12 @@ class Stepper {
   Stepper(const LinearStepProblem& problem, const TileKernels<T>& kernels)
       : problem_(problem),
         kernels_(kernels),
-        down_(tiles_for(problem.tokens.attention.qk_dim())),
-        across_(tiles_for(problem.tokens.attention.v_dim())),
+        down_(tiles_for(problem.attention.qk_dim())),
+        across_(tiles_for(problem.attention.v_dim())),
         memory_(allocate<Tile<T>>(2 * (down_ + across_))) {}
 
   void run(int batch, int head, const TensorView& result) {
-    const AttentionProblem& of = problem_.tokens.attention;
+    const AttentionProblem& of = problem_.attention;
     const TensorView& slots = problem_.slots;
     const std::int64_t slot = read_index(slots.data, slots.dtype, offset_of(slots, {batch}));
     const Piece piece{{batch, 0, 1}, batch, head, {0, 1}};
@@ -29,13 +29,12 @@ class Stepper {
     Tile<T>*q = memory_.get(), *k = q + down_, *v = k + down_, *out = v + across_;
 
     for (int part = 0; part < across_; ++part) std::ranges::fill(out[part].at[0], 0);
-    const OptionalTensor state =
-        slot < 0 ? std::nullopt : state_in(problem_.tokens.state, slot, head);
+    const OptionalTensor state = slot < 0 ? std::nullopt : state_in(problem_.state, slot, head);
     if (state) {
       kernels_.load_rows(token.rows_in(of.q), static_cast<T>(of.scale), q);
       kernels_.load_rows(token.rows_in(of.k), 1, k);
       kernels_.load_rows(token.rows_in(of.v), 1, v);
-      const Retention<T> kept = retention_of<T>(log_decay(problem_.tokens, piece, 0));
+      const Retention<T> kept = retention_of<T>(log_decay(problem_, piece, 0));
       for (int band = 0; band < down_; ++band) {
         kernels_.step_state(band_of(*state, band), q[band].at[0], k[band].at[0], v, kept, out);
       }
@@ -55,7 +54,7 @@ class Stepper {
 
 template <class T>
 void linear_step(const LinearStepProblem& problem, const TensorView& out, const Context& context) {
-  const AttentionProblem& of = problem.tokens.attention;
+  const AttentionProblem& of = problem.attention;
   const int heads = of.heads();
   const std::int64_t tasks = std::int64_t{of.batch()} * heads;
   const Workers workers = Workers::for_elements(context, tasks * of.qk_dim() * of.v_dim());
@@ -67,7 +66,6 @@ void linear_step(const LinearStepProblem& problem, const TensorView& out, const 
   });
 }
 
-template void linear_step<float>(const LinearStepProblem&, const TensorView&, const Context&);
-template void linear_step<double>(const LinearStepProblem&, const TensorView&, const Context&);
+ATTNKIT_INSTANTIATE(linear_step)
 
 }  // namespace attnkit::cpu

@@ -10,17 +10,18 @@
 namespace attnkit::gpu {
 namespace {
 
-DecodeSchedule schedule_of(const AttentionProblem& problem, const SequenceTable& queries,
-                           int blocks) {
+DecodeSchedule schedule_of(const DecodePlanning& planning, const AttentionProblem& problem,
+                           const SequenceTable& queries) {
   if (std::int64_t{problem.q_len()} * problem.heads() > kMaxLength) {
     throw Unsupported("the GPU decodes at most 2^29 query tokens times heads at once");
   }
   DecodeSchedule schedule;
   schedule.queries = queries;
   schedule.band = problem.band;
-  schedule.kv_heads = problem.kv_heads();
-  schedule.group = problem.heads() / problem.kv_heads();
-  schedule.form_teams(blocks);
+  const int kv_heads = std::max(problem.kv_heads(), planning.dealt_kv_heads);
+  schedule.kv_heads = kv_heads;
+  schedule.group = problem.heads() / kv_heads;
+  schedule.form_teams(planning.blocks);
   return schedule;
 }
 
@@ -67,17 +68,17 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
             const TensorView& k, const TensorView& v, Queue& queue) {
   params.k = Rows::of(k);
   params.v = Rows::of(v);
-  planning.launch(params, k);
+  planning.launch(params, k, v);
   merge_parts(params, problem.q.dtype, problem.v_dim(), planning.leaves_room, queue);
 }
 
 }  // namespace
 
-void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
+void decode_with(DecodePlanner planner, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue) {
+  const DecodePlanning planning = planner(problem, queue);
   const TensorView out = output_for(planning, arrays.out, queue);
-  DecodeSchedule schedule =
-      schedule_of(problem, prepare_sequences(problem, {}, queue), planning.blocks);
+  DecodeSchedule schedule = schedule_of(planning, problem, prepare_sequences(problem, {}, queue));
   schedule.page_size = schedule.cache.page_size = problem.k_len();
   DecodeParams params = params_of(planning, problem, schedule, arrays, out, queue);
   launch(planning, problem, params, input_for(planning, problem.k, queue),
@@ -85,10 +86,11 @@ void decode_with(const DecodePlanning& planning, const AttentionProblem& problem
   deliver(arrays.out, out, queue);
 }
 
-void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
-                 const ForwardArrays& arrays, Queue& queue) {
+void decode_with(DecodePlanner planner, const CacheProblem& problem, const ForwardArrays& arrays,
+                 Queue& queue) {
   const AttentionProblem& attention = problem.attention;
   const KvCache& cache = problem.cache;
+  const DecodePlanning planning = planner(attention, queue);
   const TensorView out = output_for(planning, arrays.out, queue);
 
   // cu_seqlens_q is checked against the queries alone.
@@ -100,7 +102,7 @@ void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
   const SequenceTable queries = prepare_forward(of_queries, arrays, out, queue);
 
   if (queries.count > 0) {
-    DecodeSchedule schedule = schedule_of(attention, queries, planning.blocks);
+    DecodeSchedule schedule = schedule_of(planning, attention, queries);
     schedule.cache = CacheIndex::of(problem);
     schedule.page_size = schedule.cache.page_size;
     if (problem.batch_invariant) {

@@ -79,20 +79,25 @@ inline constexpr int kMostDecodedQueries = 64;
 /// All that the set-up needs to know about a decode kernel.
 struct DecodePlanning {
   int blocks;  ///< how many the GPU holds at once
-  /// `k` is the array that `params.k` addresses. It, q, v and out have aligned rows.
-  std::function<void(const DecodeParams& params, const TensorView& k)> launch;
+  /// `k` and `v` are the arrays that `params` addresses. They, q and out have aligned rows.
+  std::function<void(const DecodeParams& params, const TensorView& k, const TensorView& v)> launch;
   /// The kernel reads the caller's q, k and v as they are, and out's rows need only be contiguous.
   bool any_layout = false;
   /// The kernel leaves the merge room on a multiprocessor, and need not record a plain schedule.
   bool leaves_room = true;
+  /// If positive, the query heads of one KV head are dealt out to so many imaginary ones.
+  int dealt_kv_heads = 0;
 };
 
+/// Each decode kernel has one. It reads only the shapes and dtypes of k and v.
+using DecodePlanner = DecodePlanning (*)(const AttentionProblem&, Queue&);
+
 /// Schedules, checks and appends, launches the kernel and merges its partial results.
-void decode_with(const DecodePlanning& planning, const CacheProblem& problem,
-                 const ForwardArrays& arrays, Queue& queue);
+void decode_with(DecodePlanner planner, const CacheProblem& problem, const ForwardArrays& arrays,
+                 Queue& queue);
 
 /// The same for unpacked keys that are given whole.
-void decode_with(const DecodePlanning& planning, const AttentionProblem& problem,
+void decode_with(DecodePlanner planner, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue);
 
 /// Finds the sequences that have a bad length, page id or scale, or that would overwrite a key, and

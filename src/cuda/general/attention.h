@@ -1,20 +1,14 @@
 // Softmax attention for any GPU from compute capability 8.0 on, in any dtype and head dims.
 #pragma once
 
-#include "core/attention/problem.h"
-#include "core/cache/problem.h"
 #include "core/mla/problem.h"
-#include "cuda/runtime/queue.h"
+#include "cuda/decode/decode.h"
 
 namespace attnkit::gpu::general {
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
-void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
-                         Queue& queue);
-
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
-
-void decode(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue);
+DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue);
 
 /// The absorbed form of latent attention, in one launch.
 void latent_forward(const MlaProblem& problem, const ForwardArrays& arrays, Queue& queue);

@@ -125,9 +125,10 @@ Matrix contiguous_rows(const Rows& rows, DType dtype, int columns) {
           dtype};
 }
 
-DecodePlanning planning_of(const AttentionProblem& problem, const TensorView& k,
-                           const TensorView& v, Queue& queue) {
-  const auto launch = [&](const DecodeParams& params, const TensorView&) {
+}  // namespace
+
+DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
+  const auto launch = [&](const DecodeParams& params, const TensorView& k, const TensorView& v) {
     const PartialResults& partials = params.partials;
     const Rows partial_rows{partials.out, std::int64_t{partials.rows} * partials.width,
                             partials.width};
@@ -139,18 +140,6 @@ DecodePlanning planning_of(const AttentionProblem& problem, const TensorView& k,
     });
   };
   return {queue.info().multiprocessors * kBlocksPerMultiprocessor, launch, /*any_layout=*/true};
-}
-
-}  // namespace
-
-void decode(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue) {
-  decode_with(planning_of(problem.attention, problem.cache.k, problem.cache.v, queue), problem,
-              arrays, queue);
-}
-
-void forward_few_queries(const AttentionProblem& problem, const ForwardArrays& arrays,
-                         Queue& queue) {
-  decode_with(planning_of(problem, problem.k, problem.v, queue), problem, arrays, queue);
 }
 
 }  // namespace attnkit::gpu::general

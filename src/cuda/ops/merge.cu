@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "attnkit/error.h"
 #include "cuda/softmax/partial.cuh"
 
 namespace attnkit::gpu {
@@ -36,6 +37,9 @@ __global__ void upload_kernel(const __grid_constant__ Parts parts, Part* to) {
 }
 
 Parts parts_of(std::span<const Partial> partials, Queue& queue) {
+  if (partials[0].out.dtype == DType::kFloat64) {
+    throw Unsupported("the GPU merge takes outs of dtype bfloat16, float16 or float32 only");
+  }
   Parts parts{.count = static_cast<int>(partials.size())};
   if (parts.count <= Parts::kInline) {
     std::ranges::transform(partials, parts.few, Part::of);
@@ -149,15 +153,15 @@ __global__ void merge_backward_kernel(const __grid_constant__ Parts parts, const
 
 }  // namespace
 
-void merge(const MergeProblem& problem, const Partial& merged, Queue& queue) {
+void merge(std::span<const Partial> parts, const Partial& merged, Queue& queue) {
   queue.launch(merge_kernel, queue.grid_for(merged.lse.elements() * kLanesPerRow),
-               parts_of(problem.parts, queue), Part::of(merged));
+               parts_of(parts, queue), Part::of(merged));
 }
 
-void merge_backward(const MergeProblem& problem, const Partial& d_merged,
+void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
                     std::span<const Partial> d_parts, Queue& queue) {
   queue.launch(merge_backward_kernel, queue.grid_for(d_merged.lse.elements() * kLanesPerRow),
-               parts_of(problem.parts, queue), Part::of(d_merged), parts_of(d_parts, queue));
+               parts_of(parts, queue), Part::of(d_merged), parts_of(d_parts, queue));
 }
 
 }  // namespace attnkit::gpu

@@ -7,9 +7,9 @@
 
 namespace attnkit::gpu {
 
-void merge(const MergeProblem& problem, const Partial& merged, Queue& queue);
+void merge(std::span<const Partial> parts, const Partial& merged, Queue& queue);
 
-void merge_backward(const MergeProblem& problem, const Partial& d_merged,
+void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
                     std::span<const Partial> d_parts, Queue& queue);
 
 }  // namespace attnkit::gpu

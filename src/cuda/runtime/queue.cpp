@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "attnkit/error.h"
+#include "core/checks.h"
 #include "core/host_device.h"
 #include "cuda/runtime/driver.h"
 
@@ -79,14 +80,9 @@ Queue::~Queue() {
 }
 
 TensorView Queue::scratch_like(TensorView like, DType dtype) {
-  std::int64_t count = 1;
-  for (int axis = like.rank - 1; axis >= 0; --axis) {
-    like.strides[axis] = like.shape[axis] == 1 ? 0 : count;
-    count *= like.shape[axis];
-  }
   like.dtype = dtype;
-  like.data = scratch<char>(count * size_of(dtype));
-  return like;
+  like.data = scratch<char>(like.elements() * size_of(dtype));
+  return broadcasting(packed(like));
 }
 
 Queue::Grid Queue::grid_for(std::int64_t count) const {

@@ -1,7 +1,4 @@
 // What happens before and after the kernels.
-#include "cuda/sm80/attention.h"
-
-#include "core/checks.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/ops/packing.h"
 #include "cuda/sm80/kernels.h"
@@ -24,11 +21,6 @@ int parts_of_group(const AttentionProblem& problem, const DeviceInfo& device) {
 }
 
 }  // namespace
-
-std::string describe_forward(const AttentionProblem& problem) {
-  const ForwardTuning tuning = forward_tuning(element_bytes(problem), padded_dim(problem));
-  return text("forward in tiles of ", tuning.queries(), " x ", tuning.keys);
-}
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   const TensorView out = writable(arrays.out, queue);

@@ -155,7 +155,7 @@ class Backward {
     }
   }
 
-  /// PingPong scores into weights. With floats, lse stays in base e, which spares it a rounding.
+  /// Turns scores into weights. With floats, lse stays in base e, which spares it a rounding.
   ATTNKIT_DEVICE void weigh(Accumulator<kStrip>& scores, const Statistics& statistics) const {
     const float scale = params_.workload.modifiers.scale;
     if constexpr (kIsFloat<Element>) {

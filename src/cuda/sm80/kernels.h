@@ -1,4 +1,4 @@
-// The sm80 kernels as host code sees them.
+// Softmax attention at the usual head dims, for any GPU from compute capability 8.0 on.
 #pragma once
 
 #include "cuda/runtime/queue.h"
@@ -19,6 +19,9 @@ struct BackwardParams {
   float* query_sums = nullptr;  ///< zeros, for each row of the statistics and each padded column
   Workload workload;
 };
+
+void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
 
 /// These schedule the workload themselves.
 void launch_forward(const AttentionProblem& problem, ForwardParams& params, Queue& queue);

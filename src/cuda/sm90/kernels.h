@@ -86,4 +86,11 @@ struct Kernels {
 
 Kernels kernels_for(const AttentionProblem& problem);
 
+void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
+DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue);
+/// For values that are the first 512 of the 576 columns of one head of keys.
+DecodePlanning plan_latent_decode(const AttentionProblem& problem, Queue& queue);
+linear::Scanner linear_scanner(const AttentionProblem& problem);
+
 }  // namespace attnkit::gpu::sm90

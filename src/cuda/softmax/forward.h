@@ -1,6 +1,7 @@
 // What every tiled forward kernel is told, apart from how it addresses q, k, v and out.
 #pragma once
 
+#include "cuda/ops/packing.h"
 #include "cuda/schedule/workload.h"
 #include "cuda/softmax/row_results.h"
 
@@ -17,7 +18,12 @@ struct ForwardParams {
   /// Checks the packing and plans the mask, but leaves the schedule to `schedule_workload`. `out`
   /// is the array that the kernel writes.
   static ForwardParams of(const AttentionProblem& problem, const ForwardArrays& arrays,
-                          const TensorView& out, TileShape shape, Queue& queue);
+                          const TensorView& out, TileShape shape, Queue& queue) {
+    const SequenceTable sequences = prepare_forward(problem, arrays, out, queue);
+    return {RowResults::of(arrays), TermRows::of(arrays.lse, arrays.lse_terms, out.dtype),
+            HeadValues::of(problem.sinks),
+            make_workload(problem, sequences, shape, queue, arrays.only_if)};
+  }
 };
 
 }  // namespace attnkit::gpu

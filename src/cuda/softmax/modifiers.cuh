@@ -63,7 +63,7 @@ ATTNKIT_DEVICE void subtract_distances(Accumulator<kColumns>& scores, PerRow slo
   });
 }
 
-/// PingPong products into logits.
+/// Turns products into logits.
 template <class Element, int kColumns, Axis kRows>
 ATTNKIT_DEVICE void modify(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
                            const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers) {

@@ -24,7 +24,7 @@ class OnlineSoftmax {
 
   ATTNKIT_DEVICE float scale() const { return scale_; }
 
-  /// PingPong `scores` into weights. Returns the factor by which all earlier weights shrink.
+  /// Turns `scores` into weights. Returns the factor by which all earlier weights shrink.
   /// `kExact` keeps the offset's rounding error out of fp32 results.
   template <bool kExact = false, int kColumns>
   ATTNKIT_DEVICE PerRow absorb(Accumulator<kColumns>& scores) {

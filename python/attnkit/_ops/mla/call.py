@@ -1,12 +1,12 @@
 """One call of latent attention: checks it, picks the form of each pass, and runs them."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, ClassVar, cast
 
-from attnkit._frameworks import Array, Arrays, MutableFramework
+from attnkit._frameworks import Array, Arrays, Backward, MutableFramework
 from attnkit._operation import FROM_HOST, OPERAND, Input
 from attnkit._ops.attention import Attention
 from attnkit._ops.mla.absorbed import Absorbed
@@ -68,12 +68,7 @@ class MlaAttention(SoftmaxOperation):
         settings["forced_form"] = os.environ.get("ATTNKIT_MLA_FORM", "")
 
     def empty_results(self, inputs: Arrays) -> Arrays:
-        values, with_terms = inputs["w_up_v"].shape, self.settings.get("with_lse_terms", False)
-        with_lse = with_terms or "lse" in self.requested
-        out, lse = self.framework.empty_out_and_lse(
-            inputs["q"], values, with_lse, None, False, with_terms
-        )
-        return {"out": out, "lse": lse}
+        return self.empty_out_and_lse(inputs["q"], inputs["w_up_v"].shape)
 
     def empty_gradient(self, like: Array) -> Array:
         return self.framework.empty(like, like.shape)
@@ -97,9 +92,8 @@ class MlaAttention(SoftmaxOperation):
             self._groups(choose_backward(self.sizes, self.settings["forced_form"]), inputs)
         return results
 
-    def backward(
-        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Collection[str]
-    ) -> Arrays:
+    def backward(self, call: Backward) -> Arrays:
+        inputs, results, upstream, wanted = call
         d_out, d_lse = upstream.get("out"), upstream.get("lse")
         if d_out is None:
             d_out = self.framework.zeros_like(results["out"])

@@ -1,5 +1,6 @@
 """The cost model, which picks the form of each pass. docs/mla.md states it."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Final, NamedTuple
@@ -31,8 +32,6 @@ GPU_CHUNK_BYTES = 128
 WIDEST_FUSED = 128
 # A block of the fused kernel takes this many queries of one head through all of their keys.
 FUSED_ROWS, GPU_BLOCKS = 64, 132
-# For so few queries, and so many keys, plain attention splits the keys over the whole GPU.
-FEW_QUERIES, MANY_KEYS = 64, 256
 
 
 class Estimate(NamedTuple):
@@ -91,7 +90,7 @@ def _attention_seconds(sizes: Sizes, qk_dim: int, v_dim: int, may_decode: bool =
     kernel = kernels.kernel_for(sizes.gpu, qk_dim, v_dim)
     if may_decode and not kernel.is_tuned and sizes.q_len < kernels.MANY_QUERIES:
         kernel = kernels.kernel_for(sizes.gpu, qk_dim, v_dim, int(sizes.q_len))
-    if kernel.family == "unsupported":
+    if kernel.name == "unsupported":
         return float("inf")
     width = max(kernel.width, _padded(sizes, sizes.itemsize, qk_dim, v_dim))
     return 2 * sizes.scores * width / (rates.tuned if kernel.is_tuned else rates.general)
@@ -112,8 +111,13 @@ def _fused(sizes: Sizes) -> Estimate:
     rate = (GPU_FP32 if sizes.gpu else CPU).general
     flops = 2 * sizes.scores * _padded(sizes, 4, sizes.rank, sizes.rope_dim, sizes.rank)
     seconds = (flops + _projection_flops(sizes, sizes.q_tokens)) / rate
-    if sizes.gpu and 0 < sizes.q_len <= FEW_QUERIES and sizes.k_len >= MANY_KEYS:
-        # Only this form leaves rows and blocks idle then.
+    lengths = math.ceil(sizes.q_len), int(sizes.k_len)
+    if (
+        sizes.gpu
+        and all(lengths)
+        and "decode" in kernels.kernel_for(sizes.gpu, 1, 1, *lengths).name
+    ):
+        # Plain attention would split the keys over the GPU, where this form leaves blocks idle.
         blocks = sizes.sequences * sizes.heads
         seconds *= max(blocks, GPU_BLOCKS) / blocks * FUSED_ROWS / sizes.q_len
     return Estimate(seconds + SECONDS_PER_STEP, groups=1)

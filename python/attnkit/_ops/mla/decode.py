@@ -31,8 +31,7 @@ class MlaDecode(Inference):
         q, rank = inputs["q"], self.settings["rank"]
         # The native call refuses a rank out of range, which must not fail the allocation first.
         width = rank if q.ndim and 0 < rank <= q.shape[-1] else 0
-        out, lse = self.framework.empty_out_and_lse(q, (width,), "lse" in self.requested)
-        return {"out": out, "lse": lse}
+        return self.empty_out_and_lse(q, (width,))
 
 
 @entry_point(MlaDecode)

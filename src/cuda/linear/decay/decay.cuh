@@ -59,7 +59,7 @@ class ChunkDecay {
     return {all[0], all[8]};
   }
 
-  /// PingPong products of the chunk's queries and keys into weights.
+  /// Turns products of the chunk's queries and keys into weights.
   ATTNKIT_DEVICE void weigh(Accumulator<kChunkTokens>& scores, int first_row,
                             const ScanPlan& plan) const {
     const PerRow own = levels(first_row);

@@ -133,8 +133,8 @@ TensorView from_column(TensorView array, int first) {
 Slots slots_of(const LinearStepProblem& problem, Queue& queue) {
   const TensorView& given = problem.slots;
   Slots slots{.of = {given.data, given.dtype, given.strides[0]},
-              .batch = problem.tokens.attention.batch(),
-              .count = problem.tokens.state->shape[0],
+              .batch = problem.attention.batch(),
+              .count = problem.state->shape[0],
               .claims = {}};
   if (slots.batch > kThreads) {
     slots.claims = Claims::of(slots.count, slots.batch, queue);
@@ -146,8 +146,8 @@ Slots slots_of(const LinearStepProblem& problem, Queue& queue) {
 }  // namespace
 
 void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue) {
-  const AttentionProblem& of = problem.tokens.attention;
-  const TensorView& states = *problem.tokens.state;
+  const AttentionProblem& of = problem.attention;
+  const TensorView& states = *problem.state;
   const bool in_quads = has_aligned_rows(states) && of.v_dim() % 4 == 0;
   // All memory is in hand before a state changes.
   const TensorView written = writable(out, queue);
@@ -160,7 +160,7 @@ void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue)
         .k = Rows::of(k),
         .v = Rows::of(from_column(v, first)),
         .out = Rows::of(from_column(written, first)),
-        .gates = Gates::of(problem.tokens),
+        .gates = Gates::of(problem),
         .states = States::of(from_column(states, first)),
         .slots = slots,
         .heads = of.heads(),

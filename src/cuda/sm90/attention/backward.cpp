@@ -1,7 +1,6 @@
 #include "cuda/softmax/backward.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/ops/packing.h"
-#include "cuda/sm90/attention.h"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/tuning.h"
 
@@ -26,15 +25,6 @@ int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device
 }
 
 }  // namespace
-
-std::string describe_backward(const AttentionProblem& problem) {
-  constexpr std::array kPasses{"in one pass", "in two passes", "in three passes"};
-  return kPasses.at(backward_tuning(kernel_dim(problem), features_of(problem)).pass_count - 1);
-}
-
-bool can_overwrite_keys(const AttentionProblem& problem) {
-  return backward_tuning(kernel_dim(problem), features_of(problem)).pass_count < 3;
-}
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
   const Features features = features_of(problem);

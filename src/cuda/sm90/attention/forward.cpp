@@ -1,17 +1,8 @@
-#include "core/checks.h"
 #include "cuda/ops/arrays.h"
-#include "cuda/sm90/attention.h"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
-
-std::string describe_forward(const AttentionProblem& problem) {
-  const Features features = features_of(problem);
-  const ForwardTuning tuning = forward_tuning(kernel_dim(problem), features);
-  return text("forward in tiles of ", tuning.queries(), " x ", tuning.keys,
-              features == Features::kModified ? " in the slower variant for score modifiers" : "");
-}
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   const ForwardTuning tuning = forward_tuning(kernel_dim(problem), features_of(problem));
