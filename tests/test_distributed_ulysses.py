@@ -104,3 +104,19 @@ def test_every_head_has_its_own_dropout(world, given_seed, seed):
 
     later = world.run(with_dropout, arguments, upstream, seed + 1)[0][0]
     assert later.equal(kept) == (given_seed is not None)
+
+
+def max_logit_on_a_rank(arrays):
+    shards = [distributed.shard(x, 1).requires_grad_() for x in arrays]
+    out, top = distributed.ulysses_attention(*shards, return_max_logit=True)
+    assert out.requires_grad
+    assert not top.requires_grad
+    return {"lse": top}
+
+
+@among(2)
+def test_max_logit(world):
+    q, k, v = FP64.qkv(24)
+    expected = torch.einsum("bihd,bjhd->bihj", q, k).amax(-1) * FP64.dim**-0.5
+    got = assembled(world.run(max_logit_on_a_rank, (q, k, v)))["lse"]
+    torch.testing.assert_close(got, expected)

@@ -205,3 +205,18 @@ def test_checkpointing_can_keep_the_results():
 
     assert calls_under(None) == 2
     assert calls_under(jax.checkpoint_policies.save_only_these_names("attnkit")) == 1
+
+
+def test_max_logit_under_vmap_and_grad():
+    def loss(q, k, v):
+        out, top = attnkit.attention(q, k, v, causal=True, return_max_logit=True)
+        return out.sum() + top.sum(), top
+
+    q, k, v = randn(*[(3, 2, 9, 2, 8)] * 3)
+    dq, top = jax.vmap(jax.grad(loss, has_aux=True))(q, k, v)
+    scores = np.einsum("nbihd,nbjhd->nbhij", q, k) * 8**-0.5
+    expected = np.where(np.tri(9), scores, -np.inf).max(-1).swapaxes(-1, -2)
+    np.testing.assert_allclose(top, expected, atol=1e-5)
+    with jax.default_matmul_precision("highest"):
+        of_out = jax.vmap(jax.grad(lambda *qkv: plain_attention(*qkv).sum()))(q, k, v)
+    np.testing.assert_allclose(dq, of_out, atol=1e-4)

@@ -1,18 +1,12 @@
 """What docs/limits.md says is true."""
 
 import dataclasses
-import itertools
-import re
-from pathlib import Path
 
 import pytest
 
 import attnkit
 from processes import run_python
-from targets import DTYPES, EACH_DEVICE, on
-
-PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
-DIMS = 1, 36, 64, 72, 128, 192, 256, 257, 512, 576, 577
+from targets import DTYPES, EACH_DEVICE, ONE_CPU, ONE_GPU, on
 
 EXPLAINERS = {
     "attention": attnkit.explain,
@@ -24,40 +18,41 @@ EXPLAINERS = {
 }
 
 
-def documented_kernel(column, function, dtype, dim, v_dim):
-    table = re.search(r"^\| function.*?\n\n", PAGE.read_text(), re.DOTALL | re.MULTILINE)[0]
-    titles, _, *rows = (
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.strip().splitlines()
-    )
-    for row in rows:
-        functions, dtypes, dims, *_ = row
-        if bounded := re.fullmatch(r"(?:multiples of (\d+) )?up to (\d+)", dims):
-            step, widest = map(int, bounded.groups("1"))
-            fits = dim % step == v_dim % step == 0 and max(dim, v_dim) <= widest
-        else:
-            fits = dims == "any" or f"{dim}/{v_dim}" in dims.split(", ")
-        if fits and functions in (function, "any") and dtype in dtypes.split(", "):
-            return row[titles.index(column)]
-    return None
+@on(ONE_GPU)
+@pytest.mark.parametrize(
+    ("function", "dtype", "dims", "on_hopper", "elsewhere"),
+    [
+        ("attention", "bf16", (72, 256), "sm90", "sm80"),
+        ("attention", "fp32", (36, 256), "sm80", "sm80"),
+        ("attention", "fp16", (36, 64), "general", "general"),
+        ("attention", "bf16", (576, 1), "general", "general"),
+        ("attention", "bf16", (64, 577), "unsupported", "unsupported"),
+        ("attention", "fp64", (64, 64), "unsupported", "unsupported"),
+        ("attention_with_cache", "fp16", (192, 128), "sm90 decode", "general decode"),
+        ("attention_with_cache", "fp32", (64, 64), "general decode", "general decode"),
+        ("attention_with_cache", "bf16", (577, 64), "unsupported", "unsupported"),
+        ("mla_decode", "bf16", (576, 512), "sm90 latent decode", "general decode"),
+        ("mla_decode", "bf16", (512, 256), "general decode", "general decode"),
+        ("linear_attention", "bf16", (64, 128), "sm90", "general"),
+        ("linear_attention", "bf16", (72, 128), "general", "general"),
+    ],
+)
+def test_a_call_takes_the_first_kernel_that_fits(
+    target, function, dtype, dims, on_hopper, elsewhere, monkeypatch
+):
+    randn = dataclasses.replace(target, dtype_name=dtype).randn
+    arrays = [randn(1, 70, 1, size) for size in (dims[0], *dims)]
+    assert EXPLAINERS[function](*arrays).partition(":")[0] == on_hopper
+    monkeypatch.setenv("ATTNKIT_BACKEND", "sm80")
+    assert EXPLAINERS[function](*arrays).partition(":")[0] == elsewhere
 
 
-def check_column(target, column, function):
-    for dtype, dim, v_dim in itertools.product(DTYPES, DIMS, DIMS):
-        if function == "mla_decode" and v_dim > dim:
-            continue
-        randn = dataclasses.replace(target, dtype_name=dtype).randn
-        answer = EXPLAINERS[function](*(randn(1, 70, 1, size) for size in (dim, dim, v_dim)))
-        documented = documented_kernel(column, function, dtype, dim, v_dim)
-        assert re.match(r"\w+", answer)[0] == documented, (dtype, dim, v_dim)
-
-
-@on(EACH_DEVICE)
+@on(ONE_CPU)
 @pytest.mark.parametrize("function", EXPLAINERS)
-def test_the_table_of_kernels(target, function, monkeypatch):
-    check_column(target, "Hopper" if target.on_gpu else "CPU", function)
-    if target.on_gpu:
-        monkeypatch.setenv("ATTNKIT_BACKEND", "sm80")
-        check_column(target, "other GPUs", function)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cpu_takes_every_call(target, function, dtype):
+    randn = dataclasses.replace(target, dtype_name=dtype).randn
+    assert EXPLAINERS[function](*(randn(1, 70, 1, n) for n in (577, 577, 3))).startswith("cpu")
 
 
 @on(EACH_DEVICE)

@@ -80,14 +80,18 @@ std::string Dispatch::reason_against(std::string_view family) const {
   }
 }
 
-/// Why each family before the chosen kernel was not taken, starting `from` one of them.
+/// Why each family that lies wholly before the chosen kernel was not taken, starting `from` one.
 std::string Dispatch::passed_over(const Kernel& chosen, std::string_view from) const {
+  const std::span earlier(kernels().data(), &chosen);
   std::string answer;
   std::string_view previous;
-  for (const Kernel& kernel : std::span(kernels().data(), &chosen)) {
+  for (const Kernel& kernel : earlier) {
     const std::string_view family = kernel.family();
-    if (!serves(kernel) || family == chosen.family() || family == previous) continue;
-    if (previous.empty() && family != from) continue;
+    const auto is_kin = [&](const Kernel& other) {
+      return serves(other) && other.family() == family;
+    };
+    if (!serves(kernel) || family == previous || (previous.empty() && family != from)) continue;
+    if (std::ranges::any_of(kernels().subspan(earlier.size()), is_kin)) continue;
     answer += text("; not ", previous = family, ", because ", reason_against(family));
   }
   return answer;

@@ -43,7 +43,7 @@ def ulysses_attention(
             and are the same on every rank.
 
     Returns:
-        `out`, or `(out, lse)`, for this rank's tokens.
+        The results of `attnkit.attention`, for this rank's tokens.
     """
     sharding = Sharding.of(group, layout)
     q, k, v = checked_shards(sharding, q, k, v, packed=options.get("cu_seqlens_q") is not None)
@@ -60,10 +60,12 @@ def ulysses_attention(
     shards = all_to_all(sharding, *(cut(x, head_axis, sharding.size) for x in arrays))
     q, k, v = (sharding.join(x, token_axis) for x in shards)
     attended = attnkit.attention(q, k, v, return_lse=return_lse, **options)
-    results = attended if return_lse else [attended]
+    results = attended if isinstance(attended, tuple) else [attended]
     by_head = all_to_all(sharding, *(sharding.split(x, token_axis) for x in results))
-    results = tuple(uncut(x, head_axis) for x in by_head)
-    return results if return_lse else results[0]
+    results = [uncut(x, head_axis) for x in by_head]
+    if options.get("return_max_logit"):
+        results[-1] = results[-1].detach()
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _shaped_as_whole(x: Tensor, sharding: Sharding) -> Tensor:
