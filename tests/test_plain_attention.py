@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._ops.attention import Attention
+from attnkit._torch import fast_path
 from checking import Expected, random_d_out
 from graphs import capture
 from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, on
@@ -57,11 +57,11 @@ def test_only_inputs_and_results_are_saved(target, attend):
 def test_determinism_reaches_the_backward(target, asked, set_globally, monkeypatch):
     seen = []
 
-    def watched(call, *arguments, invoke=Attention.invoke, **named):
-        seen.append(call.settings["deterministic"])
-        invoke(call, *arguments, **named)
+    def watched(function, names, call, *arrays, invoke=fast_path._invoke):
+        seen.append((function, call[1][2]))
+        return invoke(function, names, call, *arrays)
 
-    monkeypatch.setattr(Attention, "invoke", watched)
+    monkeypatch.setattr(fast_path, "_invoke", watched)
     q, k, v = target.qkv(9)
     torch.use_deterministic_algorithms(set_globally)
     try:
@@ -69,7 +69,7 @@ def test_determinism_reaches_the_backward(target, asked, set_globally, monkeypat
     finally:
         torch.use_deterministic_algorithms(False)
     out.sum().backward()
-    assert seen == [asked or set_globally]
+    assert seen[-1] == ("attention_backward", asked or set_globally)
 
 
 class Marked(torch.Tensor):

@@ -1,7 +1,6 @@
 """Gradients in eager PyTorch, where an autograd function costs a fraction of an operator."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -16,16 +15,9 @@ def refuse_double_backward(ctx: Any, *upstream: Array) -> NoReturn:
     raise NotImplementedError(NO_DOUBLE_BACKWARD)
 
 
-def gradients_of(operation: Operation, call: Backward) -> tuple[Array, ...]:
-    """One gradient, or None, for each input."""
-    inputs, upstream = call.inputs, call.upstream
-    for name, gradient in upstream.items():
-        if gradient.is_neg():
-            upstream[name] = gradient.resolve_neg()
-    gradients = tuple(map(operation.backward(call).get, inputs))
-    if torch.is_grad_enabled():
-        gradients = _NoSecondDerivative.apply(gradients, *inputs.values(), *upstream.values())
-    return gradients
+def first_order(gradients: tuple[Array, ...], *sources: Array) -> tuple[Array, ...]:
+    """Ties them to their sources if a backward records a graph."""
+    return _NoSecondDerivative.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
 
 
 class _Differentiable(torch.autograd.Function):
@@ -40,7 +32,7 @@ class _Differentiable(torch.autograd.Function):
             if name in operation.requested:
                 ctx.mark_non_differentiable(results[name])
                 kept = operation.differentiable(kept)
-        ctx.call = operation, (*inputs, *kept), len(inputs), wanted
+        ctx.call = operation, (*inputs,), (*kept,), wanted
         ctx.save_for_backward(*arrays, *kept.values())
         if len(operation.requested) == 1:
             return results["out"]
@@ -49,11 +41,16 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
-        operation, names, input_count, wanted = ctx.call
-        saved = zip(names, ctx.saved_tensors, strict=True)
-        inputs, results = dict(islice(saved, input_count)), dict(saved)
-        upstream = operation.differentiable(dict(zip(operation.requested, gradients, strict=True)))
-        return None, *gradients_of(operation, Backward(inputs, results, upstream, wanted))
+        operation, names, kept, wanted = ctx.call
+        saved, upstream = iter(ctx.saved_tensors), {}
+        # `strict` would cost half a microsecond.
+        inputs, results = dict(zip(names, saved)), dict(zip(kept, saved))  # noqa: B905
+        for name, gradient in zip(operation.requested, gradients):  # noqa: B905
+            if gradient is not None:
+                upstream[name] = gradient.resolve_neg() if gradient.is_neg() else gradient
+        found = operation.backward(Backward(inputs, results, upstream, wanted))
+        ordered = tuple(map(found.get, names))
+        return None, *first_order(ordered, *inputs.values(), *upstream.values())
 
 
 class _NoSecondDerivative(torch.autograd.Function):

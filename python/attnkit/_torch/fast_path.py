@@ -1,64 +1,57 @@
 """The fast path of the commonest eager call: q, k, v and perhaps a mask, for `out` alone.
 
-Python's layers would cost it more than its launch does, so it makes no `Operation` until the
-backward.
+Python's layers would cost it more than its launch does, so it makes no `Operation`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from attnkit import _threads
-from attnkit._frameworks import Array, Backward, Framework
+from attnkit._frameworks import Array, Framework
 from attnkit._library import address_of, native
-from attnkit._operation import OPERATIONS
 from attnkit._torch import internals
-from attnkit._torch.autograd import gradients_of, refuse_other_transforms
+from attnkit._torch.autograd import first_order, refuse_other_transforms
 from attnkit.masks._mask import Mask, as_mask
 from attnkit.masks._nodes import Kind
 
-# The framework, `causal`, `scale`, `deterministic`, `heads_first` and the mask.
-_Call = tuple[Framework, bool, float | None, bool, bool, Mask | Tensor | None]
+# The framework, the settings among the names below, and the mask.
+_Call = tuple[Framework, tuple[bool, float | None, bool, bool], Mask | Tensor | None]
 
 _NAMES = "q", "k", "v", "out", "causal", "scale", "deterministic", "heads_first"
 _INFERRING = address_of(*_NAMES)
 _TRAINING = address_of(*_NAMES, "lse", "with_lse_terms", "keep_plan")
+_BACKWARD = address_of(*_NAMES, "lse", "with_lse_terms", "plan", "d_out", "d_q", "d_k", "d_v")
 
 
-def _forward(call: _Call, q: Tensor, k: Tensor, v: Tensor, keeps: bool) -> tuple[Array, ...]:
-    """`out` and, if it `keeps` them, the rest of `Attention.forward_and_keep`."""
-    framework, causal, scale, deterministic, heads_first, mask = call
-    words: Sequence[object] = ()
-    if mask is not None:
-        words = mask.words_on(framework, q) if isinstance(mask, Mask) else (Kind.BLOCKS, mask, 1)
-    out, lse = framework.empty_out_and_lse(q, v.shape, keeps, None, heads_first, True)
-    if keeps:
-        words = lse, True, True, *words
-    names, threads = _TRAINING if keeps else _INFERRING, _threads.openmp_is_safe
-    attend = native("attention")
-    plan = attend(threads, names, q, k, v, out, causal, scale, deterministic, heads_first, *words)
-    return out, lse, plan
+def _invoke(function: str, names: int, call: _Call, arrays: tuple[Array, ...], *more: Any) -> Any:
+    """`arrays` are q, k, v and out."""
+    framework, settings, mask = call
+    if isinstance(mask, Mask):
+        more += (*mask.words_on(framework, arrays[0]),)
+    elif mask is not None:
+        more += Kind.BLOCKS, mask, 1
+    return native(function)(_threads.openmp_is_safe, names, *arrays, *settings, *more)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor) -> Array:
-        results = _forward(call, q, k, v, True)
+        out, lse = call[0].empty_out_and_lse(q, v.shape, True, None, call[1][-1], True)
+        plan = _invoke("attention", _TRAINING, call, (q, k, v, out), lse, True, True)
         ctx.call = call
-        ctx.save_for_backward(q, k, v, *results)
-        return results[0]
+        ctx.save_for_backward(q, k, v, out, lse, plan)
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
-        framework, causal, scale, deterministic, heads_first, mask = ctx.call
         q, k, v, out, lse, plan = ctx.saved_tensors
-        settings = {"causal": causal, "scale": scale, "deterministic": deterministic}
-        settings["heads_first"], settings["with_lse_terms"] = heads_first, True
-        operation = OPERATIONS["attention"](framework, settings, (), as_mask(mask))
-        inputs, results = {"q": q, "k": k, "v": v}, {"out": out, "lse": lse, "plan": plan}
-        return None, *gradients_of(operation, Backward(inputs, results, {"out": d_out}, inputs))
+        call, d_out = ctx.call, d_out.resolve_neg() if d_out.is_neg() else d_out
+        gradients = tuple(map(call[0].empty_like, (q, k, v)))
+        arrays = lse, True, plan, d_out, *gradients
+        _invoke("attention_backward", _BACKWARD, call, (q, k, v, out), *arrays)
+        return None, *first_order(gradients, q, k, v, d_out)
 
 
 _record = internals.bare_apply(_Attention)
@@ -86,7 +79,9 @@ def fast_attention(
     deterministic = bool(deterministic) or internals.are_deterministic_algorithms_enabled()
     if mask is not None and type(mask) is not Tensor:
         mask = as_mask(mask)
-    call = framework, bool(causal), scale, deterministic, heads_first, mask
+    call = framework, (bool(causal), scale, deterministic, heads_first), mask
     if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return (_Attention.apply if is_transformed else _record)(call, q, k, v)
-    return _forward(call, q, k, v, False)[0]
+    out, _ = framework.empty_out_and_lse(q, v.shape, False, None, heads_first, True)
+    _invoke("attention", _INFERRING, call, (q, k, v, out))
+    return out
