@@ -42,7 +42,7 @@ def _module() -> Any:
 def native(name: str) -> NativeFunction:
     """One of the functions that src/binding exports.
 
-    It takes whether to use PyTorch's threads, an `address_of` names, their values, and unnamed values.
+    It takes whether to use PyTorch's threads, an `address_of` names, their values, and any others.
     """
     function: NativeFunction = _module()[name]
     return function

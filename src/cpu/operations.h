@@ -48,6 +48,8 @@ void merge_backward(std::span<const Partial> parts, const Partial& d_merged,
 
 }  // namespace attnkit::cpu
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it is the name of a template.
 #define ATTNKIT_INSTANTIATE(operation)                  \
   template decltype(operation<float>) operation<float>; \
   template decltype(operation<double>) operation<double>;
+// NOLINTEND(bugprone-macro-parentheses)

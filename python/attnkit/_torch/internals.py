@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -66,7 +67,7 @@ def process_group_named(name: str) -> Any:
 
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `torch.compiler.disable`, which spends seconds on importing the compiler."""
-    disabled = torch._disable_dynamo(partial(function))  # It cannot take a bound method.
+    disabled = _disable_dynamo(partial(function))  # It cannot take a bound method.
     return lambda *given: (disabled if "torch._dynamo" in sys.modules else function)(*given)
 
 
