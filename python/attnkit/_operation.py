@@ -130,13 +130,9 @@ class Operation(ABC):
     def empty_out_and_lse(self, q: Array, values: Shape, lse_dtype: str | None = None) -> Arrays:
         """With `with_lse_terms`, there is an lse whether or not the caller sees it."""
         with_terms = self.settings.get("with_lse_terms", False)
-        with_lse, heads_first = (
-            with_terms or "lse" in self.requested,
-            "heads_first" in self.settings,
-        )
-        out, lse = self.framework.empty_out_and_lse(
-            q, values, with_lse, lse_dtype, heads_first, with_terms
-        )
+        with_lse = with_terms or "lse" in self.requested
+        form = lse_dtype, "heads_first" in self.settings, with_terms
+        out, lse = self.framework.empty_out_and_lse(q, values, with_lse, form)
         return {"out": out, "lse": lse}
 
     def forward(self, inputs: Arrays) -> Arrays:

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 Array: TypeAlias = Any
 Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int, ...]
+Pair: TypeAlias = tuple[Array, Array]
+# The dtype of lse, if not the usual; whether the axes of q and out are swapped to put the heads
+# first, which leaves out's memory and lse as they are; whether lse has a last axis of 3.
+RowForm: TypeAlias = tuple[str | None, bool, bool]
 
 NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
 
@@ -119,21 +123,9 @@ class Framework(ABC):
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         """A contiguous array for `call` to write, by default with the dtype of `like`."""
 
-    def empty_out_and_lse(
-        self,
-        q: Array,
-        values: Shape,
-        with_lse: bool,
-        lse_dtype: str | None,
-        heads_first: bool,
-        with_terms: bool,
-    ) -> tuple[Array, Array]:
-        """One row for each of q's, as wide as the last of `values`. Wrong ranks are refused later.
-
-        `heads_first`, where it is taken, says that the axes of q are swapped. Those of `out` then
-        are too, but its memory and `lse` are as without it.
-        `with_terms` gives `lse` a last axis of 3.
-        """
+    def empty_out_and_lse(self, q: Array, values: Shape, with_lse: bool, form: RowForm) -> Pair:
+        """One row for each of q's, as wide as the last of `values`. Ranks are checked later."""
+        lse_dtype, _, with_terms = form
         rows = tuple(q.shape)[:-1]
         out = self.empty(q, rows + tuple(values)[-1:])
         if not with_lse:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from attnkit._frameworks.base import Array, Arrays, Shape
+from attnkit._frameworks.base import Array, Arrays, Pair, RowForm, Shape
 from attnkit._operation import Operation
 from attnkit._torch import internals
 from attnkit._torch.autograd import differentiate, refuse_other_transforms
@@ -35,17 +35,9 @@ class EagerTorchFramework(TorchFramework):
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return allocator_beside(like)(*contiguous(shape, dtype or like.dtype))
 
-    def empty_out_and_lse(
-        self,
-        q: Array,
-        values: Shape,
-        with_lse: bool,
-        lse_dtype: str | None,
-        heads_first: bool,
-        with_terms: bool,
-    ) -> tuple[Array, Array]:
+    def empty_out_and_lse(self, q: Array, values: Shape, with_lse: bool, form: RowForm) -> Pair:
         allocate = allocator_beside(q)
-        out, lse = out_and_lse(q.shape, values, q.dtype, lse_dtype, heads_first, with_terms)
+        out, lse = out_and_lse(q.shape, values, q.dtype, form)
         return allocate(*out), allocate(*lse) if with_lse else None
 
     def run(self, operation: Operation, inputs: Arrays) -> Any:

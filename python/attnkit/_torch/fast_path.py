@@ -38,7 +38,7 @@ def _invoke(function: str, names: int, call: _Call, arrays: tuple[Array, ...], *
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor) -> Array:
-        out, lse = call[0].empty_out_and_lse(q, v.shape, True, None, call[1][-1], True)
+        out, lse = call[0].empty_out_and_lse(q, v.shape, True, (None, call[1][-1], True))
         plan = _invoke("attention", _TRAINING, call, (q, k, v, out), lse, True, True)
         ctx.call = call
         ctx.save_for_backward(q, k, v, out, lse, plan)
@@ -82,6 +82,6 @@ def fast_attention(
     call = framework, (bool(causal), scale, deterministic, heads_first), mask
     if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return (_Attention.apply if is_transformed else _record)(call, q, k, v)
-    out, _ = framework.empty_out_and_lse(q, v.shape, False, None, heads_first, True)
+    out, _ = framework.empty_out_and_lse(q, v.shape, False, (None, heads_first, True))
     _invoke("attention", _INFERRING, call, (q, k, v, out))
     return out

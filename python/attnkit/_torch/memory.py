@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from attnkit._frameworks.base import Shape, sum_dtype
+from attnkit._frameworks.base import RowForm, Shape, sum_dtype
 from attnkit._torch import internals
 
 # The extents, the strides and the dtype.
@@ -43,15 +43,9 @@ def contiguous(shape: Shape, dtype: torch.dtype | str) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def out_and_lse(
-    q: Shape,
-    values: Shape,
-    dtype: torch.dtype,
-    lse_dtype: str | None,
-    heads_first: bool,
-    with_terms: bool,
-) -> tuple[Layout, Layout]:
+def out_and_lse(q: Shape, values: Shape, dtype: torch.dtype, form: RowForm) -> tuple[Layout, ...]:
     """The layouts for `Framework.empty_out_and_lse`."""
+    lse_dtype, heads_first, with_terms = form
     rows = _swapped(q[:-1]) if heads_first else q[:-1]
     extents, strides, _ = contiguous((*rows, *values[-1:]), dtype)
     if heads_first:

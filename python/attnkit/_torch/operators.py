@@ -40,8 +40,8 @@ _Flags = Sequence[bool]
 
 
 class _InsideOperators(EagerTorchFramework):
-    def empty_out_and_lse(self, q: Array, *layout: Any, **named: Any) -> tuple[Array, Array]:
-        out, lse = super().empty_out_and_lse(q, *layout, **named)
+    def empty_out_and_lse(self, q: Array, *layout: Any) -> tuple[Array, Array]:
+        out, lse = super().empty_out_and_lse(q, *layout)
         # Kernels may write the terms of huge rows alone, but an operator's results must repeat.
         return out, lse.zero_() if lse is not None and lse.ndim == out.ndim else lse
 

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from attnkit._frameworks import Array, MutableFramework, sum_dtype
+from attnkit._frameworks.base import Pair
 from attnkit._ops.mla import budget
 from attnkit._ops.mla.operands import HeadGroup, Operands, Results, by_token, zeros
-
-_Pair = tuple[Array, Array]
 
 
 class _KeysAndValues(NamedTuple):
@@ -88,7 +87,7 @@ class Expanded:
         return group.explain((self._joined_queries(*queries), kv.k, kv.v))
 
     def _write_results(
-        self, group: HeadGroup, weights: Array, queries: _Pair, results: _Pair
+        self, group: HeadGroup, weights: Array, queries: Pair, results: Pair
     ) -> None:
         (kv,) = self._arrays_for(group, 1)
         self._expand(weights, kv)
@@ -99,10 +98,10 @@ class Expanded:
         group: HeadGroup,
         weights: Array,
         d_k_rope: Array,
-        queries: _Pair,
-        results: _Pair,
-        upstream: _Pair,
-        d_queries: _Pair,
+        queries: Pair,
+        results: Pair,
+        upstream: Pair,
+        d_queries: Pair,
     ) -> Array:
         """Writes `d_queries`, adds to `d_k_rope`, and returns the gradient of the expansion."""
         framework = self._framework
@@ -162,10 +161,10 @@ class Expanded:
         flat = weights.reshape(self._rank, self._heads * self._width)
         return self._framework.split(flat, [size * self._width for size in self._sizes], -1)
 
-    def _queries_of(self, operands: Operands) -> Iterable[_Pair]:
+    def _queries_of(self, operands: Operands) -> Iterable[Pair]:
         return zip(self._by_group(operands.q, -2), self._by_group(operands.q_rope, -2), strict=True)
 
-    def _results_of(self, results: Results) -> Iterable[_Pair]:
+    def _results_of(self, results: Results) -> Iterable[Pair]:
         lses = self._by_group(results.lse, -2 if results.has_lse_terms else -1)
         return zip(self._by_group(results.out, -2), lses, strict=True)
 
