@@ -7,7 +7,7 @@
 namespace attnkit::gpu {
 
 /// Goes from the last tile down, and looks at the mask only between runs of like tiles. A tile
-/// smaller than a plan's cell counts as its cell does.
+/// smaller than a plan's cell counts as its cell does. Whole warps walk.
 template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures>
 class TileWalk {
  public:
@@ -33,7 +33,9 @@ class TileWalk {
     if (!workload_.planned<kFeatures>()) {
       const Banded band(workload_.mask.program.band, sequence, work_.first);
       const PassingTile tile = band.last_before(end);
-      return {tile, tile.partial ? tile.first : band.first_full()};
+      // In uniform registers, a step leaves the others to the main loop.
+      return {{uniform(tile.first), uniform(tile.partial) != 0},
+              uniform(tile.partial ? tile.first : band.first_full())};
     }
     Step step = PlanWalk<kKept>(workload_.mask, sequence, head_, work_.first).last_before(end);
     if (kPassingRows < kKeysPerCell && step.exists()) {

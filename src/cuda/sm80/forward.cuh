@@ -43,14 +43,18 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        shared.v.template load<kThreads>(v, step.first);
+        if (step.partial) {
+          const std::uint64_t unseen = unseen_keys(workload, work, step.first);
+          shared.v.template load<kThreads>(
+              v, step.first, [&](int key) { return (unseen >> (key - step.first) & 1) != 0; });
+        } else {
+          shared.v.template load<kThreads>(v, step.first);
+        }
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);  // S = Q Kᵀ
         if (step.partial) {
-          const std::uint64_t unseen = unseen_keys(workload, work, step.first);
           hide<kFeatures, Axis::kQueries>(scores, workload,
                                           {sequence, work.head, work.first + warp_row, step.first});
-          shared.v.template clear<kThreads>(unseen);
         }
         step = walk.after(step);
 

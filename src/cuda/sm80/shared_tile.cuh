@@ -119,23 +119,6 @@ class alignas(kPanelRowBytes) SharedTile {
     }
   }
 
-  /// The same zeros, in the `rows` whose bit is set, after a `load` that is already on its way.
-  /// Each thread clears what it copied.
-  template <int kThreads>
-  ATTNKIT_DEVICE void clear(std::uint64_t rows) {
-    if (rows == 0) return;
-    cp_async_commit();
-    cp_async_wait<0>();
-    constexpr int kLanes = lanes_per_row(kThreads);
-#pragma unroll 1
-    for (int row = threadIdx.x / kLanes; row < kRows; row += kThreads / kLanes) {
-      if ((rows >> row & 1) == 0) continue;
-      for (int piece = threadIdx.x % kLanes; piece < kColumns / kPerPiece; piece += kLanes) {
-        pieces_[piece / kPanelPieces][row][(piece ^ row) % kPanelPieces] = {};
-      }
-    }
-  }
-
   ATTNKIT_DEVICE TileView<Element, kRows> view(int row = 0, int column = 0) const {
     return {pieces_, row, column};
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/mask/program.h"
-#include "cuda/ptx/fragment.cuh"
+#include "cuda/ptx/instructions.cuh"
 #include "cuda/schedule/workload.h"
 
 namespace attnkit::gpu {
@@ -44,8 +44,10 @@ struct RowRanges {
   ATTNKIT_DEVICE RowRanges(const MaskProgram& program, const ScoreTile<Axis::kQueries>& tile) {
     const bool two = program.is_two_ranges();
     if (!two && !program.is_one_range()) return;
-    const Reach own =
-        reach_of(program, two ? lane_index() / 2 % 2 : 0, tile, tile.row(lane_index() % 2));
+    // Hoisted addresses would make the loop with modifiers spill its running sums.
+    const unsigned lane = unhoisted_thread() % kWarpSize;
+    const int row = tile.first_row + lane / kLanesPerRow + lane % 2 * 8;
+    const Reach own = reach_of(program, two ? lane / 2 % 2 : 0, tile, row);
     keys = own.keys;
     say_all = !__any_sync(kAllLanes, own.has_gaps);
   }
