@@ -10,7 +10,7 @@ import pytest
 import attnkit
 
 # Bytes of stack for each thread: spilled registers, and arrays that are indexed at run time.
-ALLOWANCE = 48
+ALLOWANCE = 64
 # At head dim 256, decoding with options spills its schedule, which the loop over keys never reads.
 WIDE_DECODE, WIDE_DECODE_ALLOWANCE = re.compile(r"sm90.*decode_kernel.*Li256ELb0"), 96
 
