@@ -1,6 +1,5 @@
 """PyTorch tensors that hold memory, while nothing watches PyTorch's operators."""
 
-from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -60,7 +59,7 @@ class EagerTorchFramework(TorchFramework):
         results = operation.forward(inputs)
         for name in operation.written:
             internals.increment_versions((inputs[name],))
-        return itemgetter(*operation.requested)(results)
+        return operation.returned(results)
 
 
 TORCH = EagerTorchFramework()
