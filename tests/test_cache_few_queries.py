@@ -11,26 +11,33 @@ from targets import EACH_DEVICE, ONE_GPU, USUAL, on
 
 @on(ONE_GPU)
 @pytest.mark.parametrize(
-    ("q_len", "k_len", "decodes"),
-    [(1, 256, True), (64, 256, True), (65, 999, False), (1, 255, False)],
+    ("q_len", "k_len", "group", "kernel"),
+    [
+        (1, 256, 1, "sm90 decode"),
+        (64, 256, 1, "sm90 decode"),
+        (64, 256, 2, "sm90 prefill"),
+        (300, 2_048, 1, "sm90 prefill"),
+        (65, 999, 1, "sm90"),
+        (1, 255, 1, "sm90"),
+    ],
 )
-def test_which_calls_take_the_decode_kernel(target, q_len, k_len, decodes):
-    kernel = attnkit.explain(*target.qkv(q_len, k_len))
-    assert kernel.startswith("sm90")
-    assert kernel.startswith("sm90 decode") == decodes
+def test_which_calls_split_their_keys(target, q_len, k_len, group, kernel):
+    arrays = target.qkv(q_len, k_len, kv_heads=2 // group)
+    assert attnkit.explain(*arrays).startswith(kernel + ":")
 
 
 @on(USUAL)
-@pytest.mark.parametrize(("q_len", "k_len", "heads"), [(1, 5_001, 4), (5, 256, 7), (64, 700, 2)])
+@pytest.mark.parametrize(("q_len", "k_len", "heads"), [(1, 5_001, 4), (5, 256, 7), (64, 700, 2), (131, 2_100, 3)])
 def test_results_and_gradients(target, q_len, k_len, heads):
     check_attention(*target.qkv(q_len, k_len, heads=heads, kv_heads=1), causal=True)
 
 
 @on(EACH_DEVICE)
 @pytest.mark.parametrize("kind", ["window_top_left", "documents", "tree", "nested"])
-def test_masks(target, kind):
-    mask = (KINDS | COMBINATIONS)[kind](Draw(target, 17, 1_100, heads=4))
-    check_attention(*target.qkv(17, 1_100, heads=4, kv_heads=2), **mask.options)
+@pytest.mark.parametrize("q_len", [17, 50])
+def test_masks(target, kind, q_len):
+    mask = (KINDS | COMBINATIONS)[kind](Draw(target, q_len, 1_100, heads=4))
+    check_attention(*target.qkv(q_len, 1_100, heads=4, kv_heads=2), **mask.options)
 
 
 @on(EACH_DEVICE)

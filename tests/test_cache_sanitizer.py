@@ -28,6 +28,17 @@ def test_packed_with_masks_and_modifiers(target):
     check_cache(target, [150, 189], [37, 1], append=True, unused_tokens=1, **options)
 
 
+@on(GPU)
+@pytest.mark.parametrize(("page_size", "fp8"), [(8, False), (3, False), (16, True)])
+def test_prefill_beside_a_step(target, page_size, fp8):
+    check_cache(target, [200, 700], [70, 1], append=True, page_size=page_size, fp8=fp8)
+
+
+@on(ONE_GPU + ONE_GENERAL)
+def test_lists_of_visible_tiles(target):
+    check_cache(target, [700, 3], **Draw(target, 1, 700, heads=4).blocks(64).options)
+
+
 @on(ONE_GPU)
 def test_batch_invariant(target):
     check_cache(target, [1_100], kv_heads=1, batch_invariant=True)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -39,6 +40,12 @@ class Result(NamedTuple):
     added_later: bool = False
 
 
+@cache
+def _d(name: str) -> str:
+    """The name of a gradient. A string made anew would be hashed and compared at every call."""
+    return "d_" + name
+
+
 # By name.
 OPERATIONS: dict[str, type["Operation"]] = {}
 
@@ -71,6 +78,7 @@ class Operation(ABC):
     # gives the call and its inputs, which are still to be prepared.
     describe: ClassVar[Callable[..., tuple["Operation", Arrays]]]
     without_gradient: ClassVar[tuple[str, ...]]
+    _mask_words: Sequence[object] = ()
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -88,7 +96,6 @@ class Operation(ABC):
         """`settings` may leave out those that are None, false or 0."""
         self.framework, self.settings = framework, settings
         self.requested, self.mask = requested, mask
-        self._mask_words: Sequence[object] = ()
 
     @classmethod
     def inputs_of(cls, count: int) -> Mapping[str, Input]:
@@ -150,9 +157,9 @@ class Operation(ABC):
         gradients, arrays = {}, {**results}
         for name, array in inputs.items():
             if name in wanted or name in ("q", "k", "v"):
-                gradients[name] = arrays["d_" + name] = self.framework.empty_like(array)
+                gradients[name] = arrays[_d(name)] = self.framework.empty_like(array)
         for name, gradient in upstream.items():
-            arrays["d_" + name] = gradient
+            arrays[_d(name)] = gradient
         if "out" not in upstream:
             arrays["d_out"] = self.framework.zeros_like(results["out"])
         self.invoke(self.function + "_backward", inputs, arrays)
@@ -204,7 +211,8 @@ class Operation(ABC):
 
     def returned(self, results: Arrays) -> Any:
         """What the public function returns: the requested results, in a tuple if several."""
-        return itemgetter(*self.requested)(results)
+        requested = self.requested
+        return results[requested[0]] if len(requested) == 1 else itemgetter(*requested)(results)
 
     def differentiable(self, results: Arrays) -> Arrays:
         """Those of the results, or of their gradients, that `backward` takes."""

@@ -24,6 +24,7 @@ constexpr auto kOptions = std::to_array<Rule>({
     {"scale of 0 or less", [](const Call& of) { return of.problem.scale < kSmallestPlainScale; }},
     {"deterministic", [](const Call& of) { return of.problem.deterministic; }},
     {"appending", [](const Call& of) { return of.cached && of.cached->new_k; }},
+    {"batch invariance", [](const Call& of) { return of.cached && of.cached->batch_invariant; }},
     {"fp8 cache", [](const Call& of) { return of.k().dtype == DType::kFloat8E4M3; }},
     {"unaligned rows",
      [](const Call& of) {
@@ -47,7 +48,7 @@ constexpr Options kLayouts = named({"packing", "unaligned rows", "scale of 0 or 
 constexpr Options kScores = kLayouts | named({"planned mask", "sinks", "softcap", "ALiBi"});
 constexpr Options kAttention = kScores | named({"bias", "dropout", "deterministic"});
 constexpr Options kSplitKv = kAttention & ~named({"packing", "bias", "dropout"});
-constexpr Options kCache = kScores | named({"appending", "fp8 cache"});
+constexpr Options kCache = kScores | named({"appending", "batch invariance", "fp8 cache"});
 
 constexpr Rule kAnyDims{"head dims up to 576", [](const Call& of) {
                           return max_of(of.problem.qk_dim(), of.problem.v_dim()) <= kMaxGpuDim;
@@ -78,6 +79,25 @@ bool has_few_queries(const Call& of) {
 
 constexpr Rule kFewQueries{"up to 64 queries over 256 keys or more", has_few_queries};
 
+/// Packed sequences that are as many as their tokens are taken for single steps.
+bool has_many_rows(const Call& of) {
+  const AttentionProblem& problem = of.problem;
+  const bool steps = problem.q_len() == (problem.packing ? problem.sequences() : 1);
+  return !steps && problem.q_len() > 1 &&
+         std::int64_t{problem.q_len()} * problem.heads() >
+             std::int64_t{sm90::kMostDecodedRows} * problem.kv_heads();
+}
+
+/// Whether whole tiles of queries would leave a fifth of an H100 idle over long keys.
+bool has_few_tiles(const Call& of) {
+  constexpr int kBlocks = 132, kFewestKeys = 2048;
+  const AttentionProblem& problem = of.problem;
+  const std::int64_t tiles =
+      std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.q_len(), kPrefillRows);
+  return problem.k_len() >= max_of(kFewestKeys, 4 * problem.q_len()) && tiles <= 2 * kBlocks &&
+         5 * tiles < 4 * round_up(tiles, kBlocks);
+}
+
 bool holds_latents(const Call& of) {
   const TensorView &k = of.k(), &v = of.v();
   const auto same_stride = [&](int axis) {
@@ -103,6 +123,10 @@ Widths sm90_widths(const AttentionProblem& of) {
 
 Widths sm90_decode_widths(const AttentionProblem& of) {
   return {sm90::decode_dim(sm90::kernel_dim(of)), sm90::decode_dim(sm90::kernel_dim(of))};
+}
+
+Widths sm90_prefill_widths(const AttentionProblem& of) {
+  return {sm90::prefill_dim(of), sm90::value_dim(sm90::prefill_dim(of))};
 }
 
 Widths sm80_widths(const AttentionProblem& of) {
@@ -140,130 +164,178 @@ std::string split_forward(const Call& /*call*/) { return "forward with split-KV 
 std::string split_cache(const Call& of) {
   std::string answer = "split-KV over all blocks";
   if (of.cached->batch_invariant) answer += " at fixed places, which is slower for small batches";
-  if (of.problem.q_len() > kMostDecodedQueries && !of.problem.packing) {
-    answer += "; attention without a cache is faster for so many queries";
-  }
   return answer;
 }
 
-constexpr auto kKernels = std::to_array<Kernel>({
-    {.name = "sm90 latent decode",
-     .launch = few_queries<sm90::plan_latent_decode>,
-     .head_dims = kLatentDims,
-     .takes = named({"sinks", "unaligned rows", "deterministic"}),
-     .only_for = {"up to 64 queries over one aligned head of keys that start with their values",
-                  [](const Call& of) {
-                    return of.problem.q_len() <= kMostDecodedQueries && holds_latents(of);
-                  }},
-     .describe = split_forward,
-     .unaligned = kCopied},
-    {.name = "sm90 decode",
-     .launch = few_queries<sm90::plan_decode>,
-     .head_dims = kTiledDims,
-     .takes = kSplitKv,
-     .only_for = kFewQueries,
-     .describe = split_forward,
-     .widths = sm90_decode_widths,
-     .unaligned = kCopied},
-    {.name = "sm90",
-     .launch = sm90::forward,
-     .head_dims = kTiledDims,
-     .takes = kAttention,
-     .describe = sm90_tiles,
-     .widths = sm90_widths,
-     .unaligned = kCopied},
-    {.name = "general decode",
-     .launch = few_queries<general::plan_decode>,
-     .head_dims = kAnyDims,
-     .takes = kSplitKv,
-     .only_for = kFewQueries,
-     .describe = split_forward,
-     .unaligned = kByElement},
-    {.name = "sm80",
-     .launch = sm80::forward,
-     .head_dims = kTiledDims,
-     .takes = named({"planned mask", "packing", "sinks", "deterministic"}),
-     .only_for = kBothPassesInFp32,
-     .describe = sm80_tiles,
-     .widths = sm80_widths},
-    {.name = "general",
-     .launch = general::forward,
-     .head_dims = kAnyDims,
-     .takes = kAttention,
-     .describe = [](const Call&) { return in_tiles(general::kTileRows, general::kTileRows); },
-     .unaligned = kByElement},
+std::string small_pages(const Call& of) {
+  const bool gathers =
+      of.cached && of.cached->cache.block_table && of.k().shape[1] % sm90::kShortestRun != 0;
+  return gathers ? "; pages of a multiple of 8 tokens are faster" : "";
+}
 
-    {.name = "sm90",
-     .launch = sm90::backward,
-     .head_dims = kTiledDims,
-     .takes = kAttention,
-     .describe =
-         [](const Call& of) {
-           constexpr std::array kPasses{"one pass", "two passes", "three passes"};
-           return text("in ", kPasses.at(sm90_passes(of.problem) - 1));
-         },
-     .can_overwrite_keys = [](const AttentionProblem& of) { return sm90_passes(of) < 3; }},
-    {.name = "sm80",
-     .launch = sm80::backward,
-     .head_dims = kTiledDims,
-     .takes = named({"planned mask", "packing", "sinks"}),
-     .only_for = kBothPassesInFp32,
-     .describe = [](const Call&) { return text("in one pass"); }},
-    {.name = "general",
-     .launch = general::backward,
-     .head_dims = kAnyDims,
-     .takes = kAttention,
-     .describe = [](const Call&) { return text("with a pass for each gradient"); }},
+std::string packed_tiles(const Call& of) {
+  const bool fp8 = of.k().dtype == DType::kFloat8E4M3;
+  const int keys = sm90::prefill_tuning(sm90::prefill_dim(of.problem), fp8).keys;
+  return in_tiles(kPrefillRows, keys) + " that hold a group's heads" + small_pages(of);
+}
 
-    {.name = "sm90 latent decode",
-     .launch = sm90::plan_latent_decode,
-     .head_dims = kLatentDims,
-     .takes = named({"sinks", "unaligned rows"}),
-     .only_for = {"one aligned head of keys that start with their values", holds_latents},
-     .describe =
-         [](const Call& of) {
-           const bool gathers =
-               of.cached->cache.block_table && of.k().shape[1] % sm90::kShortestRun != 0;
-           return split_cache(of) + (gathers ? "; pages of a multiple of 8 tokens are faster" : "");
-         },
-     .unaligned = kCopied},
-    {.name = "sm90 decode",
-     .launch = sm90::plan_decode,
-     .head_dims = kTiledDims,
-     .takes = kCache,
-     .describe = split_cache,
-     .widths = sm90_decode_widths,
-     .unaligned = kCopied},
-    {.name = "general decode",
-     .launch = general::plan_decode,
-     .head_dims = kAnyDims,
-     .takes = kCache,
-     .describe = split_cache,
-     .unaligned = kByElement},
+std::string packed_and_split(const Call& of) {
+  return packed_tiles(of) + "; split-KV where tiles are few";
+}
 
-    {.name = "general",
-     .launch = general::latent_forward,
-     .head_dims = kAnyDims,
-     .takes = kLayouts | named({"planned mask", "deterministic"}),
-     .describe =
-         [](const Call&) {
-           return text("absorbed latent attention in one launch, with fp32 arithmetic");
-         }},
+constexpr auto kKernels =
+    std::to_array<Kernel>({
+        {.name = "sm90 latent decode",
+         .launch = few_queries<sm90::plan_latent_decode>,
+         .head_dims = kLatentDims,
+         .takes = named({"sinks", "unaligned rows", "deterministic"}),
+         .only_for = {"up to 64 queries over one aligned head of keys that start with their values",
+                      [](const Call& of) {
+                        return of.problem.q_len() <= kMostDecodedQueries && holds_latents(of);
+                      }},
+         .describe = split_forward,
+         .unaligned = kCopied},
+        {.name = "sm90 prefill",
+         .launch = few_queries<sm90::plan_prefill>,
+         .head_dims = kTiledDims,
+         .takes = kSplitKv,
+         .only_for = {"over 64 rows for a KV head, and few queries or few tiles over many keys",
+                      [](const Call& of) {
+                        return has_many_rows(of) && (has_few_queries(of) || has_few_tiles(of));
+                      }},
+         .describe = packed_and_split,
+         .widths = sm90_prefill_widths,
+         .unaligned = kCopied},
+        {.name = "sm90 decode",
+         .launch = few_queries<sm90::plan_decode>,
+         .head_dims = kTiledDims,
+         .takes = kSplitKv,
+         .only_for = kFewQueries,
+         .describe = split_forward,
+         .widths = sm90_decode_widths,
+         .unaligned = kCopied},
+        {.name = "sm90",
+         .launch = sm90::forward,
+         .head_dims = kTiledDims,
+         .takes = kAttention,
+         .describe = sm90_tiles,
+         .widths = sm90_widths,
+         .unaligned = kCopied},
+        {.name = "general decode",
+         .launch = few_queries<general::plan_decode>,
+         .head_dims = kAnyDims,
+         .takes = kSplitKv,
+         .only_for = kFewQueries,
+         .describe = split_forward,
+         .unaligned = kByElement},
+        {.name = "sm80",
+         .launch = sm80::forward,
+         .head_dims = kTiledDims,
+         .takes = named({"planned mask", "packing", "sinks", "deterministic"}),
+         .only_for = kBothPassesInFp32,
+         .describe = sm80_tiles,
+         .widths = sm80_widths},
+        {.name = "general",
+         .launch = general::forward,
+         .head_dims = kAnyDims,
+         .takes = kAttention,
+         .describe = [](const Call&) { return in_tiles(general::kTileRows, general::kTileRows); },
+         .unaligned = kByElement},
 
-    {.name = "sm90",
-     .launch = sm90::linear_scanner,
-     .head_dims = kScanDims,
-     .takes = kLayouts,
-     .describe =
-         [](const Call&) { return text("a scan in chunks of ", linear::kChunkTokens, " tokens"); },
-     .unaligned = kCopied},
-    {.name = "general",
-     .launch = +[](const AttentionProblem&) { return linear::kRecurrence; },
-     .head_dims = kAnyDims,
-     .takes = kLayouts,
-     .describe = [](const Call&) { return text("a scan token by token, in fp32"); }},
-    {.name = "general", .launch = linear::step, .head_dims = kAnyDims, .takes = kLayouts},
-});
+        {.name = "sm90",
+         .launch = sm90::backward,
+         .head_dims = kTiledDims,
+         .takes = kAttention,
+         .describe =
+             [](const Call& of) {
+               constexpr std::array kPasses{"one pass", "two passes", "three passes"};
+               return text("in ", kPasses.at(sm90_passes(of.problem) - 1));
+             },
+         .can_overwrite_keys = [](const AttentionProblem& of) { return sm90_passes(of) < 3; }},
+        {.name = "sm80",
+         .launch = sm80::backward,
+         .head_dims = kTiledDims,
+         .takes = named({"planned mask", "packing", "sinks"}),
+         .only_for = kBothPassesInFp32,
+         .describe = [](const Call&) { return text("in one pass"); }},
+        {.name = "general",
+         .launch = general::backward,
+         .head_dims = kAnyDims,
+         .takes = kAttention,
+         .describe = [](const Call&) { return text("with a pass for each gradient"); }},
+
+        {.name = "sm90 latent decode",
+         .launch = sm90::plan_latent_decode,
+         .head_dims = kLatentDims,
+         .takes = named({"planned mask", "packing", "sinks", "batch invariance", "fp8 cache",
+                         "unaligned rows"}),
+         .only_for = {"one aligned head of keys that start with their values", holds_latents},
+         .describe = [](const Call& of) { return split_cache(of) + small_pages(of); },
+         .unaligned = kCopied},
+        {.name = "sm90 prefill",
+         .launch = sm90::plan_prefill,
+         .head_dims = kTiledDims,
+         .takes = kCache & ~named({"batch invariance"}),
+         .only_for = {"over 64 rows for a KV head, unless packed tokens are as many as sequences",
+                      has_many_rows},
+         .describe = packed_and_split,
+         .widths = sm90_prefill_widths,
+         .unaligned = kCopied},
+        {.name = "sm90 decode and prefill",
+         .launch = sm90::plan_decode_then_prefill,
+         .head_dims = kTiledDims,
+         .takes = kCache,
+         .only_for = {"batch-invariant calls with over 4 tokens and over 64 rows for a KV head",
+                      [](const Call& of) {
+                        return of.cached->batch_invariant &&
+                               of.problem.q_len() > sm90::most_invariant_decoded_tokens(of.problem);
+                      }},
+         .describe =
+             [](const Call& of) {
+               return text("for short sequences ", split_cache(of), "; for the others a ",
+                           packed_tiles(of));
+             },
+         .widths = sm90_prefill_widths,
+         .unaligned = kCopied},
+        {.name = "sm90 decode",
+         .launch = sm90::plan_decode,
+         .head_dims = kTiledDims,
+         .takes = kCache,
+         .describe = split_cache,
+         .widths = sm90_decode_widths,
+         .unaligned = kCopied},
+        {.name = "general decode",
+         .launch = general::plan_decode,
+         .head_dims = kAnyDims,
+         .takes = kCache,
+         .describe = split_cache,
+         .unaligned = kByElement},
+
+        {.name = "general",
+         .launch = general::latent_forward,
+         .head_dims = kAnyDims,
+         .takes = kLayouts | named({"planned mask", "deterministic"}),
+         .describe =
+             [](const Call&) {
+               return text("absorbed latent attention in one launch, with fp32 arithmetic");
+             }},
+
+        {.name = "sm90",
+         .launch = sm90::linear_scanner,
+         .head_dims = kScanDims,
+         .takes = kLayouts,
+         .describe =
+             [](const Call&) {
+               return text("a scan in chunks of ", linear::kChunkTokens, " tokens");
+             },
+         .unaligned = kCopied},
+        {.name = "general",
+         .launch = +[](const AttentionProblem&) { return linear::kRecurrence; },
+         .head_dims = kAnyDims,
+         .takes = kLayouts,
+         .describe = [](const Call&) { return text("a scan token by token, in fp32"); }},
+        {.name = "general", .launch = linear::step, .head_dims = kAnyDims, .takes = kLayouts},
+    });
 
 }  // namespace
 

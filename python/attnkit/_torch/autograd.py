@@ -49,8 +49,10 @@ class _Differentiable(torch.autograd.Function):
             if gradient is not None:
                 upstream[name] = gradient.resolve_neg() if gradient.is_neg() else gradient
         found = operation.backward(Backward(inputs, results, upstream, wanted))
-        ordered = tuple(map(found.get, names))
-        return None, *first_order(ordered, *inputs.values(), *upstream.values())
+        ordered = map(found.get, names)
+        if not torch.is_grad_enabled():
+            return None, *ordered
+        return None, *first_order(tuple(ordered), *inputs.values(), *upstream.values())
 
 
 class _NoSecondDerivative(torch.autograd.Function):

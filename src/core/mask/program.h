@@ -2,6 +2,7 @@
 // 32 keys (or 32 cells of keys) at a time.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -29,6 +30,10 @@ struct MaskProgram {
   }
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_two_ranges() const {
     return step_count == 3 && !leaves[0].has_bit_rows() && !leaves[1].has_bit_rows();
+  }
+
+  [[nodiscard]] bool varies_by_head() const {
+    return std::ranges::any_of(leaves, [](const MaskLeaf& leaf) { return leaf.head_stride != 0; });
   }
 
   /// One leaf's range within the band. A row whose range has gaps must ask for its `bits` after

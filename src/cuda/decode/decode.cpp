@@ -21,23 +21,44 @@ DecodeSchedule schedule_of(const DecodePlanning& planning, const AttentionProble
   const int kv_heads = std::max(problem.kv_heads(), planning.dealt_kv_heads);
   schedule.kv_heads = kv_heads;
   schedule.group = problem.heads() / kv_heads;
+  schedule.most_tokens = planning.most_tokens;
   schedule.form_teams(planning.blocks);
   return schedule;
 }
 
-PartialResults allocate_partials(const AttentionProblem& problem, const DecodeSchedule& schedule,
-                                 Queue& queue) {
+/// One block merges a unit inside the launch, which is the sooner done unless its parts are large.
+bool merges_inside(const DecodePlanning& planning, const DecodeSchedule& schedule, int width) {
+  constexpr int kMostFloats = 18 * 1024;
+  const SequenceTable& queries = schedule.queries;
+  const int tokens = queries.packed != nullptr ? ceil_div(queries.extent.q_len, queries.count)
+                                               : queries.extent.q_len;
+  return planning.can_merge && schedule.fixed_parts == 0 &&
+         std::int64_t{schedule.teams} * tokens * schedule.group * width <= kMostFloats;
+}
+
+PartialResults allocate_partials(const DecodePlanning& planning, const AttentionProblem& problem,
+                                 const DecodeSchedule& schedule, Queue& queue) {
   const int tokens = schedule.fixed_parts > 0
                          ? std::min(problem.q_len(), int{DecodeSchedule::kMaxFixedTokens})
                          : problem.q_len();
-  const int rows = std::clamp(tokens * schedule.group, 1, kUnitRows);
-  const int width = round_up(problem.v_dim(), 64);
+  PartialResults partials;
+  partials.slots = planning.prefill_slots.value_or(static_cast<int>(schedule.slots()));
+  partials.rows =
+      std::clamp(tokens * schedule.group, 1, planning.prefill_slots ? kPrefillRows : kUnitRows);
+  partials.width = round_up(problem.v_dim(), 64);
+  partials.runs_per_row = partials.width / 8;
   // One allocation, as each costs host time.
-  const std::int64_t lses = round_up(schedule.slots() * rows, 4), outs = lses * width;
+  const std::int64_t lses = round_up(std::int64_t{partials.slots} * partials.rows, 4);
+  const std::int64_t outs = lses * partials.width;
+  const std::int64_t records = planning.prefill_slots.value_or(schedule.records());
   const std::int64_t floats_per_record = sizeof(UnitParts) / sizeof(float);
-  auto* memory = queue.scratch<float>(outs + 2 * lses + schedule.records() * floats_per_record);
-  return {memory, reinterpret_cast<LseTerms<float>*>(memory + outs), rows, width,
-          reinterpret_cast<UnitParts*>(memory + outs + 2 * lses)};
+  partials.out = queue.scratch<float>(outs + 2 * lses + records * floats_per_record);
+  partials.lse = reinterpret_cast<LseTerms<float>*>(partials.out + outs);
+  partials.records = reinterpret_cast<UnitParts*>(partials.out + outs + 2 * lses);
+  if (merges_inside(planning, schedule, partials.width)) {
+    partials.arrivals = queue.counters(schedule.blocks());
+  }
+  return partials;
 }
 
 TensorView input_for(const DecodePlanning& planning, const TensorView& input, Queue& queue) {
@@ -58,9 +79,16 @@ DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& p
   params.results = RowResults::of(arrays);
   params.sinks = HeadValues::of(problem.sinks);
   params.modifiers = modifiers_of(problem, queue);
-  params.partials = allocate_partials(problem, schedule, queue);
+  params.partials = allocate_partials(planning, problem, schedule, queue);
   params.schedule = schedule;
   params.mask = mask_program_for(problem, queue);
+  params.mask_varies_by_head = params.mask.varies_by_head();
+  if (!planning.prefill_slots) {
+    const CacheIndex& cache = schedule.cache;
+    params.schedule.listing =
+        allocate_listing(params, problem.kv_heads(),
+                         cache.lengths.data != nullptr ? cache.max_k_len : problem.k_len(), queue);
+  }
   return params;
 }
 
@@ -68,8 +96,11 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
             const TensorView& k, const TensorView& v, Queue& queue) {
   params.k = Rows::of(k);
   params.v = Rows::of(v);
+  if (params.schedule.listing.sizes != nullptr) list_visible_tiles(params, queue);
   planning.launch(params, k, v);
-  merge_parts(params, problem.q.dtype, problem.v_dim(), planning.leaves_room, queue);
+  if (params.partials.arrivals == nullptr) {
+    merge_parts(params, problem.q.dtype, planning.leaves_room, queue);
+  }
 }
 
 }  // namespace
@@ -118,7 +149,7 @@ void decode_with(DecodePlanner planner, const CacheProblem& problem, const Forwa
     const TensorView v = planning.any_layout ? cache.v : writable(cache.v, queue);
 
     // When all rows of a sequence see the same keys, a missing page makes them NaN by itself.
-    const bool rows_differ = attention.q_len() > 1 || !attention.mask.empty();
+    const bool rows_differ = attention.q_len() > 1 || params.mask_varies_by_head;
     if (problem.new_k || (cache.block_table && rows_differ)) {
       params.schedule.faulty = check_and_append(problem, params, queue);
     }

@@ -4,10 +4,11 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "core/cache/problem.h"
 #include "core/mask/program.h"
-#include "cuda/decode/schedule.h"
+#include "cuda/decode/prefill_schedule.h"
 #include "cuda/runtime/queue.h"
 #include "cuda/softmax/modifiers.h"
 #include "cuda/softmax/row_results.h"
@@ -35,8 +36,11 @@ struct HeadScale {
 struct PartialResults {
   float* out = nullptr;
   LseTerms<float>* lse = nullptr;
-  int rows = 0, width = 0;
+  int slots = 0, rows = 0, width = 0;
+  Divisor runs_per_row;  ///< of 8 columns
   UnitParts* records = nullptr;
+  /// A counter at 0 for each block, if the kernel merges its own results.
+  int* arrivals = nullptr;
 };
 
 struct DecodeParams {
@@ -49,6 +53,7 @@ struct DecodeParams {
   PartialResults partials;
   DecodeSchedule schedule;
   MaskProgram mask;
+  bool mask_varies_by_head = false;
 
   /// Whether the schedule is plain, and there is nothing but a band and scales that are numbers.
   [[nodiscard]] bool is_plain() const {
@@ -87,6 +92,12 @@ struct DecodePlanning {
   bool leaves_room = true;
   /// If positive, the query heads of one KV head are dealt out to so many imaginary ones.
   int dealt_kv_heads = 0;
+  /// The kernel merges its partial results itself if it is given `arrivals`.
+  bool can_merge = false;
+  /// Set if the kernel follows a PrefillSchedule with so many slots, and not the decode schedule.
+  std::optional<int> prefill_slots{};
+  /// `launch` gives the sequences with more tokens to another kernel.
+  int most_tokens = kMaxLength;
 };
 
 /// Each decode kernel has one. It reads only the shapes and dtypes of k and v.
@@ -104,8 +115,14 @@ void decode_with(DecodePlanner planner, const AttentionProblem& problem,
 /// appends the others' new tokens. Returns a flag for each sequence.
 const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue);
 
+/// Memory for the lists of visible tiles; none if the mask leaves no tile out.
+TileListing allocate_listing(const DecodeParams& params, int kv_heads, int max_k_len, Queue& queue);
+void list_visible_tiles(const DecodeParams& params, Queue& queue);
+
+void plan_prefill_batch(const DecodeParams& params, const PrefillSchedule& schedule, Queue& queue);
+
 /// Joins the units that were cut. If it `runs_beside` the decode kernel, it works a plain schedule
 /// out again meanwhile, which is sooner done than reading the records afterwards.
-void merge_parts(const DecodeParams& params, DType dtype, int dim, bool runs_beside, Queue& queue);
+void merge_parts(const DecodeParams& params, DType dtype, bool runs_beside, Queue& queue);
 
 }  // namespace attnkit::gpu

@@ -15,7 +15,7 @@ struct OutputRows {
   int columns;
   bool whole;  ///< or else the rows are a partial result, in fp32
 
-  /// A partial result has all of these columns or none.
+  /// A partial result ends at a multiple of 64 columns.
   template <int kColumns>
   ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, int first_column) const {
     out *= normaliser;
@@ -27,10 +27,11 @@ struct OutputRows {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (rows[half] == nullptr || first_column >= columns) continue;
+      if (rows[half] == nullptr) continue;
       auto* pairs = static_cast<float2*>(rows[half]) + (first_column + thread_column()) / 2;
 #pragma unroll
       for (int column = 0; column < kColumns; column += 8) {
+        if (first_column + column / 64 * 64 >= columns) break;
         __stwb(pairs + column / 2, {out.at(half, column), out.at(half, column + 1)});
       }
     }
@@ -57,6 +58,14 @@ class DecodeRows {
   template <class T>
   ATTNKIT_DEVICE T* row_of(const Rows& array, int half) const {
     return array.at<T>(sequence(), Axis::kQueries, queries_[half].token, queries_[half].head);
+  }
+
+  /// For a softmax that scales the products itself, which hidden scores of -inf must survive.
+  ATTNKIT_DEVICE OnlineSoftmax scaling_softmax(PerRow factor = {1.0F, 1.0F}) const {
+    for (float& scale : factor.of) {
+      scale = max_of<float>(scale * scaling().scale, kSmallestPlainScale);  // keeps a NaN
+    }
+    return OnlineSoftmax(factor);
   }
 
   /// What turns the rows' products into logits.
@@ -92,25 +101,11 @@ class DecodeRows {
   /// `first_key` is a multiple of `kKeys`.
   template <bool kBandOnly = kPlain, int kKeys>
   ATTNKIT_DEVICE void hide(Accumulator<kKeys>& scores, int first_key) const {
-    static_assert(kKeys == 16 || kKeys == 32 || kKeys == 64);
-    if (open_.begin <= first_key && first_key + kKeys <= open_.end) return;
-
-    // The four lanes of a row each work out one word of one of the two rows.
-    constexpr int kWords = Visibility<kKeys>::kWords;
-    const auto [token, head] = lane_index() % 2 == 0 ? queries_[0] : queries_[1];
-    const int word = first_key / kKeysPerWord + lane_index() / 2 % kWords;
-    std::uint32_t own = 0;
-    if (token < sequence().q_len) {
-      own = kBandOnly ? bits_of(params_.mask.band.keys_of(sequence(), token), word * kKeysPerWord)
-                      : params_.mask.bits(sequence(), head, token, word);
-    }
-    Visibility<kKeys> visible;
+    constexpr int kWidth = min_of(kKeys, 64);
 #pragma unroll
-    for (int lane = 0; lane < 2 * kWords; ++lane) {
-      visible.words[lane % 2][lane / 2] = __shfl_sync(kAllLanes, own, lane, kLanesPerRow) >>
-                                          (first_key % kKeysPerWord + thread_column());
+    for (int first = 0; first < kKeys; first += kWidth) {
+      hide_in_cell<kBandOnly>(scores.template columns<kWidth>(first), first_key + first);
     }
-    visible.apply(scores);
   }
 
   /// Adds the values' scale, and the sinks unless the merge will. A faulty sequence gets NaN.
@@ -123,7 +118,8 @@ class DecodeRows {
     }
     OnlineSoftmax::Result result = softmax.finish(sinks);
     for (float& factor : result.normaliser.of) factor *= of_head(params_.v_scale);
-    for (auto& terms : result.terms) terms.max *= softmax.scale();  // the merge compares logits
+    // The merge compares logits.
+    for (int half = 0; half < 2; ++half) result.terms[half].max *= softmax.scale().of[half];
     return result;
   }
 
@@ -164,6 +160,28 @@ class DecodeRows {
   }
 
  private:
+  template <bool kBandOnly, int kKeys>
+  ATTNKIT_DEVICE void hide_in_cell(Accumulator<kKeys>& scores, int first_key) const {
+    if (open_.begin <= first_key && first_key + kKeys <= open_.end) return;
+
+    // The four lanes of a row each work out one word of one of the two rows.
+    constexpr int kWords = Visibility<kKeys>::kWords;
+    const auto [token, head] = lane_index() % 2 == 0 ? queries_[0] : queries_[1];
+    const int word = first_key / kKeysPerWord + lane_index() / 2 % kWords;
+    std::uint32_t own = 0;
+    if (token < sequence().q_len) {
+      own = kBandOnly ? bits_of(params_.mask.band.keys_of(sequence(), token), word * kKeysPerWord)
+                      : params_.mask.bits(sequence(), head, token, word);
+    }
+    Visibility<kKeys> visible;
+#pragma unroll
+    for (int lane = 0; lane < 2 * kWords; ++lane) {
+      visible.words[lane % 2][lane / 2] = __shfl_sync(kAllLanes, own, lane, kLanesPerRow) >>
+                                          (first_key % kKeysPerWord + thread_column());
+    }
+    visible.apply(scores);
+  }
+
   ATTNKIT_DEVICE bool is_whole() const { return segment_.parts.count == 1; }
   ATTNKIT_DEVICE bool exists(int half) const { return queries_[half].token < sequence().q_len; }
   ATTNKIT_DEVICE std::int64_t partial_row(int half) const {

@@ -4,7 +4,7 @@
 // A unit is 64 rows of one KV head of one sequence, a row being one query head of one token. The
 // key tiles of all units are laid end to end on a line, and each team of blocks takes an equal
 // stretch. A team's blocks take the same tokens of neighbouring KV heads, which lie side by side in
-// memory. A unit that is cut leaves partial results, which a second kernel merges.
+// memory. A unit that is cut leaves partial results, which are then merged.
 //
 // A short step spends microseconds on fetching and running this code, so `kPlain` leaves out all
 // that `is_plain` rules out.
@@ -47,9 +47,29 @@ struct UnitParts {
 struct Segment {
   UnitParts parts;
   int part = 0;
-  Range tiles;
-  Range keys;  ///< those that the band shows to any row of the unit
+  Range tiles;  ///< or their places in a listing that covers the sequence
+  Range keys;   ///< those that the band shows to any row of the unit
   bool faulty = false;
+};
+
+/// The tiles that may be visible under a mask: a list for each sequence, or each of its KV heads.
+/// A sequence's lists are padded to one size, of at least 1, with a tile past its keys.
+struct TileListing {
+  /// The union over more queries would take long to find, and leave little out.
+  static constexpr int kMostTokens = 64;
+
+  int* sizes = nullptr;
+  int* tiles = nullptr;
+  int per_sequence = 1, capacity = 0;
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool covers(const Sequence& sequence) const {
+    return sizes != nullptr && sequence.q_len <= kMostTokens && sequence.k_len > 0;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int* list_of(const Unit& unit) const {
+    const int index = unit.sequence.index * per_sequence + (per_sequence > 1 ? unit.kv_head : 0);
+    return tiles + std::int64_t{index} * capacity;
+  }
 };
 
 struct DecodeSchedule {
@@ -83,6 +103,8 @@ struct DecodeSchedule {
   Divisor group, teams, team_size;
   Divisor teams_per_unit;  ///< 1 unless they divide evenly
   int fixed_parts = 0;     ///< the most that a unit has in a batch-invariant call; otherwise 0
+  int most_tokens = kMaxLength;  ///< a sequence with more is left out
+  TileListing listing;
 
   /// Takes the largest teams that leave almost none of `available` blocks idle. A few teams are
   /// given up if that lets an even batch be cut only between units, or each unit at the same
@@ -108,7 +130,7 @@ struct DecodeSchedule {
   [[nodiscard]] bool is_plain() const {
     const int longest = cache.lengths.data != nullptr ? cache.max_k_len : queries.extent.k_len;
     return queries.count <= kMaxPlainSequences && queries.packed == nullptr && fixed_parts == 0 &&
-           queries.extent.q_len * group <= kUnitRows &&
+           listing.sizes == nullptr && queries.extent.q_len * group <= kUnitRows &&
            std::int64_t{queries.count} * kv_heads * (longest / kDecodeKeys + 2) <= kMaxLength;
   }
 
@@ -128,19 +150,29 @@ struct DecodeSchedule {
   }
 
   template <bool kPlain = false>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE CacheIndex::Entry entry(int index) const {
+    const Sequence sequence = kPlain ? queries.unpacked(index) : queries[index];
+    if (cache.lengths.data == nullptr) return {sequence, sequence.k_len, true};
+    return cache.entry(sequence);
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_faulty(const CacheIndex::Entry& entry) const {
+    return !entry.well_formed || (faulty != nullptr && faulty[entry.sequence.index] != 0);
+  }
+
+  template <bool kPlain = false>
   [[nodiscard]] ATTNKIT_HOST_DEVICE Stretch stretch(int index) const {
-    Stretch result{kPlain ? queries.unpacked(index) : queries[index]};
-    if (cache.lengths.data != nullptr) {
-      const CacheIndex::Entry entry = cache.entry(result.sequence);
-      result.sequence = entry.sequence;
-      result.faulty = !entry.well_formed || (faulty != nullptr && faulty[index] != 0);
-      if (result.faulty) result.sequence.k_len = 0;
-    }
-    const Sequence& sequence = result.sequence;
+    const CacheIndex::Entry found = entry<kPlain>(index);
+    Stretch result{found.sequence, is_faulty(found)};
+    Sequence& sequence = result.sequence;
+    if (result.faulty) sequence.k_len = 0;
+    if (!kPlain && sequence.q_len > most_tokens) sequence.q_len = sequence.k_len = 0;
     const int band_tiles = max_of(band.high - band.low + kUnitRows, 0) / kDecodeKeys + 2;
     if (!kPlain) result.row_tiles = max_of(ceil_div(sequence.q_len * group, kUnitRows), 1);
     result.width =
-        clamp_to(tiles_of(seen_keys(sequence, {0, sequence.q_len})).size(), 1, band_tiles);
+        !kPlain && listing.covers(sequence)
+            ? listing.sizes[index]
+            : clamp_to(tiles_of(seen_keys(sequence, {0, sequence.q_len})).size(), 1, band_tiles);
     // Starting and finishing a unit costs about as much as a tile. Where teams share units, a
     // multiple of their number keeps each team of an even batch within one unit.
     const int places = result.width + max_of(teams_per_unit - 1, 1);
@@ -161,6 +193,16 @@ struct DecodeSchedule {
   [[nodiscard]] ATTNKIT_HOST_DEVICE Range seen_keys(const Sequence& sequence, Range tokens) const {
     if (tokens.size() == 0 || band.low > band.high) return {};
     return {band.keys_of(sequence, tokens.begin).begin, band.keys_of(sequence, tokens.end - 1).end};
+  }
+
+  /// The tokens of a unit of `unit_rows`.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Range tokens_of(const Unit& unit, int unit_rows) const {
+    return {unit.first_row / group,
+            min_of(ceil_div(unit.first_row + unit_rows, group), unit.sequence.q_len)};
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Range keys_of(const Unit& unit, int unit_rows) const {
+    return seen_keys(unit.sequence, tokens_of(unit, unit_rows));
   }
 
   template <bool kPlain = false, class Visit>
@@ -197,11 +239,19 @@ struct DecodeSchedule {
         }
         for (int part = taken.begin; part < taken.end; ++part) {
           const Range fixed{part * fixed_tiles, (part + 1) * fixed_tiles};
-          visit(segment_of(parts, part, fixed_tiles > 0 ? fixed : owned, of.faulty));
+          visit(segment_of<kPlain>(parts, part, fixed_tiles > 0 ? fixed : owned, of));
         }
       }
       start = next_start;
     }
+  }
+
+  /// Of the tile that a segment has `at` some place.
+  template <bool kPlain = false>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int first_key(const Segment& segment, int at) const {
+    const Unit& unit = segment.parts.unit;
+    return (!kPlain && listing.covers(unit.sequence) ? listing.list_of(unit)[at] : at) *
+           kDecodeKeys;
   }
 
   /// Which record the block that takes a segment writes, or -1 for none. In a call that is not
@@ -231,14 +281,14 @@ struct DecodeSchedule {
     return {of.sequence, number / of.row_tiles * team_size + member, row_tile * kUnitRows};
   }
 
+  template <bool kPlain>
   [[nodiscard]] ATTNKIT_HOST_DEVICE Segment segment_of(const UnitParts& parts, int part,
-                                                       Range places, bool is_faulty) const {
-    const Unit& unit = parts.unit;
-    const int end_token = min_of(ceil_div(unit.first_row + kUnitRows, group), unit.sequence.q_len);
-    const Range keys = seen_keys(unit.sequence, {unit.first_row / group, end_token});
-    const Range all = tiles_of(keys);
+                                                       Range places, const Stretch& of) const {
+    const Range keys = keys_of(parts.unit, kUnitRows);
+    const bool listed = !kPlain && listing.covers(parts.unit.sequence);
+    const Range all = listed ? Range{0, of.width} : tiles_of(keys);
     const Range tiles{all.begin + places.begin, min_of(all.begin + places.end, all.end)};
-    return {parts, part, tiles, keys, is_faulty};
+    return {parts, part, tiles, keys, of.faulty};
   }
 };
 

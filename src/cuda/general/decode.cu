@@ -2,6 +2,7 @@
 // each read of the cache, and the keys are split over all blocks.
 #include "cuda/decode/rows.cuh"
 #include "cuda/decode/share.cuh"
+#include "cuda/decode/unit_sight.cuh"
 #include "cuda/general/attend.cuh"
 #include "cuda/general/attention.h"
 
@@ -22,7 +23,9 @@ class CacheRoute {
  public:
   static constexpr bool kConverts = !std::is_same_v<Element, float>;
 
-  using Step = PassingTile;
+  struct Step : PassingTile {
+    int at = 0;  ///< among the segment's tiles
+  };
 
   ATTNKIT_DEVICE CacheRoute(const DecodeParams& params, const Segment& segment)
       : params_(params), segment_(segment) {
@@ -31,7 +34,7 @@ class CacheRoute {
   }
 
   ATTNKIT_DEVICE Step start() const { return step_at(segment_.tiles.begin); }
-  ATTNKIT_DEVICE Step after(Step step) const { return step_at(step.first / kTileRows + 1); }
+  ATTNKIT_DEVICE Step after(Step step) const { return step_at(step.at + 1); }
   ATTNKIT_DEVICE Place kept_place(int = 0) const { return query_; }
 
   ATTNKIT_DEVICE Place passing_place(Step step) {
@@ -49,21 +52,14 @@ class CacheRoute {
  private:
   ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
 
-  ATTNKIT_DEVICE Step step_at(int tile) const {
-    return tile < segment_.tiles.end ? Step{tile * kTileRows} : Step{};
+  ATTNKIT_DEVICE Step step_at(int at) const {
+    return at < segment_.tiles.end ? Step{{params_.schedule.first_key(segment_, at)}, at} : Step{};
   }
 
   /// A warp's keys lie in one word of the mask.
   ATTNKIT_DEVICE bool is_seen(int key) const {
     if (params_.mask.step_count == 0) return segment_.keys.contains(key);
-    std::uint32_t seen = 0;
-#pragma unroll 1
-    for (int row = unhoisted_thread() % kWarpSize; row < min(params_.rows_from(unit()), kUnitRows);
-         row += kWarpSize) {
-      const auto [token, head] = params_.query_of(unit(), row);
-      seen |= params_.mask.bits(unit().sequence, head, token, key / kKeysPerWord);
-    }
-    return __reduce_or_sync(kAllLanes, seen) >> key % kKeysPerWord & 1;
+    return UnitSight(params_, unit(), kUnitRows).bits(key / kKeysPerWord) >> key % kKeysPerWord & 1;
   }
 
   const DecodeParams& params_;

@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads)
     append_kernel(const __grid_constant__ DecodeParams params,
                   const __grid_constant__ AppendParams append) {
+  pdl_launch_dependents();
   const DecodeSchedule& schedule = params.schedule;
   const CacheIndex& cache = schedule.cache;
   const int index = blockIdx.x / append.blocks_per_sequence;

@@ -265,7 +265,7 @@ void launch_planner(const PlannerParams& params, Queue& queue) {
     count += wanted > 0 ? 1 : 0;
     phases.ends[phase] = blocks += static_cast<int>(std::min(wanted, most_blocks));
   }
-  if (count > 1) phases.finished = reinterpret_cast<unsigned*>(queue.counter());
+  if (count > 1) phases.finished = reinterpret_cast<unsigned*>(queue.counters(1));
   queue.launch(planner_kernel, {.blocks = blocks, .threads = threads, .pdl = true}, params, phases);
 }
 

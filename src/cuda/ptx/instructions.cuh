@@ -13,6 +13,12 @@ ATTNKIT_DEVICE unsigned unhoisted_thread() {
   return thread;
 }
 
+/// The same for any value.
+ATTNKIT_DEVICE int unhoisted(int value) {
+  asm volatile("mov.u32 %0, %0;" : "+r"(value));
+  return value;
+}
+
 /// Hides how an address was made, so that the compiler keeps it and adds constants to it for free.
 ATTNKIT_DEVICE std::uint32_t opaque(std::uint32_t address) {
   asm("" : "+r"(address));

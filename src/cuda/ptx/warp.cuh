@@ -144,7 +144,20 @@ ATTNKIT_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
     const float2 values = unpack<__half>(halves);
     return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
   };
-  return {widen(bytes), widen(bytes >> 16)};
+  std::uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
+  return {widen(low), widen(high)};
+}
+
+/// The same for sixteen.
+template <class Element>
+ATTNKIT_DEVICE void widen_chunk(uint4 bytes, uint4& low, uint4& high) {
+  const auto widen = [](std::uint32_t first, std::uint32_t second) {
+    const uint2 a = widen_fp8<Element>(first), b = widen_fp8<Element>(second);
+    return uint4{a.x, a.y, b.x, b.y};
+  };
+  low = widen(bytes.x, bytes.y);
+  high = widen(bytes.z, bytes.w);
 }
 
 }  // namespace attnkit::gpu

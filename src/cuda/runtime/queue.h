@@ -48,8 +48,8 @@ class Queue {
     return memory;
   }
 
-  /// A counter at 0, for the next kernel alone, which must leave it at 0.
-  int* counter();
+  /// Counters at 0, for one kernel alone, which must leave them at 0.
+  int* counters(int count);
 
   /// An uninitialised contiguous array with the shape of `like`.
   TensorView scratch_like(TensorView like, DType dtype);

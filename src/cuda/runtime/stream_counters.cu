@@ -1,45 +1,53 @@
-// The kernels of one stream run one after another, so they can share a counter that each leaves at
-// 0. That saves a launch to clear it.
+// The kernels of one stream run one after another, so they can share counters that each leaves at
+// 0. That saves a launch to clear them. A graph may be replayed on any stream, so each stream of
+// each capture has its own.
+#include <cstdint>
 #include <map>
 #include <mutex>
-#include <utility>
+#include <tuple>
 
 #include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu {
 namespace {
 
-constexpr int kMostStreams = 1024;
+constexpr int kSets = 2048, kCountersPerSet = 288;
 
-__device__ int counters[kMostStreams];
+__device__ int all_counters[kSets][kCountersPerSet];
 
-/// Null once all are taken. A stream's id is never used again in the process.
-int* counter_of(unsigned long long stream_id, int device) {
-  static std::mutex mutex;
-  static std::map<std::pair<int, unsigned long long>, int*> taken;
-  const std::scoped_lock lock(mutex);
-  if (const auto found = taken.find({device, stream_id}); found != taken.end()) {
-    return found->second;
+/// The device, whether there is a capture, its id, and the stream. No id is used twice in a
+/// process.
+using Owner = std::tuple<int, bool, unsigned long long, std::uintptr_t>;
+
+Owner owner_of(cudaStream_t stream, int device) {
+  cudaStreamCaptureStatus capture{};
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(stream, &capture, &id), "querying the stream");
+  if (capture != cudaStreamCaptureStatusNone) {
+    return {device, true, id, reinterpret_cast<std::uintptr_t>(stream)};
   }
-  if (taken.size() == kMostStreams) return nullptr;
+  check(cudaStreamGetId(stream, &id), "querying the stream");
+  return {device, false, id, 0};
+}
+
+/// Null once all are taken.
+int* counters_of(const Owner& owner) {
+  static std::mutex mutex;
+  static std::map<Owner, int*> taken;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = taken.find(owner); found != taken.end()) return found->second;
+  if (taken.size() == kSets) return nullptr;
   void* first = nullptr;
-  check(cudaGetSymbolAddress(&first, counters), "finding the streams' counters");
-  int* counter = static_cast<int*>(first) + taken.size();
-  return taken[{device, stream_id}] = counter;
+  check(cudaGetSymbolAddress(&first, all_counters), "finding the streams' counters");
+  int* counters = static_cast<int*>(first) + taken.size() * kCountersPerSet;
+  return taken[owner] = counters;
 }
 
 }  // namespace
 
-int* Queue::counter() {
-  // A graph may be replayed on any stream.
-  cudaStreamCaptureStatus capture{};
-  check(cudaStreamIsCapturing(stream(), &capture), "querying the stream");
-  if (capture == cudaStreamCaptureStatusNone) {
-    unsigned long long id = 0;
-    check(cudaStreamGetId(stream(), &id), "querying the stream");
-    if (int* own = counter_of(id, device_.index)) return own;
-  }
-  return zeroed_scratch<int>(1);
+int* Queue::counters(int count) {
+  int* own = count <= kCountersPerSet ? counters_of(owner_of(stream(), device_.index)) : nullptr;
+  return own != nullptr ? own : zeroed_scratch<int>(count);
 }
 
 }  // namespace attnkit::gpu

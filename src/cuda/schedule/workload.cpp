@@ -106,7 +106,7 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     schedule.next_number = tiling.zeroed_counter;
   } else if (tiling.persistent && uneven &&
              std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
-    schedule.next_number = queue.counter();
+    schedule.next_number = queue.counters(1);
   }
   workload.schedule = schedule;
 }

@@ -11,7 +11,10 @@ Kernels kernels_for(const AttentionProblem& problem) {
       return with_constant<kPlain, kMasked, kModified>(features_of(problem), [&](auto features) {
         return Kernels{launch_forward<dtype(), dim(), features()>,
                        launch_backward<dtype(), dim(), features()>,
-                       launch_decode<dtype(), decode_dim(dim())>};
+                       launch_decode<dtype(), decode_dim(dim())>,
+                       problem.k.dtype == DType::kFloat8E4M3
+                           ? launch_prefill<dtype(), prefill_dim(dim(), true), true>
+                           : launch_prefill<dtype(), dim(), false>};
       });
     });
   });

@@ -40,15 +40,28 @@ struct BackwardParams {
   Workload workload;
 };
 
+struct PrefillParams {
+  TensorMap k{}, v{};
+  int run_length = 0;  ///< see `run_length_for`
+  PrefillSchedule schedule;
+  DecodeParams decode;
+
+  [[nodiscard]] bool is_modified() const {
+    const ScoreModifiers& modifiers = decode.modifiers;
+    return decode.mask.step_count > 0 || modifiers.softcap != 0.0F ||
+           modifiers.alibi_slopes.data != nullptr || modifiers.scale < kSmallestPlainScale;
+  }
+};
+
 /// A latent cache's rows are the latents, which are the values, and then the RoPE part.
 inline constexpr int kLatentRank = 512, kLatentWidth = kLatentRank + 64;
 
 struct LatentDecodeParams {
   TensorMap cache{};
-  /// The rows of one copy, which divide both a tile and a page; 0 if rows are gathered one by one.
-  int run_length = 0;
+  int run_length = 0;  ///< see `run_length_for`
   int sharers = 1;     ///< the blocks of a cluster, which load each tile together
   bool plain = false;  ///< whether the schedule is
+  bool fp8 = false;
   DecodeParams decode;
 };
 
@@ -72,7 +85,11 @@ void launch_backward(const PassPlanner& plan, Queue& queue);
 template <DType kDType, int kDim>
 void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
 
-template <DType kDType>
+template <DType kDType, int kDim, bool kFp8>
+void launch_prefill(const PrefillParams& params, Queue& queue);
+
+/// `kGeneral` is for a mask or an fp8 cache.
+template <DType kDType, bool kGeneral>
 void launch_latent_decode(const LatentDecodeParams& params, Queue& queue);
 
 template <DType kDType, int kDim, int kValueDim>
@@ -82,6 +99,7 @@ struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);
   void (*backward)(const PassPlanner&, Queue&);
   void (*decode)(bool fp8, const DecodeParams&, Queue&);
+  void (*prefill)(const PrefillParams&, Queue&);
 };
 
 Kernels kernels_for(const AttentionProblem& problem);
@@ -89,6 +107,9 @@ Kernels kernels_for(const AttentionProblem& problem);
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
 DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue);
+DecodePlanning plan_prefill(const AttentionProblem& problem, Queue& queue);
+/// For a batch-invariant call: each sequence takes one of the two kernels.
+DecodePlanning plan_decode_then_prefill(const AttentionProblem& problem, Queue& queue);
 /// For values that are the first 512 of the 576 columns of one head of keys.
 DecodePlanning plan_latent_decode(const AttentionProblem& problem, Queue& queue);
 linear::Scanner linear_scanner(const AttentionProblem& problem);

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 
+#include "cuda/decode/schedule.h"
 #include "cuda/schedule/workload.h"
 
 namespace attnkit::gpu::sm90 {
@@ -38,6 +40,7 @@ struct ForwardTuning {
   bool defers_rescale = true;
   /// There is room for the next queries, and to pass the output to TMA.
   bool spare_memory = true;
+  int value_products = 1;  ///< each makes an equal share of the output's columns
 
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
 };
@@ -57,6 +60,35 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
           .ping_pong = false,
           .defers_rescale = false,
           .spare_memory = false};
+}
+
+/// The forward on a cache. Its producers walk the mask and look up pages, and need more registers.
+/// An fp8 cache takes another warpgroup to widen it, and the spare memory for its tiles.
+constexpr ForwardTuning prefill_tuning(int dim, bool fp8) {
+  ForwardTuning tuning = forward_tuning(dim, Features::kMasked);
+  tuning.registers = fp8 ? (dim == 256 ? 216 : 208) : 224;
+  tuning.spare_memory = tuning.spare_memory && (!fp8 || dim == 64);
+  // No instruction may take more registers than a thread has at launch, which is then 128.
+  tuning.value_products = fp8 && dim == 256 ? 2 : 1;
+  return tuning;
+}
+
+inline constexpr int kWideningRegisters = 40;
+
+/// At head dim 192 there is no room for fp8 tiles.
+constexpr int prefill_dim(int dim, bool fp8) { return fp8 ? decode_dim(dim) : dim; }
+
+inline int prefill_dim(const AttentionProblem& problem) {
+  return prefill_dim(kernel_dim(problem), problem.k.dtype == DType::kFloat8E4M3);
+}
+
+/// Up to so many rows of a KV head, the decode kernel still computes as fast as memory delivers.
+inline constexpr int kMostDecodedRows = 64;
+
+/// In a batch-invariant call a sequence's own length picks its kernel, and only decoding cuts keys.
+inline int most_invariant_decoded_tokens(const AttentionProblem& problem) {
+  return max_of(kMostDecodedRows * problem.kv_heads() / max_of(problem.heads(), 1),
+                int{DecodeSchedule::kMaxFixedTokens});
 }
 
 /// Two consumers keep 64 rows each.
@@ -114,9 +146,15 @@ constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows) {
 /// Over longer reads that policy costs 4% of the bandwidth.
 inline constexpr int kMostBytesEvictedFirst = 3 << 19;
 
-/// A warp takes about 50 cycles to start TMA, so shorter runs of a latent cache's rows
-/// are gathered instead.
+/// A warp takes about 50 cycles to start TMA, so shorter runs of a cache's rows are gathered
+/// instead.
 inline constexpr int kShortestRun = 8;
+
+/// The rows of one TMA copy, which divide both a tile and a page; 0 if rows are gathered.
+inline int run_length_for(const CacheIndex& cache, int tile_rows) {
+  const int run = cache.table.data != nullptr ? std::gcd(cache.page_size, tile_rows) : tile_rows;
+  return run >= kShortestRun ? run : 0;
+}
 
 /// Blocks that read the same latents share each load, as L2 could not feed them all. Clusters of 4
 /// do not fill the GPU.

@@ -20,9 +20,10 @@ class OnlineSoftmax {
   };
 
   /// The logits are `scale` times the scores, and `scale` is positive.
-  ATTNKIT_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
+  ATTNKIT_DEVICE explicit OnlineSoftmax(PerRow scale) : scale_(scale) {}
+  ATTNKIT_DEVICE explicit OnlineSoftmax(float scale) : scale_{scale, scale} {}
 
-  ATTNKIT_DEVICE float scale() const { return scale_; }
+  ATTNKIT_DEVICE PerRow scale() const { return scale_; }
 
   /// Turns `scores` into weights. Returns the factor by which all earlier weights shrink.
   /// `kExact` keeps the offset's rounding error out of fp32 results.
@@ -69,8 +70,8 @@ class OnlineSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = fmaxf(max_.of[half], other.max_.of[half]);
-      by.own.of[half] = fast_exp2((max_.of[half] - top) * (scale_ * kLog2E));
-      by.other.of[half] = fast_exp2((other.max_.of[half] - top) * (scale_ * kLog2E));
+      by.own.of[half] = fast_exp2((max_.of[half] - top) * to_exponent(half));
+      by.other.of[half] = fast_exp2((other.max_.of[half] - top) * to_exponent(half));
       sum_.of[half] = sum_.of[half] * by.own.of[half] + other.sum_.of[half] * by.other.of[half];
       max_.of[half] = top;
     }
@@ -85,14 +86,15 @@ class OnlineSoftmax {
       float sum = sum_over<kLanesPerRow>(sum_.of[half]);
       const float sink = sinks.of[half];
       const bool empty = sum == 0.0F;
-      float top = max_.of[half] * scale_, shrink = 1.0F;
+      const float scale = scale_.of[half];
+      float top = max_.of[half] * scale, shrink = 1.0F;
       result.rows[half].max_logit = max_logit_of(top, sum);
       LseTerms<float> terms{empty ? 0.0F : max_.of[half]};
       if (sink != -kInfinity) {
         const float joint_top = fmaxf(top, sink);
         if (sink > top) {
-          terms.max = __fdividef(sink, scale_);
-          terms.rest = sink - __fmul_rn(terms.max, scale_);
+          terms.max = __fdividef(sink, scale);
+          terms.rest = sink - __fmul_rn(terms.max, scale);
         }
         shrink = __expf(top - joint_top);
         sum = sum * shrink + __expf(sink - joint_top);
@@ -138,8 +140,10 @@ class OnlineSoftmax {
     subtract(scores, top);
   }
 
+  ATTNKIT_DEVICE float to_exponent(int half) const { return scale_.of[half] * kLog2E; }
+
   ATTNKIT_DEVICE PerRow exponents(PerRow scores) const {
-    return {scores.of[0] * (scale_ * kLog2E), scores.of[1] * (scale_ * kLog2E)};
+    return {scores.of[0] * to_exponent(0), scores.of[1] * to_exponent(1)};
   }
 
   template <int kColumns>
@@ -163,22 +167,21 @@ class OnlineSoftmax {
 
   template <int kColumns>
   ATTNKIT_DEVICE PerRow weigh(Accumulator<kColumns>& scores, PerRow top, PerRow offset) {
-    const float to_exponent = scale_ * kLog2E;
     PerRow rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      rescale.of[half] = fast_exp2((max_.of[half] - top.of[half]) * to_exponent);
+      rescale.of[half] = fast_exp2((max_.of[half] - top.of[half]) * to_exponent(half));
       sum_.of[half] *= rescale.of[half];
     }
     max_ = top;
     scores.for_each([&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, to_exponent, -offset.of[half]));
+      score = fast_exp2(fmaf(score, to_exponent(half), -offset.of[half]));
       sum_.of[half] += score;
     });
     return rescale;
   }
 
-  float scale_;
+  PerRow scale_;
   bool ordinary_ = false;           // the last step's maxima were, so integers are worth a try
   PerRow max_{-FLT_MAX, -FLT_MAX};  // finite, so that a row of -inf gives weights 0 and not NaN
   PerRow sum_{};                    // this lane's columns only

@@ -55,7 +55,7 @@ class MlaAttention(SoftmaxOperation):
         "with_lse_terms": bool,
     }
 
-    # Both are set once the arguments have been checked.
+    # Both are set by `_measure`.
     sizes: Sizes
     _by_heads: dict[tuple[int, int], HeadGroup]
 
@@ -74,8 +74,15 @@ class MlaAttention(SoftmaxOperation):
         return self.framework.empty(like, like.shape)
 
     def forward(self, inputs: Arrays) -> Arrays:
-        self._check(inputs)
-        choice = choose_forward(self.sizes, self.settings["forced_form"])
+        try:
+            self._measure(inputs)
+            choice = choose_forward(self.sizes, self.settings["forced_form"])
+        except Exception:
+            self._check_arguments(inputs)  # which names the argument that is at fault
+            raise
+        # The fused call checks its arguments itself.
+        if choice.form != FUSED or self.mask is not None:
+            self._check_arguments(inputs)
         if choice.form != FUSED:
             return self.forward_in_groups(choice, inputs)
         results = self.empty_results(inputs)
@@ -155,15 +162,18 @@ class MlaAttention(SoftmaxOperation):
         return cast("MutableFramework", self.framework)
 
     def _check(self, inputs: Arrays, **rows: Array) -> None:
-        framework, mask = self.framework, self.mask
-        if mask is not None:
-            self._mask_words = mask.words_on(framework, inputs["q"])
+        self._check_arguments(inputs, **rows)
+        self._measure(inputs)
+
+    def _check_arguments(self, inputs: Arrays, **rows: Array) -> None:
+        if self.mask is not None:
+            self._mask_words = self.mask.words_on(self.framework, inputs["q"])
         self.invoke("check_mla", inputs, rows)
-        is_band = mask is None or mask.is_band
-        self.sizes, self._by_heads = (
-            measure(framework, inputs, self.settings["causal"], is_band),
-            {},
-        )
+
+    def _measure(self, inputs: Arrays) -> None:
+        is_band = self.mask is None or self.mask.is_band
+        self.sizes = measure(self.framework, inputs, self.settings["causal"], is_band)
+        self._by_heads = {}
 
     def _choices(self) -> tuple[Choice, Choice]:
         forced = self.settings["forced_form"]

@@ -1,6 +1,7 @@
 // Gathers tiles of keys and values from a cache, row by row, so that pages may have any size.
 #pragma once
 
+#include "cuda/decode/unit_sight.cuh"
 #include "cuda/sm90/attention/cache_products.cuh"
 #include "cuda/sm90/tile/cp_async.cuh"
 
@@ -26,14 +27,14 @@ class CacheLoader {
   using Tile = CacheTile<Stored, kDim>;
 
   /// The lower half of the warp finds the keys' rows and the upper half the values'.
-  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int tile, int warp,
-                             std::uint64_t l2_policy)
+  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int first_key,
+                             int warp, std::uint64_t l2_policy)
       : params_(params), first_row_(warp * kKeysPerWarp), policy_(l2_policy) {
     const Unit& unit = segment.parts.unit;
-    const int key = tile * kDecodeKeys + first_row_ + lane_index() % kKeysPerWarp;
+    const int key = first_key + first_row_ + lane_index() % kKeysPerWarp;
     bool seen = segment.keys.contains(key);
     if (!kPlain && params.mask.step_count > 0) {
-      seen = seen_by_any_row(params, unit, key / 32) >> key % 32 & 1;
+      seen = UnitSight(params, unit, kUnitRows).bits(key / 32) >> key % 32 & 1;
     }
     if (!seen) return;
 
@@ -57,17 +58,6 @@ class CacheLoader {
   static constexpr int kChunkLength = 16 / sizeof(Stored);
   static constexpr int kLanesPerKey = kDim / kChunkLength;
 
-  ATTNKIT_DEVICE static std::uint32_t seen_by_any_row(const DecodeParams& params, const Unit& unit,
-                                                      int word) {
-    std::uint32_t seen = 0;
-#pragma unroll 1
-    for (int row = lane_index(); row < kUnitRows; row += kWarpSize) {
-      const auto [token, head] = params.query_of(unit, row);
-      if (token < unit.sequence.q_len) seen |= params.mask.bits(unit.sequence, head, token, word);
-    }
-    return __reduce_or_sync(kAllLanes, seen);
-  }
-
   ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane, int columns) const {
     const int chunk = lane_index() % kLanesPerKey, column = chunk * kChunkLength;
 #pragma unroll
@@ -75,8 +65,8 @@ class CacheLoader {
       const int key = first + lane_index() / kLanesPerKey;
       const auto* row = reinterpret_cast<const Stored*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
-      cp_async_with_policy(shared_address(&tile.chunk(first_row_ + key, chunk * 8)),
-                           column < columns ? row : nullptr, column, policy_);
+      cp_async_with_policy(shared_address(&tile.chunk(first_row_ + key, chunk * 8)), row + column,
+                           row != nullptr && column < columns, policy_);
     }
   }
 

@@ -6,11 +6,12 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
   const bool fp8 = problem.k.dtype == DType::kFloat8E4M3;
   const int rows =
       min_of(problem.q_len(), kUnitRows) * min_of(problem.heads() / problem.kv_heads(), kUnitRows);
-  return {queue.info().multiprocessors *
-              decode_blocks_per_multiprocessor(decode_dim(kernel_dim(problem)), fp8, rows),
-          [&, fp8](const DecodeParams& params, const TensorView&, const TensorView&) {
-            kernels_for(problem).decode(fp8, params, queue);
-          }};
+  return {
+      .blocks = queue.info().multiprocessors *
+                decode_blocks_per_multiprocessor(decode_dim(kernel_dim(problem)), fp8, rows),
+      .launch = [&, fp8](const DecodeParams& params, const TensorView&,
+                         const TensorView&) { kernels_for(problem).decode(fp8, params, queue); },
+      .can_merge = true};
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -3,6 +3,7 @@
 // rows leave free take a share of each tile's keys.
 #pragma once
 
+#include "cuda/decode/merge.cuh"
 #include "cuda/decode/share.cuh"
 #include "cuda/sm90/attention/cache_loader.cuh"
 #include "cuda/sm90/kernels.h"
@@ -58,6 +59,8 @@ struct Decode {
     PartialRelay<kDim> relays[kWarpsPerGroup];
     Ring<kTuning.stages> ring;
     ShareFinder<kThreads> finder;
+    UnitParts cut[2];  // only the block's first and last units can be
+    bool arrived_last[2];
   };
 
   /// The whole block calls it, and synchronises in it.
@@ -80,7 +83,8 @@ struct Decode {
       const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
       const std::uint64_t policy = l2_policy(reads_much || read_again);
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const CacheLoader<Stored, kDim, kPlain> loader(params, segment, tile, warp, policy);
+        const CacheLoader<Stored, kDim, kPlain> loader(
+            params, segment, params.schedule.first_key<kPlain>(segment, tile), warp, policy);
         const int stage = stages.acquire();
         loader.start(shared.k[stage], shared.v[stage]);
         stages.publish_when_copied();
@@ -93,7 +97,12 @@ struct Decode {
                                      const DecodeSchedule::Share& share, int warp) {
     RingReader stages(shared.ring);
     const bool keeps_records = !kPlain && threadIdx.x == kThreadsPerGroup;
+    int cut_units = 0;
     for_each_own_segment<kPlain>(params, share, keeps_records, [&](const Segment& segment) {
+      if (params.partials.arrivals != nullptr && segment.parts.count > 1) {
+        if (threadIdx.x == kThreadsPerGroup) shared.cut[cut_units] = segment.parts;
+        ++cut_units;
+      }
       const int row_count = params.rows_from(segment.parts.unit);
       const int row_warps = row_count <= kRowsPerWarp ? 1 : row_count <= 2 * kRowsPerWarp ? 2 : 4;
       const int first_slice = warp & -row_warps;
@@ -104,13 +113,14 @@ struct Decode {
       OnlineSoftmax softmax(1.0F);
       Accumulator<kDim> out{};
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+        const int first_key = params.schedule.first_key<kPlain>(segment, tile);
         const int stage = stages.acquire();
 #pragma unroll 1
         for (int slice = first_slice; slice < first_slice + row_warps; ++slice) {
           const int key = slice * kKeysPerSlice;
           auto scores = products.scores(shared.k[stage], key);  // S = Q Kᵀ
-          rows.to_logits(scores, scaling, tile * kDecodeKeys + key);
-          rows.hide(scores, tile * kDecodeKeys + key);
+          rows.to_logits(scores, scaling, first_key + key);
+          rows.hide(scores, first_key + key);
           rescale_if_needed(out, softmax.absorb(scores));
           Products::add_values(out, scores, shared.v[stage], key);  // O += P V
         }
@@ -122,6 +132,27 @@ struct Decode {
       named_barrier_sync(0, kThreadsPerGroup);
       join(shared, rows, warp, row_warps);
     });
+    if (cut_units > 0) merge(params, shared, cut_units);
+  }
+
+  /// The block that is the last to finish its part of a unit merges them all. None waits for
+  /// another, so they need not run at the same time.
+  ATTNKIT_DEVICE static void merge(const DecodeParams& params, Shared& shared, int cut_units) {
+    const int thread = threadIdx.x - kThreadsPerGroup;
+    named_barrier_sync(0, kThreadsPerGroup);
+    if (thread < cut_units) {
+      const UnitParts& parts = shared.cut[thread];
+      int* counter = params.partials.arrivals + (parts.first_slot - gridDim.x);
+      shared.arrived_last[thread] = arrives_last(counter, parts.count);
+    }
+    named_barrier_sync(0, kThreadsPerGroup);
+#pragma unroll 1
+    for (int at = 0; at < cut_units; ++at) {
+      if (!shared.arrived_last[at]) continue;
+      const UnitParts& parts = shared.cut[at];
+      merge_runs<Element, 8>(params, parts, {0, runs_of(params, parts.unit)}, thread,
+                             kThreadsPerGroup, [] {});
+    }
   }
 
   /// The warps that shared the keys of some rows now share their columns.
@@ -149,6 +180,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
   constexpr bool kSharesRegisters = Kernel::kTuning.blocks_per_multiprocessor == 2;
   auto& shared = shared_memory<typename Kernel::Shared>();
   if (threadIdx.x == 0) shared.ring.init(kWarpsPerGroup, kWarpsPerGroup);
+  pdl_wait();
   pdl_launch_dependents();
   const DecodeSchedule::Share& share = Kernel::find_share(params, shared);
 
@@ -168,8 +200,8 @@ void launch_decode(bool fp8, const DecodeParams& params, Queue& queue) {
   const auto launch = [&]<class Kernel>(Kernel) {
     constexpr int kBytes = sizeof(typename Kernel::Shared);
     static_assert((kBytes + 1024) * Kernel::kTuning.blocks_per_multiprocessor <= 228 * 1024);
-    queue.launch(decode_kernel<Kernel>, {params.schedule.blocks(), Kernel::kThreads, kBytes},
-                 params);
+    queue.launch(decode_kernel<Kernel>,
+                 {params.schedule.blocks(), Kernel::kThreads, kBytes, /*pdl=*/true}, params);
   };
   const auto launch_on = [&]<class Stored>(Stored) {
     params.is_plain() ? launch(Decode<Element, Stored, kDim, true>{})

@@ -6,20 +6,25 @@ namespace attnkit::gpu::sm90 {
 
 DecodePlanning plan_latent_decode(const AttentionProblem& problem, Queue& queue) {
   const auto launch = [&](const DecodeParams& decode, const TensorView& cache, const TensorView&) {
-    LatentDecodeParams params{.plain = decode.schedule.is_plain(), .decode = decode};
-    const CacheIndex& index = decode.schedule.cache;
-    const int run = index.table.data ? std::gcd(index.page_size, kDecodeKeys) : kDecodeKeys;
-    if (run >= kShortestRun) {
-      params.cache = make_tensor_map(cache, false, run);
-      params.run_length = run;
+    LatentDecodeParams params{.plain = decode.schedule.is_plain(),
+                              .fp8 = cache.dtype == DType::kFloat8E4M3,
+                              .decode = decode};
+    const bool general = params.fp8 || decode.mask.step_count > 0;
+    params.run_length = general ? 0 : run_length_for(decode.schedule.cache, kDecodeKeys);
+    if (params.run_length > 0) {
+      params.cache = make_tensor_map(cache, false, params.run_length);
       params.sharers = std::gcd(int{decode.schedule.team_size}, kLatentCluster);
     }
-    with_constant<DType::kFloat16, DType::kBFloat16>(
-        cache.dtype, [&](auto dtype) { launch_latent_decode<dtype()>(params, queue); });
+    with_constant<DType::kFloat16, DType::kBFloat16>(problem.q.dtype, [&](auto dtype) {
+      general ? launch_latent_decode<dtype(), true>(params, queue)
+              : launch_latent_decode<dtype(), false>(params, queue);
+    });
   };
-  // Each imaginary KV head has the rows of one unit. Their blocks form a team, so they read the
-  // same keys at the same time and all but one find them in L2.
-  int group = min_of(problem.heads(), max_of(kUnitRows / max_of(problem.q_len(), 1), 1));
+  // Each imaginary KV head has the rows of one unit, or of many for more than a few tokens. Their
+  // blocks form a team, so they read the same keys at the same time and all but one find them in
+  // L2.
+  const bool few_tokens = !problem.packing && problem.q_len() <= DecodeSchedule::kMaxFixedTokens;
+  int group = min_of(problem.heads(), kUnitRows / (few_tokens ? max_of(problem.q_len(), 1) : 1));
   while (problem.heads() % group != 0) --group;
   return {.blocks = queue.info().multiprocessors,
           .launch = launch,

@@ -10,6 +10,7 @@
 // queries in registers make room for it.
 #pragma once
 
+#include "cuda/decode/rows.cuh"
 #include "cuda/decode/share.cuh"
 #include "cuda/sm90/mla/latent_loader.cuh"
 #include "cuda/sm90/tile/roles.cuh"
@@ -19,7 +20,8 @@
 
 namespace attnkit::gpu::sm90 {
 
-template <class Element>
+/// `kGeneral` is for a mask or an fp8 cache, whose rows are gathered.
+template <class Element, bool kGeneral>
 struct LatentDecode {
   static constexpr int kThreads = 3 * kThreadsPerGroup;
   static constexpr int kFront = 384, kBack = kLatentWidth - kFront;
@@ -57,7 +59,7 @@ struct LatentDecode {
   /// One warp deals the segments, one loads the back, and two load the front.
   ATTNKIT_DEVICE static void produce(const LatentDecodeParams& params, Shared& shared,
                                      const DecodeSchedule::Share& share, int warp) {
-    const bool read_again = params.decode.schedule.kv_heads > params.sharers;
+    const bool read_again = params.decode.schedule.kv_heads > params.sharers || !params.plain;
     const auto policy = l2_policy(read_again || share.quota * kTileBytes > kMostBytesEvictedFirst);
     const auto load = [&](auto loader, bool* missed_a_page) {
       shared.segments.take(
@@ -65,14 +67,19 @@ struct LatentDecode {
       cp_async_wait_all();
     };
     if (warp == 0) {
-      params.plain ? shared.segments.template deal<true>(params.decode, share)
-                   : shared.segments.template deal<false>(params.decode, share);
+      shared.segments.deal([&](auto announce) {
+        const bool keeps_records = lane_index() == 0;
+        params.plain ? for_each_own_segment<true>(params.decode, share, keeps_records, announce)
+                     : for_each_own_segment<false>(params.decode, share, keeps_records, announce);
+      });
     } else if (warp == 1) {
-      load(LatentLoader<Back, 2, kFront>(params, shared.backs, shared.back, 0, policy),
+      load(LatentLoader<Element, Back, 2, kFront, kGeneral>(params, shared.backs, shared.back, 0,
+                                                            policy),
            shared.missed_a_page);
     } else {
       const int first_panel = warp % 2 * kPanelsPerLoader;
-      load(LatentLoader<Front, 3, 0>(params, shared.fronts, shared.front, first_panel, policy),
+      load(LatentLoader<Element, Front, 3, 0, kGeneral>(params, shared.fronts, shared.front,
+                                                        first_panel, policy),
            nullptr);
     }
   }
@@ -86,7 +93,8 @@ struct LatentDecode {
     shared.segments.take([&](const Segment& segment, Range tiles) {
       const DecodeRows<> rows(params.decode, segment, first_row);
       RegisterOperand<Element, kFront> q;
-      OnlineSoftmax softmax(params.decode.modifiers.scale);
+      OnlineSoftmax softmax =
+          kGeneral ? rows.scaling_softmax() : OnlineSoftmax(params.decode.modifiers.scale);
       Accumulator<kBackValues> out{};
       bool missed_a_page = false;
       const Range keys{uniform(segment.keys.begin), uniform(segment.keys.end)};
@@ -126,7 +134,7 @@ struct LatentDecode {
         missed_a_page |= shared.missed_a_page[backs.stage()];
         wgmma_wait<0>(scores);
 
-        rows.hide<true>(scores, first_key);
+        rows.hide<!kGeneral>(scores, first_key);
         rescale = softmax.absorb_quickly(scores);
         weights = narrow<Element>(scores);
         rescale_if_needed(out, rescale);
@@ -140,9 +148,9 @@ struct LatentDecode {
         fence_proxy_async();
         named_barrier_sync(0, kThreadsPerGroup);
 
-        step(tiles.begin * kDecodeKeys, std::false_type{});
+        step(params.decode.schedule.first_key<!kGeneral>(segment, tiles.begin), std::false_type{});
         for (int tile = tiles.begin + 1; tile < tiles.end; ++tile) {
-          step(tile * kDecodeKeys, std::true_type{});
+          step(params.decode.schedule.first_key<!kGeneral>(segment, tile), std::true_type{});
         }
         start_values();
         put_weights();
@@ -199,7 +207,7 @@ struct LatentDecode {
                                             RingReader<kStages>& ring, Part (&stages)[kStages],
                                             Range keys, int first_key) {
     Part& part = stages[ring.acquire()];
-    if (params.run_length == 0) {
+    if (kGeneral || params.run_length == 0) {
       fence_proxy_async();
     } else if (first_key < keys.begin || first_key + kDecodeKeys > keys.end) {
       const int row = threadIdx.x % kThreadsPerGroup / 2;
@@ -244,9 +252,9 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   if (params.sharers > 1) cluster_sync();
 }
 
-template <DType kDType>
+template <DType kDType, bool kGeneral>
 void launch_latent_decode(const LatentDecodeParams& params, Queue& queue) {
-  using Kernel = LatentDecode<ElementOf<kDType>>;
+  using Kernel = LatentDecode<ElementOf<kDType>, kGeneral>;
   constexpr int kBytes = sizeof(typename Kernel::Shared);
   static_assert(kBytes <= 227 * 1024);
   queue.launch(latent_decode_kernel<Kernel>,

@@ -2,6 +2,7 @@
 // latent cache. A whole warp calls everything here.
 #pragma once
 
+#include "cuda/decode/unit_sight.cuh"
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/tile/cp_async.cuh"
 #include "cuda/sm90/tile/tma.cuh"
@@ -11,7 +12,7 @@ namespace attnkit::gpu::sm90 {
 inline constexpr int kPanelsPerLoader = 3;
 
 /// The stages hold the columns from `kFirstColumn` on.
-template <class Part, int kStages, int kFirstColumn>
+template <class Element, class Part, int kStages, int kFirstColumn, bool kGeneral>
 class LatentLoader {
  public:
   ATTNKIT_DEVICE LatentLoader(const LatentDecodeParams& params, Ring<kStages>& ring,
@@ -27,30 +28,35 @@ class LatentLoader {
     if (tiles.size() == 0) return;
     const DecodeParams& decode = params_.decode;
     const Unit& unit = segment.parts.unit;
-    gather([&](int row) {
+    gather(Gathered([&](int row) {
       const auto [token, head] = decode.query_of(unit, row);
-      return decode.q.at<const Bits>(unit.sequence, Axis::kQueries, token, head);
-    });
+      return decode.q.at<const Element>(unit.sequence, Axis::kQueries, token, head);
+    }));
     ring_.publish();
 
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      const int first_key = decode.schedule.first_key<!kGeneral>(segment, tile);
       bool missed = false;
       const auto place_of = [&](int row, int count) {
-        const int key = tile * kDecodeKeys + row;
-        const bool seen =
-            row < kDecodeKeys && key < segment.keys.end && key + count > segment.keys.begin;
+        const int key = first_key + row;
+        bool seen = row < kDecodeKeys && key < segment.keys.end && key + count > segment.keys.begin;
+        if (kGeneral && decode.mask.step_count > 0) {
+          seen = UnitSight(decode, unit, kUnitRows).bits(key / kKeysPerWord) >> lane_index() & 1;
+        }
         const DecodeSchedule& schedule = decode.schedule;
         const int page =
             seen ? schedule.cache.page(unit.sequence.index, key / schedule.page_size) : -1;
         missed |= seen && page < 0;
         return Place{page, key % schedule.page_size};
       };
-      const bool in_runs = params_.run_length > 0;
+      const bool in_runs = !kGeneral && params_.run_length > 0;
       if (in_runs) {
         const int row = lane_index() * params_.run_length;
         copy_run(place_of(row, params_.run_length), row);
       } else {
-        gather([&](int row) { return address_of(place_of(row, 1)); });
+        const bool fp8 = kGeneral && params_.fp8;
+        const Gathered rows([&](int row) { return address_of(place_of(row, 1), fp8 ? 1 : 2); });
+        fp8 ? gather_fp8(rows) : gather(rows);
       }
       missed = __any_sync(kAllLanes, missed);
       ring_.fill(in_runs && first_panel_ == 0 ? sizeof(Part) : 0, [&](int stage, Mbarrier&) {
@@ -60,23 +66,23 @@ class LatentLoader {
   }
 
  private:
-  using Bits = std::uint16_t;
+  using Gathered = GatheredRows<kDecodeKeys>;
 
   /// Page -1 reads as zeros.
   struct Place {
     int page, row;
   };
 
-  ATTNKIT_DEVICE const Bits* address_of(Place place) const {
+  ATTNKIT_DEVICE const char* address_of(Place place, int element_bytes) const {
     const Rows& cache = params_.decode.k;
     if (place.page < 0) return nullptr;
-    return static_cast<const Bits*>(cache.data) + place.page * cache.batch_stride +
-           place.row * cache.row_stride;
+    return static_cast<const char*>(cache.data) +
+           (place.page * cache.batch_stride + place.row * cache.row_stride) * element_bytes;
   }
 
   /// Each lane takes a run, and the blocks of a cluster take turns at the panels.
   ATTNKIT_DEVICE void copy_run(Place place, int row) {
-    const TmaPageRows run(params_.cache, place.page, place.row, policy_);
+    const TmaPageRows run(params_.cache, place.page, place.row, 0, policy_);
     Part& part = stages_[ring_.acquire()];
     if (row >= kDecodeKeys) return;
     const int sharers = params_.sharers;
@@ -87,24 +93,29 @@ class LatentLoader {
     }
   }
 
-  /// Each lane finds two rows, and then eight lanes copy a row of a panel.
-  template <class RowAt>
-  ATTNKIT_DEVICE void gather(RowAt row_at) {
-    constexpr int kLanes = kPanelColumns / 8;
-    const Bits *low = row_at(lane_index()), *high = row_at(lane_index() + kWarpSize);
+  ATTNKIT_DEVICE int first_column() const { return kFirstColumn + first_panel_ * kPanelColumns; }
+
+  ATTNKIT_DEVICE void gather(const Gathered& rows) {
+    rows.load_async<kPanelsPerLoader>(stages_[ring_.acquire()], first_panel_,
+                                      {2 * first_column(), kMaxLength});
+    ring_.barrier().hold_until_copied();
+  }
+
+  /// Shared memory is full, so each lane widens its own chunks where they land.
+  ATTNKIT_DEVICE void gather_fp8(const Gathered& rows) {
+    constexpr int kLanes = kPanelColumns / 16;
     Part& part = stages_[ring_.acquire()];
+    rows.load_async<kPanelsPerLoader, 2>(part, first_panel_, {first_column(), kMaxLength});
+    cp_async_wait_all();
 #pragma unroll 1
     for (int row = lane_index() / kLanes; row < kDecodeKeys; row += kWarpSize / kLanes) {
-      const auto found = reinterpret_cast<std::uintptr_t>(row < kWarpSize ? low : high);
-      const auto* source = reinterpret_cast<const Bits*>(__shfl_sync(kAllLanes, found, row));
 #pragma unroll
       for (int panel = 0; panel < kPanelsPerLoader; ++panel) {
-        const int column = (first_panel_ + panel) * kPanelColumns + lane_index() % kLanes * 8;
-        cp_async_with_policy(shared_address(&part.chunk(row, column)), source,
-                             kFirstColumn + column, policy_);
+        const int column = (first_panel_ + panel) * kPanelColumns + lane_index() % kLanes * 16;
+        uint4& landed = part.chunk(row, column);
+        widen_chunk<Element>(landed, landed, part.chunk(row, column + 8));
       }
     }
-    ring_.barrier().hold_until_copied();
   }
 
   const LatentDecodeParams& params_;

@@ -1,7 +1,8 @@
 // Asynchronous copies of 16 bytes for each thread, for rows that TMA cannot describe.
 #pragma once
 
-#include "cuda/ptx/warp.cuh"
+#include "core/mask/band.h"
+#include "cuda/sm90/tile/shared_tile.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -13,9 +14,8 @@ ATTNKIT_DEVICE std::uint64_t l2_policy(bool keep) {
   return keep ? normal : first;
 }
 
-/// Starts a copy of 16 bytes to shared memory. A null `row` gives zeros.
-template <class Stored>
-ATTNKIT_DEVICE void cp_async_with_policy(std::uint32_t to, const Stored* row, int column,
+/// Starts a copy of 16 bytes to shared memory. Unless it `copies`, they become zeros.
+ATTNKIT_DEVICE void cp_async_with_policy(std::uint32_t to, const void* from, bool copies,
                                          std::uint64_t policy) {
   // Changes no address. Without it, ptxas 13 may move a part of `to` into a uniform register, and
   // together with a cache policy that encodes as an illegal instruction.
@@ -23,10 +23,54 @@ ATTNKIT_DEVICE void cp_async_with_policy(std::uint32_t to, const Stored* row, in
   to = min(to, kPastSharedMemory);
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                :
-               : "r"(to), "l"(row + column), "r"(row != nullptr ? 16 : 0), "l"(policy)
+               : "r"(to), "l"(from), "r"(copies ? 16 : 0), "l"(policy)
                : "memory");
 }
 
 ATTNKIT_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// A tile's rows, each from an address of its own. A whole warp calls everything here.
+template <int kRows>
+class GatheredRows {
+ public:
+  /// `row_at(row)` gives an address, or null for zeros. Lanes ask for different rows.
+  template <class RowAt>
+  ATTNKIT_DEVICE explicit GatheredRows(RowAt row_at) {
+#pragma unroll
+    for (int at = 0; at < kRowsPerLane; ++at) {
+      rows_[at] = reinterpret_cast<std::uintptr_t>(row_at(at * kWarpSize + lane_index()));
+    }
+  }
+
+  /// Fills `kPanels` panels from `first_panel` on with the rows' `bytes`, and zeros after them.
+  /// With a `kSpread` of 2, each 16 bytes are followed by a gap into which they can be widened.
+  template <int kPanels, int kSpread = 1, class Tile>
+  ATTNKIT_DEVICE void load_async(Tile& tile, int first_panel, Range bytes) const {
+    constexpr int kLanes = kPanelRowBytes / 16 / kSpread;
+    const int chunk = lane_index() % kLanes;
+#pragma unroll
+    for (int at = 0; at < kRowsPerLane; ++at) {
+#pragma unroll 2
+      for (int first = 0; first < kWarpSize; first += kWarpSize / kLanes) {
+        const int row = first + lane_index() / kLanes;
+        const std::uintptr_t source = __shfl_sync(kAllLanes, rows_[at], row);
+        uint4* to =
+            &tile.chunk(at * kWarpSize + row, first_panel * kPanelColumns + chunk * 8 * kSpread);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          const int byte = bytes.begin + 16 * chunk + 16 * kLanes * panel;
+          cp_async_or_zfill(to + panel * Tile::Layout::kPanelBytes / sizeof(uint4),
+                            reinterpret_cast<const char*>(source) + byte,
+                            (source != 0) & (byte < bytes.end));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRowsPerLane = kRows / kWarpSize;
+
+  std::uintptr_t rows_[kRowsPerLane];
+};
 
 }  // namespace attnkit::gpu::sm90

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/decode/rows.cuh"
+#include "cuda/decode/schedule.h"
 #include "cuda/sm90/tile/ring.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -11,13 +11,18 @@ class SegmentQueue {
  public:
   ATTNKIT_DEVICE void init(int taking_warps) { ring_.init(1, taking_warps); }
 
-  template <bool kPlain>
-  ATTNKIT_DEVICE void deal(const DecodeParams& params, const DecodeSchedule::Share& share) {
+  /// Calls `list(announce)`. `announce(segment)` hands a segment on, and returns the copy that the
+  /// others read.
+  template <class List>
+  ATTNKIT_DEVICE void deal(List list) {
     RingWriter slots(ring_);
-    const auto announce = [&](const Segment& segment) {
+    const auto announce = [&](const Segment& segment) -> const Segment& {
+      const Segment& copy = segments_[slots.stage()];
       slots.fill(0, [&](int stage, Mbarrier&) { segments_[stage] = segment; });
+      __syncwarp();
+      return copy;
     };
-    for_each_own_segment<kPlain>(params, share, lane_index() == 0, announce);
+    list(announce);
     announce({.part = -1});
   }
 

@@ -20,12 +20,13 @@ TensorMap make_tensor_map(const TensorView& array, bool packed, int tile_rows) {
   const auto stride = [&](int axis) -> cuuint64_t {
     return array.shape[axis] == 1 ? kPanelRowBytes : array.strides[axis] * size_of(array.dtype);
   };
-  std::array<cuuint64_t, 5> extents{extent(3), extent(1), extent(2), extent(0), 1};
+  const cuuint64_t columns = extent(3) * size_of(array.dtype) / 2;
+  std::array<cuuint64_t, 5> extents{columns, extent(1), extent(2), extent(0), 1};
   std::array<cuuint64_t, 4> strides{stride(1), stride(2), stride(0), kPanelRowBytes};
   if (packed) {
     constexpr cuuint64_t kWindowRows = 1 << 30, kWrappingStride = 1ULL << 34;
     result.window_rows = kWindowRows;
-    extents = {extent(3), kWindowRows, extent(2), extent(1) + 1, kWindowRows + 1};
+    extents = {columns, kWindowRows, extent(2), extent(1) + 1, kWindowRows + 1};
     strides = {stride(1), stride(2), stride(1), kWrappingStride - stride(1) % kWrappingStride};
   }
   const std::array<cuuint32_t, 5> box{kPanelColumns, static_cast<cuuint32_t>(tile_rows), 1, 1, 1};

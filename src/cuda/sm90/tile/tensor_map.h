@@ -18,7 +18,8 @@ struct TensorMap {
   int window_rows = 0;  ///< 0 when not packed
 };
 
-/// `array` has aligned rows. Each copy moves `tile_rows` rows of one 64-column panel.
+/// `array` has aligned rows. Each copy moves `tile_rows` rows of one 64-column panel. Two fp8
+/// elements make one column.
 TensorMap make_tensor_map(const TensorView& array, bool packed, int tile_rows);
 
 }  // namespace attnkit::gpu::sm90

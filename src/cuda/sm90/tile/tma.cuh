@@ -88,12 +88,12 @@ class TmaRows {
   int head_, batch_, window_, row_zero_ = 0;
 };
 
-/// A run of rows in one page of a cache with one head. Page -1 reads as zeros.
+/// A run of rows of one head in one page of a cache. Page -1 reads as zeros.
 class TmaPageRows {
  public:
-  ATTNKIT_DEVICE TmaPageRows(const TensorMap& cache, int page, int first_row,
+  ATTNKIT_DEVICE TmaPageRows(const TensorMap& cache, int page, int first_row, int head,
                              std::uint64_t l2_policy)
-      : map_(&cache.map), page_(page), row_(first_row), policy_(l2_policy) {}
+      : map_(&cache.map), page_(page), row_(first_row), head_(head), policy_(l2_policy) {}
 
   /// The rows, and the signal, go to the same place in each of the cluster's `blocks`.
   template <class Tile>
@@ -104,24 +104,25 @@ class TmaPageRows {
     if (blocks > 1) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, 0, %4, 0}], [%5], %6, %7;"
+          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %8, %4, 0}], [%5], %6, %7;"
           :
           : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()),
-            "h"(static_cast<std::uint16_t>((1 << blocks) - 1)), "l"(policy_)
+            "h"(static_cast<std::uint16_t>((1 << blocks) - 1)), "l"(policy_), "r"(head_)
           : "memory");
       return;
     }
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, 0, %4, 0}], [%5], %6;"
+        " [%0], [%1, {%2, %3, %7, %4, 0}], [%5], %6;"
         :
-        : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_)
+        : "r"(to), "l"(map_), "r"(column), "r"(row_), "r"(page_), "r"(done.address()), "l"(policy_),
+          "r"(head_)
         : "memory");
   }
 
  private:
   const CUtensorMap* map_;
-  int page_, row_;
+  int page_, row_, head_;
   std::uint64_t policy_;
 };
 
