@@ -22,6 +22,8 @@ class Input(NamedTuple):
     # Whether it starts with a batch axis like the results, or the batch shares it. vmap joins its
     # axis to the batch only if each input says one or the other.
     batch: Literal["leading", "shared"] | None = None
+    # Whether None leaves it out even though its parameter has no default.
+    optional: bool = False
 
 
 OPERAND = Input(autocast=True, batch="leading")
@@ -60,6 +62,8 @@ class Operation(ABC):
     # With their types. A name that is an input too is the setting when its value is a number.
     SETTINGS: ClassVar[Mapping[str, object]] = {}
     RESULTS: ClassVar[Mapping[str, Result]] = {"out": Result(), "lse": Result("return_lse")}
+    # The input that decides the framework and the device.
+    leader: ClassVar[str] = "q"
     # The inputs that it changes in place.
     written: ClassVar[tuple[str, ...]] = ()
     # The input whose dtype, if it has one of them, mixed precision takes in place of its own.
@@ -105,18 +109,18 @@ class Operation(ABC):
         for name, value in list(inputs.items()):
             declared = self.INPUTS[name]
             if declared.from_host:
-                inputs[name] = framework.place(name, value, inputs["q"])
+                inputs[name] = framework.place(name, value, inputs[self.leader])
                 if declared.checked and inputs[name] is not value:
                     from_host[name] = value
             elif name in self.written:
                 inputs[name] = framework.adopt_writable(name, value)
             else:
                 inputs[name] = framework.adopt(name, value)
-        cast = {name: x for name, x in inputs.items() if self.INPUTS[name].autocast}
-        like = inputs.get(self.dtype_from, out)
-        inputs.update(zip(cast, framework.autocast((*cast.values(),), like), strict=True))
+        if cast := {name: x for name, x in inputs.items() if self.INPUTS[name].autocast}:
+            like = inputs.get(self.dtype_from, out)
+            inputs.update(zip(cast, framework.autocast((*cast.values(),), like), strict=True))
         self.complete(inputs)
-        if from_host and framework.uploads_for(inputs["q"]):
+        if from_host and framework.uploads_for(inputs[self.leader]):
             rehearsal = type(self)(REHEARSAL, self.settings, ("out",), self.mask)
             rehearsal.forward(stand_ins(inputs, from_host))
 
