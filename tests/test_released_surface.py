@@ -28,6 +28,7 @@ RELEASED = json.loads((DATA / "surface.json").read_text())
 CHANGED = {
     ("attention_with_cache", "causal=True"): ("causal=None", "`causal=True` for the former result"),
     ("mla_attention", "causal=True"): ("causal=None", "`causal=True` for the former result"),
+    ("mla_decode", "causal=True"): ("causal=None", "Pass `False` for the former result"),
     ("CacheOptions", "causal = true"): ("causal", "takes `.value_or(true)`"),
 }
 

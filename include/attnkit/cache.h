@@ -5,7 +5,7 @@
 // new tokens, or that would append to a slot which the call uses for another key, is an error on
 // the CPU; on a GPU its results are NaN and its cache is left alone.
 //
-// A cache that is appended to may share no element with another array, nor any cache with a result.
+// Neither `out` nor a cache that is written may share an element with another array of the call.
 #pragma once
 
 #include <optional>
@@ -60,5 +60,25 @@ void attention_with_cache(const CacheInputs& inputs, const KvCache& cache,
 /// Says which kernel `attention_with_cache` would take.
 std::string explain(const CacheInputs& inputs, const KvCache& cache,
                     const CacheOptions& options = {}, const Context& context = {});
+
+struct WrittenCache {
+  /// [pages, page_size, kv_heads, dim]. A latent cache is [pages, page_size, dim] and has no `v`.
+  /// They have the dtype of the tokens, or are fp8 e4m3 under 16-bit tokens.
+  TensorView k;
+  OptionalTensor v{};
+  CacheScale k_scale{}, v_scale{};
+};
+
+struct SlotTokens {
+  /// [tokens, kv_heads, dim]. For a latent cache it is [tokens, dim], and there is no `v`.
+  TensorView k;
+  OptionalTensor v{};
+  /// [tokens], each page * page_size + offset. A negative one skips its token.
+  TensorView slots;
+};
+
+/// Puts each token at its slot. A slot past the cache or named twice is an error on the CPU. A GPU
+/// skips the former, and takes each element of the latter from one of the tokens that name it.
+void write_cache(const WrittenCache& cache, const SlotTokens& tokens, const Context& context = {});
 
 }  // namespace attnkit

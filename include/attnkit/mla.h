@@ -8,6 +8,7 @@
 #include <string>
 
 #include "attnkit/attention.h"
+#include "attnkit/cache.h"
 
 namespace attnkit {
 
@@ -45,22 +46,30 @@ std::string explain_mla(const MlaInputs& inputs, const MlaOptions& options = {},
 struct LatentCache {
   /// [batch, capacity, rank + rope_dim], or [pages, page_size, rank + rope_dim] with a block table.
   /// A token's whole row is its key, and the first `rank` columns are its value.
+  /// It has the dtype of the queries, or is fp8 e4m3 under 16-bit queries.
   TensorView tokens;
   /// [batch]: how many tokens are there, the queries' own included.
   TensorView lengths;
   std::int64_t rank = 0;
   /// [batch, max_pages]
   OptionalTensor block_table{};
+  /// Of an fp8 cache's keys and values alike. There is one KV head.
+  CacheScale scale{};
 };
 
 struct MlaDecodeOptions {
   /// Required: the model's scale depends on its head dimension, which absorbed queries do not show.
   std::optional<double> scale{};
+  /// These mean what they do in CacheOptions. True cancels the prefix of a prefix_lm mask.
   bool causal = true;
+  Mask mask{};
+  OptionalTensor sinks{};
+  OptionalTensor cu_seqlens_q{};
 };
 
 /// `q` is [batch, Sq, heads, rank + rope_dim], with w_up_k already absorbed into it. `out` is
-/// [batch, Sq, heads, rank], for the caller to project by w_up_v.
+/// [batch, Sq, heads, rank], for the caller to project by w_up_v. With cu_seqlens_q, both have one
+/// axis of tokens in place of [batch, Sq].
 void mla_decode(const TensorView& q, const LatentCache& cache, const AttentionResults& results,
                 const MlaDecodeOptions& options, const Context& context = {});
 

@@ -17,6 +17,7 @@ from attnkit._ops.linear import linear_attention, linear_attention_backward, lin
 from attnkit._ops.merge import merge
 from attnkit._ops.mla.attention import mla_attention, mla_attention_backward
 from attnkit._ops.mla.decode import mla_decode
+from attnkit._ops.write_cache import write_cache
 from attnkit._threads import get_num_threads, set_num_threads
 from attnkit.compat._sdpa import scaled_dot_product_attention
 
@@ -43,6 +44,7 @@ __all__ = [
     "mla_decode",
     "scaled_dot_product_attention",
     "set_num_threads",
+    "write_cache",
 ]
 
 

@@ -1,4 +1,4 @@
-// Attention over a KV cache, for Python.
+// Attention over a KV cache and writes to one, for Python.
 #include "attnkit/cache.h"
 #include "binding/exports.h"
 
@@ -40,6 +40,15 @@ ATTNKIT_EXPORT(attention_with_cache) {
 ATTNKIT_EXPORT(explain_attention_with_cache) {
   const auto [inputs, cache, options] = CacheCall(arguments);
   return to_any(explain(inputs, cache, options, arguments.context(inputs.q.device)));
+}
+
+ATTNKIT_EXPORT(write_cache) {
+  const WrittenCache cache{arguments["k_cache"].tensor(), arguments["v_cache"].optional_tensor(),
+                           arguments["k_scale"].cache_scale(), arguments["v_scale"].cache_scale()};
+  const SlotTokens tokens{arguments["k"].tensor(), arguments["v"].optional_tensor(),
+                          arguments["slots"].tensor()};
+  write_cache(cache, tokens, arguments.context(cache.k.device));
+  return {};
 }
 
 }  // namespace attnkit::binding

@@ -38,8 +38,12 @@ struct MlaDecodeCall {
         cache{.tokens = arguments["cache"].tensor(), .lengths = arguments["cache_lens"].tensor()} {
     cache.block_table = arguments["block_table"].optional_tensor();
     cache.rank = arguments["rank"].integer();
+    cache.scale = arguments["cache_scale"].cache_scale();
     options.scale = arguments["scale"].number();
     options.causal = arguments["causal"].flag();
+    options.sinks = arguments["sinks"].optional_tensor();
+    options.cu_seqlens_q = arguments["cu_seqlens_q"].optional_tensor();
+    options.mask = arguments.mask();
   }
 
   TensorView q;

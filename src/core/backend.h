@@ -22,6 +22,7 @@ class Backend {
   virtual void run(const AttentionProblem& problem, const ForwardArrays& arrays) = 0;
   virtual void run(const AttentionProblem& problem, const BackwardArrays& arrays) = 0;
   virtual void run(const CacheProblem& problem, const ForwardArrays& arrays) = 0;
+  virtual void run(const CacheWriteProblem& problem) = 0;
   virtual void run(const MlaProblem& problem, const ForwardArrays& arrays) = 0;
   virtual void run(const LinearProblem& problem, const LinearArrays& arrays) = 0;
   virtual void run(const LinearProblem& problem, const LinearBackwardArrays& arrays) = 0;

@@ -30,13 +30,18 @@ inline const AttentionProblem& attention_of(const AttentionProblem& problem) { r
 const AttentionProblem& attention_of(const auto& problem) { return problem.attention; }
 
 /// The problem's backend, once the values in its index arrays have been checked.
-std::unique_ptr<Backend> checked_backend(const auto& problem, const Context& context) {
-  const AttentionProblem& of = attention_of(problem);
-  const bool is_outline = of.q.device == kNoDevice;
-  auto backend = backend_for(is_outline ? Device{} : of.q.device, context, of.fp64_arithmetic);
+std::unique_ptr<Backend> checked_backend(const auto& problem, Device device, const Context& context,
+                                         bool fp64_arithmetic = false) {
+  const bool is_outline = device == kNoDevice;
+  auto backend = backend_for(is_outline ? Device{} : device, context, fp64_arithmetic);
   check_index_values(problem, *backend);
   if (is_outline) throw ArgumentsPassed{};
   return backend;
+}
+
+std::unique_ptr<Backend> checked_backend(const auto& problem, const Context& context) {
+  const AttentionProblem& of = attention_of(problem);
+  return checked_backend(problem, of.q.device, context, of.fp64_arithmetic);
 }
 
 /// What the backend says of the problem, or the reason why it is unsupported.

@@ -90,6 +90,13 @@ void check_index_values(const CacheProblem& problem, Backend& backend) {
   check_cache_values(readable, queries);
 }
 
+void check_index_values(const CacheWriteProblem& problem, Backend& backend) {
+  check_scales("k_scale", problem.k.scale);
+  if (problem.v) check_scales("v_scale", problem.v->scale);
+  if (!should_check(problem.slots.device)) return;
+  check_slots(backend.read_indices(problem.slots), problem.slot_count());
+}
+
 void check_index_values(const MlaProblem& problem, Backend& backend) {
   check_index_values(problem.attention, backend);
 }

@@ -12,6 +12,7 @@ void check_index_values(const AttentionProblem& problem, Backend& backend);
 /// On the CPU this leaves the block table to the backend, which knows exactly which keys are seen.
 void check_index_values(const CacheProblem& problem, Backend& backend);
 
+void check_index_values(const CacheWriteProblem& problem, Backend& backend);
 void check_index_values(const MlaProblem& problem, Backend& backend);
 void check_index_values(const LinearProblem& problem, Backend& backend);
 void check_index_values(const LinearStepProblem& problem, Backend& backend);

@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "core/mask/lowering.h"
+#include "cpu/cache.h"
 #include "cpu/instruction_set.h"
 #include "cpu/key_source.h"
 #include "cpu/operations.h"
@@ -78,6 +79,8 @@ class CpuBackend final : public Backend {
     append_and_attend<T>(problem, arrays, context_);
     fill_unused_results(problem.attention, arrays, context_);
   }
+
+  void run(const CacheWriteProblem& problem) override { write_cache(problem, context_); }
 
   void run(const MlaProblem& problem, const ForwardArrays& arrays) override {
     absorb_and_attend<T>(problem, arrays, context_);

@@ -103,4 +103,22 @@ void append(const CacheProblem& problem, const KeySource& source, const Context&
       });
 }
 
+void write_cache(const CacheWriteProblem& problem, const Context& context) {
+  const std::int64_t elements =
+      problem.k.tokens.elements() + (problem.v ? problem.v->tokens.elements() : 0);
+  const std::int64_t page_size = problem.page_size();
+  Workers::for_elements(context, elements)
+      .for_each(problem.tokens(), [&](int /*worker*/, std::int64_t token) {
+        const TensorView& slots = problem.slots;
+        const std::int64_t slot = read_index(slots.data, slots.dtype, token * slots.strides[0]);
+        if (slot < 0) return;
+        const auto store = [&](const CacheWriteProblem::Part& part) {
+          store_token(part.tokens, {0, token}, KeyArray(part.cache, {}, part.scale),
+                      address_of(part.cache, {slot / page_size, slot % page_size}));
+        };
+        store(problem.k);
+        if (problem.v) store(*problem.v);
+      });
+}
+
 }  // namespace attnkit::cpu

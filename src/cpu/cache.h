@@ -1,4 +1,4 @@
-// What a call on a KV cache does before it attends.
+// Writing to a KV cache, and what a call on one does before it attends.
 #pragma once
 
 #include "attnkit/context.h"
@@ -13,5 +13,8 @@ void check_pages(const CacheProblem& problem, const KeySource& source, const Pla
 
 /// Writes the new tokens, if there are any, to the end of each sequence. Allocates nothing.
 void append(const CacheProblem& problem, const KeySource& source, const Context& context);
+
+/// The slots have been checked.
+void write_cache(const CacheWriteProblem& problem, const Context& context);
 
 }  // namespace attnkit::cpu

@@ -7,6 +7,7 @@
 #include "cuda/dispatch.h"
 #include "cuda/linear/decay/attention.h"
 #include "cuda/ops/arrays.h"
+#include "cuda/ops/cache_write.h"
 #include "cuda/ops/merge.h"
 #include "cuda/softmax/backward.h"
 
@@ -53,6 +54,8 @@ class CudaBackend final : public Backend {
   void run(const CacheProblem& problem, const ForwardArrays& arrays) override {
     decode_with(launch_for<DecodePlanner>({problem.attention, &problem}), problem, arrays, queue_);
   }
+
+  void run(const CacheWriteProblem& problem) override { write_cache(problem, queue_); }
 
   void run(const MlaProblem& problem, const ForwardArrays& arrays) override {
     launch_for<LatentForward>({problem.attention})(problem, arrays, queue_);

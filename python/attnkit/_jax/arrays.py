@@ -59,7 +59,7 @@ class JaxFramework(Framework):
     def run(self, operation: Operation, inputs: Arrays) -> Any:
         operation.prepare(inputs)
         results = transforms.forward(*transforms.split(operation, inputs))
-        operation.requested += operation.written
+        operation.requested += tuple(x for x in operation.written if x not in operation.requested)
         return operation.returned(results)
 
     def run_backward(self, operation: Operation, call: Backward) -> Arrays:

@@ -5,6 +5,7 @@ from typing import ClassVar
 from attnkit._frameworks import Array, Arrays
 from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Inference, Input
 from attnkit._ops.entry_point import entry_point
+from attnkit._ops.into_out import IntoOut
 from attnkit.masks import Mask
 from attnkit.masks._mask import causal_by_default
 
@@ -24,6 +25,7 @@ class CachedAttention(Inference):
         "alibi_slopes": FROM_HOST,
         "sinks": FROM_HOST,
         "cu_seqlens_q": CHECKED,
+        "out": Input(),
     }
     SETTINGS: ClassVar = {
         "k_scale": float | None,
@@ -50,9 +52,25 @@ class AppendingAttention(CachedAttention):
     written = "k_cache", "v_cache"
 
 
-@entry_point(
-    CachedAttention, variant=lambda k: CachedAttention if k is None else AppendingAttention
-)
+class CachedAttentionIntoOut(IntoOut, CachedAttention):
+    name = "attention_with_cache_out"
+    function = "attention_with_cache"
+    written = ("out",)
+
+
+class AppendingAttentionIntoOut(IntoOut, CachedAttention):
+    name = "append_and_attend_out"
+    function = "attention_with_cache"
+    written = "k_cache", "v_cache", "out"
+
+
+def _variant(k: Array | None, out: Array | None) -> type[CachedAttention]:
+    if out is None:
+        return CachedAttention if k is None else AppendingAttention
+    return CachedAttentionIntoOut if k is None else AppendingAttentionIntoOut
+
+
+@entry_point(CachedAttention, variant=_variant)
 def attention_with_cache(
     q: Array,
     k_cache: Array,
@@ -73,6 +91,7 @@ def attention_with_cache(
     cu_seqlens_q: Array | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
+    out: Array | None = None,
 ) -> Array:
     """Appends `k` and `v` to a KV cache in place, then attends to it. It has no gradients.
 
@@ -104,6 +123,8 @@ def attention_with_cache(
         cu_seqlens_q: `[batch + 1]` offsets of each sequence's queries along the token axis.
         batch_invariant: Gives a sequence the same bits whatever else is in the batch.
         return_lse: Also returns each row's log-sum-exp.
+        out: Is filled in place and returned. It may have any strides, and shares no memory with
+            another argument.
 
     Returns:
         `out`, shaped like `q` with the `dim` of the values, or `(out, lse)`. JAX arrays

@@ -22,7 +22,7 @@ _NUMBERS = float, int, np.floating, np.integer
 
 _SOURCE = """\
 def {name}{signature}:
-    framework = framework_of("q", q)
+    framework = framework_of({leader!r}, {leader})
     {fast_path}
     inputs, settings, requested = {{}}, {{}}, {requested}
     {steps}
@@ -55,7 +55,7 @@ def _step(kind: type[Operation], name: str, default: object) -> str:
         uses.append("mask = as_mask(mask)")
     if not uses:
         raise TypeError(f"{name}: {kind.__name__} declares no such input, setting or result")
-    if default is None:
+    if default is None or (name in kind.INPUTS and kind.INPUTS[name].optional):
         return f"if {name} is not None: {'; '.join(uses)}"
     if default == 0:
         return f"if {name if default is False else name + ' != 0'}: {'; '.join(uses)}"
@@ -93,6 +93,7 @@ def entry_point(
         defaults = {x.name: x.default for x in parameters}
         source = _SOURCE.format(
             name=name,
+            leader=kind.leader,
             signature=inspect.Signature(parameters),
             fast_path=shortcut,
             requested=tuple(n for n, x in kind.RESULTS.items() if not x.requested_by),

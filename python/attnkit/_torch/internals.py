@@ -80,17 +80,18 @@ def has_memory_budget() -> bool:
     )
 
 
-def refuse_inputs_that_share_memory(k_cache: Tensor, v_cache: Tensor) -> None:
+def refuse_inputs_that_share_memory(one: Tensor, other: Tensor, complaint: str) -> None:
     """For Dynamo to trace. It raises if both are inputs of the graph, and views of one tensor."""
     from torch._dynamo.comptime import comptime
 
     def while_tracing(context: Any) -> None:
-        caches = [context.get_local(name) for name in ("k_cache", "v_cache")]
-        first, second = (cache.as_fake().untyped_storage() for cache in caches)
-        if first is second and all(x.as_proxy().node.op == "placeholder" for x in caches):
+        arrays = [context.get_local(name) for name in ("one", "other")]
+        first, second = (array.as_fake().untyped_storage() for array in arrays)
+        if first is second and all(x.as_proxy().node.op == "placeholder" for x in arrays):
             raise NotImplementedError(
-                "v_cache: shares a tensor with k_cache, which torch.compile would corrupt before "
-                "PyTorch 2.16; pass that whole tensor and split it inside the compiled function"
+                f"{context.get_local('complaint').as_python_constant()}, which torch.compile would "
+                "corrupt before PyTorch 2.16; pass that whole tensor and split it inside the "
+                "compiled function"
             )
 
     comptime(while_tracing)

@@ -146,9 +146,11 @@ class _ForwardOperator(_Operator):
         written = self._kind.written
         unwritten = {name: x for name, x in inputs.items() if name not in written}
         read, given = _flagged(self._kind.inputs_of(len(inputs)), unwritten)
-        options = self.options(operation, inputs)
-        results = self._operator(read, [inputs[name] for name in written], given, *options)
-        return self._by_name(results if len(self._results) > 1 else (results,))
+        changed = {name: inputs[name] for name in written}
+        results = self._operator(read, [*changed.values()], given, *self.options(operation, inputs))
+        if not self._results:
+            return changed
+        return changed | self._by_name(results if len(self._results) > 1 else (results,))
 
     def _by_name(self, results: Iterable[Any]) -> Arrays:
         return dict(zip(self._results, results, strict=True))
@@ -158,7 +160,9 @@ class _ForwardOperator(_Operator):
         return inputs | dict(zip(self._kind.written, written, strict=True))
 
     def _returned(self, results: Arrays) -> Any:
-        """An operator cannot return None."""
+        """An operator cannot return None for one of its results."""
+        if not self._results:
+            return None
         found: list[Any] = [results.get(name) for name in self._results]
         tensors = tuple(found[0].new_empty(0) if x is None else x for x in found)
         return tensors if len(tensors) > 1 else tensors[0]

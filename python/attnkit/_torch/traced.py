@@ -1,5 +1,6 @@
 """PyTorch tensors while something records PyTorch's operators."""
 
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,10 @@ class TracedTorchFramework(TorchFramework):
         operation.prepare(inputs)
         if not torch_is_compiling():
             refuse_other_transforms(inputs.values())
-        if len(operation.written) == 2 and torch_is_compiling() and _MISPLACES_COPIES_OF_VIEWS:
-            internals.refuse_inputs_that_share_memory(*[inputs[x] for x in operation.written])
+        if torch_is_compiling() and _MISPLACES_COPIES_OF_VIEWS:
+            for first, second in combinations(operation.written, 2):
+                clash = f"{second}: shares a tensor with {first}"
+                internals.refuse_inputs_that_share_memory(inputs[first], inputs[second], clash)
         wanted = [name for name, x in inputs.items() if x.requires_grad]
         if wanted and torch.is_grad_enabled():
             operation.refuse_gradients(wanted)

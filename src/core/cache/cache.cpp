@@ -1,9 +1,8 @@
 #include "attnkit/cache.h"
 
+#include "core/cache/checks.h"
 #include "core/describe.h"
 #include "core/dispatch.h"
-#include "core/overlap.h"
-#include "core/row_arrays.h"
 
 namespace attnkit {
 
@@ -11,12 +10,7 @@ void attention_with_cache(const CacheInputs& inputs, const KvCache& cache,
                           const AttentionResults& results, const CacheOptions& options,
                           const Context& context) {
   const CacheProblem problem = describe(inputs, cache, options);
-  const ForwardArrays arrays = RowArrays(inputs.q, problem.attention).results(results);
-  for (const UpdatedArray& updated :
-       {UpdatedArray({"k_cache", cache.k}), UpdatedArray({"v_cache", cache.v})}) {
-    updated.expect_apart("out", arrays.out);
-    updated.expect_apart("lse", arrays.lse);
-  }
+  const ForwardArrays arrays = describe_results(results, inputs.q, problem);
   checked_backend(problem, context)->run(problem, arrays);
 }
 

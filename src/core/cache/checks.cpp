@@ -4,25 +4,14 @@
 #include <bit>
 #include <vector>
 
-#include "core/checks.h"
 #include "core/dispatch.h"
+#include "core/layout.h"
 
 namespace attnkit {
 namespace {
 
 bool is_on_host(const TensorView& array) {
   return array.device.kind == Device::Kind::kCpu && array.device != kNoDevice;
-}
-
-void check_scales(std::string_view name, const CacheScale& scale) {
-  if (!scale.per_head || !is_on_host(*scale.per_head)) return;
-  const TensorView& scales = *scale.per_head;
-  for (std::int64_t head = 0; head < scales.shape[0]; ++head) {
-    const auto value = read_real<double>(scales.data, scales.dtype, head * scales.strides[0]);
-    if (!is_valid_scale(scale.factor * value)) {
-      refuse(name, "positive numbers that are finite in fp32", text(value, " at index ", head));
-    }
-  }
 }
 
 void check_length(const CacheProblem& problem, int sequence, std::int64_t length, int added) {
@@ -88,6 +77,64 @@ class Writers {
 
 }  // namespace
 
+void expect_cache_dtype(const Argument& cache, const Argument& tokens) {
+  const DType dtype = cache.view().dtype, wanted = tokens.view().dtype;
+  if (dtype != DType::kFloat8E4M3) {
+    cache.expect_dtype_of(tokens);
+  } else if (size_of(wanted) != 2) {
+    refuse<TypeError>(cache.name(),
+                      text("dtype ", wanted, " like ", tokens.name(), " (fp8 needs 16-bit ",
+                           tokens.name() == "q" ? "queries)" : "tokens)"),
+                      text(dtype));
+  }
+}
+
+CacheScale describe_scale(std::string_view name, CacheScale scale, const Argument& leader,
+                          const TensorView& cache) {
+  if (cache.dtype != DType::kFloat8E4M3 && (scale.factor != 1.0 || scale.per_head)) {
+    refuse(name, text("no scale for a cache of dtype ", cache.dtype, " (only fp8 has one)"),
+           scale.per_head ? "an array" : text(scale.factor));
+  }
+  if (!is_valid_scale(scale.factor)) {
+    refuse(name, "a positive number that is finite in fp32", text(scale.factor));
+  }
+  if (scale.per_head) {
+    scale.per_head =
+        floats_beside(leader, name, *scale.per_head).broadcast_to({cache.shape[2]}, "[kv_heads]");
+    scale.per_head->shape[0] = cache.shape[2];
+  }
+  return scale;
+}
+
+void check_scales(std::string_view name, const CacheScale& scale) {
+  if (!scale.per_head || !is_on_host(*scale.per_head)) return;
+  const TensorView& scales = *scale.per_head;
+  for (std::int64_t head = 0; head < scales.shape[0]; ++head) {
+    const auto value = read_real<double>(scales.data, scales.dtype, head * scales.strides[0]);
+    if (!is_valid_scale(scale.factor * value)) {
+      refuse(name, "positive numbers that are finite in fp32", text(value, " at index ", head));
+    }
+  }
+}
+
+void check_slots(std::span<const std::int64_t> slots, std::int64_t count) {
+  const auto index_of = [&](std::int64_t slot, std::ptrdiff_t first = 0) {
+    return std::find(slots.begin() + first, slots.end(), slot) - slots.begin();
+  };
+  std::vector<std::int64_t> named(slots.begin(), slots.end());
+  std::erase_if(named, [](std::int64_t slot) { return slot < 0; });
+  std::ranges::sort(named);
+  if (!named.empty() && named.back() >= count) {
+    refuse("slots", text("one of the cache's ", count, " slots, or a negative number"),
+           text(named.back(), " at index ", index_of(named.back())));
+  }
+  if (const auto twice = std::ranges::adjacent_find(named); twice != named.end()) {
+    const std::ptrdiff_t first = index_of(*twice);
+    refuse("slots", "each slot at most once",
+           text(*twice, " at indices ", first, " and ", index_of(*twice, first + 1)));
+  }
+}
+
 void check_page(const CacheIndex& index, int sequence, int ordinal) {
   if (index.page(sequence, ordinal) >= 0) return;
   refuse("block_table", text("page ids from 0 to ", index.pages - 1),
@@ -97,7 +144,7 @@ void check_page(const CacheIndex& index, int sequence, int ordinal) {
 void check_cache_values(const CacheProblem& problem, std::span<const Sequence> queries) {
   const AttentionProblem& attention = problem.attention;
   const KvCache& cache = problem.cache;
-  check_scales("k_scale", cache.k_scale);
+  check_scales(problem.latent ? "cache_scale" : "k_scale", cache.k_scale);
   check_scales("v_scale", cache.v_scale);
   if (!is_on_host(cache.lengths)) return;
 

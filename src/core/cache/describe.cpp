@@ -1,22 +1,17 @@
 // Checks the arguments of a call on a KV cache.
 #include <algorithm>
 
+#include "core/cache/checks.h"
 #include "core/describe.h"
 #include "core/layout.h"
 #include "core/mask/lowering.h"
-#include "core/overlap.h"
+#include "core/row_arrays.h"
 
 namespace attnkit {
 namespace {
 
 void check_caches(const Argument& q, const Argument& k_cache, const Argument& v_cache, bool paged) {
-  const DType dtype = k_cache.view().dtype, q_dtype = q.view().dtype;
-  if (dtype != DType::kFloat8E4M3) {
-    k_cache.expect_dtype_of(q);
-  } else if (size_of(q_dtype) != 2) {
-    refuse<TypeError>(k_cache.name(), text("dtype ", q_dtype, " like q (fp8 needs 16-bit queries)"),
-                      text(dtype));
-  }
+  expect_cache_dtype(k_cache, q);
   v_cache.expect_dtype_of(k_cache);
   for (const Argument* array : {&k_cache, &v_cache}) {
     array->expect_device_of(q);
@@ -63,23 +58,6 @@ TensorView describe_lengths(const Argument& lengths, int sequences) {
   return view;
 }
 
-CacheScale describe_scale(std::string_view name, CacheScale scale, const Argument& q,
-                          const TensorView& cache) {
-  if (cache.dtype != DType::kFloat8E4M3 && (scale.factor != 1.0 || scale.per_head)) {
-    refuse(name, text("no scale for a cache of dtype ", cache.dtype, " (only fp8 has one)"),
-           scale.per_head ? "an array" : text(scale.factor));
-  }
-  if (!is_valid_scale(scale.factor)) {
-    refuse(name, "a positive number that is finite in fp32", text(scale.factor));
-  }
-  if (scale.per_head) {
-    scale.per_head =
-        floats_beside(q, name, *scale.per_head).broadcast_to({cache.shape[2]}, "[kv_heads]");
-    scale.per_head->shape[0] = cache.shape[2];
-  }
-  return scale;
-}
-
 void check_new_tokens(const Argument& q, const Argument& tokens, const Argument& cache) {
   const bool packed = q.view().rank == 3;
   expect_tokens(tokens, q, packed);
@@ -87,24 +65,6 @@ void check_new_tokens(const Argument& q, const Argument& tokens, const Argument&
   expect_same("head count", kHeadAxis, tokens, cache);
   expect_same("head dimension", kDimAxis, tokens, cache);
   cache.expect_writable();
-}
-
-void expect_inputs_apart(const UpdatedArray& updated, const CacheProblem& problem) {
-  const AttentionProblem& attention = problem.attention;
-  updated.expect_apart("q", attention.q);
-  updated.expect_apart("k", problem.new_k);
-  updated.expect_apart("v", problem.new_v);
-  updated.expect_apart("cache_lens", problem.cache.lengths);
-  updated.expect_apart("block_table", problem.cache.block_table);
-  updated.expect_apart("k_scale", problem.cache.k_scale.per_head);
-  updated.expect_apart("v_scale", problem.cache.v_scale.per_head);
-  updated.expect_apart("alibi_slopes", attention.alibi_slopes);
-  updated.expect_apart("sinks", attention.sinks);
-  if (attention.packing) updated.expect_apart("cu_seqlens_q", attention.packing->cu_seqlens_q);
-  for (const Mask::Node& node : attention.mask) {
-    updated.expect_apart("mask", node.start);
-    updated.expect_apart("mask", node.values);
-  }
 }
 
 bool is_causal(const CacheOptions& options) {
@@ -116,6 +76,39 @@ bool is_causal(const CacheOptions& options) {
 }
 
 }  // namespace
+
+void expect_inputs_apart(const UpdatedArray& updated, const CacheProblem& problem) {
+  const AttentionProblem& attention = problem.attention;
+  updated.expect_apart("q", attention.q);
+  updated.expect_apart("k", problem.new_k);
+  updated.expect_apart("v", problem.new_v);
+  updated.expect_apart("cache_lens", problem.cache.lengths);
+  updated.expect_apart("block_table", problem.cache.block_table);
+  updated.expect_apart(problem.latent ? "cache_scale" : "k_scale", problem.cache.k_scale.per_head);
+  updated.expect_apart("v_scale", problem.cache.v_scale.per_head);
+  updated.expect_apart("alibi_slopes", attention.alibi_slopes);
+  updated.expect_apart("sinks", attention.sinks);
+  if (attention.packing) updated.expect_apart("cu_seqlens_q", attention.packing->cu_seqlens_q);
+  for (const Mask::Node& node : attention.mask) {
+    updated.expect_apart("mask", node.start);
+    updated.expect_apart("mask", node.values);
+  }
+}
+
+ForwardArrays describe_results(const AttentionResults& results, const TensorView& q,
+                               const CacheProblem& problem) {
+  const ForwardArrays arrays = RowArrays(q, problem.attention).results(results);
+  for (const UpdatedArray& cache :
+       {UpdatedArray({problem.latent ? "cache" : "k_cache", problem.cache.k}),
+        UpdatedArray({"v_cache", problem.cache.v})}) {
+    cache.expect_apart("out", arrays.out);
+    cache.expect_apart("lse", arrays.lse);
+  }
+  const UpdatedArray out({"out", arrays.out});
+  out.expect_apart("lse", arrays.lse);
+  expect_inputs_apart(out, problem);
+  return arrays;
+}
 
 CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
                       const CacheOptions& options) {

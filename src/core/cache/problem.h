@@ -27,6 +27,25 @@ struct CacheProblem {
   /// The longest sequence that the capacity and the dense or block masks cover.
   int max_k_len = 0;
   bool batch_invariant = false;
+  /// Whether the caller gave one latent `cache`, of which k and v are views with one scale.
+  bool latent = false;
+};
+
+struct CacheWriteProblem {
+  /// The keys or the values.
+  struct Part {
+    TensorView tokens;   ///< [1, tokens, kv_heads, dim]
+    TensorView cache;    ///< [pages, page_size, kv_heads, dim]
+    CacheScale scale{};  ///< its `per_head` is [kv_heads]
+  };
+
+  Part k;
+  std::optional<Part> v{};
+  TensorView slots;  ///< [tokens]
+
+  [[nodiscard]] std::int64_t tokens() const { return slots.shape[0]; }
+  [[nodiscard]] std::int64_t page_size() const { return k.cache.shape[1]; }
+  [[nodiscard]] std::int64_t slot_count() const { return k.cache.shape[0] * page_size(); }
 };
 
 /// No value in the caller's index arrays leads these out of bounds.

@@ -1,6 +1,7 @@
 // Checks the arguments of latent attention and of decoding from a latent cache.
 #include <cmath>
 
+#include "core/cache/checks.h"
 #include "core/describe.h"
 #include "core/layout.h"
 
@@ -102,10 +103,14 @@ CacheProblem describe(const TensorView& queries, const LatentCache& cache,
                       const MlaDecodeOptions& options) {
   const Argument q("q", queries);
   q.expect_floats();
-  expect_axes(q, 4, "[batch, seq, heads, rank + rope_dim]");
-  const bool paged = cache.block_table.has_value();
-  const Argument tokens =
-      operand(q, "cache", cache.tokens, 3,
+  const bool packed = options.cu_seqlens_q.has_value(), paged = cache.block_table.has_value();
+  expect_axes(q, packed ? 3 : 4,
+              packed ? "[tokens, heads, rank + rope_dim] with cu_seqlens_q"
+                     : "[batch, seq, heads, rank + rope_dim]");
+  const Argument tokens("cache", cache.tokens);
+  tokens.expect_device_of(q);
+  expect_cache_dtype(tokens, q);
+  expect_rank(tokens, 3,
               paged ? "[pages, page_size, rank + rope_dim]" : "[batch, capacity, rank + rope_dim]");
   expect_match("width", last_axis(tokens), last_axis(q));
   const std::int64_t width = extent(q, kDimAxis);
@@ -114,16 +119,27 @@ CacheProblem describe(const TensorView& queries, const LatentCache& cache,
   }
   if (!options.scale) refuse("scale", "the model's, usually (dim + rope_dim) ** -0.5", "none");
   if (paged && cache.tokens.shape[1] == 0) tokens.refuse_shape("a page size of at least 1");
-  if (!paged && cache.tokens.shape[0] != queries.shape[0]) {
-    tokens.refuse_shape(
-        text("batch size ", queries.shape[0], " like q (a paged cache needs block_table)"));
+  const std::int64_t sequences =
+      packed ? offsets_beside(q, "cu_seqlens_q", *options.cu_seqlens_q).view().shape[0] - 1
+             : queries.shape[0];
+  if (!paged && cache.tokens.shape[0] != sequences) {
+    tokens.refuse_shape(text("batch size ", sequences, packed ? " like cu_seqlens_q" : " like q",
+                             " (a paged cache needs block_table)"));
   }
 
   const TensorView keys = as_one_head(cache.tokens);
   TensorView values = keys;
   values.shape[3] = cache.rank;
-  return describe(CacheInputs{queries}, KvCache{keys, values, cache.lengths, cache.block_table},
-                  CacheOptions{.causal = options.causal, .scale = options.scale});
+  const CacheScale scale = describe_scale("cache_scale", cache.scale, q, keys);
+  CacheProblem problem = describe(
+      CacheInputs{queries}, KvCache{keys, values, cache.lengths, cache.block_table, scale, scale},
+      CacheOptions{.causal = options.causal,
+                   .mask = options.mask,
+                   .scale = options.scale,
+                   .sinks = options.sinks,
+                   .cu_seqlens_q = options.cu_seqlens_q});
+  problem.latent = true;
+  return problem;
 }
 
 }  // namespace attnkit

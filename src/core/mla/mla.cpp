@@ -1,5 +1,6 @@
 #include "attnkit/mla.h"
 
+#include "core/cache/checks.h"
 #include "core/describe.h"
 #include "core/dispatch.h"
 #include "core/row_arrays.h"
@@ -22,7 +23,7 @@ std::string explain_mla(const MlaInputs& inputs, const MlaOptions& options,
 void mla_decode(const TensorView& q, const LatentCache& cache, const AttentionResults& results,
                 const MlaDecodeOptions& options, const Context& context) {
   const CacheProblem problem = describe(q, cache, options);
-  const ForwardArrays arrays = RowArrays(q, problem.attention).results(results);
+  const ForwardArrays arrays = describe_results(results, q, problem);
   checked_backend(problem, context)->run(problem, arrays);
 }
 

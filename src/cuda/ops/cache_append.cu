@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cuda/ops/cache_faults.cuh"
-#include "cuda/runtime/strided.cuh"
+#include "cuda/ops/cache_transfer.cuh"
 
 namespace attnkit::gpu {
 namespace {
@@ -9,18 +9,6 @@ namespace {
 constexpr int kThreads = CacheFaults::kThreads;
 constexpr int kRunsPerBlock = 4 * kThreads;
 constexpr int kMaxBlocksPerSequence = 128;
-
-struct Transfer {
-  Strided from, to;
-  HeadScale scale;
-
-  ATTNKIT_HOST_DEVICE int runs_per_row() const {
-    return ceil_div(static_cast<int>(to.shape[3]), Run::kLength);
-  }
-  ATTNKIT_HOST_DEVICE int runs_per_token() const {
-    return static_cast<int>(to.shape[2]) * runs_per_row();
-  }
-};
 
 struct AppendParams {
   Transfer arrays[2];  // k, then v
@@ -70,12 +58,10 @@ __global__ void __launch_bounds__(kThreads)
       const int in_array = in_token < key_runs ? in_token : in_token - key_runs;
       const int head = in_array / array.runs_per_row();
       const int column = in_array % array.runs_per_row() * Run::kLength;
-      Run run = array.from.read_run({batch, entry.sequence.q_begin + token, head, column});
-      const float scale = array.scale[head];
-      for (float& value : run.values) value /= scale;
       const int key = entry.old_length + token;
       const int page = cache.page(index, key / cache.page_size);
-      array.to.write_run({page, key % cache.page_size, head, column}, run);
+      array.move_run({batch, entry.sequence.q_begin + token, head, column},
+                     {page, key % cache.page_size, head, column});
     }
   }
 }

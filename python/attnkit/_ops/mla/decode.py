@@ -4,8 +4,11 @@ import operator
 from typing import ClassVar
 
 from attnkit._frameworks import Array, Arrays
-from attnkit._operation import CHECKED, OPERAND, Inference, Input
+from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Inference, Input
 from attnkit._ops.entry_point import entry_point
+from attnkit._ops.into_out import IntoOut
+from attnkit.masks import Mask
+from attnkit.masks._mask import causal_by_default
 
 
 class MlaDecode(Inference):
@@ -15,12 +18,18 @@ class MlaDecode(Inference):
         "cache": Input(),
         "cache_lens": CHECKED,
         "block_table": CHECKED,
+        "sinks": FROM_HOST,
+        "cu_seqlens_q": CHECKED,
+        "cache_scale": CHECKED,
+        "out": Input(),
     }
-    SETTINGS: ClassVar = {"rank": int, "scale": float, "causal": bool}
+    SETTINGS: ClassVar = {"rank": int, "scale": float, "causal": bool, "cache_scale": float | None}
     dtype_from = "cache"
     instead = "mla_attention"
 
     def complete(self, inputs: Arrays) -> None:
+        if "causal" not in self.settings:
+            self.settings["causal"] = causal_by_default(self.mask)
         rank = self.settings["rank"]
         try:
             self.settings["rank"] = operator.index(rank)
@@ -34,7 +43,13 @@ class MlaDecode(Inference):
         return self.empty_out_and_lse(q, (width,))
 
 
-@entry_point(MlaDecode)
+class MlaDecodeIntoOut(IntoOut, MlaDecode):
+    name = "mla_decode_out"
+    function = "mla_decode"
+    written = ("out",)
+
+
+@entry_point(MlaDecode, variant=lambda out: MlaDecode if out is None else MlaDecodeIntoOut)
 def mla_decode(
     q: Array,
     cache: Array,
@@ -43,8 +58,13 @@ def mla_decode(
     rank: int,
     scale: float,
     block_table: Array | None = None,
-    causal: bool = True,
+    causal: bool | None = None,
     return_lse: bool = False,
+    mask: Mask | Array | None = None,
+    sinks: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cache_scale: float | Array | None = None,
+    out: Array | None = None,
 ) -> Array:
     """Attends to cached latents, each read once as both key and value. It has no gradients.
 
@@ -52,16 +72,25 @@ def mla_decode(
 
     Args:
         q: `[batch, Sq, heads, rank + rope_dim]`: the queries times `w_up_k`, then their RoPE part.
+            `[tokens, heads, rank + rope_dim]` with `cu_seqlens_q`.
         cache: `[batch, capacity, rank + rope_dim]`, or `[pages, page_size, rank + rope_dim]` with
-            `block_table`: each token's latent, then its RoPE key.
+            `block_table`: each token's latent, then its RoPE key. It has the dtype of `q`, or is
+            fp8 e4m3 under 16-bit queries.
         cache_lens: `[batch]`, counting the queries' own tokens, which the caller has written.
         rank: How many of the cache's columns are the latent.
         scale: The model's, usually `(dim + rope_dim) ** -0.5` for its unabsorbed head dimension.
         block_table: `[batch, max_pages]`, each sequence's page ids in order.
-        causal: Hides keys after the query's own position.
+        causal: Hides keys after the query's own position. True by default, but it must be given
+            with `masks.prefix_lm`.
         return_lse: Also returns each row's log-sum-exp.
+        mask: As in `attention_with_cache`.
+        sinks: As in `attention`.
+        cu_seqlens_q: `[batch + 1]` offsets of each sequence's queries along the token axis.
+        cache_scale: An fp8 cache holds whole rows divided by this number, or array of one number.
+        out: Is filled in place and returned. It may have any strides, and shares no memory with
+            another argument.
 
     Returns:
-        `out`, shaped `[batch, Sq, heads, rank]` and still to be multiplied by `w_up_v`, or
+        `out`, shaped like `q` with `rank` columns and still to be multiplied by `w_up_v`, or
         `(out, lse)`.
     """
