@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from attnkit import compat, masks
+from attnkit._ops import rotary as _rotary  # noqa: F401  (so that it gets its operator)
 from attnkit._ops.attention import attention, attention_backward
 from attnkit._ops.cache import attention_with_cache
 from attnkit._ops.explain import (

@@ -11,6 +11,7 @@
 #include "core/cache/problem.h"
 #include "core/linear/problem.h"
 #include "core/mla/problem.h"
+#include "core/rotary/problem.h"
 
 namespace attnkit {
 
@@ -27,6 +28,7 @@ class Backend {
   virtual void run(const LinearProblem& problem, const LinearArrays& arrays) = 0;
   virtual void run(const LinearProblem& problem, const LinearBackwardArrays& arrays) = 0;
   virtual void run(const LinearStepProblem& problem, const TensorView& out) = 0;
+  virtual void run(const RotaryProblem& problem) = 0;
 
   /// Fills the problem's `mask_plan`.
   virtual void plan_mask(const AttentionProblem& problem) = 0;

@@ -13,6 +13,7 @@ target_sources(attnkit PRIVATE
   mla.cpp
   modifier_gradients.cpp
   pages.cpp
+  rotary.cpp
   schedule.cpp
   scratch.cpp
   thread_pool.cpp

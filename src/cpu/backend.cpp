@@ -108,6 +108,8 @@ class CpuBackend final : public Backend {
     linear_step<T>(problem, out, context_);
   }
 
+  void run(const RotaryProblem& problem) override { rotary_step<T>(problem, context_); }
+
   void plan_mask(const AttentionProblem& problem) override {
     fill_mask_tables(lower_mask(problem), context_);
   }

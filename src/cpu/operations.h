@@ -7,6 +7,7 @@
 #include "core/cache/problem.h"
 #include "core/linear/problem.h"
 #include "core/mla/problem.h"
+#include "core/rotary/problem.h"
 
 namespace attnkit::cpu {
 
@@ -37,6 +38,9 @@ void linear_backward(const LinearProblem& problem, const LinearBackwardArrays& a
 /// Writes nothing if it throws.
 template <class T>
 void linear_step(const LinearStepProblem& problem, const TensorView& out, const Context& context);
+
+template <class T>
+void rotary_step(const RotaryProblem& problem, const Context& context);
 
 /// Each array may have a dtype of its own.
 template <class T>

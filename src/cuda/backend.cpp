@@ -9,6 +9,7 @@
 #include "cuda/ops/arrays.h"
 #include "cuda/ops/cache_write.h"
 #include "cuda/ops/merge.h"
+#include "cuda/ops/rotary.h"
 #include "cuda/softmax/backward.h"
 
 namespace attnkit {
@@ -73,6 +74,8 @@ class CudaBackend final : public Backend {
     const Kernel& kernel = Dispatch::of<LinearStep>({problem.attention}, info_).best();
     std::get<LinearStep>(kernel.launch)(problem, out, queue_);
   }
+
+  void run(const RotaryProblem& problem) override { rotary_step(problem, queue_); }
 
   void plan_mask(const AttentionProblem& problem) override {
     launch_for<Forward>({problem});  // only to refuse

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnkit import attention_with_cache, masks
+from attnkit._ops.rotary import rotary_step
 from attnkit.compat.flash_attn import _rotary
 from attnkit.compat.flash_attn._arguments import (
     Indices,
@@ -99,14 +100,13 @@ def flash_attn_with_kvcache(
         tables = _rotary.checked_tables(rotary_cos, rotary_sin, q)
         if k is None:
             raise ValueError("k: expected new keys to go with rotary_cos and rotary_sin, got None")
-        q_steps = q_len if causal or options["mask"] is not None else 1
-        steps = max(q_steps, k.shape[1])
-        if (last := tables[0].shape[0] - steps) < capacity - k.shape[1]:
+        advance = bool(causal) or options["mask"] is not None
+        if is_readable(lengths):
+            last = tables[0].shape[0] - max(q_len if advance else 1, k.shape[1])
             _check_range("cache_seqlens", lengths, last, "room for the step in rotary_cos")
-            lengths = _failing(lengths, lengths > last)
-        turns = _rotary.rows_from(tables, lengths, steps, q)
-        q = _rotary.rotate(q, turns[:, :, :q_steps], rotary_interleaved)
-        k = _rotary.rotate(k, turns[:, :, : k.shape[1]], rotary_interleaved)
+        q, k, lengths = rotary_step(
+            q, k, *tables, lengths, interleaved=rotary_interleaved, queries_advance=advance
+        )
 
     if cache_leftpad is not None:
         padding = indices("cache_leftpad", cache_leftpad, q, batch)

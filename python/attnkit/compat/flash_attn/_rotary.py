@@ -1,6 +1,5 @@
-"""Rotary position embedding of a decoding step's queries and keys."""
+"""The tables of a decoding step's rotary position embedding."""
 
-import torch
 from torch import Tensor
 
 from attnkit.compat.flash_attn._arguments import check_axes, check_device
@@ -21,23 +20,3 @@ def checked_tables(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> tuple[T
             f"columns, got shape {list(cos.shape)}"
         )
     return cos, sin
-
-
-def rows_from(tables: tuple[Tensor, Tensor], first: Tensor, count: int, q: Tensor) -> Tensor:
-    """The cosines and sines, `[2, batch, count, 1, pairs]`, from each sequence's `first` on."""
-    positions = first[:, None, None] + torch.arange(count, device=first.device)[:, None]
-    # A bad length must not read outside the tables. The attention call then fails its sequence.
-    positions = positions.clamp(0, tables[0].shape[0] - 1)
-    rows = torch.stack([table[positions] for table in tables])
-    return rows.to(torch.promote_types(q.dtype, torch.float32))
-
-
-def rotate(x: Tensor, rows: Tensor, interleaved: bool) -> Tensor:
-    """Turns the leading pairs of columns in the precision of `rows`, and rounds once."""
-    cos, sin = rows.unbind()
-    pairs = cos.shape[-1]
-    axis, shape = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
-    real, imaginary = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
-    parts = (real * cos).addcmul(imaginary, sin, value=-1), (real * sin).addcmul(imaginary, cos)
-    turned = torch.stack(parts, axis).flatten(-2).to(x.dtype)
-    return turned if 2 * pairs == x.shape[-1] else torch.cat([turned, x[..., 2 * pairs :]], -1)
