@@ -9,6 +9,7 @@ import attnkit
 import targets
 from attnkit.compat import flash_attn
 from checking import Expected, ExpectedForward, random_d_out
+from compiling import compiled, fresh_compiler  # noqa: F401
 from dropout_masks import kept_on_the_cpu
 from processes import run_python
 
@@ -171,8 +172,8 @@ def test_a_packed_gradient_is_assembled_once():
     assert [node.name() for node in sources] == ["UnbindBackward0"]
 
 
-@targets.on(TARGETS)
-def test_varlen_reads_pages(target):
+def paged_call(target):
+    """The arguments, the options and the judge."""
     q_lens, k_lens, table = [7, 0, 12], [19, 5, 12], [[4, 0, 2], [1, -1, -1], [5, 3, -1]]
     q, k, v = target.packed_qkv(19, 36, heads=4, kv_heads=2)
     pools = target.randn(2, 6, 8, 2, target.dim).fill_(torch.nan)
@@ -183,15 +184,34 @@ def test_varlen_reads_pages(target):
     offsets = {"cu_seqlens_q": target.offsets(q_lens), "cu_seqlens_k": target.offsets(k_lens)}
     arguments = q, *pools, *offsets.values(), 12, 19
     options = {"window_size": (9, 2), "softcap": 4.0, "block_table": target.indices(table)}
+    return arguments, options, ExpectedForward(q, k, v, **offsets, sees=within(9, 2), softcap=4.0)
 
+
+@targets.on(TARGETS)
+def test_varlen_reads_pages(target):
+    arguments, options, expected = paged_call(target)
     out, lse, _ = flash_attn.flash_attn_varlen_func(*arguments, **options, return_attn_probs=True)
-    expected = ExpectedForward(q, k, v, **offsets, sees=within(9, 2), softcap=4.0)
     expected.check({"out": out, "lse": lse.mT})
     with pytest.raises(NotImplementedError, match="dropout_p"):
         flash_attn.flash_attn_varlen_func(*arguments, 0.1, **options)
-    q.requires_grad_()
-    with pytest.raises(NotImplementedError, match="q: requires a gradient"):
-        flash_attn.flash_attn_varlen_func(*arguments, **options)
+
+
+@targets.on(TARGETS)
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(("trained", "with_lse"), [([0], False), ([0, 1, 2], True)])
+def test_only_a_backward_on_pages_refuses_gradients(target, backend, trained, with_lse):
+    (*arguments,), options, expected = paged_call(target)
+    for at in trained:
+        arguments[at] = arguments[at].clone().requires_grad_()
+    attend = flash_attn.flash_attn_varlen_func
+    attend = compiled(attend, backend=backend) if backend else attend
+    results = attend(*arguments, **options, return_attn_probs=with_lse)
+    results = {"out": results[0], "lse": results[1].mT} if with_lse else {"out": results}
+    expected.check({name: x.detach() for name, x in results.items()})
+    arguments[1].detach().zero_()
+    with pytest.raises(NotImplementedError, match="has no backward on pages"):
+        results["lse" if with_lse else "out"].sum().backward()
+    assert arguments[0].grad is None
 
 
 @pytest.mark.parametrize(

@@ -5,4 +5,5 @@ module to name an operator, or before loading an exported program.
 """
 
 import attnkit._torch.operators
+import attnkit.compat.flash_attn
 import attnkit.distributed  # noqa: F401

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit import attention, attention_with_cache
+from attnkit import attention
 from attnkit.compat.flash_attn._arguments import (
     Indices,
     check_axes,
@@ -19,6 +19,7 @@ from attnkit.compat.flash_attn._arguments import (
     unpack,
     with_probs,
 )
+from attnkit.compat.flash_attn._paged import attend_to_pages
 
 
 def flash_attn_varlen_func(
@@ -43,7 +44,8 @@ def flash_attn_varlen_func(
 
     `max_seqlen_q` and `max_seqlen_k` promise that no sequence is longer, which is checked on the
     CPU. With `block_table`, `[sequences, max_pages]`, `k` and `v` are `[pages, page_size, kv_heads,
-    dim]` and `cu_seqlens_k` gives only the lengths; such a call has no gradients and no dropout.
+    dim]` and `cu_seqlens_k` gives only the lengths; such a call has no dropout, and its backward
+    raises.
     """
     check_probs(return_attn_probs, dropout_p)
     check_axes("q", q, "tokens", "heads", "dim")
@@ -58,7 +60,7 @@ def flash_attn_varlen_func(
             q, k, v, cu_seqlens_k=of_k, dropout_p=dropout_p, deterministic=deterministic, **options
         )
     elif dropout_p == 0:
-        results = attention_with_cache(q, k, v, of_k.diff(), block_table=block_table, **options)
+        results = attend_to_pages(q, k, v, of_k.diff(), block_table=block_table, **options)
     else:
         raise NotImplementedError(f"dropout_p: expected 0 with block_table, got {dropout_p}")
     return with_probs(*results) if return_attn_probs else results
