@@ -64,6 +64,21 @@ TEST_F(CacheApi, AppendsAndThenAttendsCausally) {
   EXPECT_FLOAT_EQ(out_[1], 7.5);
 }
 
+TEST_F(CacheApi, AWriteFillsItsSlotsOrRefusesThemAll) {
+  std::array<std::int64_t, 2> slots{3, 6};
+  const auto tokens = TensorView::contiguous(new_values_.data(), DType::kFloat32, {2, 1, 1});
+  const auto write = [&] {
+    write_cache({cache().k, cache().v},
+                {tokens, tokens, TensorView::contiguous(slots.data(), DType::kInt64, {2})});
+  };
+  EXPECT_THROW(write(), ValueError);
+  EXPECT_EQ(keys_, Pages{});
+  slots = {-1, 3};
+  write();
+  EXPECT_EQ(keys_, (Pages{0, 0, 0, 12, 0, 0}));
+  EXPECT_EQ(values_, (Pages{-1, -1, -1, 12, 3, 9}));
+}
+
 TEST_F(CacheApi, ATreeHidesSiblings) {
   std::array<bool, 4> visible{true, false, false, true};
   run({.mask = Mask::tree(TensorView::contiguous(visible.data(), DType::kBool, {2, 2}))});

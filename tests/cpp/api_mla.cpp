@@ -92,6 +92,21 @@ TEST_F(MlaDecodeApi, ScoresUseWholeRowsAndValuesOnlyTheLatent) {
   EXPECT_TRUE(explain_mla_decode(q(), cache(), {.scale = 1.0}).starts_with("cpu"));
 }
 
+TEST_F(MlaDecodeApi, PackedQueriesSeeAWrittenTokenThroughAWindow) {
+  std::array<float, 2> token{5, 0};
+  std::int32_t slot = 0;
+  write_cache({cache().tokens}, {.k = TensorView::contiguous(token.data(), DType::kFloat32, {1, 2}),
+                                 .slots = TensorView::contiguous(&slot, DType::kInt32, {1})});
+  std::array<std::int32_t, 2> offsets{0, 2};
+  mla_decode(TensorView::contiguous(q_.data(), DType::kFloat32, {2, 1, 2}), cache(),
+             {TensorView::contiguous(out_.data(), DType::kFloat32, {2, 1, 1})},
+             {.scale = 1.0,
+              .mask = Mask::window(1, 0),
+              .cu_seqlens_q = TensorView::contiguous(offsets.data(), DType::kInt32, {2})});
+  EXPECT_FLOAT_EQ(out_[0], 6);
+  EXPECT_FLOAT_EQ(out_[1], 7);
+}
+
 TEST_F(MlaDecodeApi, TheScaleIsRequired) {
   EXPECT_THROW(mla_decode(q(), cache(), {out()}, {}), ValueError);
 }
