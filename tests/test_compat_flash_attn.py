@@ -209,6 +209,7 @@ def test_only_a_backward_on_pages_refuses_gradients(target, backend, trained, wi
     results = {"out": results[0], "lse": results[1].mT} if with_lse else {"out": results}
     expected.check({name: x.detach() for name, x in results.items()})
     arguments[1].detach().zero_()
+    results["out"].mul_(2)
     with pytest.raises(NotImplementedError, match="has no backward on pages"):
         results["lse" if with_lse else "out"].sum().backward()
     assert arguments[0].grad is None

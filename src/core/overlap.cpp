@@ -11,22 +11,6 @@
 namespace attnkit {
 namespace {
 
-/// Both ends are included.
-struct Bytes {
-  std::int64_t lowest, highest;
-};
-
-Bytes bytes_of(const TensorView& array) {
-  const auto start = reinterpret_cast<std::intptr_t>(array.data);
-  const int size = size_of(array.dtype);
-  Bytes bytes{start, start + size - 1};
-  for (int axis = 0; axis < array.rank; ++axis) {
-    const std::int64_t span = (array.shape[axis] - 1) * array.strides[axis] * size;
-    (span < 0 ? bytes.lowest : bytes.highest) += span;
-  }
-  return bytes;
-}
-
 /// From none to `most` steps of one length.
 struct Steps {
   std::int64_t length, most;
@@ -76,14 +60,14 @@ bool add_up_to(std::int64_t distance, std::span<const Steps> kinds, int& tries) 
 
 bool share_memory(const TensorView& first, const TensorView& second) {
   if (first.device != second.device || first.device == kNoDevice) return false;
-  const Bytes of_first = bytes_of(first), of_second = bytes_of(second);
-  if (of_first.highest < of_second.lowest || of_second.highest < of_first.lowest) return false;
+  const Bytes of_first = Bytes::of(first), of_second = Bytes::of(second);
+  if (!of_first.meets(of_second)) return false;
   if (first.elements() == 0 || second.elements() == 0) return false;
   int tries = 1 << 22;
   return add_up_to(of_second.highest - of_first.lowest, steps_of(first, second), tries);
 }
 
-void UpdatedArray::expect_apart(std::string_view name, const TensorView& other) const {
+void UpdatedArray::expect_interleaved(std::string_view name, const TensorView& other) const {
   if (share_memory(array_.view(), other)) {
     refuse(name, "memory of its own", text("an array that overlaps ", array_.name()));
   }

@@ -98,12 +98,13 @@ void expect_inputs_apart(const UpdatedArray& updated, const CacheProblem& proble
 ForwardArrays describe_results(const AttentionResults& results, const TensorView& q,
                                const CacheProblem& problem) {
   const ForwardArrays arrays = RowArrays(q, problem.attention).results(results);
-  for (const UpdatedArray& cache :
-       {UpdatedArray({problem.latent ? "cache" : "k_cache", problem.cache.k}),
-        UpdatedArray({"v_cache", problem.cache.v})}) {
+  const auto expect_outside = [&](std::string_view name, const TensorView& view) {
+    const UpdatedArray cache({name, view});
     cache.expect_apart("out", arrays.out);
     cache.expect_apart("lse", arrays.lse);
-  }
+  };
+  expect_outside(problem.latent ? "cache" : "k_cache", problem.cache.k);
+  if (!problem.latent) expect_outside("v_cache", problem.cache.v);
   const UpdatedArray out({"out", arrays.out});
   out.expect_apart("lse", arrays.lse);
   expect_inputs_apart(out, problem);
@@ -147,8 +148,9 @@ CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
     expect_same("length", kSeqAxis, v, k);
     problem.new_k = with_rank(k.view(), 4);
     problem.new_v = with_rank(v.view(), 4);
-    UpdatedArray(k_cache).expect_apart("v_cache", cache.v);
-    expect_inputs_apart(UpdatedArray(k_cache), problem);
+    const UpdatedArray keys(k_cache);
+    keys.expect_apart("v_cache", cache.v);
+    expect_inputs_apart(keys, problem);
     expect_inputs_apart(UpdatedArray(v_cache), problem);
   } else if (inputs.k || inputs.v) {
     refuse(inputs.k ? "v" : "k", text("new tokens to go with ", inputs.k ? "k" : "v"), "none");
