@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "core/mask/lowering.h"
+#include "cpu/cache.h"
 #include "cpu/instruction_set.h"
 #include "cpu/key_source.h"
 #include "cpu/operations.h"
@@ -79,6 +80,8 @@ class CpuBackend final : public Backend {
     fill_unused_results(problem.attention, arrays, context_);
   }
 
+  void run(const CacheWriteProblem& problem) override { write_cache(problem, context_); }
+
   void run(const MlaProblem& problem, const ForwardArrays& arrays) override {
     absorb_and_attend<T>(problem, arrays, context_);
     fill_unused_results(problem.attention, arrays, context_);
@@ -104,6 +107,8 @@ class CpuBackend final : public Backend {
   void run(const LinearStepProblem& problem, const TensorView& out) override {
     linear_step<T>(problem, out, context_);
   }
+
+  void run(const RotaryProblem& problem) override { rotary_step<T>(problem, context_); }
 
   void plan_mask(const AttentionProblem& problem) override {
     fill_mask_tables(lower_mask(problem), context_);

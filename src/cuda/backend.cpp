@@ -7,7 +7,9 @@
 #include "cuda/dispatch.h"
 #include "cuda/linear/decay/attention.h"
 #include "cuda/ops/arrays.h"
+#include "cuda/ops/cache_write.h"
 #include "cuda/ops/merge.h"
+#include "cuda/ops/rotary.h"
 #include "cuda/softmax/backward.h"
 
 namespace attnkit {
@@ -54,6 +56,8 @@ class CudaBackend final : public Backend {
     decode_with(launch_for<DecodePlanner>({problem.attention, &problem}), problem, arrays, queue_);
   }
 
+  void run(const CacheWriteProblem& problem) override { write_cache(problem, queue_); }
+
   void run(const MlaProblem& problem, const ForwardArrays& arrays) override {
     launch_for<LatentForward>({problem.attention})(problem, arrays, queue_);
   }
@@ -70,6 +74,8 @@ class CudaBackend final : public Backend {
     const Kernel& kernel = Dispatch::of<LinearStep>({problem.attention}, info_).best();
     std::get<LinearStep>(kernel.launch)(problem, out, queue_);
   }
+
+  void run(const RotaryProblem& problem) override { rotary_step(problem, queue_); }
 
   void plan_mask(const AttentionProblem& problem) override {
     launch_for<Forward>({problem});  // only to refuse
