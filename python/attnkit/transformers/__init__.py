@@ -5,6 +5,7 @@ from functools import partial
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from attnkit.transformers._batching import allow_batching
 from attnkit.transformers._extras import names_to_ignore, refuse_extras
 from attnkit.transformers._layer import layer_attention
 from attnkit.transformers._model_mask import model_mask
@@ -27,3 +28,4 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     AttentionMaskInterface.register(NAME, model_mask)
     watch_models()
     pass_positions_on()
+    allow_batching()

@@ -11,6 +11,12 @@ from attnkit.transformers._extras import refuse_layers_extras
 from attnkit.transformers._lazy import LazyMask, confirm_compact, visible_in
 from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal, reads_its_padding
 from attnkit.transformers._offsets import offsets_of, within_offsets
+from attnkit.transformers._paged import (
+    batched_attention,
+    is_batched,
+    refuse_under_batching,
+    window_of,
+)
 from attnkit.transformers._positions import may_attend_across, sequence_ids
 from attnkit.transformers._selection import chosen_by_indexer
 from attnkit.transformers._tracing import is_in_old_compiler
@@ -44,8 +50,18 @@ def layer_attention(
 
     As in transformers' own functions, a mask overrides `is_causal` and `sliding_window`.
     """
-    refuse_layers_extras(module, extras, ignore)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if is_batched(extras):
+        # These count the tokens of the whole row, not those of each request.
+        by_row = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
+        by_row |= {"indices": indices, "block_indices": block_indices}
+        refuse_under_batching(module, by_row, extras, ignore)
+        per_request = offsets_of(cu_seq_lens_q, cu_seq_lens_k)
+        window = window_of(module, sliding_window)
+        modifiers = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return batched_attention(q, k, v, per_request, window, extras, modifiers), None
+
+    refuse_layers_extras(module, extras, ignore)
     batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
 
     if attention_mask is None:
