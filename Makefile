@@ -5,6 +5,8 @@ CUDA ?= AUTO
 JOBS ?= $(shell nproc)
 # Extra arguments for the demo, the benchmark or pytest.
 ARGS ?=
+# vLLM pins its own PyTorch, so it gets an environment of its own.
+VLLM_VENV ?= $(BUILD)/vllm
 
 PYTHON := $(abspath $(VENV))/bin/python
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -18,7 +20,7 @@ NATIVE_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*
 HOST_SOURCES = grep -oP '"file": "$(CURDIR)/\K(src|tests)/.*\.cpp' \
 	$(BUILD)/compile_commands.json | sort -u
 
-.PHONY: setup build demo bench wheel cpp-example test models sanitize lint format clean
+.PHONY: setup build demo bench wheel cpp-example test models vllm sanitize lint format clean
 
 $(PYTHON):
 	@echo "There is no $(PYTHON): run 'make setup' first." >&2; exit 1
@@ -65,6 +67,13 @@ test: wheel cpp-example
 # Every model type of transformers against eager attention. ARGS=--write renews docs/models.md.
 models: build
 	$(PYTHON) tests/transformers_sweep.py $(ARGS)
+
+# The vLLM backend against vLLM's own classes. With a GPU, also in its engine.
+vllm: build
+	test -x $(VLLM_VENV)/bin/python || $(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile 'vllm==0.36.*' hypothesis pytest \
+		--editable . --config-settings=wheel.cmake=false
+	$(VLLM_VENV)/bin/python -m pytest tests/with_vllm tests/test_vllm_tensors.py $(ARGS)
 
 # The C++ tests under ASan with UBSan, then under TSan.
 sanitize: sanitize-address,undefined sanitize-thread

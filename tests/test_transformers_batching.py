@@ -91,7 +91,8 @@ def other_model(model_type, **settings):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
 def test_tokens_are_eagers(family, target, calls):
     model, prompts = small_model(family, target), random_prompts()
-    results = generate_batch(model, prompts)
+    # Eager experts wait for the GPU, so no graph can hold them.
+    results = generate_batch(model, prompts, use_cuda_graph=False if family == "gpt_oss" else None)
     assert model.config._attn_implementation == "attnkit"
     assert_as_eager(model, prompts, results)
     # The engine has a block table only where every layer keeps all its keys and values.
