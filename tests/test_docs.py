@@ -63,6 +63,10 @@ def each(pages):
 @each([page for page in PAGES if "```python" in page.read_text()])
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if ".generate_batch(" in page.read_text():
+        batching = pytest.importorskip("attnkit.transformers._batching")
+        if not batching.has_known_protocol():
+            pytest.skip("needs the continuous batching of transformers 5.27")
     assert len(list(samples(page))) == page.read_text().count("```python")
     run_samples(page)
 

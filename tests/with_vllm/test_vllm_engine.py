@@ -36,7 +36,9 @@ def test_tokens_are_those_of_transformers(family, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # to send it `watch_steps`
     if not ON_GPU:
         monkeypatch.setenv("ATTNKIT_VLLM_CPU", "1")
-    config = small_config(family, 64, hidden_size=128, initializer_range=0.1, max_position_embeddings=256)
+    config = small_config(
+        family, 64, hidden_size=128, initializer_range=0.1, max_position_embeddings=256
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     model.eval().save_pretrained(tmp_path)
     prompts = [torch.randint(config.vocab_size, (n,)).tolist() for n in (150, 3, 70, 1, 33)]

@@ -64,7 +64,8 @@ def batched_attention(
     if offsets is None:
         raise ValueError("cu_seq_lens_q: expected the offsets of continuous batching, got None")
     mask = None if window is None else masks.window(window - 1)
-    options = modifiers | {"causal": True, "mask": mask, "cu_seqlens_q": offsets[0]}
+    options: dict[str, Any] = {"causal": True, "mask": mask, "cu_seqlens_q": offsets[0]}
+    options |= modifiers
     out: Tensor
     if extras.get("block_table") is None:
         out = attnkit.attention(q.squeeze(0), k[0], v[0], cu_seqlens_k=offsets[1], **options)

@@ -52,9 +52,11 @@ class Layer:
         """Attends to a cache that already holds this step's keys. Later rows of `out` stay."""
         if len(q) != step.tokens:
             q, out = q[: step.tokens], out[: step.tokens]
+        k_cache, v_cache = self._halves(cache)
         attnkit.attention_with_cache(
             q,
-            *self._halves(cache),
+            k_cache,
+            v_cache,
             step.seq_lens,
             block_table=step.block_table,
             cu_seqlens_q=step.query_starts,
@@ -75,7 +77,7 @@ class Layer:
         by_token = cache.transpose(1, 2)
         return by_token[..., : self.dim], by_token[..., self.dim :]
 
-    def _scales(self, cache: Tensor, scales: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+    def _scales(self, cache: Tensor, scales: tuple[Tensor, Tensor]) -> dict[str, Any]:
         """A checkpoint may bring scales to a cache that is not fp8, where they mean nothing."""
         if not self.fp8:
             return {}
