@@ -34,9 +34,18 @@ def _replayed(call: Callable[[], Result], trial: Trial) -> Callable[[], Result]:
 
 
 def decode_contest(
-    trial: Trial, work: Work, exact: Tensor, ours: Decode, peers: Mapping[str, Build]
+    trial: Trial,
+    work: Work,
+    exact: Tensor,
+    ours: Decode,
+    peers: Mapping[str, Build],
+    sample: list[int] | None = None,
 ) -> Contest:
-    """Each peer builds a `Decode`. `exact` is the whole output, as [tokens, heads, dim]."""
+    """Each peer builds a `Decode`.
+
+    `exact` is [tokens, heads, dim]. If it has only a `sample` of the tokens, attnkit must also
+    match a peer on all of them.
+    """
 
     def pass_of(decode: Decode, stage: str) -> Pass:
         run = _replayed(decode, trial)
@@ -47,11 +56,18 @@ def decode_contest(
 
         return Pass(run, results)
 
-    def error(name: str, out: Tensor) -> float:
+    def by_token(out: Tensor) -> Tensor:
         # With tokens as the batch, each row of each head is judged alone.
-        return worst_block_error(out.reshape(exact.shape)[:, None], exact[:, None])
+        return out.reshape(-1, 1, *exact.shape[1:])
 
-    return Contest(trial, work, Check(error), pass_of, lambda: ours, peers)
+    def distance(name: str, out: Tensor, expected: Tensor) -> float:
+        return worst_block_error(by_token(out), by_token(expected))
+
+    def error(name: str, out: Tensor) -> float:
+        return distance(name, by_token(out)[sample] if sample else out, exact)
+
+    check = Check(error, from_peer=distance if sample else None)
+    return Contest(trial, work, check, pass_of, lambda: ours, peers)
 
 
 def recurrent_contest(

@@ -13,13 +13,20 @@ from bench.check import worst_block_error
 from bench.passes import Inputs, Results
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """On [..., seq, heads, dim], with GQA. The last query sees the last key."""
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | None = None
+) -> Tensor:
+    """On [..., seq, heads, dim], with GQA. `visible` is [queries, keys]."""
     grouped = torch.unflatten(q * (scale or q.shape[-1] ** -0.5), -2, (k.shape[-2], -1))
     scores = torch.einsum("...ihgd,...jhd->...hgij", grouped, k)
-    keys = torch.arange(k.shape[-3], device=k.device)
-    weights = scores.masked_fill(keys > keys[-q.shape[-3] :, None], -torch.inf).softmax(-1)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("...hgij,...jhd->...ihgd", weights, v).flatten(-3, -2)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    """The last query sees the last key."""
+    keys = torch.arange(k.shape[-3], device=k.device)
+    return masked_attention(q, k, v, keys <= keys[-q.shape[-3] :, None], scale)
 
 
 def reference_error(

@@ -1,6 +1,6 @@
 """The suites, in the order in which they run. To add one, define a `Suite` and list it here."""
 
-from bench.suites import cache, dense, host, linear, masks, mla, modifiers, planning
+from bench.suites import cache, dense, host, linear, masks, mla, modifiers, planning, serve
 
 _IN_ORDER = (
     dense.DENSE,
@@ -12,6 +12,7 @@ _IN_ORDER = (
     modifiers.MODIFIERS,
     cache.DECODE,
     cache.CACHE,
+    serve.SERVE,
     mla.MLA,
     linear.LINEAR,
     host.HOST,

@@ -74,8 +74,8 @@ DECODE = Suite(
     "attnkit runs `attention_with_cache` on a contiguous [B,S,H,D] cache, reads the lengths from "
     "an array on the device and appends nothing. Each peer is tried on both cache layouts and in "
     "each of its forms, and the fastest is timed: SDPA with each group's query heads folded into "
-    "rows and, on a GPU, with `enable_gqa`; FlashAttention-3 with and without `cache_seqlens`. On "
-    "a GPU every call is the replay of a CUDA graph.",
+    "rows and, on a GPU, with `enable_gqa`; FlashAttention-3 with and without `cache_seqlens`, and "
+    "with its schedule made beforehand. On a GPU every call is the replay of a CUDA graph.",
     by_device(
         gpu=[step_case(step, ["cudnn", "flash", "fa3"]) for step in GPU_STEPS],
         cpu=[step_case(step, ["sdpa"]) for step in CPU_STEPS],
