@@ -126,8 +126,6 @@ class Backward {
   /// Also leaves dS in the stage.
   ATTNKIT_DEVICE void add_key_gradients(Stage& stage, const Queries& queries, PassingTile step) {
     const int first_in_slot = kQueries < kQueriesPerSlot ? step.first % kQueriesPerSlot : 0;
-    // One branch for both, as each keeps the products and the exponentials apart.
-    const bool is_special = step.partial || stage.statistics.maxima.exist != 0;
 #pragma unroll 1
     for (int strip = 0; strip < kQueries; strip += kStrip) {
       const auto q = stage.q.view(strip, column()), d_out = stage.d_out.view(strip, column());
@@ -136,7 +134,8 @@ class Backward {
       add_product_with_rows<kSliceDim>(gradients, v_, d_out);                // dP = V dOᵀ
       if constexpr (kSlices > 1) shared_.slices.add_up(weights, gradients, warp_);
       const Statistics statistics{stage.statistics, first_in_slot + strip};
-      if (is_special) [[unlikely]] {
+      // One branch for both, as each keeps the products and the exponentials apart.
+      if (step.partial | (stage.statistics.maxima.exist != 0)) [[unlikely]] {
         weights.for_each_part(
             [&](auto& part, int) { subtract_maxima_of_slices(part, statistics); });
         hide<kFeatures, Axis::kKeys>(
@@ -194,8 +193,8 @@ class Backward {
   ATTNKIT_DEVICE void load_kept(int kv_head) {
     const GlobalRows<Element> k(params_.k, work_.sequence, Axis::kKeys, kv_head);
     const GlobalRows<Element> v(params_.v, work_.sequence, Axis::kKeys, kv_head);
-    const auto unseen = [&](int key) {
-      return params_.workload.template is_unseen<kFeatures>(work_.sequence, kv_head, key);
+    const auto unseen = [&, sequence = work_.sequence](int key) {
+      return params_.workload.template is_unseen<kFeatures>(sequence, kv_head, key);
     };
     shared_.k.template load<kThreads>(k, work_.first, unseen);
     if constexpr (kTuning.holds_keys) {

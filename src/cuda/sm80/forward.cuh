@@ -43,13 +43,10 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        if (step.partial) {
-          const std::uint64_t unseen = unseen_keys(workload, work, step.first);
-          shared.v.template load<kThreads>(
-              v, step.first, [&](int key) { return (unseen >> (key - step.first) & 1) != 0; });
-        } else {
-          shared.v.template load<kThreads>(v, step.first);
-        }
+        // One load for both kinds of step, as in a branch it would not overlap the first product.
+        const std::uint64_t unseen = step.partial ? unseen_keys(workload, work, step.first) : 0;
+        shared.v.template load<kThreads>(
+            v, step.first, [&](int key) { return (unseen >> (key - step.first) & 1) != 0; });
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);  // S = Q Kᵀ
         if (step.partial) {

@@ -47,14 +47,13 @@ void launch_tiles(const AttentionProblem& problem, typename Kernel::Params& para
 /// kind of mask.
 template <class Use>
 void with_variant(const AttentionProblem& problem, Use use) {
-  const auto with_features = [&]<class Element, int kDim>() {
-    if (problem.mask.empty()) return use.template operator()<Element, kDim, Features::kPlain>();
-    use.template operator()<Element, kDim, Features::kMasked>();
-  };
+  const Features features = problem.mask.empty() ? Features::kPlain : Features::kMasked;
   with_element(problem.q.dtype, [&]<class Element>(Element) {
-    if (padded_dim(problem) == 64) return with_features.template operator()<Element, 64>();
-    if (padded_dim(problem) == 128) return with_features.template operator()<Element, 128>();
-    with_features.template operator()<Element, kWidestDim>();
+    with_constant<64, 128, kWidestDim>(padded_dim(problem), [&](auto dim) {
+      with_constant<Features::kPlain, Features::kMasked>(features, [&](auto level) {
+        use.template operator()<Element, decltype(dim)::value, decltype(level)::value>();
+      });
+    });
   });
 }
 
