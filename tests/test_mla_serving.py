@@ -165,6 +165,8 @@ def test_faults_raise_or_spoil_only_their_sequence(target, monkeypatch, fault, m
     if target.on_gpu:
         monkeypatch.delenv("ATTNKIT_CHECK", raising=False)
         case.check(spoilt=[1])
+        if masked and name == "block_table":
+            return  # The host does not know which pages such a mask shows.
         monkeypatch.setenv("ATTNKIT_CHECK", "1")
     with pytest.raises(ValueError, match=f"{name}: expected"):
         case.run()

@@ -28,7 +28,7 @@ DecodeSchedule schedule_of(const DecodePlanning& planning, const AttentionProble
 
 /// One block merges a unit inside the launch, which is the sooner done unless its parts are large.
 bool merges_inside(const DecodePlanning& planning, const DecodeSchedule& schedule, int width) {
-  constexpr int kMostFloats = 18 * 1024;
+  const int kMostFloats = getenv("MF") ? atoi(getenv("MF")) : 18 * 1024;
   const SequenceTable& queries = schedule.queries;
   const int tokens = queries.packed != nullptr ? ceil_div(queries.extent.q_len, queries.count)
                                                : queries.extent.q_len;
@@ -41,16 +41,18 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   const int tokens = schedule.fixed_parts > 0
                          ? std::min(problem.q_len(), int{DecodeSchedule::kMaxFixedTokens})
                          : problem.q_len();
+  const std::optional<PrefillSchedule>& prefill = planning.prefill;
   PartialResults partials;
-  partials.slots = planning.prefill_slots.value_or(static_cast<int>(schedule.slots()));
+  if (prefill) partials.used_slots = &prefill->plan->used_slots;
+  partials.slots = prefill ? prefill->slots : static_cast<int>(schedule.slots());
   partials.rows =
-      std::clamp(tokens * schedule.group, 1, planning.prefill_slots ? kPrefillRows : kUnitRows);
+      std::clamp(tokens * schedule.group, 1, prefill ? kPrefillRows : kUnitRows);
   partials.width = round_up(problem.v_dim(), 64);
   partials.runs_per_row = partials.width / 8;
   // One allocation, as each costs host time.
   const std::int64_t lses = round_up(std::int64_t{partials.slots} * partials.rows, 4);
   const std::int64_t outs = lses * partials.width;
-  const std::int64_t records = planning.prefill_slots.value_or(schedule.records());
+  const std::int64_t records = prefill ? prefill->slots : schedule.records();
   const std::int64_t floats_per_record = sizeof(UnitParts) / sizeof(float);
   partials.out = queue.scratch<float>(outs + 2 * lses + records * floats_per_record);
   partials.lse = reinterpret_cast<LseTerms<float>*>(partials.out + outs);
@@ -83,7 +85,7 @@ DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& p
   params.schedule = schedule;
   params.mask = mask_program_for(problem, queue);
   params.mask_varies_by_head = params.mask.varies_by_head();
-  if (!planning.prefill_slots) {
+  if (!planning.prefill) {
     const CacheIndex& cache = schedule.cache;
     params.schedule.listing =
         allocate_listing(params, problem.kv_heads(),

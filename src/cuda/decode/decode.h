@@ -39,6 +39,8 @@ struct PartialResults {
   int slots = 0, rows = 0, width = 0;
   Divisor runs_per_row;  ///< of 8 columns
   UnitParts* records = nullptr;
+  /// If given, only so many slots have a record. It is known before the decode kernel starts.
+  const int* used_slots = nullptr;
   /// A counter at 0 for each block, if the kernel merges its own results.
   int* arrivals = nullptr;
 };
@@ -94,8 +96,8 @@ struct DecodePlanning {
   int dealt_kv_heads = 0;
   /// The kernel merges its partial results itself if it is given `arrivals`.
   bool can_merge = false;
-  /// Set if the kernel follows a PrefillSchedule with so many slots, and not the decode schedule.
-  std::optional<int> prefill_slots{};
+  /// Set if the kernel follows this and not the decode schedule.
+  std::optional<PrefillSchedule> prefill{};
   /// `launch` gives the sequences with more tokens to another kernel.
   int most_tokens = kMaxLength;
 };
@@ -119,7 +121,7 @@ const int* check_and_append(const CacheProblem& problem, const DecodeParams& par
 TileListing allocate_listing(const DecodeParams& params, int kv_heads, int max_k_len, Queue& queue);
 void list_visible_tiles(const DecodeParams& params, Queue& queue);
 
-void plan_prefill_batch(const DecodeParams& params, const PrefillSchedule& schedule, Queue& queue);
+void plan_prefill_batch(const DecodeSchedule& call, const PrefillSchedule& schedule, Queue& queue);
 
 /// Joins the units that were cut. If it `runs_beside` the decode kernel, it works a plain schedule
 /// out again meanwhile, which is sooner done than reading the records afterwards.

@@ -29,9 +29,11 @@ __global__ void __launch_bounds__(kMostThreads)
     if (blockIdx.x == 0) pdl_wait();
     return;
   }
-  pdl_wait();
+  const int* used = params.partials.used_slots;
+  const int slots = used != nullptr ? __ldcg(used) : params.partials.slots;
+  if (blockIdx.x < max(slots, 1)) pdl_wait();
 #pragma unroll 1
-  for (int slot = blockIdx.x; slot < params.partials.slots; slot += gridDim.x) {
+  for (int slot = blockIdx.x; slot < slots; slot += gridDim.x) {
     const UnitParts parts = params.partials.records[schedule.record_of_slot(slot)];
     if (parts.count > 1) merge(parts, parts.part_in(slot));
   }

@@ -28,14 +28,12 @@ ATTNKIT_DEVICE PartialRun merge_run(const PartialResults& partials, const UnitPa
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int part = first + i * lanes;
-      lses[i].rest = -kInfinity;
-      if (part >= parts.count) continue;
-      const std::int64_t at = std::int64_t{parts.slot(part)} * partials.rows + row;
+      const std::int64_t at = parts.slot(min(part, parts.count - 1)) * std::int64_t{partials.rows} + row;
       outs[i] = Run::load(partials.out + at * partials.width + column);
       lses[i] = partials.lse[at];
+      if (part >= parts.count) lses[i].rest = -kInfinity;
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) merged.absorb(PartialRun::of(outs[i], lses[i]));
+    merged.absorb(PartialRun::of(outs, lses));
   }
 #pragma unroll 1
   for (int distance = 1; distance < lanes; distance *= 2) {

@@ -1,4 +1,5 @@
-// Fills a PrefillSchedule, in one block, from lengths that only the device knows.
+// Fills a PrefillSchedule, in one block, from lengths that only the device knows. Most of its time
+// goes into fetching its code, so each sequence's demand is worked out in one place and kept.
 #include "cuda/decode/decode.h"
 #include "cuda/ptx/warp.cuh"
 
@@ -7,103 +8,130 @@ namespace {
 
 using Demand = PrefillSchedule::Demand;
 using Load = PrefillSchedule::Load;
+using Request = PrefillSchedule::Request;
 
 constexpr int kThreads = PrefillSchedule::kCandidates * kWarpSize;
 constexpr int kBucketsPerQueue = kThreads / PrefillSchedule::kQueues;
 
-/// Counts entries in its low half and parts in its high half, so one addition places both.
-using Tally = unsigned long long;
+struct Choice {
+  int limit;
+  float cost, memory_bound_cost;
+};
 
 class Planner {
  public:
   ATTNKIT_DEVICE Planner(const DecodeSchedule& call, const PrefillSchedule& schedule)
-      : call_(call), schedule_(schedule) {}
-
-  /// Each warp tries one limit on the length of parts.
-  ATTNKIT_DEVICE int choose_limit() const {
-    __shared__ float durations[PrefillSchedule::kCandidates];
-    __shared__ int limits[PrefillSchedule::kCandidates];
-    int longest = 0;
-    Load whole, cut;
-    for_each_demand(lane_index(), kWarpSize, [&](const Sequence&, const Demand& demand) {
-      longest = max(longest, demand.longest);
-      PrefillSchedule::add(whole, demand, call_.kv_heads, kMaxLength);
-    });
-    const int warp = threadIdx.x / kWarpSize;
-    const int limit =
-        schedule_.limit_of(warp, max_over<kWarpSize>(longest), sum_over<kWarpSize>(whole.cost));
-    for_each_demand(lane_index(), kWarpSize, [&](const Sequence&, const Demand& demand) {
-      PrefillSchedule::add(cut, demand, call_.kv_heads, limit);
-    });
-    const Load load{sum_over<kWarpSize>(cut.cost), sum_over<kWarpSize>(cut.slots),
-                    sum_over<kWarpSize>(cut.long_parts), sum_over<kWarpSize>(cut.long_cost)};
-    if (lane_index() == 0) {
-      durations[warp] = schedule_.duration(load, limit);
-      limits[warp] = limit;
+      : call_(call), schedule_(schedule) {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < call.queries.count; index += kThreads) {
+      const Sequence sequence = call.entry(index).sequence;
+      schedule.requests[index] = {sequence, schedule.demand_of(call, sequence)};
     }
     __syncthreads();
-    int best = 0;
-    for (int at = 1; at < PrefillSchedule::kCandidates; ++at) {
-      if (durations[at] < durations[best]) best = at;
-    }
-    return limits[best];
   }
 
-  /// A counting sort of the sequences, by queue and then by the length of their parts.
-  ATTNKIT_DEVICE void write_plan(int limit) const {
-    __shared__ Tally starts[kThreads];
-    __shared__ BlockScan<Tally, kThreads> scan;
-    __shared__ Tally costs[PrefillSchedule::kQueues];
-    __shared__ int used_slots, urgent_parts;
-    const auto for_each_entry = [&](auto visit) {
-      for_each_demand(threadIdx.x, kThreads, [&](const Sequence& sequence, const Demand& demand) {
-        const int parts = demand.parts(limit), count = demand.row_tiles * call_.kv_heads * parts;
-        const int rank = std::int64_t{demand.longest / parts} * (kBucketsPerQueue - 1) / limit;
-        const int bucket = (demand.queue() + 1) * kBucketsPerQueue - 1 - rank;
-        visit(sequence, demand, count, atomicAdd(&starts[bucket], Tally(count) << 32 | 1));
-      });
-    };
+  /// Each warp tries one limit on the length of parts.
+  ATTNKIT_DEVICE const Choice& choose_limit() const {
+    __shared__ Choice choices[PrefillSchedule::kCandidates];
+    __shared__ float durations[PrefillSchedule::kCandidates];
+    int longest = 0;
+    float whole_cost = 0.0F;
+    for_each_demand(lane_index(), kWarpSize, [&](int, const Demand& demand) {
+      longest = max(longest, demand.longest);
+      whole_cost += demand.row_tiles * call_.kv_heads * demand.cost_of_part(1);
+    });
+    const int warp = threadIdx.x / kWarpSize;
+    const int limit = schedule_.limit_of(warp, __reduce_max_sync(kAllLanes, longest),
+                                         sum_over<kWarpSize>(whole_cost));
+    Load cut;
+    for_each_demand(lane_index(), kWarpSize, [&](int, const Demand& demand) {
+      PrefillSchedule::add(cut, demand, call_.kv_heads, limit);
+    });
+    for (float* sum :
+         {&cut.cost, &cut.memory_bound_cost, &cut.slots, &cut.long_parts, &cut.long_cost}) {
+      *sum = sum_over<kWarpSize>(*sum);
+    }
+    if (lane_index() == 0) {
+      choices[warp] = {limit, fmaxf(cut.cost, 1.0F), cut.memory_bound_cost};
+      durations[warp] = schedule_.duration(cut, limit);
+    }
+    __syncthreads();
+    // Positive floats compare as their bits do.
+    const int own = __float_as_int(durations[lane_index() % PrefillSchedule::kCandidates]);
+    return choices[__ffs(__ballot_sync(kAllLanes, own == __reduce_min_sync(kAllLanes, own))) - 1];
+  }
 
+  /// A counting sort of the sequences that have work, by queue and then by the length of their
+  /// parts. Returns their number.
+  ATTNKIT_DEVICE int sort(int limit) const {
+    __shared__ int starts[kThreads];
     starts[threadIdx.x] = 0;
-    if (threadIdx.x == 0) costs[0] = costs[1] = used_slots = urgent_parts = 0;
-    __syncthreads();
-    for_each_entry([&](const Sequence&, const Demand& demand, int count, Tally) {
-      atomicAdd(&costs[demand.queue()], count * demand.cost_of_part(demand.parts(limit)));
-    });
-    __syncthreads();
+    int count = 0;
+#pragma unroll 1
+    for (int pass = 0; pass < 2; ++pass) {
+      __syncthreads();
+      for_each_demand(threadIdx.x, kThreads, [&](int index, const Demand& demand) {
+        const float share = rough_ratio(rough_ratio(demand.longest, demand.parts(limit)), limit);
+        const int rank = min(static_cast<int>(share * kBucketsPerQueue), kBucketsPerQueue - 1);
+        const int at = atomicAdd(&starts[(demand.queue() + 1) * kBucketsPerQueue - 1 - rank], 1);
+        if (pass == 1) schedule_.requests[at].sorted = index;
+      });
+      __syncthreads();
+      if (pass == 1) break;
+      const auto [before, total] = scan().exclusive(starts[threadIdx.x]);
+      starts[threadIdx.x] = before, count = total;
+    }
+    return count;
+  }
 
-    const auto [before, total] = scan.exclusive(starts[threadIdx.x]);
-    starts[threadIdx.x] = before;
-    __syncthreads();
-    const float cost = fmaxf(costs[0] + costs[1], 1.0F);
-    for_each_entry([&](const Sequence& sequence, const Demand& demand, int count, Tally start) {
-      const int parts = demand.parts(limit);
-      schedule_.entries[static_cast<int>(start)] = {sequence, static_cast<int>(start >> 32), parts,
-                                                    parts > 1 ? atomicAdd(&used_slots, count) : 0};
-      if (demand.queue() == PrefillSchedule::kMemoryBound &&
-          2 * schedule_.blocks * demand.cost_of_part(parts) > cost) {
-        atomicAdd(&urgent_parts, count);
+  ATTNKIT_DEVICE void write_plan(const Choice& choice, int entries) const {
+    __shared__ int used_slots, urgent_parts, memory_bound_parts;
+    if (threadIdx.x == 0) used_slots = urgent_parts = memory_bound_parts = 0;
+    int numbers = 0;
+#pragma unroll 1
+    for (int first = 0; first < entries; first += kThreads) {
+      const int at = first + threadIdx.x;
+      const Request request = schedule_.requests[schedule_.requests[min(at, entries - 1)].sorted];
+      const Demand& demand = request.demand;
+      const int parts = demand.parts(choice.limit);
+      const int count = at < entries ? demand.row_tiles * call_.kv_heads * parts : 0;
+      const auto [before, total] = scan().exclusive(count);
+      if (count > 0) {
+        schedule_.entries[at] = {request.sequence, numbers + before, parts,
+                                 parts > 1 ? atomicAdd(&used_slots, count) : 0};
       }
-    });
-    __syncthreads();
-
-    if (threadIdx.x != kBucketsPerQueue) return;  // which has the second queue's start
-    const auto second = static_cast<int>(before >> 32);
-    *schedule_.plan = {
-        static_cast<int>(total),
-        {0, second},
-        {second, static_cast<int>(total >> 32)},
-        schedule_.memory_bound_blocks(costs[PrefillSchedule::kMemoryBound] / cost, urgent_parts)};
+      if (demand.queue() == PrefillSchedule::kMemoryBound) {
+        atomicAdd(&memory_bound_parts, count);
+        if (2 * schedule_.blocks * demand.cost_of_part(parts) > choice.cost) {
+          atomicAdd(&urgent_parts, count);
+        }
+      }
+      numbers += total;
+      __syncthreads();
+    }
+    if (threadIdx.x != 0) return;
+    const int second = numbers - memory_bound_parts;
+    const float share = rough_ratio(choice.memory_bound_cost, choice.cost);
+    *schedule_.plan = {entries,
+                       {0, second},
+                       {second, numbers},
+                       schedule_.memory_bound_blocks(share, urgent_parts),
+                       used_slots};
   }
 
  private:
+  /// The block synchronises between two uses.
+  ATTNKIT_DEVICE static BlockScan<int, kThreads>& scan() {
+    __shared__ BlockScan<int, kThreads> scan;
+    return scan;
+  }
+
   template <class Visit>
   ATTNKIT_DEVICE void for_each_demand(int rank, int threads, Visit visit) const {
 #pragma unroll 1
     for (int index = rank; index < call_.queries.count; index += threads) {
-      const Sequence sequence = call_.entry(index).sequence;
-      const Demand demand = schedule_.demand_of(call_, sequence);
-      if (demand.row_tiles > 0) visit(sequence, demand);
+      const Demand demand = schedule_.requests[index].demand;
+      if (demand.row_tiles > 0) visit(index, demand);
     }
   }
 
@@ -113,21 +141,20 @@ class Planner {
 
 __global__ void __launch_bounds__(kThreads)
     prefill_planner_kernel(const __grid_constant__ DecodeSchedule call,
-                           const __grid_constant__ PrefillSchedule schedule, UnitParts* records) {
+                           const __grid_constant__ PrefillSchedule schedule) {
   pdl_launch_dependents();
-  for (int slot = threadIdx.x; slot < schedule.slots; slot += kThreads) records[slot].count = 0;
   const Planner planner(call, schedule);
-  planner.write_plan(planner.choose_limit());
+  const Choice& choice = planner.choose_limit();
+  planner.write_plan(choice, planner.sort(choice.limit));
   pdl_wait();  // keeps the next kernel behind the check of the sequences
 }
 
 }  // namespace
 
-void plan_prefill_batch(const DecodeParams& params, const PrefillSchedule& schedule, Queue& queue) {
+void plan_prefill_batch(const DecodeSchedule& call, const PrefillSchedule& schedule, Queue& queue) {
   // It reads nothing that the check writes, so the two run side by side.
   queue.launch(prefill_planner_kernel,
-               {.blocks = 1, .threads = kThreads, .pdl = params.schedule.faulty != nullptr},
-               params.schedule, schedule, params.partials.records);
+               {.blocks = 1, .threads = kThreads, .pdl = call.faulty != nullptr}, call, schedule);
 }
 
 }  // namespace attnkit::gpu

@@ -16,6 +16,15 @@ namespace attnkit::gpu {
 
 inline constexpr int kPrefillRows = 128;
 
+/// Good enough for an estimate, in two instructions.
+ATTNKIT_HOST_DEVICE float rough_ratio(auto dividend, auto divisor) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(dividend, divisor);
+#else
+  return static_cast<float>(dividend) / static_cast<float>(divisor);
+#endif
+}
+
 struct PrefillSchedule {
   static constexpr int kQueues = 2, kMemoryBound = 1;
   static constexpr int kSlotsPerBlock = 4, kShortestPart = 2, kCandidates = 16;
@@ -35,14 +44,21 @@ struct PrefillSchedule {
     }
     /// Starting and finishing cost about a step, and a full partial result two more.
     [[nodiscard]] ATTNKIT_HOST_DEVICE float cost_of_part(int parts) const {
-      return mean / static_cast<float>(parts) + (parts > 1 ? 1.0F + 2.0F * rows : 1.0F);
+      return rough_ratio(mean, parts) + (parts > 1 ? 1.0F + 2.0F * rows : 1.0F);
     }
   };
 
   /// Sums over sequences, when no part is longer than some limit.
   struct Load {
-    float cost = 0.0F, slots = 0.0F;
+    float cost = 0.0F, memory_bound_cost = 0.0F, slots = 0.0F;
     float long_parts = 0.0F, long_cost = 0.0F;  ///< of those above half the limit
+  };
+
+  /// The planning kernel's own notes.
+  struct Request {
+    Sequence sequence;
+    Demand demand;
+    int sorted = 0;  ///< the sequence that comes in this place
   };
 
   struct Entry {
@@ -57,12 +73,14 @@ struct PrefillSchedule {
     int entries;
     int next_number[kQueues], end_number[kQueues];
     int memory_bound_blocks;
+    int used_slots;
   };
 
   int blocks = 1;
   Divisor keys;  ///< of a step
   int slots = 0;
   int fewest_tokens = 1;  ///< a sequence with fewer is left out
+  Request* requests = nullptr;
   Entry* entries = nullptr;
   Plan* plan = nullptr;
 
@@ -82,6 +100,7 @@ struct PrefillSchedule {
     const auto count = static_cast<float>(demand.row_tiles * kv_heads) * static_cast<float>(parts);
     const float cost = count * demand.cost_of_part(parts);
     load.cost += cost;
+    if (demand.queue() == kMemoryBound) load.memory_bound_cost += cost;
     if (parts > 1) load.slots += count;
     if (demand.longest > limit / 2) load.long_parts += count, load.long_cost += cost;
   }
@@ -90,17 +109,16 @@ struct PrefillSchedule {
   [[nodiscard]] ATTNKIT_HOST_DEVICE int limit_of(int candidate, int longest, float cost) const {
     const int waves = (candidate + 1) / 2;
     const auto fit = static_cast<int>(static_cast<float>(waves * blocks) *
-                                      static_cast<float>(longest) / max_of(cost, 1.0F));
+                                      rough_ratio(longest, max_of(cost, 1.0F)));
     return max_of(ceil_div(longest, max_of(fit + 1 - candidate % 2, 1)), int{kShortestPart});
   }
 
   /// An estimate of when the last block ends. The long parts come in waves, and the others fill up.
   [[nodiscard]] ATTNKIT_HOST_DEVICE float duration(const Load& load, int limit) const {
     if (load.slots > static_cast<float>(slots)) return INFINITY;
-    const float waves = ceilf(load.long_parts / static_cast<float>(blocks));
-    const float of_waves = waves * load.long_cost / max_of(load.long_parts, 1.0F);
-    return max_of(max_of(load.cost / static_cast<float>(blocks), of_waves),
-                  static_cast<float>(limit));
+    const float waves = ceilf(rough_ratio(load.long_parts - 0.5F, blocks));
+    const float of_waves = waves * rough_ratio(load.long_cost, max_of(load.long_parts, 1.0F));
+    return max_of(max_of(rough_ratio(load.cost, blocks), of_waves), static_cast<float>(limit));
   }
 
   /// Fewer than its share, so that the queue's short end is left to fill the other's last gaps. But

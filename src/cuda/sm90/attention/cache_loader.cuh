@@ -1,6 +1,7 @@
 // Gathers tiles of keys and values from a cache, row by row, so that pages may have any size.
 #pragma once
 
+#include "cuda/decode/page_id.cuh"
 #include "cuda/decode/unit_sight.cuh"
 #include "cuda/sm90/attention/cache_products.cuh"
 #include "cuda/sm90/tile/cp_async.cuh"
@@ -26,26 +27,28 @@ class CacheLoader {
  public:
   using Tile = CacheTile<Stored, kDim>;
 
-  /// The lower half of the warp finds the keys' rows and the upper half the values'.
-  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int first_key,
-                             int warp, std::uint64_t l2_policy)
-      : params_(params), first_row_(warp * kKeysPerWarp), policy_(l2_policy) {
-    const Unit& unit = segment.parts.unit;
-    const int key = first_key + first_row_ + lane_index() % kKeysPerWarp;
-    bool seen = segment.keys.contains(key);
-    if (!kPlain && params.mask.step_count > 0) {
-      seen = UnitSight(params, unit, kUnitRows).bits(key / 32) >> key % 32 & 1;
+  ATTNKIT_DEVICE CacheLoader(const DecodeParams& params, const Segment& segment, int warp,
+                             std::uint64_t l2_policy)
+      : params_(params), segment_(segment), first_row_(warp * kKeysPerWarp), policy_(l2_policy) {}
+
+  /// Asks for the pages of a tile, and readies the tile before it for `start`. Loads return in
+  /// order, so a lookup behind a tile's copies would wait for all of them.
+  ATTNKIT_DEVICE void look_up(int tile) {
+    const DecodeSchedule& schedule = params_.schedule;
+    const Unit& unit = segment_.parts.unit;
+    source_ = row_in_page_ >= 0 ? address_of_row() : nullptr;
+    row_in_page_ = -1;
+    if (tile >= segment_.tiles.end) return;
+
+    const int key =
+        schedule.first_key<kPlain>(segment_, tile) + first_row_ + lane_index() % kKeysPerWarp;
+    bool seen = segment_.keys.contains(key);
+    if (!kPlain && params_.mask.step_count > 0) {
+      seen = UnitSight(params_, unit, kUnitRows).bits(key / 32) >> key % 32 & 1;
     }
     if (!seen) return;
-
-    const CacheIndex& cache = params.schedule.cache;
-    const Rows& array = lane_index() < kKeysPerWarp ? params.k : params.v;
-    const int ordinal = key / params.schedule.page_size;
-    const int page = cache.page(unit.sequence.index, ordinal);
-    source_ = page < 0 ? reinterpret_cast<const Stored*>(&kMissingRow)
-                       : static_cast<const Stored*>(array.data) + page * array.batch_stride +
-                             (key - ordinal * cache.page_size) * array.row_stride +
-                             unit.kv_head * array.head_stride;
+    row_in_page_ = key % schedule.page_size;
+    page_ = PageId(schedule.cache, unit.sequence.index, key / schedule.page_size);
   }
 
   ATTNKIT_DEVICE void start(Tile& k, Tile& v) const {
@@ -57,6 +60,15 @@ class CacheLoader {
   static constexpr int kKeysPerWarp = 16;
   static constexpr int kChunkLength = 16 / sizeof(Stored);
   static constexpr int kLanesPerKey = kDim / kChunkLength;
+
+  /// The lower half of the warp finds the keys' rows and the upper half the values'.
+  ATTNKIT_DEVICE const Stored* address_of_row() const {
+    const Rows& array = lane_index() < kKeysPerWarp ? params_.k : params_.v;
+    const int page = page_.checked(params_.schedule.cache);
+    if (page < 0) return reinterpret_cast<const Stored*>(&kMissingRow);
+    return static_cast<const Stored*>(array.data) + page * array.batch_stride +
+           row_in_page_ * array.row_stride + segment_.parts.unit.kv_head * array.head_stride;
+  }
 
   ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane, int columns) const {
     const int chunk = lane_index() % kLanesPerKey, column = chunk * kChunkLength;
@@ -71,9 +83,12 @@ class CacheLoader {
   }
 
   const DecodeParams& params_;
+  const Segment& segment_;
   int first_row_;
   std::uint64_t policy_;
   const Stored* source_ = nullptr;
+  PageId page_;
+  int row_in_page_ = -1;  // or the key is not seen
 };
 
 }  // namespace attnkit::gpu::sm90

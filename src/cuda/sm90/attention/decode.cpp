@@ -8,7 +8,7 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
       min_of(problem.q_len(), kUnitRows) * min_of(problem.heads() / problem.kv_heads(), kUnitRows);
   return {
       .blocks = queue.info().multiprocessors *
-                decode_blocks_per_multiprocessor(decode_dim(kernel_dim(problem)), fp8, rows),
+                (getenv("BP") ? atoi(getenv("BP")) : decode_blocks_per_multiprocessor(decode_dim(kernel_dim(problem)), fp8, rows)) / (getenv("BD") ? atoi(getenv("BD")) : 1),
       .launch = [&, fp8](const DecodeParams& params, const TensorView&,
                          const TensorView&) { kernels_for(problem).decode(fp8, params, queue); },
       .can_merge = true};

@@ -82,9 +82,11 @@ struct Decode {
     params.schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
       const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
       const std::uint64_t policy = l2_policy(reads_much || read_again);
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-        const CacheLoader<Stored, kDim, kPlain> loader(
-            params, segment, params.schedule.first_key<kPlain>(segment, tile), warp, policy);
+      CacheLoader<Stored, kDim, kPlain> loader(params, segment, warp, policy);
+#pragma unroll 1
+      for (int tile = segment.tiles.begin - 1; tile < segment.tiles.end; ++tile) {
+        loader.look_up(tile + 1);
+        if (tile < segment.tiles.begin) continue;
         const int stage = stages.acquire();
         loader.start(shared.k[stage], shared.v[stage]);
         stages.publish_when_copied();

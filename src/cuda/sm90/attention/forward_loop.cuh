@@ -38,6 +38,7 @@ template <class Element, int kDim, ForwardTuning kTuning>
 class ForwardLoop {
  public:
   static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;
+  static constexpr int kValueStages = kTuning.stages + kTuning.more_value_stages;
   static constexpr int kWarps = kTuning.consumers * kWarpsPerGroup;
 
   using QueryTile = SharedTile<Element, kTuning.queries(), kDim>;
@@ -51,10 +52,11 @@ class ForwardLoop {
   struct Stages {
     QueryTile q[kQueryStages];
     KeyTile k[kTuning.stages];
-    ValueTile v[kTuning.stages];
+    ValueTile v[kValueStages];
     Step steps[kTuning.stages];  // travels with k
     Ring<kQueryStages> queries;
-    Ring<kTuning.stages> keys, values;
+    Ring<kTuning.stages> keys;
+    Ring<kValueStages> values;
 
     /// So many warps fill each tile of keys, and each of values.
     ATTNKIT_DEVICE void init(int writers) {
@@ -152,7 +154,8 @@ class ForwardLoop {
   Stages& stages_;
   PingPong<kTuning.consumers, kTuning.ping_pong> ping_pong_;
   RingReader<kQueryStages> queries_;
-  RingReader<kTuning.stages> keys_, values_;
+  RingReader<kTuning.stages> keys_;
+  RingReader<kValueStages> values_;
 };
 
 }  // namespace attnkit::gpu::sm90

@@ -1,6 +1,7 @@
-// One warp of a prefill block claims its work, and tells the loaders which tiles of keys it needs.
+// One warp of a prefill block claims its work, and tells the loaders where its tiles of keys lie.
 #pragma once
 
+#include "cuda/decode/page_id.cuh"
 #include "cuda/decode/unit_sight.cuh"
 #include "cuda/sm90/attention/forward_loop.cuh"
 #include "cuda/sm90/kernels.h"
@@ -14,9 +15,10 @@ struct KeyTileId {
   static constexpr int kWords = kKeys / kKeysPerWord;
 
   Step step;
-  int sequence, kv_head;  ///< a negative sequence ends the stream
+  int kv_head;  ///< a negative one ends the stream
   /// A bit for each key. The others' slots and table entries may hold anything.
   std::uint32_t seen[kWords];
+  int pages[kKeys];  ///< one for each run of rows, or -1 for zeros
 
   /// For a `count` of keys that is a power of two, from a multiple of it on.
   ATTNKIT_DEVICE bool sees_any(int first, int count) const {
@@ -39,7 +41,7 @@ struct KeyTileId {
 /// claimed.
 template <int kKeys>
 struct KeyStream {
-  static constexpr int kDepth = 4;
+  static constexpr int kDepth = 3;
 
   Ring<kDepth> ring;
   KeyTileId<kKeys> tiles[kDepth];
@@ -49,7 +51,7 @@ struct KeyStream {
   ATTNKIT_DEVICE void follow(Visit visit) {
     for (RingReader slots(ring);; slots.release()) {
       const KeyTileId<kKeys>& tile = tiles[slots.acquire()];
-      if (uniform(tile.sequence) < 0) return;
+      if (uniform(tile.kv_head) < 0) return;
       visit(tile);
     }
   }
@@ -104,7 +106,7 @@ class KeyWalk {
         has_mask() ? walk_mask(announced) : walk_band(announced);
       });
     });
-    stream_.tiles[slots_.acquire()].sequence = -1;
+    stream_.tiles[slots_.acquire()].kv_head = -1;
     slots_.publish();
   }
 
@@ -166,13 +168,33 @@ class KeyWalk {
 
   /// Lane n has word n of the keys that are `seen`.
   ATTNKIT_DEVICE void put(const Unit& unit, Step step, std::uint32_t seen) {
+    const DecodeSchedule& schedule = params_.decode.schedule;
     KeyTileId<kKeys>& tile = stream_.tiles[slots_.acquire()];
     if (lane_index() < KeyTileId<kKeys>::kWords) tile.seen[lane_index()] = seen;
     if (lane_index() == 0) {
       tile.step = step;
-      tile.sequence = unit.sequence.index;
       tile.kv_head = unit.kv_head;
     }
+    __syncwarp();
+
+    const auto look_up = [&]<int kRounds>(int run) {
+      PageId ids[kRounds];
+      bool needed[kRounds];
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const int row = (round * kWarpSize + lane_index()) * run;
+        needed[round] = row < kKeys && (!step.partial || tile.sees_any(row, run));
+        if (!needed[round]) continue;
+        ids[round] = {schedule.cache, unit.sequence.index, (step.first_key + row) / schedule.page_size};
+      }
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        tile.pages[round * kWarpSize + lane_index()] =
+            needed[round] ? ids[round].checked(schedule.cache) : -1;
+      }
+    };
+    params_.run_length > 0 ? look_up.template operator()<1>(params_.run_length)
+                           : look_up.template operator()<kKeys / kWarpSize>(1);
     slots_.publish();
   }
 

@@ -20,25 +20,17 @@ class PagedRows {
   template <class Tile, int kStages, class Tag>
   ATTNKIT_DEVICE void load(const KeyTileId<kKeys>& id, RingWriter<kStages>& ring,
                            Tile (&stages)[kStages], bool clears_unseen, Tag tag) const {
-    const bool gathers = params_.run_length == 0 || (clears_unseen && cuts_a_run(id));
-    gathers ? gather(id, ring, stages) : copy_runs(id, ring, stages);
-    ring.fill(gathers ? 0 : sizeof(Tile), [&](int stage, Mbarrier&) { tag(stage); });
+    if (params_.run_length == 0 || (clears_unseen && id.step.partial && cuts_a_run(id))) {
+      gather(id, ring, stages);
+      return ring.fill(0, [&](int stage, Mbarrier&) { tag(stage); });
+    }
+    ring.fill(sizeof(Tile), [&](int stage, Mbarrier& done) {
+      copy_runs(id, stages[stage], done);
+      tag(stage);
+    });
   }
 
  private:
-  /// Page -1 reads as zeros.
-  struct Place {
-    int page, row;
-  };
-
-  /// Of `count` rows of the tile that lie in one page.
-  ATTNKIT_DEVICE Place place_of(const KeyTileId<kKeys>& id, int row, int count) const {
-    const DecodeSchedule& schedule = params_.decode.schedule;
-    if (row >= kKeys || !id.sees_any(row, count)) return {-1, 0};
-    const int key = id.step.first_key + row;
-    return {schedule.cache.page(id.sequence, key / schedule.page_size), key % schedule.page_size};
-  }
-
   /// Whether some run has both keys that are seen and keys that are not. A lane looks at four.
   ATTNKIT_DEVICE bool cuts_a_run(const KeyTileId<kKeys>& id) const {
     const int row = 4 * lane_index() % kKeys, length = params_.run_length;
@@ -46,29 +38,33 @@ class PagedRows {
     return __any_sync(kAllLanes, lacks_some && id.sees_any(row & -length, length));
   }
 
-  /// Each lane takes a run.
-  template <class Tile, int kStages>
-  ATTNKIT_DEVICE void copy_runs(const KeyTileId<kKeys>& id, RingWriter<kStages>& ring,
-                                Tile (&stages)[kStages]) const {
-    const int row = lane_index() * params_.run_length;
-    const Place place = place_of(id, row, params_.run_length);
-    const TmaPageRows run(map_, place.page, place.row, id.kv_head, l2_policy(true));
-    Tile& tile = stages[ring.acquire()];
-    if (row >= kKeys) return;
+  template <class Tile>
+  ATTNKIT_DEVICE void copy_runs(const KeyTileId<kKeys>& id, Tile& tile, Mbarrier& done) const {
+    const Divisor& page_size = params_.decode.schedule.page_size;
+    const int head = id.kv_head, length = params_.run_length;
+    int row_in_page = id.step.first_key % page_size, page = id.pages[0];
+#pragma unroll 1
+    for (int row = 0, next = 1; row < kKeys; row += length, ++next) {
+      const TmaPageRows run(map_, page, row_in_page, head, l2_policy(true));
+      page = id.pages[next];
 #pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      run.load_async(tile, panel, row, 0, ring.barrier(), 1);
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        run.load_async(tile, panel, row, 0, done, 1);
+      }
+      row_in_page = row_in_page + length == page_size ? 0 : row_in_page + length;
     }
   }
 
   template <class Tile, int kStages>
   ATTNKIT_DEVICE void gather(const KeyTileId<kKeys>& id, RingWriter<kStages>& ring,
                              Tile (&stages)[kStages]) const {
-    const GatheredRows<kKeys> rows([&](int row) -> const Stored* {
-      const Place place = place_of(id, row, 1);
-      if (place.page < 0) return nullptr;
-      return static_cast<const Stored*>(array_.data) + place.page * array_.batch_stride +
-             place.row * array_.row_stride + id.kv_head * array_.head_stride;
+    const auto* head = static_cast<const Stored*>(array_.data) + id.kv_head * array_.head_stride;
+    const int run_bits = highest_bit(max(params_.run_length, 1));
+    const GatheredRows<kKeys> rows([&](int row) {
+      const int page = id.pages[row >> run_bits];
+      const int row_in_page = (id.step.first_key + row) % params_.decode.schedule.page_size;
+      const Stored* address = head + page * array_.batch_stride + row_in_page * array_.row_stride;
+      return (page >= 0) & id.sees_any(row, 1) ? address : nullptr;
     });
     rows.template load_async<Tile::kPanels>(stages[ring.acquire()], 0,
                                             {0, array_.columns * int{sizeof(Stored)}});

@@ -10,6 +10,7 @@ PrefillSchedule schedule_for(const AttentionProblem& problem, Queue& queue) {
   PrefillSchedule schedule;
   schedule.blocks = queue.info().multiprocessors;
   schedule.keys = prefill_tuning(prefill_dim(problem), is_fp8(problem)).keys;
+  schedule.requests = queue.scratch<PrefillSchedule::Request>(problem.sequences());
   static_assert(sizeof(PrefillSchedule::Plan) <= sizeof(PrefillSchedule::Entry));
   schedule.entries = queue.scratch<PrefillSchedule::Entry>(problem.sequences() + 1);
   schedule.plan = reinterpret_cast<PrefillSchedule::Plan*>(schedule.entries + problem.sequences());
@@ -24,7 +25,7 @@ void launch(const AttentionProblem& problem, const PrefillSchedule& schedule,
     params.k = make_tensor_map(k, false, params.run_length);
     params.v = make_tensor_map(v, false, params.run_length);
   }
-  plan_prefill_batch(decode, schedule, queue);
+  plan_prefill_batch(decode.schedule, schedule, queue);
   kernels_for(problem).prefill(params, queue);
 }
 
@@ -43,7 +44,7 @@ DecodePlanning plan_prefill(const AttentionProblem& problem, Queue& queue) {
                         const DecodeParams& params, const TensorView& k,
                         const TensorView& v) { launch(problem, schedule, params, k, v, queue); },
           .leaves_room = false,
-          .prefill_slots = schedule.slots};
+          .prefill = schedule};
 }
 
 DecodePlanning plan_decode_then_prefill(const AttentionProblem& problem, Queue& queue) {

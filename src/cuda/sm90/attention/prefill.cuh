@@ -70,10 +70,10 @@ struct Prefill {
     }
   }
 
-  /// Calls `use(ring, stages)`. Keys and values of one width share its code.
+  /// Calls `use(ring, stages)`. Keys and values of one type share its code.
   template <class Use>
   ATTNKIT_DEVICE static void with_array(Shared& shared, bool of_values, Use use) {
-    if constexpr (value_dim(kDim) == kDim) {
+    if constexpr (std::is_same_v<decltype(shared.k), decltype(shared.v)>) {
       use(of_values ? shared.values : shared.keys, of_values ? shared.v : shared.k);
     } else {
       of_values ? use(shared.values, shared.v) : use(shared.keys, shared.k);

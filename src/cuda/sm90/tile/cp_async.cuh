@@ -50,7 +50,7 @@ class GatheredRows {
     const int chunk = lane_index() % kLanes;
 #pragma unroll
     for (int at = 0; at < kRowsPerLane; ++at) {
-#pragma unroll 2
+#pragma unroll 4
       for (int first = 0; first < kWarpSize; first += kWarpSize / kLanes) {
         const int row = first + lane_index() / kLanes;
         const std::uintptr_t source = __shfl_sync(kAllLanes, rows_[at], row);
