@@ -15,7 +15,8 @@ class PageId {
     const bool is_wide = cache.table.dtype == DType::kInt64;
     const std::int64_t at = sequence * cache.table_row_stride + ordinal * cache.table.stride;
     const auto* words = static_cast<const std::uint32_t*>(cache.table.data) + (at << is_wide);
-    low_ = __ldg(words);
+    // Its neighbours come along into L2, as they are needed next.
+    asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(low_) : "l"(words));
     if (is_wide) high_ = __ldg(words + 1);
   }
 

@@ -57,7 +57,7 @@ class Chunk {
         gather<std::uint8_t>(matrix, own, first,
                              [](const std::uint8_t* bits) { return widen(bits[0], bits[1]); });
       }
-    } else if (matrix.aligned) {
+    } else if (matrix.aligned) [[likely]] {
       copy_pieces(matrix, own, first);
     } else if (kFloats || matrix.whole_words) {
       copy_words(matrix, own, first);

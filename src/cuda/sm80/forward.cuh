@@ -43,15 +43,19 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        // One load for both kinds of step, as in a branch it would not overlap the first product.
-        const std::uint64_t unseen = step.partial ? unseen_keys(workload, work, step.first) : 0;
-        shared.v.template load<kThreads>(
-            v, step.first, [&](int key) { return (unseen >> (key - step.first) & 1) != 0; });
+        shared.v.template load<kThreads>(v, step.first);
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);  // S = Q Kᵀ
         if (step.partial) {
           hide<kFeatures, Axis::kQueries>(scores, workload,
                                           {sequence, work.head, work.first + warp_row, step.first});
+          // Loading again is rare, and a branch around the first load would hold up the product.
+          if (const std::uint64_t unseen = unseen_keys(workload, work, step.first)) {
+            cp_async_commit();
+            cp_async_wait<0>();
+            shared.v.template load<kThreads>(
+                v, step.first, [&](int key) { return (unseen >> (key - step.first) & 1) != 0; });
+          }
         }
         step = walk.after(step);
 

@@ -8,9 +8,6 @@
 #include "cuda/decode/schedule.h"
 #include "cuda/schedule/workload.h"
 
-#ifndef MOREV
-#define MOREV 1
-#endif
 namespace attnkit::gpu::sm90 {
 
 /// Work is claimed this many steps before the loads run out: early enough to hide the kept tile's
@@ -43,7 +40,6 @@ struct ForwardTuning {
   bool defers_rescale = true;
   /// There is room for the next queries, and to pass the output to TMA.
   bool spare_memory = true;
-  int more_value_stages = 0;
   int value_products = 1;  ///< each makes an equal share of the output's columns
 
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
@@ -72,8 +68,6 @@ constexpr ForwardTuning prefill_tuning(int dim, bool fp8) {
   ForwardTuning tuning = forward_tuning(dim, Features::kMasked);
   tuning.registers = fp8 ? (dim == 256 ? 216 : 208) : 224;
   tuning.spare_memory = tuning.spare_memory && (!fp8 || dim == 64);
-  // Values are held the longest, and a tile of small pages takes long to ask for.
-  tuning.more_value_stages = !fp8 && dim != 192 ? MOREV : 0;
   // No instruction may take more registers than a thread has at launch, which is then 128.
   tuning.value_products = fp8 && dim == 256 ? 2 : 1;
   return tuning;

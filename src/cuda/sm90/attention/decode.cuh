@@ -105,6 +105,10 @@ struct Decode {
         if (threadIdx.x == kThreadsPerGroup) shared.cut[cut_units] = segment.parts;
         ++cut_units;
       }
+#ifdef NEXT
+      { const CacheIndex& c = params.schedule.cache; const int n = segment.parts.unit.sequence.index + 1;
+        if (c.table.data && n < params.schedule.queries.count) asm volatile("prefetch.global.L2 [%0];" :: "l"((const int*)c.table.data + n * c.table_row_stride)); }
+#endif
       const int row_count = params.rows_from(segment.parts.unit);
       const int row_warps = row_count <= kRowsPerWarp ? 1 : row_count <= 2 * kRowsPerWarp ? 2 : 4;
       const int first_slice = warp & -row_warps;
@@ -181,6 +185,9 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
     decode_kernel(const __grid_constant__ DecodeParams params) {
   constexpr bool kSharesRegisters = Kernel::kTuning.blocks_per_multiprocessor == 2;
   auto& shared = shared_memory<typename Kernel::Shared>();
+#ifdef WARM
+  for (int at = threadIdx.x / 32 * 16; at < sizeof(params) / 4; at += 128) { int x = reinterpret_cast<const int*>(&params)[at]; if (x == 0x7fedcba9) __nanosleep(1); }
+#endif
   if (threadIdx.x == 0) shared.ring.init(kWarpsPerGroup, kWarpsPerGroup);
   pdl_wait();
   pdl_launch_dependents();

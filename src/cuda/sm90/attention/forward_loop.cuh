@@ -38,7 +38,6 @@ template <class Element, int kDim, ForwardTuning kTuning>
 class ForwardLoop {
  public:
   static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;
-  static constexpr int kValueStages = kTuning.stages + kTuning.more_value_stages;
   static constexpr int kWarps = kTuning.consumers * kWarpsPerGroup;
 
   using QueryTile = SharedTile<Element, kTuning.queries(), kDim>;
@@ -52,11 +51,10 @@ class ForwardLoop {
   struct Stages {
     QueryTile q[kQueryStages];
     KeyTile k[kTuning.stages];
-    ValueTile v[kValueStages];
+    ValueTile v[kTuning.stages];
     Step steps[kTuning.stages];  // travels with k
     Ring<kQueryStages> queries;
-    Ring<kTuning.stages> keys;
-    Ring<kValueStages> values;
+    Ring<kTuning.stages> keys, values;
 
     /// So many warps fill each tile of keys, and each of values.
     ATTNKIT_DEVICE void init(int writers) {
@@ -66,8 +64,10 @@ class ForwardLoop {
     }
   };
 
-  ATTNKIT_DEVICE ForwardLoop(Stages& stages, int group)
+  /// Tiles that are `gathered` arrive by cp.async, and nobody has fenced them for the tensor cores.
+  ATTNKIT_DEVICE ForwardLoop(Stages& stages, int group, bool gathered = false)
       : stages_(stages),
+        gathered_(gathered),
         ping_pong_(group),
         queries_(stages.queries),
         keys_(stages.keys),
@@ -82,6 +82,7 @@ class ForwardLoop {
   ATTNKIT_DEVICE void attend(Output& out, Queries q, int steps, Start start) {
     Scores scores;
     const Step first = stages_.steps[keys_.acquire()];
+    fence_gathered();
     wgmma(scores, q, stages_.k[keys_.stage()].rows());  // S = Q Kᵀ
     const auto scoring = start();
     wgmma_wait<0>(scores);
@@ -94,7 +95,7 @@ class ForwardLoop {
     PerRow rescale{1.0F, 1.0F};
     bool has_keys = false;
     for (int left = steps - 1; left > 0; --left) {
-      if (!has_keys) keys_.acquire();
+      if (!has_keys) acquire_keys();
       ping_pong_.wait();
       wgmma(scores, q, stages_.k[keys_.stage()].rows());  // S = Q Kᵀ
       const ValueTile& v = stages_.v[values_.acquire()];
@@ -108,14 +109,16 @@ class ForwardLoop {
       rescale = scoring.absorb(scores, step);
       wgmma_wait<0>(out);
       values_.release();
-      has_keys = keys_.try_acquire();
+      has_keys = keys_.try_acquire() && !gathered_;
       weights = scoring.operand(scores, step);
       if constexpr (!kTuning.defers_rescale) shrink(out, rescale);
     }
     if constexpr (kQueryStages > 1) queries_.release();
 
     if constexpr (kTuning.defers_rescale) shrink(out, rescale);
-    add_values(out, weights, stages_.v[values_.acquire()]);
+    const ValueTile& v = stages_.v[values_.acquire()];
+    fence_gathered();
+    add_values(out, weights, v);
     wgmma_wait<0>(out);
     values_.release();
   }
@@ -141,6 +144,17 @@ class ForwardLoop {
     }
   }
 
+  ATTNKIT_DEVICE void fence_gathered() const {
+    if (gathered_) fence_proxy_async();
+  }
+
+  /// One fence serves the step's keys and the last step's values.
+  ATTNKIT_DEVICE void acquire_keys() {
+    keys_.acquire();
+    if (gathered_) values_.acquire();
+    fence_gathered();
+  }
+
   ATTNKIT_DEVICE void release_keys(bool last) {
     keys_.release();
     if (kQueryStages == 1 && last) queries_.release();
@@ -152,10 +166,10 @@ class ForwardLoop {
   }
 
   Stages& stages_;
+  bool gathered_;
   PingPong<kTuning.consumers, kTuning.ping_pong> ping_pong_;
   RingReader<kQueryStages> queries_;
-  RingReader<kTuning.stages> keys_;
-  RingReader<kValueStages> values_;
+  RingReader<kTuning.stages> keys_, values_;
 };
 
 }  // namespace attnkit::gpu::sm90

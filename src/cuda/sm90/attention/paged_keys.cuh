@@ -68,6 +68,8 @@ class PagedRows {
     });
     rows.template load_async<Tile::kPanels>(stages[ring.acquire()], 0,
                                             {0, array_.columns * int{sizeof(Stored)}});
+    // Readers fence only if every tile is gathered.
+    if (params_.run_length == 0) return ring.barrier().hold_until_copied();
     cp_async_wait_all();
     fence_proxy_async();
   }

@@ -68,6 +68,7 @@ struct Prefill {
     } else {
       with_array(shared, of_values, load);
     }
+    cp_async_wait_all();
   }
 
   /// Calls `use(ring, stages)`. Keys and values of one type share its code.
@@ -134,9 +135,10 @@ struct Prefill {
     ATTNKIT_DEVICE auto operand(Scores& weights, Step) const { return narrow<Operand>(weights); }
   };
 
-  ATTNKIT_DEVICE static void consume(const DecodeParams& params, Shared& shared, int warp) {
+  ATTNKIT_DEVICE static void consume(const PrefillParams& prefill, Shared& shared, int warp) {
+    const DecodeParams& params = prefill.decode;
     const int group = warp / kWarpsPerGroup, first_row = warp * kRowsPerWarp;
-    Loop loop(shared, group);
+    Loop loop(shared, group, !kFp8 && prefill.run_length == 0);
     shared.segments.take([&](const Segment& segment, Range tiles) {
       if (uniform(params.rows_from(segment.parts.unit)) <= group * kRowsPerGroup) {
         if (tiles.size() > 0) loop.sit_out(tiles.size());
@@ -180,7 +182,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     Kernel::produce(params, shared, warp);
   } else if (warp >= Kernel::kProducers * kWarpsPerGroup) {
     setmaxnreg_inc<Kernel::kTuning.registers>();
-    Kernel::consume(params.decode, shared, warp - Kernel::kProducers * kWarpsPerGroup);
+    Kernel::consume(params, shared, warp - Kernel::kProducers * kWarpsPerGroup);
   } else if constexpr (Kernel::kProducers == 2) {
     setmaxnreg_dec<kWideningRegisters>();
     Kernel::widen(shared, warp - kWarpsPerGroup);

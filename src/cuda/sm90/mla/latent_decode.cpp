@@ -20,11 +20,10 @@ DecodePlanning plan_latent_decode(const AttentionProblem& problem, Queue& queue)
               : launch_latent_decode<dtype(), false>(params, queue);
     });
   };
-  // Each imaginary KV head has the rows of one unit, or of many for more than a few tokens. Their
-  // blocks form a team, so they read the same keys at the same time and all but one find them in
-  // L2.
-  const bool few_tokens = !problem.packing && problem.q_len() <= DecodeSchedule::kMaxFixedTokens;
-  int group = min_of(problem.heads(), kUnitRows / (few_tokens ? max_of(problem.q_len(), 1) : 1));
+  // Each imaginary KV head has the rows of one unit, or of one token if lengths vary. Their blocks
+  // form a team, so they read the same keys at the same time and all but one find them in L2.
+  const int tokens = problem.packing ? 1 : clamp_to(problem.q_len(), 1, int{kUnitRows});
+  int group = min_of(problem.heads(), kUnitRows / tokens);
   while (problem.heads() % group != 0) --group;
   return {.blocks = queue.info().multiprocessors,
           .launch = launch,

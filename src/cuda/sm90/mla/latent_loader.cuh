@@ -107,13 +107,20 @@ class LatentLoader {
     Part& part = stages_[ring_.acquire()];
     rows.load_async<kPanelsPerLoader, 2>(part, first_panel_, {first_column(), kMaxLength});
     cp_async_wait_all();
+    const int first_row = lane_index() / kLanes * kLanes;
+    const int column = first_panel_ * kPanelColumns + lane_index() % kLanes * 16;
 #pragma unroll 1
-    for (int row = lane_index() / kLanes; row < kDecodeKeys; row += kWarpSize / kLanes) {
+    for (int turn = 0; turn < kDecodeKeys / kWarpSize * kLanes; ++turn) {
+      const int row = turn / kLanes * kWarpSize + first_row + turn % kLanes;
+      const auto chunk = [&](int panel, int half) -> uint4& {
+        return part.chunk(row, column + panel * kPanelColumns + 8 * half);
+      };
+      uint4 landed[kPanelsPerLoader];
+#pragma unroll
+      for (int panel = 0; panel < kPanelsPerLoader; ++panel) landed[panel] = chunk(panel, 0);
 #pragma unroll
       for (int panel = 0; panel < kPanelsPerLoader; ++panel) {
-        const int column = (first_panel_ + panel) * kPanelColumns + lane_index() % kLanes * 16;
-        uint4& landed = part.chunk(row, column);
-        widen_chunk<Element>(landed, landed, part.chunk(row, column + 8));
+        widen_chunk<Element>(landed[panel], chunk(panel, 0), chunk(panel, 1));
       }
     }
   }
