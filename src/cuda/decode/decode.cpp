@@ -27,13 +27,11 @@ DecodeSchedule schedule_of(const DecodePlanning& planning, const AttentionProble
 }
 
 /// One block merges a unit inside the launch, which is the sooner done unless its parts are large.
-bool merges_inside(const DecodePlanning& planning, const DecodeSchedule& schedule, int width) {
-  const int kMostFloats = getenv("MF") ? atoi(getenv("MF")) : 18 * 1024;
-  const SequenceTable& queries = schedule.queries;
-  const int tokens = queries.packed != nullptr ? ceil_div(queries.extent.q_len, queries.count)
-                                               : queries.extent.q_len;
+bool merges_inside(const DecodePlanning& planning, const DecodeSchedule& schedule, int tokens,
+                   int width) {
+  constexpr int kMostFloats = 18 * 1024;
   return planning.can_merge && schedule.fixed_parts == 0 &&
-         std::int64_t{schedule.teams} * tokens * schedule.group * width <= kMostFloats;
+         std::int64_t{schedule.teams} * tokens * schedule.group * width <= (getenv("MF") ? atoi(getenv("MF")) : kMostFloats);
 }
 
 PartialResults allocate_partials(const DecodePlanning& planning, const AttentionProblem& problem,
@@ -57,7 +55,7 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   partials.out = queue.scratch<float>(outs + 2 * lses + records * floats_per_record);
   partials.lse = reinterpret_cast<LseTerms<float>*>(partials.out + outs);
   partials.records = reinterpret_cast<UnitParts*>(partials.out + outs + 2 * lses);
-  if (merges_inside(planning, schedule, partials.width)) {
+  if (merges_inside(planning, schedule, mean_tokens(problem), partials.width)) {
     partials.arrivals = queue.counters(schedule.blocks());
   }
   return partials;
@@ -123,7 +121,8 @@ void decode_with(DecodePlanner planner, const CacheProblem& problem, const Forwa
                  Queue& queue) {
   const AttentionProblem& attention = problem.attention;
   const KvCache& cache = problem.cache;
-  const DecodePlanning planning = planner(attention, queue);
+  DecodePlanning planning = planner(attention, queue);
+  if (cache.block_table) planning.blocks = std::max(planning.blocks, planning.blocks_for_pages);
   const TensorView out = output_for(planning, arrays.out, queue);
 
   // cu_seqlens_q is checked against the queries alone.

@@ -83,6 +83,11 @@ struct DecodeParams {
 /// Plain attention with at most this many queries is worth decoding.
 inline constexpr int kMostDecodedQueries = 64;
 
+/// The host does not know how packed tokens are shared out.
+inline int mean_tokens(const AttentionProblem& problem) {
+  return ceil_div(problem.q_len(), problem.packing ? max_of(problem.sequences(), 1) : 1);
+}
+
 /// All that the set-up needs to know about a decode kernel.
 struct DecodePlanning {
   int blocks;  ///< how many the GPU holds at once
@@ -96,6 +101,8 @@ struct DecodePlanning {
   int dealt_kv_heads = 0;
   /// The kernel merges its partial results itself if it is given `arrivals`.
   bool can_merge = false;
+  /// If larger, it replaces `blocks` for a paged cache.
+  int blocks_for_pages = 0;
   /// Set if the kernel follows this and not the decode schedule.
   std::optional<PrefillSchedule> prefill{};
   /// `launch` gives the sequences with more tokens to another kernel.

@@ -57,11 +57,11 @@ class Chunk {
         gather<std::uint8_t>(matrix, own, first,
                              [](const std::uint8_t* bits) { return widen(bits[0], bits[1]); });
       }
-    } else if (matrix.aligned) [[likely]] {
+    } else if (matrix.aligned) {
       copy_pieces(matrix, own, first);
-    } else if (kFloats || matrix.whole_words) {
+    } else if constexpr (kFloats) {
       copy_words(matrix, own, first);
-    } else if constexpr (!kFloats) {
+    } else {
       gather<std::uint16_t>(matrix, own, first, [](const std::uint16_t* bits) {
         return bits[0] | std::uint32_t{bits[1]} << 16;
       });
@@ -97,12 +97,12 @@ class Chunk {
 
   ATTNKIT_DEVICE void copy_words(const Matrix& matrix, const char* own, int first) {
     const unsigned thread = unhoisted_thread();
-    const int lane = thread % kWarpSize, column = first + lane * kPerWord;
+    const int lane = thread % kWarpSize, column = first + lane;
 #pragma unroll 1
     for (int at = 0; at < kRowsPerWarp; ++at) {
       const char* row = address_of(at, own);
       cp_async<4>(&word(warp_row(thread) + at, lane), row + column * matrix.column_bytes,
-                  row != nullptr && column < matrix.columns ? 4 : 0);
+                  row != nullptr && column < matrix.columns ? kBytes : 0);
     }
   }
 

@@ -25,15 +25,12 @@ struct Matrix {
   int columns = 0;
   DType dtype = DType::kFloat32;
   bool aligned = false;  ///< rows are contiguous and start on 16-byte boundaries
-  bool whole_words = false;  ///< the same for 4 bytes, and they end on one
 
   /// An axis of extent 1 serves any index, so one batch entry serves every packed sequence.
   static Matrix of(const TensorView& array) {
     const auto bytes = [&](int axis) {
       return array.shape[axis] == 1 ? 0 : array.strides[axis] * size_of(array.dtype);
     };
-    const std::int64_t offsets = reinterpret_cast<std::intptr_t>(array.data) | bytes(0) | bytes(1) |
-                                 bytes(2) | array.shape[3] * size_of(array.dtype);
     return {.data = static_cast<char*>(array.data),
             .batch_bytes = bytes(0),
             .row_bytes = bytes(1),
@@ -41,8 +38,7 @@ struct Matrix {
             .column_bytes = bytes(3),
             .columns = static_cast<int>(array.shape[3]),
             .dtype = array.dtype,
-            .aligned = has_aligned_rows(array),
-            .whole_words = array.strides[3] == 1 && offsets % 4 == 0};
+            .aligned = has_aligned_rows(array)};
   }
 
   /// Null for no place.

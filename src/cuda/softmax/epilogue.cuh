@@ -19,6 +19,7 @@ ATTNKIT_DEVICE void forward_epilogue(Accumulator<kColumns>& out, const OnlineSof
   }
   out *= result.normaliser;
   store_out();
+  if (!params.has_row_results) return;
 
   // The tensor cores wait for this, so two of a row's lanes take a row each.
   const int half = lane_index() % kLanesPerRow, row = first_row + thread_row() + 8 * half;

@@ -12,6 +12,7 @@ using Forward = void (*)(const AttentionProblem&, const ForwardArrays&, Queue&);
 struct ForwardParams {
   RowResults results;
   TermRows terms;
+  bool has_row_results = false;  ///< in either of those
   HeadValues sinks;
   Workload workload;
 
@@ -21,7 +22,7 @@ struct ForwardParams {
                           const TensorView& out, TileShape shape, Queue& queue) {
     const SequenceTable sequences = prepare_forward(problem, arrays, out, queue);
     return {RowResults::of(arrays), TermRows::of(arrays.lse, arrays.lse_terms, out.dtype),
-            HeadValues::of(problem.sinks),
+            arrays.lse || arrays.max_logit || arrays.lse_terms, HeadValues::of(problem.sinks),
             make_workload(problem, sequences, shape, queue, arrays.only_if)};
   }
 };

@@ -68,10 +68,7 @@ struct PartialRun {
 
  private:
   /// Keeps a NaN.
-  ATTNKIT_DEVICE static float larger(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-  }
+  ATTNKIT_DEVICE static float larger(float a, float b) { return b <= a || a != a ? a : b; }
 };
 
 }  // namespace attnkit::gpu

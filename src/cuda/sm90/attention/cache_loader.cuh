@@ -71,10 +71,12 @@ class CacheLoader {
   }
 
   ATTNKIT_DEVICE void copy_rows(Tile& tile, int first_lane, int columns) const {
-    const int chunk = lane_index() % kLanesPerKey, column = chunk * kChunkLength;
+    // A whole schedule leaves no registers for hoisted addresses.
+    const int lane = kPlain ? lane_index() : unhoisted_thread() % kWarpSize;
+    const int chunk = lane % kLanesPerKey, column = chunk * kChunkLength;
 #pragma unroll
     for (int first = 0; first < kKeysPerWarp; first += kWarpSize / kLanesPerKey) {
-      const int key = first + lane_index() / kLanesPerKey;
+      const int key = first + lane / kLanesPerKey;
       const auto* row = reinterpret_cast<const Stored*>(
           __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(source_), first_lane + key));
       cp_async_with_policy(shared_address(&tile.chunk(first_row_ + key, chunk * 8)), row + column,

@@ -9,6 +9,7 @@
 #include "cuda/sm90/kernels.h"
 #include "cuda/sm90/tile/ring.cuh"
 #include "cuda/sm90/tile/roles.cuh"
+#include "cuda/sm90/tile/segment_queue.cuh"
 #include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
@@ -59,6 +60,7 @@ struct Decode {
     PartialRelay<kDim> relays[kWarpsPerGroup];
     Ring<kTuning.stages> ring;
     ShareFinder<kThreads> finder;
+    SegmentQueue segments;
     UnitParts cut[2];  // only the block's first and last units can be
     bool arrived_last[2];
   };
@@ -79,7 +81,7 @@ struct Decode {
     RingWriter stages(shared.ring);
     const bool reads_much =
         share.quota * (2 * kDecodeKeys * kDim * sizeof(Stored)) > kMostBytesEvictedFirst;
-    params.schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
+    const auto load_tiles = [&](const Segment& segment) {
       const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
       const std::uint64_t policy = l2_policy(reads_much || read_again);
       CacheLoader<Stored, kDim, kPlain> loader(params, segment, warp, policy);
@@ -91,25 +93,27 @@ struct Decode {
         loader.start(shared.k[stage], shared.v[stage]);
         stages.publish_when_copied();
       }
-    });
+    };
+    const bool keeps_records = !kPlain && threadIdx.x == 0;
+    const auto list = [&](auto announce) {
+      for_each_own_segment<kPlain>(params, share, keeps_records, [&](const Segment& segment) {
+        announce(segment);
+        load_tiles(segment);
+      });
+    };
+    shared.segments.deal(list, warp == 0);
     cp_async_wait_all();
   }
 
-  ATTNKIT_DEVICE static void compute(const DecodeParams& params, Shared& shared,
-                                     const DecodeSchedule::Share& share, int warp) {
+  ATTNKIT_DEVICE static void compute(const DecodeParams& params, Shared& shared, int warp) {
     RingReader stages(shared.ring);
-    const bool keeps_records = !kPlain && threadIdx.x == kThreadsPerGroup;
     int cut_units = 0;
-    for_each_own_segment<kPlain>(params, share, keeps_records, [&](const Segment& segment) {
+    shared.segments.take([&](const Segment& segment, Range tiles) {
       if (params.partials.arrivals != nullptr && segment.parts.count > 1) {
         if (threadIdx.x == kThreadsPerGroup) shared.cut[cut_units] = segment.parts;
         ++cut_units;
       }
-#ifdef NEXT
-      { const CacheIndex& c = params.schedule.cache; const int n = segment.parts.unit.sequence.index + 1;
-        if (c.table.data && n < params.schedule.queries.count) asm volatile("prefetch.global.L2 [%0];" :: "l"((const int*)c.table.data + n * c.table_row_stride)); }
-#endif
-      const int row_count = params.rows_from(segment.parts.unit);
+      const int row_count = uniform(params.rows_from(segment.parts.unit));
       const int row_warps = row_count <= kRowsPerWarp ? 1 : row_count <= 2 * kRowsPerWarp ? 2 : 4;
       const int first_slice = warp & -row_warps;
       const DecodeRows<kPlain> rows(params, segment, (warp - first_slice) * kRowsPerWarp);
@@ -118,7 +122,7 @@ struct Decode {
 
       OnlineSoftmax softmax(1.0F);
       Accumulator<kDim> out{};
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         const int first_key = params.schedule.first_key<kPlain>(segment, tile);
         const int stage = stages.acquire();
 #pragma unroll 1
@@ -185,21 +189,21 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kTuning.blocks_per_m
     decode_kernel(const __grid_constant__ DecodeParams params) {
   constexpr bool kSharesRegisters = Kernel::kTuning.blocks_per_multiprocessor == 2;
   auto& shared = shared_memory<typename Kernel::Shared>();
-#ifdef WARM
-  for (int at = threadIdx.x / 32 * 16; at < sizeof(params) / 4; at += 128) { int x = reinterpret_cast<const int*>(&params)[at]; if (x == 0x7fedcba9) __nanosleep(1); }
-#endif
-  if (threadIdx.x == 0) shared.ring.init(kWarpsPerGroup, kWarpsPerGroup);
+  if (threadIdx.x == 0) {
+    shared.ring.init(kWarpsPerGroup, kWarpsPerGroup);
+    shared.segments.init(kWarpsPerGroup);
+  }
   pdl_wait();
   pdl_launch_dependents();
   const DecodeSchedule::Share& share = Kernel::find_share(params, shared);
 
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
-    if constexpr (kSharesRegisters) setmaxnreg_dec<72>();
+    if constexpr (kSharesRegisters) setmaxnreg_dec<88>();
     Kernel::load(params, shared, share, warp);
   } else {
-    if constexpr (kSharesRegisters) setmaxnreg_inc<184>();
-    Kernel::compute(params, shared, share, warp - kWarpsPerGroup);
+    if constexpr (kSharesRegisters) setmaxnreg_inc<168>();
+    Kernel::compute(params, shared, warp - kWarpsPerGroup);
   }
 }
 

@@ -12,11 +12,12 @@ class SegmentQueue {
   ATTNKIT_DEVICE void init(int taking_warps) { ring_.init(1, taking_warps); }
 
   /// Calls `list(announce)`. `announce(segment)` hands a segment on, and returns the copy that the
-  /// others read.
+  /// others read. Warps that only share the dealer's code announce nothing.
   template <class List>
-  ATTNKIT_DEVICE void deal(List list) {
+  ATTNKIT_DEVICE void deal(List list, bool is_dealer = true) {
     RingWriter slots(ring_);
     const auto announce = [&](const Segment& segment) -> const Segment& {
+      if (!is_dealer) return segment;
       const Segment& copy = segments_[slots.stage()];
       slots.fill(0, [&](int stage, Mbarrier&) { segments_[stage] = segment; });
       __syncwarp();
