@@ -27,7 +27,9 @@ def test_which_calls_split_their_keys(target, q_len, k_len, group, kernel):
 
 
 @on(USUAL)
-@pytest.mark.parametrize(("q_len", "k_len", "heads"), [(1, 5_001, 4), (5, 256, 7), (64, 700, 2), (131, 2_100, 3)])
+@pytest.mark.parametrize(
+    ("q_len", "k_len", "heads"), [(1, 5_001, 4), (5, 256, 7), (64, 700, 2), (131, 2_100, 3)]
+)
 def test_results_and_gradients(target, q_len, k_len, heads):
     check_attention(*target.qkv(q_len, k_len, heads=heads, kv_heads=1), causal=True)
 

@@ -78,7 +78,16 @@ def test_random_mixes_with_more_work_than_blocks(target, seed):
 @pytest.mark.parametrize("kind", KINDS | COMBINATIONS)
 def test_every_kind_of_mask(target, kind):
     mask = (KINDS | COMBINATIONS)[kind](Draw(target, 150, 2_300, heads=6))
-    check_cache(target, [2_300, 400], 150, capacity=2_300, page_size=20, heads=6, causal=False, **mask.options)
+    check_cache(
+        target,
+        [2_300, 400],
+        150,
+        capacity=2_300,
+        page_size=20,
+        heads=6,
+        causal=False,
+        **mask.options,
+    )
 
 
 @on(EACH_DEVICE)

@@ -39,6 +39,12 @@ def test_lists_of_visible_tiles(target):
     check_cache(target, [700, 3], **Draw(target, 1, 700, heads=4).blocks(64).options)
 
 
+@on(ONE_GPU + ONE_GENERAL)
+def test_a_mask_beside_a_sequence_with_keys_and_no_queries(target):
+    mask = Draw(target, 2, 300, heads=8).ranges()
+    check_cache(target, [300, 200, 90], [1, 0, 2], heads=8, **mask.options)
+
+
 @on(ONE_GPU)
 def test_batch_invariant(target):
     check_cache(target, [1_100], kv_heads=1, batch_invariant=True)

@@ -28,7 +28,7 @@ EXPLAINERS = {
         ("attention", "bf16", (576, 1), "general", "general"),
         ("attention", "bf16", (64, 577), "unsupported", "unsupported"),
         ("attention", "fp64", (64, 64), "unsupported", "unsupported"),
-        ("attention_with_cache", "fp16", (192, 128), "sm90 decode", "general decode"),
+        ("attention_with_cache", "fp16", (192, 128), "sm90 prefill", "general decode"),
         ("attention_with_cache", "fp32", (64, 64), "general decode", "general decode"),
         ("attention_with_cache", "bf16", (577, 64), "unsupported", "unsupported"),
         ("mla_decode", "bf16", (576, 512), "sm90 latent decode", "general decode"),

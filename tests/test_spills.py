@@ -11,8 +11,9 @@ import attnkit
 
 # Bytes of stack for each thread: spilled registers, and arrays that are indexed at run time.
 ALLOWANCE = 64
-# At head dim 256, decoding with options spills its schedule, which the loop over keys never reads.
-WIDE_DECODE, WIDE_DECODE_ALLOWANCE = re.compile(r"sm90.*decode_kernel.*Li256ELb0"), 96
+# A mask's program or the widening of fp8 leaves these two few registers.
+CRAMPED = re.compile(r"LatentDecode.*Lb1|Prefill.*Li256ELb1ELb1")
+CRAMPED_ALLOWANCE = 96
 
 
 def stack_bytes(library):
@@ -30,4 +31,5 @@ def test_kernels_spill_no_more_than_allowed():
     stacks = stack_bytes(Path(attnkit.__file__).with_name("_native.so"))
     assert len(stacks) > 100
     for name, size in stacks.items():
-        assert size <= (WIDE_DECODE_ALLOWANCE if WIDE_DECODE.search(name) else ALLOWANCE), name
+        allowed = CRAMPED_ALLOWANCE if CRAMPED.search(name) else ALLOWANCE
+        assert size <= allowed, name

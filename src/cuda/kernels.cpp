@@ -173,6 +173,10 @@ std::string small_pages(const Call& of) {
   return gathers ? "; pages of a multiple of 8 tokens are faster" : "";
 }
 
+std::string slow_latents(const Call& of) {
+  return of.k().dtype == DType::kFloat8E4M3 ? "; a 16-bit cache is faster" : small_pages(of);
+}
+
 std::string packed_tiles(const Call& of) {
   const bool fp8 = of.k().dtype == DType::kFloat8E4M3;
   const int keys = sm90::prefill_tuning(sm90::prefill_dim(of.problem), fp8).keys;
@@ -270,7 +274,7 @@ constexpr auto kKernels =
          .takes = named({"planned mask", "packing", "sinks", "batch invariance", "fp8 cache",
                          "unaligned rows"}),
          .only_for = {"one aligned head of keys that start with their values", holds_latents},
-         .describe = [](const Call& of) { return split_cache(of) + small_pages(of); },
+         .describe = [](const Call& of) { return split_cache(of) + slow_latents(of); },
          .unaligned = kCopied},
         {.name = "sm90 prefill",
          .launch = sm90::plan_prefill,

@@ -31,7 +31,7 @@ bool merges_inside(const DecodePlanning& planning, const DecodeSchedule& schedul
                    int width) {
   constexpr int kMostFloats = 18 * 1024;
   return planning.can_merge && schedule.fixed_parts == 0 &&
-         std::int64_t{schedule.teams} * tokens * schedule.group * width <= (getenv("MF") ? atoi(getenv("MF")) : kMostFloats);
+         std::int64_t{schedule.teams} * tokens * schedule.group * width <= kMostFloats;
 }
 
 PartialResults allocate_partials(const DecodePlanning& planning, const AttentionProblem& problem,
@@ -43,8 +43,7 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   PartialResults partials;
   if (prefill) partials.used_slots = &prefill->plan->used_slots;
   partials.slots = prefill ? prefill->slots : static_cast<int>(schedule.slots());
-  partials.rows =
-      std::clamp(tokens * schedule.group, 1, prefill ? kPrefillRows : kUnitRows);
+  partials.rows = std::clamp(tokens * schedule.group, 1, prefill ? kPrefillRows : kUnitRows);
   partials.width = round_up(problem.v_dim(), 64);
   partials.runs_per_row = partials.width / 8;
   // One allocation, as each costs host time.

@@ -28,7 +28,8 @@ ATTNKIT_DEVICE PartialRun merge_run(const PartialResults& partials, const UnitPa
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int part = first + i * lanes;
-      const std::int64_t at = parts.slot(min(part, parts.count - 1)) * std::int64_t{partials.rows} + row;
+      const std::int64_t at =
+          parts.slot(min(part, parts.count - 1)) * std::int64_t{partials.rows} + row;
       outs[i] = Run::load(partials.out + at * partials.width + column);
       lses[i] = partials.lse[at];
       if (part >= parts.count) lses[i].rest = -kInfinity;

@@ -10,6 +10,8 @@
 // the others' arithmetic.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/decode/schedule.h"
 
 namespace attnkit::gpu {
@@ -144,8 +146,10 @@ struct PrefillSchedule {
 
     const Unit unit{entry.sequence, line % call.kv_heads, row_tile * kPrefillRows};
     const int slot = entry.first_slot + (row_tile * call.kv_heads + unit.kv_head) * entry.parts;
-    const Range seen = call.keys_of(unit, kPrefillRows);
-    return {{unit, entry.parts, slot, slot + 1}, line / call.kv_heads, tiles_of(seen), seen};
+    return {{unit, entry.parts, slot, slot + 1},
+            line / call.kv_heads,
+            tiles_of(call.keys_of(unit, kPrefillRows)),
+            {}};
   }
 
   /// A segment's share of all its unit's `tiles`.

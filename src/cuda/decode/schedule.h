@@ -63,7 +63,8 @@ struct TileListing {
   int per_sequence = 1, capacity = 0;
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool covers(const Sequence& sequence) const {
-    return sizes != nullptr && sequence.q_len <= kMostTokens && sequence.k_len > 0;
+    return sizes != nullptr && Range{1, kMostTokens + 1}.contains(sequence.q_len) &&
+           sequence.k_len > 0;
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int* list_of(const Unit& unit) const {

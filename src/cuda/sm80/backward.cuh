@@ -93,8 +93,8 @@ class Backward {
     load(stage, queries, step);
     await_tiles();
     while (step.exists()) {
+      const auto next = walk.after(step);
       add_key_gradients(stage, queries, step);
-      const auto next = walk.after(step);  // any earlier, it would be spilled
       __syncthreads();
       load(stage, queries, next);
       add_query_share(stage, queries, step.first);

@@ -31,9 +31,7 @@ struct Forward {
     const int warp_row = uniform(threadIdx.x / kWarpSize) * kWarpQueries;
     const int kv_head = work.head / workload.group;
     const GlobalRows<Element> k(params.k, sequence, Axis::kKeys, kv_head);
-    const Range seen = workload.mask.program.band.keys_of(sequence);
-    const int first_seen = uniform(seen.begin);
-    const auto v = GlobalRows<Element>(params.v, sequence, Axis::kKeys, kv_head).within(seen);
+    const GlobalRows<Element> v(params.v, sequence, Axis::kKeys, kv_head);
     const TileWalk<Axis::kQueries, kQueries, kKeys, kFeatures> walk(workload, work, work.head);
     const OnlineSoftmax fresh(workload.modifiers.scale);
     OnlineSoftmax softmax[] = {fresh, fresh};  // one for each 16 of the warp's queries
@@ -45,13 +43,12 @@ struct Forward {
       // The values load while the keys are multiplied, and the next keys while the values are.
       do {
         await_tiles();
-        const int first_value = step.first - first_seen;
-        if (kFeatures == Features::kMasked && step.partial) {
+        if (step.partial) {
           const std::uint64_t unseen = unseen_keys(workload, work, step.first);
           shared.v.template load<kThreads>(
-              v, first_value, [&](int row) { return (unseen >> (row - first_value) & 1) != 0; });
+              v, step.first, [&](int key) { return (unseen >> (key - step.first) & 1) != 0; });
         } else {
-          shared.v.template load<kThreads>(v, first_value);
+          shared.v.template load<kThreads>(v, step.first);
         }
         Sums<kWarpQueries, kKeys> scores{};
         add_scores(scores, shared, warp_row);  // S = Q Kᵀ

@@ -19,19 +19,12 @@ class GlobalRows {
         first_(opaque(static_cast<Element*>(array.data) + array.offset(sequence, axis, 0, head))),
         length_(length_of(sequence, axis)) {}
 
-  /// Only the `rows`, numbered from 0.
-  ATTNKIT_DEVICE GlobalRows within(Range rows) const {
-    GlobalRows part = *this;
-    part.first_ = at(rows.begin, 0), part.length_ = rows.size();
-    return part;
-  }
-
   ATTNKIT_DEVICE std::int64_t stride() const { return array_.row_stride; }
-  ATTNKIT_DEVICE Element* at(int row, unsigned column) const {
-    return opaque(first_ + row * stride() + column);
+  ATTNKIT_DEVICE Element* at(unsigned row, unsigned column) const {
+    return opaque(first_ + std::uint64_t{row} * stride() + column);
   }
   ATTNKIT_DEVICE bool has(int row, int column) const {
-    return (static_cast<unsigned>(row) < length_) & (column < array_.columns);
+    return (row < length_) & (column < array_.columns);
   }
 
   /// A row for which `skips(row)` reads as zeros too.
@@ -86,7 +79,7 @@ class GlobalRows {
  private:
   const Rows& array_;
   Element* first_;
-  unsigned length_;
+  int length_;
 };
 
 }  // namespace attnkit::gpu::sm80

@@ -65,7 +65,8 @@ class CacheLoader {
   ATTNKIT_DEVICE const Stored* address_of_row() const {
     const Rows& array = lane_index() < kKeysPerWarp ? params_.k : params_.v;
     const int page = page_.checked(params_.schedule.cache);
-    if (page < 0) [[unlikely]] return opaque(reinterpret_cast<const Stored*>(&kMissingRow));
+    if (page < 0) [[unlikely]]
+      return opaque(reinterpret_cast<const Stored*>(&kMissingRow));
     return static_cast<const Stored*>(array.data) + page * array.batch_stride +
            row_in_page_ * array.row_stride + segment_.parts.unit.kv_head * array.head_stride;
   }

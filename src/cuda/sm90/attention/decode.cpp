@@ -8,11 +8,12 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
   const int rows = min_of(mean_tokens(problem), kUnitRows) *
                    min_of(problem.heads() / problem.kv_heads(), kUnitRows);
   const auto blocks = [&](bool waits_for_pages) {
-    return multiprocessors * (getenv("BP") ? atoi(getenv("BP")) : decode_blocks_per_multiprocessor(dim, fp8, rows, waits_for_pages));
+    return multiprocessors * decode_blocks_per_multiprocessor(dim, fp8, rows, waits_for_pages);
   };
   // Few units are over too soon to gain, and rows that end inside a line of L2 lose.
-  const bool pages_show = std::int64_t{problem.sequences()} * problem.kv_heads() * 2 > multiprocessors &&
-                          problem.qk_dim() == dim;
+  const bool pages_show =
+      std::int64_t{problem.sequences()} * problem.kv_heads() * 2 > multiprocessors &&
+      problem.qk_dim() == dim;
   return {
       .blocks = blocks(false),
       .launch = [&, fp8](const DecodeParams& params, const TensorView&,

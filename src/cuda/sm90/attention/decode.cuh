@@ -94,7 +94,7 @@ struct Decode {
         stages.publish_when_copied();
       }
     };
-    const bool keeps_records = !kPlain && threadIdx.x == 0;
+    const bool keeps_records = !kPlain && params.partials.arrivals == nullptr && threadIdx.x == 0;
     const auto list = [&](auto announce) {
       for_each_own_segment<kPlain>(params, share, keeps_records, [&](const Segment& segment) {
         announce(segment);

@@ -185,7 +185,8 @@ class KeyWalk {
         const int row = (round * kWarpSize + lane_index()) * run;
         needed[round] = row < kKeys && (!step.partial || tile.sees_any(row, run));
         if (!needed[round]) continue;
-        ids[round] = {schedule.cache, unit.sequence.index, (step.first_key + row) / schedule.page_size};
+        ids[round] = {schedule.cache, unit.sequence.index,
+                      (step.first_key + row) / schedule.page_size};
       }
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {

@@ -9,9 +9,6 @@
 #include "cuda/sm90/attention/paged_keys.cuh"
 #include "cuda/sm90/attention/widening.cuh"
 
-#ifndef GATHERS
-#define GATHERS true
-#endif
 namespace attnkit::gpu::sm90 {
 
 /// `kModified` is for a mask, a softcap, ALiBi or a scale that is not positive.
@@ -141,7 +138,7 @@ struct Prefill {
   ATTNKIT_DEVICE static void consume(const PrefillParams& prefill, Shared& shared, int warp) {
     const DecodeParams& params = prefill.decode;
     const int group = warp / kWarpsPerGroup, first_row = warp * kRowsPerWarp;
-    Loop loop(shared, group, GATHERS && !kFp8 && prefill.run_length == 0);
+    Loop loop(shared, group, !kFp8 && prefill.run_length == 0);
     shared.segments.take([&](const Segment& segment, Range tiles) {
       if (uniform(params.rows_from(segment.parts.unit)) <= group * kRowsPerGroup) {
         if (tiles.size() > 0) loop.sit_out(tiles.size());
