@@ -41,7 +41,7 @@ def test_lists_of_visible_tiles(target):
 
 @on(ONE_GPU + ONE_GENERAL)
 def test_a_mask_beside_a_sequence_with_keys_and_no_queries(target):
-    mask = Draw(target, 2, 300, heads=8).ranges()
+    mask = Draw(target, 2, 300, heads=8, packed_tokens=(3, 0)).ranges()
     check_cache(target, [300, 200, 90], [1, 0, 2], heads=8, **mask.options)
 
 
