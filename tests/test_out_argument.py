@@ -91,7 +91,7 @@ def test_overlap_is_refused(target, kind):
     arguments, out = case.arguments, nans_for(case)
     _, q_len, heads, dim = out.shape
     inside_out = {
-        "cache_lens": out.view(-1)[:4].view(torch.int32),
+        "cache_lens": out.view(-1)[:4].view(torch.int32)[:2],
         "sinks": out[1, 1, :, 0],
         "mask": out.view(torch.bool)[1, :, 0, :1],
     }
