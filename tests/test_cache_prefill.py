@@ -43,7 +43,7 @@ def test_chunks_drafts_and_steps(target, fp8, softcap):
     check_cache(target, lengths, q_lens, append=True, heads=6, fp8=fp8, unused_tokens=2, **options)
 
 
-@on(ONE_GPU + GPU[2:] + CPU_16_BIT)
+@on(TILE_SHAPES[:2] + GPU[2:] + CPU_16_BIT)
 @pytest.mark.parametrize("page_size", [None, 1, 5, 8, 24, 64, 256])
 @pytest.mark.parametrize("fp8", [False, True], ids=["16_bit", "fp8"])
 def test_page_sizes(target, page_size, fp8):
@@ -63,7 +63,7 @@ def test_groups_that_do_not_divide_a_tile(target, heads, kv_heads):
     check_cache(target, [700, 260, 9], [67, 1, 3], heads=heads, kv_heads=kv_heads)
 
 
-@on(ONE_GPU)
+@on(TILE_SHAPES[:2])
 @pytest.mark.parametrize("seed", range(6))
 def test_random_mixes_with_more_work_than_blocks(target, seed):
     draw = random.Random(seed)

@@ -90,10 +90,10 @@ bool has_many_rows(const Call& of) {
 
 /// Whether whole tiles of queries would leave a fifth of an H100 idle over long keys.
 bool has_few_tiles(const Call& of) {
-  constexpr int kBlocks = 132, kFewestKeys = 2048;
+  constexpr int kBlocks = 132, kTileRows = 128, kFewestKeys = 2048;
   const AttentionProblem& problem = of.problem;
   const std::int64_t tiles =
-      std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.q_len(), kPrefillRows);
+      std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.q_len(), kTileRows);
   return problem.k_len() >= max_of(kFewestKeys, 4 * problem.q_len()) && tiles <= 2 * kBlocks &&
          5 * tiles < 4 * round_up(tiles, kBlocks);
 }
@@ -178,9 +178,8 @@ std::string slow_latents(const Call& of) {
 }
 
 std::string packed_tiles(const Call& of) {
-  const bool fp8 = of.k().dtype == DType::kFloat8E4M3;
-  const int keys = sm90::prefill_tuning(sm90::prefill_dim(of.problem), fp8).keys;
-  return in_tiles(kPrefillRows, keys) + " that hold a group's heads" + small_pages(of);
+  const auto tuning = sm90::prefill_tuning(of.problem);
+  return in_tiles(tuning.queries(), tuning.keys) + " that hold a group's heads" + small_pages(of);
 }
 
 std::string packed_and_split(const Call& of) {

@@ -21,10 +21,12 @@ class Prefill : public testing::Test {
     call_.band.high = 0;
     schedule_.blocks = kBlocks;
     schedule_.keys = kKeys;
+    schedule_.unit_rows = 128;
     schedule_.slots = PrefillSchedule::kSlotsPerBlock * kBlocks;
   }
 
   void set_heads(int kv_heads, int group) { call_.kv_heads = kv_heads, call_.group = group; }
+  void set_unit_rows(int rows) { schedule_.unit_rows = rows; }
   void set_band(Band band) { call_.band = band; }
 
   /// What the planning kernel picks for `count` such sequences.
@@ -86,7 +88,7 @@ class Prefill : public testing::Test {
 
     std::map<int, std::set<int>> needed;
     for (int row = 0; row < sequence.q_len * call_.group; ++row) {
-      auto& tiles = needed[row / kPrefillRows * kPrefillRows];
+      auto& tiles = needed[row / schedule_.unit_rows * schedule_.unit_rows];
       const Range keys = call_.band.keys_of(sequence, row / call_.group);
       for (int key = keys.begin; key < keys.end; key = (key / kKeys + 1) * kKeys) {
         tiles.insert(key / kKeys);
@@ -109,6 +111,7 @@ TEST_F(Prefill, TakesEveryVisibleTileOnceAndGivesEveryPartASlot) {
     return std::uniform_int_distribution(low, high)(random);
   };
   for (int trial = 0; trial < 200 && !HasFailure(); ++trial) {
+    set_unit_rows(64 * draw(2, 3));
     set_heads(draw(1, 9), draw(1, 7));
     set_band(trial % 3 == 0 ? Band{-draw(0, 500), draw(0, 70)} : Band{.high = 0});
     expect_whole({.q_len = draw(1, trial % 2 == 0 ? 5 : 1500), .k_len = draw(0, 4000)}, draw(1, 5));

@@ -43,7 +43,8 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   PartialResults partials;
   if (prefill) partials.used_slots = &prefill->plan->used_slots;
   partials.slots = prefill ? prefill->slots : static_cast<int>(schedule.slots());
-  partials.rows = std::clamp(tokens * schedule.group, 1, prefill ? kPrefillRows : kUnitRows);
+  partials.rows =
+      std::clamp(tokens * schedule.group, 1, prefill ? int{prefill->unit_rows} : kUnitRows);
   partials.width = round_up(problem.v_dim(), 64);
   partials.runs_per_row = partials.width / 8;
   // One allocation, as each costs host time.

@@ -1,7 +1,7 @@
 // The schedule of a batch that mixes prefill chunks, draft tokens and single steps.
 //
-// A unit is 128 rows of one KV head of one sequence, a row being one query head of one token. Units
-// are cut into parts where they are too few, or too long, to keep all blocks busy. A planning
+// A unit is a tile of rows of one KV head of one sequence, a row being one query head of one token.
+// Units are cut into parts where they are too few, or too long, to keep all blocks busy. A planning
 // kernel picks the longest part, and sorts the sequences by the length of theirs. Blocks then claim
 // the parts, longest first.
 //
@@ -15,8 +15,6 @@
 #include "cuda/decode/schedule.h"
 
 namespace attnkit::gpu {
-
-inline constexpr int kPrefillRows = 128;
 
 /// Good enough for an estimate, in two instructions.
 ATTNKIT_HOST_DEVICE float rough_ratio(auto dividend, auto divisor) {
@@ -79,6 +77,7 @@ struct PrefillSchedule {
   };
 
   int blocks = 1;
+  Divisor unit_rows;
   Divisor keys;  ///< of a step
   int slots = 0;
   int fewest_tokens = 1;  ///< a sequence with fewer is left out
@@ -89,12 +88,12 @@ struct PrefillSchedule {
   [[nodiscard]] ATTNKIT_HOST_DEVICE Demand demand_of(const DecodeSchedule& call,
                                                      const Sequence& sequence) const {
     if (sequence.q_len < fewest_tokens) return {};
-    const int rows = sequence.q_len * call.group, row_tiles = ceil_div(rows, kPrefillRows);
-    const int first = tiles_of(call.keys_of({sequence}, kPrefillRows)).size();
+    const int rows = sequence.q_len * call.group, row_tiles = ceil_div(rows, unit_rows);
+    const int first = tiles_of(call.keys_of({sequence}, unit_rows)).size();
     const int last =
-        tiles_of(call.keys_of({sequence, 0, (row_tiles - 1) * kPrefillRows}, kPrefillRows)).size();
+        tiles_of(call.keys_of({sequence, 0, (row_tiles - 1) * unit_rows}, unit_rows)).size();
     return {row_tiles, max_of(first, last), static_cast<float>(first + last) / 2,
-            static_cast<float>(min_of(rows, kPrefillRows)) / kPrefillRows};
+            rough_ratio(min_of<int>(rows, unit_rows), int{unit_rows})};
   }
 
   ATTNKIT_HOST_DEVICE static void add(Load& load, const Demand& demand, int kv_heads, int limit) {
@@ -135,7 +134,7 @@ struct PrefillSchedule {
   /// block, so that their readers meet in L2, and a section starts with its latest rows.
   [[nodiscard]] ATTNKIT_HOST_DEVICE Segment segment_of(const DecodeSchedule& call,
                                                        const Entry& entry, int number) const {
-    const int row_tiles = ceil_div(entry.sequence.q_len * call.group, kPrefillRows);
+    const int row_tiles = ceil_div(entry.sequence.q_len * call.group, unit_rows);
     const int lines = call.kv_heads * entry.parts;
     const int from_end = lines * row_tiles - 1 - (number - entry.first_number);
     const int per_section = ceil_div(2 * blocks, row_tiles);
@@ -144,11 +143,11 @@ struct PrefillSchedule {
     const int in_section = from_end - first_line * row_tiles;
     const int row_tile = in_section / own_lines, line = first_line + in_section % own_lines;
 
-    const Unit unit{entry.sequence, line % call.kv_heads, row_tile * kPrefillRows};
+    const Unit unit{entry.sequence, line % call.kv_heads, row_tile * unit_rows};
     const int slot = entry.first_slot + (row_tile * call.kv_heads + unit.kv_head) * entry.parts;
     return {{unit, entry.parts, slot, slot + 1},
             line / call.kv_heads,
-            tiles_of(call.keys_of(unit, kPrefillRows)),
+            tiles_of(call.keys_of(unit, unit_rows)),
             {}};
   }
 

@@ -43,14 +43,9 @@ struct BackwardParams {
 struct PrefillParams {
   TensorMap k{}, v{};
   int run_length = 0;  ///< see `run_length_for`
+  bool modified = false;
   PrefillSchedule schedule;
   DecodeParams decode;
-
-  [[nodiscard]] bool is_modified() const {
-    const ScoreModifiers& modifiers = decode.modifiers;
-    return decode.mask.step_count > 0 || modifiers.softcap != 0.0F ||
-           modifiers.alibi_slopes.data != nullptr || modifiers.scale < kSmallestPlainScale;
-  }
 };
 
 /// A latent cache's rows are the latents, which are the values, and then the RoPE part.

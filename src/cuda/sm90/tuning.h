@@ -64,7 +64,8 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
 
 /// The forward on a cache. Its producers walk the mask and look up pages, and need more registers.
 /// An fp8 cache takes another warpgroup to widen it, and the spare memory for its tiles.
-constexpr ForwardTuning prefill_tuning(int dim, bool fp8) {
+constexpr ForwardTuning prefill_tuning(int dim, bool fp8, bool modified) {
+  if (dim == 64 && !fp8 && !modified) return forward_tuning(dim, Features::kPlain);
   ForwardTuning tuning = forward_tuning(dim, Features::kMasked);
   tuning.registers = fp8 ? (dim == 256 ? 216 : 208) : 224;
   tuning.spare_memory = tuning.spare_memory && (!fp8 || dim == 64);
@@ -80,6 +81,15 @@ constexpr int prefill_dim(int dim, bool fp8) { return fp8 ? decode_dim(dim) : di
 
 inline int prefill_dim(const AttentionProblem& problem) {
   return prefill_dim(kernel_dim(problem), problem.k.dtype == DType::kFloat8E4M3);
+}
+
+inline bool is_modified_prefill(const AttentionProblem& problem) {
+  return features_of(problem) != Features::kPlain;
+}
+
+inline ForwardTuning prefill_tuning(const AttentionProblem& problem) {
+  return prefill_tuning(prefill_dim(problem), problem.k.dtype == DType::kFloat8E4M3,
+                        is_modified_prefill(problem));
 }
 
 /// Up to so many rows of a KV head, the decode kernel still computes as fast as memory delivers.

@@ -80,7 +80,7 @@ ATTNKIT_DEVICE void claim_segments(const PrefillParams& params, Visit visit) {
   }
 }
 
-template <int kKeys, bool kMayHaveMask>
+template <int kRows, int kKeys, bool kMayHaveMask>
 class KeyWalk {
  public:
   ATTNKIT_DEVICE KeyWalk(const PrefillParams& params, KeyStream<kKeys>& stream)
@@ -126,7 +126,7 @@ class KeyWalk {
 
   ATTNKIT_DEVICE int count_visible(const Unit& unit) const {
     int count = 0;
-    UnitSight(params_.decode, unit, kPrefillRows).for_each_coverage([&](int, Coverage cells) {
+    UnitSight(params_.decode, unit, kRows).for_each_coverage([&](int, Coverage cells) {
       count += __popc(of_tiles(cells).any);
     });
     return count;
@@ -135,7 +135,7 @@ class KeyWalk {
   ATTNKIT_DEVICE void walk_band(const Segment& segment) {
     const DecodeSchedule& schedule = params_.decode.schedule;
     const Unit& unit = segment.parts.unit;
-    const Range tokens = schedule.tokens_of(unit, kPrefillRows);
+    const Range tokens = schedule.tokens_of(unit, kRows);
     const Range open{schedule.band.keys_of(unit.sequence, tokens.end - 1).begin,
                      schedule.band.keys_of(unit.sequence, tokens.begin).end};
     const Range seen = schedule.band.keys_of(unit.sequence);
@@ -148,7 +148,7 @@ class KeyWalk {
 
   /// The segment's `tiles` count the visible ones.
   ATTNKIT_DEVICE void walk_mask(const Segment& segment) {
-    const UnitSight sight(params_.decode, segment.parts.unit, kPrefillRows);
+    const UnitSight sight(params_.decode, segment.parts.unit, kRows);
     int passed = 0;
     sight.for_each_coverage([&](int first_cell, Coverage cells) {
       for (Coverage left = of_tiles(cells); left.any != 0; left.any &= left.any - 1) {

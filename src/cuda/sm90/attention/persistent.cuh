@@ -17,7 +17,7 @@ namespace attnkit::gpu::sm90 {
 template <class Kernel>
 __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1)
     persistent_kernel(const __grid_constant__ typename Kernel::Params params) {
-  constexpr int kRegisters = Kernel::kConsumers == 2 ? 504 : 512;  // per thread of every group
+  constexpr int kRegisters = registers_to_share((Kernel::kConsumers + 1) * kThreadsPerGroup);
   constexpr int kProducerRegisters = kRegisters - Kernel::kConsumers * Kernel::kConsumerRegisters;
   auto& shared = shared_memory<typename Kernel::Shared>();
 

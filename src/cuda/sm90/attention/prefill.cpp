@@ -3,13 +3,12 @@
 namespace attnkit::gpu::sm90 {
 namespace {
 
-bool is_fp8(const AttentionProblem& problem) { return problem.k.dtype == DType::kFloat8E4M3; }
-
 /// It cuts no unit until it is given slots.
 PrefillSchedule schedule_for(const AttentionProblem& problem, Queue& queue) {
   PrefillSchedule schedule;
   schedule.blocks = queue.info().multiprocessors;
-  schedule.keys = prefill_tuning(prefill_dim(problem), is_fp8(problem)).keys;
+  schedule.keys = prefill_tuning(problem).keys;
+  schedule.unit_rows = prefill_tuning(problem).queries();
   schedule.requests = queue.scratch<PrefillSchedule::Request>(problem.sequences());
   static_assert(sizeof(PrefillSchedule::Plan) <= sizeof(PrefillSchedule::Entry));
   schedule.entries = queue.scratch<PrefillSchedule::Entry>(problem.sequences() + 1);
@@ -19,7 +18,8 @@ PrefillSchedule schedule_for(const AttentionProblem& problem, Queue& queue) {
 
 void launch(const AttentionProblem& problem, const PrefillSchedule& schedule,
             const DecodeParams& decode, const TensorView& k, const TensorView& v, Queue& queue) {
-  PrefillParams params{.schedule = schedule, .decode = decode};
+  PrefillParams params{
+      .modified = is_modified_prefill(problem), .schedule = schedule, .decode = decode};
   params.run_length = run_length_for(decode.schedule.cache, schedule.keys);
   if (params.run_length > 0) {
     params.k = make_tensor_map(k, false, params.run_length);
@@ -34,7 +34,7 @@ void launch(const AttentionProblem& problem, const PrefillSchedule& schedule,
 DecodePlanning plan_prefill(const AttentionProblem& problem, Queue& queue) {
   PrefillSchedule schedule = schedule_for(problem, queue);
   const std::int64_t rows = std::int64_t{problem.batch()} * problem.q_len() * problem.heads();
-  const std::int64_t units = rows / kPrefillRows + problem.sequences() * problem.kv_heads();
+  const std::int64_t units = rows / schedule.unit_rows + problem.sequences() * problem.kv_heads();
   const int parts = ceil_div(problem.k_len(), schedule.keys * PrefillSchedule::kShortestPart);
   schedule.slots =
       static_cast<int>(min_of<std::int64_t>(parts > 1 ? round_up(units * parts, 2) : 0,

@@ -1,7 +1,7 @@
 // The forward on a cache: the same loop, fed from pages, with all the query heads of a GQA group as
 // rows of one tile.
 //
-//   walker ─ segments ─┬─ query loader ─────────────────────────────┬─ two consumers
+//   walker ─ segments ─┬─ query loader ─────────────────────────────┬─ consumers
 //          └ key stream ─ key loader, value loader ─ (fp8) wideners ─┘
 #pragma once
 
@@ -14,14 +14,14 @@ namespace attnkit::gpu::sm90 {
 /// `kModified` is for a mask, a softcap, ALiBi or a scale that is not positive.
 template <class Element, int kDim, bool kFp8, bool kModified>
 struct Prefill {
-  static constexpr ForwardTuning kTuning = prefill_tuning(kDim, kFp8);
-  static constexpr int kKeys = kTuning.keys;
+  static constexpr ForwardTuning kTuning = prefill_tuning(kDim, kFp8, kModified);
+  static constexpr int kRows = kTuning.queries(), kKeys = kTuning.keys;
   static constexpr int kProducers = kFp8 ? 2 : 1;  ///< warpgroups
   static constexpr int kThreads = (kProducers + kTuning.consumers) * kThreadsPerGroup;
   static constexpr int kWideningWarps = 2;  ///< for the keys, and as many for the values
-  static constexpr int kLoadingRegisters =
-      (kFp8 ? 512 - kWideningRegisters : 504) - 2 * kTuning.registers;
-  static_assert(kTuning.queries() == kPrefillRows);
+  static constexpr int kLoadingRegisters = registers_to_share(kThreads) -
+                                           kTuning.consumers * kTuning.registers -
+                                           (kFp8 ? kWideningRegisters : 0);
 
   using Operand = std::conditional_t<kFp8, __half, Element>;
   using Loop = ForwardLoop<Operand, kDim, kTuning>;
@@ -50,7 +50,8 @@ struct Prefill {
   };
 
   ATTNKIT_DEVICE static void produce(const PrefillParams& params, Shared& shared, int warp) {
-    if (warp == 0) return KeyWalk<kKeys, kModified>(params, shared.stream).run(shared.segments);
+    if (warp == 0)
+      return KeyWalk<kRows, kKeys, kModified>(params, shared.stream).run(shared.segments);
     if (warp == 1) return load_queries(params.decode, shared);
     const bool of_values = warp == 3;
     const Source source(params, of_values ? params.decode.v : params.decode.k,
@@ -86,7 +87,7 @@ struct Prefill {
     shared.segments.take([&](const Segment& segment, Range tiles) {
       if (tiles.size() == 0) return;
       const Unit& unit = segment.parts.unit;
-      const GatheredRows<kPrefillRows> rows([&](int row) {
+      const GatheredRows<kRows> rows([&](int row) {
         const auto [token, head] = params.query_of(unit, row);
         return params.q.at<Element>(unit.sequence, Axis::kQueries, token, head);
       });
@@ -191,7 +192,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
 
 template <DType kDType, int kDim, bool kFp8>
 void launch_prefill(const PrefillParams& params, Queue& queue) {
-  with_constant<false, true>(params.is_modified(), [&](auto modified) {
+  with_constant<false, true>(params.modified, [&](auto modified) {
     using Kernel = Prefill<ElementOf<kDType>, kDim, kFp8, modified()>;
     constexpr int kBytes = sizeof(typename Kernel::Shared);
     static_assert(kBytes <= 227 * 1024);

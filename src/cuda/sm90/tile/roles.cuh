@@ -36,6 +36,12 @@ ATTNKIT_DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
+/// What the warpgroups' registers per thread add up to, in a block that has a multiprocessor to
+/// itself.
+constexpr int registers_to_share(int threads) {
+  return 65536 / threads / 8 * 8 * (threads / kThreadsPerGroup);
+}
+
 /// Lowers a warpgroup's registers per thread to `kCount`, so that another can take them.
 /// Racecheck's probes need registers of their own, so its build moves none.
 template <int kCount>
