@@ -85,6 +85,7 @@ struct Decode {
       const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
       const std::uint64_t policy = l2_policy(reads_much || read_again);
       CacheLoader<Stored, kDim, kPlain> loader(params, segment, warp, policy);
+      // The lookups run a tile ahead.
 #pragma unroll 1
       for (int tile = segment.tiles.begin - 1; tile < segment.tiles.end; ++tile) {
         loader.look_up(tile + 1);

@@ -168,7 +168,6 @@ class KeyWalk {
 
   /// Lane n has word n of the keys that are `seen`.
   ATTNKIT_DEVICE void put(const Unit& unit, Step step, std::uint32_t seen) {
-    const DecodeSchedule& schedule = params_.decode.schedule;
     KeyTileId<kKeys>& tile = stream_.tiles[slots_.acquire()];
     if (lane_index() < KeyTileId<kKeys>::kWords) tile.seen[lane_index()] = seen;
     if (lane_index() == 0) {
@@ -176,27 +175,32 @@ class KeyWalk {
       tile.kv_head = unit.kv_head;
     }
     __syncwarp();
-
-    const auto look_up = [&]<int kRounds>(int run) {
-      PageId ids[kRounds];
-      bool needed[kRounds];
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        const int row = (round * kWarpSize + lane_index()) * run;
-        needed[round] = row < kKeys && (!step.partial || tile.sees_any(row, run));
-        if (!needed[round]) continue;
-        ids[round] = {schedule.cache, unit.sequence.index,
-                      (step.first_key + row) / schedule.page_size};
-      }
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        tile.pages[round * kWarpSize + lane_index()] =
-            needed[round] ? ids[round].checked(schedule.cache) : -1;
-      }
-    };
-    params_.run_length > 0 ? look_up.template operator()<1>(params_.run_length)
-                           : look_up.template operator()<kKeys / kWarpSize>(1);
+    if (params_.run_length > 0) {
+      look_up<1>(tile, unit.sequence.index, step, params_.run_length);
+    } else {
+      look_up<kKeys / kWarpSize>(tile, unit.sequence.index, step, 1);
+    }
     slots_.publish();
+  }
+
+  /// Finds the page of each `run` of rows. A lane asks for all of its own before it waits for any.
+  template <int kRounds>
+  ATTNKIT_DEVICE void look_up(KeyTileId<kKeys>& tile, int sequence, Step step, int run) const {
+    const DecodeSchedule& schedule = params_.decode.schedule;
+    PageId ids[kRounds];
+    bool needed[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int row = (round * kWarpSize + lane_index()) * run;
+      needed[round] = row < kKeys && (!step.partial || tile.sees_any(row, run));
+      if (!needed[round]) continue;
+      ids[round] = {schedule.cache, sequence, (step.first_key + row) / schedule.page_size};
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      tile.pages[round * kWarpSize + lane_index()] =
+          needed[round] ? ids[round].checked(schedule.cache) : -1;
+    }
   }
 
   const PrefillParams& params_;
