@@ -149,7 +149,7 @@ constexpr DecodeTuning decode_tuning(int dim, bool fp8) {
 /// With more arithmetic for each byte, or with pages to look up, a second block computes while the
 /// first waits.
 constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows, bool waits_for_pages) {
-  const bool one_suffices = !fp8 && dim >= 128 && rows <= 16 && !waits_for_pages;
+  const bool one_suffices = !fp8 && dim >= 128 && rows <= 32 && !waits_for_pages;
   return one_suffices ? 1 : decode_tuning(dim, fp8).blocks_per_multiprocessor;
 }
 
