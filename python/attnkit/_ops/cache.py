@@ -40,7 +40,7 @@ class CachedAttention(Inference):
 
     def complete(self, inputs: Arrays) -> None:
         if "causal" not in self.settings:
-            self.settings["causal"] = self.mask is None or causal_by_default(self.mask)
+            self.settings["causal"] = causal_by_default(self.mask)
 
     def empty_results(self, inputs: Arrays) -> Arrays:
         return self.empty_out_and_lse(inputs["q"], inputs["v_cache"].shape)

@@ -29,7 +29,7 @@ class MlaDecode(Inference):
 
     def complete(self, inputs: Arrays) -> None:
         if "causal" not in self.settings:
-            self.settings["causal"] = self.mask is None or causal_by_default(self.mask)
+            self.settings["causal"] = causal_by_default(self.mask)
         rank = self.settings["rank"]
         try:
             self.settings["rank"] = operator.index(rank)

@@ -19,13 +19,7 @@ __global__ void __launch_bounds__((Kernel::kConsumers + 1) * kThreadsPerGroup, 1
     persistent_kernel(const __grid_constant__ typename Kernel::Params params) {
   constexpr int kRegisters = registers_to_share((Kernel::kConsumers + 1) * kThreadsPerGroup);
   constexpr int kProducerRegisters = kRegisters - Kernel::kConsumers * Kernel::kConsumerRegisters;
-  auto& shared = shared_memory<typename Kernel::Shared>();
-
-  if (threadIdx.x == 0) {
-    shared.init();
-    fence_proxy_async();
-  }
-  __syncthreads();
+  auto& shared = initialised_shared_memory<typename Kernel::Shared>();
   pdl_wait();
 
   const int warp = uniform(threadIdx.x / kWarpSize);

@@ -168,12 +168,7 @@ struct Prefill {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1)
     prefill_kernel(const __grid_constant__ PrefillParams params) {
-  auto& shared = shared_memory<typename Kernel::Shared>();
-  if (threadIdx.x == 0) {
-    shared.init();
-    fence_proxy_async();
-  }
-  __syncthreads();
+  auto& shared = initialised_shared_memory<typename Kernel::Shared>();
   pdl_wait();
   pdl_launch_dependents();
 

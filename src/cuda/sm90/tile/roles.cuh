@@ -36,6 +36,18 @@ ATTNKIT_DEVICE Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(memory);
 }
 
+/// Shared memory with its mbarriers made. The whole block calls it, and synchronises in it.
+template <class Shared>
+ATTNKIT_DEVICE Shared& initialised_shared_memory() {
+  auto& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.init();
+    fence_proxy_async();
+  }
+  __syncthreads();
+  return shared;
+}
+
 /// What the warpgroups' registers per thread add up to, in a block that has a multiprocessor to
 /// itself.
 constexpr int registers_to_share(int threads) {
