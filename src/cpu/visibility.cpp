@@ -69,7 +69,6 @@ PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context
   }
   if (!problem.mask_plan.filled) fill_mask_tables(lowered, context);
   program_ = lowered.program;
-  varies_by_head_ = lowered.varies_by_head;
 }
 
 Range cells_in_band(const Band& band, const Panel& first, const Panel& last) {

@@ -15,12 +15,11 @@ class PlannedMask {
   PlannedMask(const AttentionProblem& problem, const Context& context);
 
   [[nodiscard]] const MaskProgram& program() const { return program_; }
-  [[nodiscard]] bool varies_by_head() const { return varies_by_head_; }
+  [[nodiscard]] bool varies_by_head() const { return program_.varies_by_head(); }
 
  private:
   Buffer<std::byte> tables_;
   MaskProgram program_;
-  bool varies_by_head_ = false;
 };
 
 /// The cells that the band leaves to the rows from one panel to another.

@@ -147,7 +147,7 @@ TEST(MaskLowering, RangeTablesAreLinearAndStoreRepeatedAxesOnce) {
   const LoweredMask lowered = lower_mask(problem);
   EXPECT_EQ(lowered.bytes, sizeof(Range) * 16 * kLength);
   EXPECT_FALSE(lowered.varies_by_sequence);
-  EXPECT_TRUE(lowered.varies_by_head);
+  EXPECT_TRUE(lowered.program.varies_by_head());
 }
 
 TEST(MaskLowering, LargeBlocksTakeOneBitEach) {

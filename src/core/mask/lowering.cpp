@@ -162,7 +162,6 @@ LoweredMask lower_mask(const AttentionProblem& problem) {
     lowered.bytes += bytes_of(job);
     *leaf = table_leaf(*node, job);
     lowered.varies_by_sequence |= leaf->sequence_stride != 0;
-    lowered.varies_by_head |= leaf->head_stride != 0;
     ++leaf;
   }
   if (problem.mask_plan.memory != nullptr) lowered.place_at(problem.mask_plan.memory);

@@ -18,7 +18,7 @@ struct LoweredMask {
   /// The tables' size, a multiple of 64.
   std::size_t bytes = 0;
   /// Whether two sequences, or two heads, may see different keys. Packed sequences always may.
-  bool varies_by_sequence = false, varies_by_head = false;
+  bool varies_by_sequence = false;
 
   /// Says where the tables are. They hold no address, so they may have been moved.
   void place_at(void* tables);

@@ -18,7 +18,7 @@ class PlanLayout {
   PlanLayout(const AttentionProblem& problem, const LoweredMask& mask, TileShape shape,
              PlannerParams& params)
       : problem_(problem), mask_(mask), sequences_(sequences_of(problem)), params_(params) {
-    params.heads = mask.varies_by_head ? problem.heads() : 1;
+    params.heads = mask.program.varies_by_head() ? problem.heads() : 1;
     params.group = problem.heads() / problem.kv_heads();
     MaskPlan& plan = params.plan;
     plan.by_query = lists_by(Axis::kQueries, shape.queries);
@@ -29,9 +29,9 @@ class PlanLayout {
       plan.by_key.slots.count = 0;
     }
     plan.seen.slots = slots_of(Axis::kKeys, kKeysPerWord);
-    plan.seen.head_stride = mask.varies_by_head ? plan.seen.slots.count : 0;
-    params.seen_words =
-        std::int64_t{mask.varies_by_head ? problem.kv_heads() : 1} * plan.seen.slots.count;
+    plan.seen.head_stride = mask.program.varies_by_head() ? plan.seen.slots.count : 0;
+    params.seen_words = std::int64_t{mask.program.varies_by_head() ? problem.kv_heads() : 1} *
+                        plan.seen.slots.count;
   }
 
   /// Puts the plan's arrays from `memory` on, if that is not null, and returns their size.
@@ -63,7 +63,7 @@ class PlanLayout {
 
   [[nodiscard]] TileLists lists_by(Axis axis, int rows) const {
     TileLists lists{.slots = slots_of(axis, std::max(rows, kKeysPerCell))};
-    lists.head_stride = mask_.varies_by_head ? lists.slots.count : 0;
+    lists.head_stride = mask_.program.varies_by_head() ? lists.slots.count : 0;
     const int other_length = axis == Axis::kQueries
                                  ? std::min(sequences_.k_tokens, sequences_.max_k_len)
                                  : std::min(sequences_.q_tokens, sequences_.max_q_len);
