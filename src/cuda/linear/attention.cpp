@@ -211,8 +211,6 @@ void backward_by_spans(Scans& scans, const Scanner& scanner, const LinearProblem
                      .units = forwards.units,
                      .d_units = backwards.units,
                      .inverse_norms = backwards.inverse_norms,
-                     .dq = TokenValues::of(arrays.dq),
-                     .dk = TokenValues::of(arrays.dk),
                      .dv = TokenValues::of(arrays.dv),
                      .d_beta = TokenValues::of(arrays.d_beta),
                      .d_log_gate = TokenValues::of(arrays.d_log_gate)},

@@ -18,7 +18,7 @@ struct Sums {
 
 struct GradientParams {
   GradientPlan plan;
-  TokenValues q, k, d_out, residuals;
+  TokenValues q, k, d_out, residuals, dq, dk;
   Sums* sums;  ///< [blocks, tokens_per_block, threads]
   int tokens_per_block;
 };
@@ -53,8 +53,8 @@ class SpanGradients {
       for_each_token_by_warps([&](int at) { write_head(at); });
     }
     for_each_token_by_warps([&](int at) {
-      write_row(plan_.dq, params_.q, &Sums::dq, at, 0);
-      write_row(plan_.dk, params_.k, &Sums::dk, at, 1);
+      write_row(params_.dq, params_.q, &Sums::dq, at, 0);
+      write_row(params_.dk, params_.k, &Sums::dk, at, 1);
     });
   }
 
@@ -251,6 +251,7 @@ void gradients_by_recurrence(const GradientArrays& arrays, const GradientPlan& p
   queue.launch(gradients_kernel, {blocks, threads},
                GradientParams{plan, TokenValues::of(arrays.q), TokenValues::of(arrays.k),
                               TokenValues::of(arrays.d_out), TokenValues::of(arrays.residuals),
+                              TokenValues::of(arrays.dq), TokenValues::of(arrays.dk),
                               queue.scratch<Sums>(blocks * tokens * threads), tokens});
 }
 

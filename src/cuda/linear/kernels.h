@@ -107,7 +107,7 @@ struct GradientPlan {
   Snapshots states, d_states;
   StoredUnits units, d_units;
   TokenValues inverse_norms;
-  TokenValues dq, dk, dv, d_beta, d_log_gate;
+  TokenValues dv, d_beta, d_log_gate;
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Range value_heads(const Piece& span) const {
     return {span.head * summed_heads, (span.head + 1) * summed_heads};

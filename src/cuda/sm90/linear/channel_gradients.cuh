@@ -58,10 +58,9 @@ class ChannelGradients {
       change_.for_each([&](float change, int half, int token) { level(half, token) = change; });
       Block::sync_workers();
       const bool has_q = seat_.group == 0;
-      auto &input = (has_q ? shared_.q : shared_.k)[0], &other = (has_q ? shared_.k : shared_.q)[0];
+      auto& input = (has_q ? shared_.q : shared_.k)[0];
       auto gradient = widen((has_q ? own_.pairs : own_.of_pass).load_rows(seat_.first_row()));
-      const auto finished =
-          block_.finished(gradient, input, other, own_.own_pairs.of_rows(seat_), seat_);
+      const auto finished = block_.back_through_norm(gradient, input, seat_);
       Block::sync_workers();
       input.store(seat_.first_row(), finished);
       if (has_q && block_.plan.d_log_gate.exist()) sum_gate_gradients(clears);
@@ -163,6 +162,7 @@ class ChannelGradients {
     return widen(tile.template load_columns<16>(first_channel(), first));
   }
 
+  /// Also adds each token's pair with itself, which must not reach `change_`.
   ATTNKIT_DEVICE void decay_state_terms(PerRow overlap) {
     const PerRow last{level_at(0, kChunkTokens - 1), level_at(1, kChunkTokens - 1)};
     PerRow all_reads{};
@@ -181,7 +181,9 @@ class ChannelGradients {
         const float reads = q.at(half, column) * dq + k * erased;
         all_reads.of[half] += reads;
         change = k * dk - reads;
-        dk += erased;
+        const float own_pair = own_.own_pairs.of_column(token);
+        dq += own_pair * k;
+        dk += own_pair * q.at(half, column) + erased;
       });
       pin(dq_.columns<16>(first)), pin(dk_.columns<16>(first)), pin(change_.columns<16>(first));
     });

@@ -52,8 +52,13 @@ class HeadGradients {
       const PerRow own_pairs = sum_along_rows(own_pairs_);
       KeyTile &q = shared_.q[own], &k = shared_.k[own];
       keys_.acquire();
-      const auto dq = block_.finished(dq_.in_plain_numbers(), q, k, own_pairs, seat_),
-                 dk = block_.finished(dk_.in_plain_numbers(), k, q, own_pairs, seat_);
+      const auto finished = [&](Accumulator<Block::kDim>& gradient, KeyTile& input,
+                                KeyTile& other) {
+        Block::add_rows(gradient, own_pairs, other, seat_);
+        return block_.back_through_norm(gradient, input, seat_);
+      };
+      const auto dq = finished(dq_.in_plain_numbers(), q, k),
+                 dk = finished(dk_.in_plain_numbers(), k, q);
       Block::sync_workers();
       q.store(seat_.first_row(), dq), k.store(seat_.first_row(), dk);
       fence_proxy_async();

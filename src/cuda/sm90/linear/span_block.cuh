@@ -8,7 +8,7 @@
 // A gate's gradient is the sum of the terms that pass it. So from one token to the next it gains
 // k · dk of that token's write and loses q · dq and k · dk of its reads. Each pair is rounded alike
 // in both roles, so that it cancels once both tokens are behind. A token's pair with itself passes
-// no gate, and is added at the end.
+// no gate, and is added apart.
 //
 // This file has what the kernels for both kinds of gate share. Values come in slabs of 64 columns.
 #pragma once
@@ -183,14 +183,14 @@ struct SpanBlock {
     return sums;
   }
 
-  /// Adds to the gradient of `input` each token's pair with itself, and goes back through the norm.
-  ATTNKIT_DEVICE auto finished(Accumulator<kDim>& gradient, const KeyTile& input,
-                               const KeyTile& other, PerRow own_pairs, const Seat& seat) const {
-    const auto add = [&](PerRow factors, const KeyTile& tile) {
-      zip(gradient, tile, seat,
-          [&](float& sum, float term, int half) { sum = fmaf(factors.of[half], term, sum); });
-    };
-    add(own_pairs, other);
+  ATTNKIT_DEVICE static void add_rows(Accumulator<kDim>& sums, PerRow factors, const KeyTile& tile,
+                                      const Seat& seat) {
+    zip(sums, tile, seat,
+        [&](float& sum, float term, int half) { sum = fmaf(factors.of[half], term, sum); });
+  }
+
+  ATTNKIT_DEVICE auto back_through_norm(Accumulator<kDim>& gradient, const KeyTile& input,
+                                        const Seat& seat) const {
     if (plan.rule.normalizes) {
       PerRow along{}, squares{};
       zip(gradient, input, seat, [&](float term, float element, int half) {
@@ -199,7 +199,7 @@ struct SpanBlock {
       });
       squares = sum_along_rows(squares);
       const PerRow norms{linear::inverse_norm(squares.of[0]), linear::inverse_norm(squares.of[1])};
-      add(-1.0F * norms * norms * sum_along_rows(along), input);
+      add_rows(gradient, -1.0F * norms * norms * sum_along_rows(along), input, seat);
     }
     return narrow<Element>(gradient);
   }
