@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from delta_cases import DELTA, GATED, GDN, KDA, MAMBA, RULES, USUAL, under
 from graphs import capture
@@ -31,7 +32,8 @@ def test_a_step_updates_only_its_slots(target, rule):
 
 
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(64, 64), (96, 192), (128, 64), (32, 40), (256, 256), (37, 75), (1, 1)]
+    ("dim", "v_dim"),
+    [(64, 64), (96, 192), (128, 64), (32, 40), (256, 256), (37, 75), (1, 1), (576, 8)],
 )
 @pytest.mark.parametrize("layout", ["keys first", "values first"])
 @on([Target("cpu", "fp32", 0), Target("cuda", "bf16", 0)])
@@ -59,10 +61,24 @@ def test_a_16_bit_pool_rounds_no_state_between_tokens(target, rule):
 
 @on(EACH_DEVICE)
 @under(GATED)
-def test_layouts_and_dtypes_of_the_tokens(target, rule):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_layouts_and_dtypes_of_the_tokens(target, rule, dtype):
     step = rule.draw_step(target, [3, 1], 3, heads=1, group=24)
-    step |= {name: step[name].bfloat16() for name in ("log_gate", "beta") if name in step}
+    step |= {name: step[name].to(dtype) for name in ("log_gate", "beta") if name in step}
     check_step(step | {name: in_random_layout(step[name]) for name in TOKENS if name in step})
+
+
+@pytest.mark.sanitizer
+@on([Target("cuda", dtype, dim) for dtype, dim in [("bf16", 38), ("fp32", 37), ("fp16", 300)]])
+@under([GDN, KDA])
+@pytest.mark.parametrize("offset", [0, 1, 4])
+def test_tokens_that_are_slices_of_wider_rows(target, rule, offset):
+    step = rule.draw_step(target, [3, 1], 3, v_dim=66)
+    for name in TOKENS & step.keys():
+        width = step[name].shape[-1]
+        wide = pad(step[name], (offset, -(offset + width) % 8), value=torch.nan)
+        step[name] = wide[..., offset : offset + width]
+    check_step(step)
 
 
 @on(EACH_DEVICE)
@@ -116,7 +132,7 @@ def test_token_slots(target, rule, pool_dtype):
 
 
 @on(EACH_DEVICE)
-@pytest.mark.parametrize("kind", ["list", "int64", "strided", "one token", "no entries"])
+@pytest.mark.parametrize("kind", ["list", "int64", "strided", "one token", "many", "no entries"])
 def test_kinds_of_token_slots(target, kind):
     slots = target.indices([[1, 2], [-1, 4]])
     slots = {
@@ -124,6 +140,7 @@ def test_kinds_of_token_slots(target, kind):
         "int64": slots.long(),
         "strided": slots.T.contiguous().T,
         "one token": slots[:, :1],
+        "many": target.indices([[1, *[-1] * 7, 2, *[-1] * 7, 0], [*[-1] * 9, 4, *[-1] * 7]]),
         "no entries": slots[:0],
     }[kind]
     batch, tokens = torch.as_tensor(slots).shape

@@ -1,91 +1,93 @@
-// Which states of a pool the entries of a step read and write, and whether two want the same.
+// Which states of a pool the entries of a step read and write.
 #pragma once
 
 #include "core/linear/problem.h"
-#include "cuda/ops/claims.cuh"
+#include "cuda/ptx/instructions.cuh"
+#include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu::linear {
 
-/// An entry has `names` of slots: first its own, then one for each token if the caller gave those.
-struct Slots {
-  /// Up to so many names in all, each block compares them with its own.
-  static constexpr int kMostCompared = 512;
-
-  struct Indices {
-    const void* data = nullptr;
-    DType dtype = DType::kInt32;
-    std::int64_t entry_stride = 0, token_stride = 0;
-
-    static Indices of(const OptionalTensor& array) {
-      if (!array) return {};
-      return {array->data, array->dtype, array->strides[0],
-              array->rank > 1 ? array->strides[1] : 0};
-    }
-
-    /// The low word, and the high one if there is one. Only `value` waits for them.
-    ATTNKIT_DEVICE int2 fetch(int entry, int token) const {
-      const std::int64_t index = entry * entry_stride + token * token_stride;
-      const bool is_wide = dtype == DType::kInt64;
-      const int* words = static_cast<const int*>(data) + (is_wide ? 2 * index : index);
-      return {words[0], is_wide ? words[1] : 0};
-    }
-
-    ATTNKIT_DEVICE std::int64_t value(int2 words) const {
-      return dtype == DType::kInt64 ? bits_as<std::int64_t>(words) : words.x;
-    }
-
-    ATTNKIT_DEVICE std::int64_t at(int entry, int token) const {
-      return value(fetch(entry, token));
-    }
+/// [entries] or [entries, tokens], of int32 or int64.
+struct SlotArray {
+  /// A slot on its way from memory. Unlike `read_index`, only `value` waits for it.
+  struct Words {
+    std::int32_t low = 0, high = 0;
   };
 
-  Indices own, of_tokens;
-  int batch, names;
-  std::int64_t count;
-  Claims claims;
+  const std::int32_t* words = nullptr;
+  std::int64_t entry_stride = 0, token_stride = 0;
+  bool is_wide = false;
 
-  ATTNKIT_DEVICE bool has(std::int64_t slot) const { return slot >= 0 && slot < count; }
-
-  /// Padding names nothing.
-  ATTNKIT_DEVICE std::int64_t named(int entry, int name) const {
-    const std::int64_t slot = own.at(entry, 0);
-    return name == 0 || slot == -1 ? slot : of_tokens.at(entry, name - 1);
+  static SlotArray of(const OptionalTensor& array) {
+    if (!array) return {};
+    const int width = array->dtype == DType::kInt64 ? 2 : 1;
+    return {static_cast<const std::int32_t*>(array->data), width * array->strides[0],
+            array->rank > 1 ? width * array->strides[1] : 0, width == 2};
   }
 
-  ATTNKIT_DEVICE bool is_named_by(int entry, std::int64_t slot) const {
-    for (int name = 0; name < names; ++name) {
-      if (named(entry, name) == slot) return true;
-    }
-    return false;
+  ATTNKIT_DEVICE Words fetch(unsigned entry, unsigned token = 0) const {
+    const std::int32_t* first = words + entry * entry_stride + token * token_stride;
+    return {first[0], is_wide ? first[1] : 0};
   }
 
-  /// True in some thread of the block if the entry names a slot out of range, or another's.
-  ATTNKIT_DEVICE bool finds_fault(int entry, std::int64_t own_slot) const {
-    bool found = false;
-    if (names == 1 && !claims.exist()) [[likely]] {
-      for (int other = threadIdx.x; other < batch; other += blockDim.x) {
-        found |= other != entry && own.at(other, 0) == own_slot;
-      }
-      return found;
-    }
-    for (int name = threadIdx.x; name < names; name += blockDim.x) {
-      const std::int64_t slot = named(entry, name);
-      if (!has(slot)) {
-        found |= slot != -1;
-      } else if (claims.exist()) {
-        const Claims::Id rival = claims.rival(slot, entry, std::int64_t{entry} * names + name);
-        found |= rival < static_cast<Claims::Id>(batch) &&
-                 rival != static_cast<Claims::Id>(entry) &&
-                 is_named_by(static_cast<int>(rival), slot);
-      }
-    }
-    if (claims.exist()) return found;
-    for (int at = threadIdx.x; at < batch * names; at += blockDim.x) {
-      const std::int64_t slot = named(at / names, at % names);
-      found |= at / names != entry && slot != -1 && is_named_by(entry, slot);
-    }
-    return found;
+  ATTNKIT_DEVICE std::int64_t value(Words fetched) const {
+    return is_wide ? bits_as<std::int64_t>(fetched) : fetched.low;
   }
+
+  ATTNKIT_DEVICE std::int64_t at(int entry, int token = 0) const {
+    return value(fetch(entry, token));
+  }
+};
+
+struct Slots {
+  static constexpr int kPadding = -1, kMostCompared = 512;
+
+  SlotArray own;
+  std::int64_t in_pool;
+  /// The step's blocks have to compare their own slot with those of so many entries.
+  int compared;
+  bool are_for_tokens;
+
+  /// If that is not enough, launches a check. An entry that names a slot out of range, or another
+  /// entry's, then has an own slot out of range.
+  static Slots of(const LinearStepProblem& problem, Queue& queue);
+
+  ATTNKIT_DEVICE bool has(std::int64_t slot) const { return slot >= 0 && slot < in_pool; }
+};
+
+/// A block's slot on its way from memory, with those of the entries to compare it with.
+template <int kThreads>
+class FetchedSlot {
+ public:
+  ATTNKIT_DEVICE FetchedSlot(const Slots& slots, int entry) : slots_(slots), entry_(entry) {
+#pragma unroll
+    for (int i = kOthers; i >= 0; --i) words_[i] = slots.own.fetch(entry_at(i));
+  }
+
+  /// Out of range in each thread that finds it shared.
+  ATTNKIT_DEVICE std::int64_t value() const {
+    const auto slot_at = [&](int i) {
+      return slots_.own.value({unhoisted(words_[i].low), words_[i].high});
+    };
+    const std::int64_t slot = slot_at(kOthers);
+    bool is_shared = false;
+#pragma unroll
+    for (int i = 0; i < kOthers; ++i) is_shared |= (entry_at(i) != entry_) & (slot_at(i) == slot);
+    return is_shared && slot != Slots::kPadding ? slots_.in_pool : slot;
+  }
+
+ private:
+  static constexpr int kOthers = Slots::kMostCompared / kThreads;
+
+  /// The last is always the block's own: a load that is known to be uniform is awaited at once.
+  ATTNKIT_DEVICE int entry_at(int i) const {
+    const int number = i * kThreads + static_cast<int>(threadIdx.x);
+    return number < slots_.compared ? number : entry_;
+  }
+
+  const Slots& slots_;
+  int entry_;
+  SlotArray::Words words_[kOthers + 1];
 };
 
 }  // namespace attnkit::gpu::linear

@@ -32,18 +32,19 @@ ATTNKIT_DEVICE T* opaque(T* address) {
 }
 
 /// Starts a copy of `kBytes`, 4 or 16, to shared memory. All but the first `bytes` become zeros.
-template <int kBytes>
+/// Threads that copy the same bytes share a request to L2 only if they go `kThroughL1`.
+template <int kBytes, bool kThroughL1 = kBytes != 16>
 ATTNKIT_DEVICE void cp_async(void* to, const void* from, int bytes) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(to));
-  if constexpr (kBytes == 16) {
+  if constexpr (!kThroughL1) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(address), "l"(from), "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
                  :
-                 : "r"(address), "l"(from), "r"(bytes)
+                 : "r"(address), "l"(from), "r"(bytes), "n"(kBytes)
                  : "memory");
   }
 }
