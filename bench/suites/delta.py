@@ -27,6 +27,7 @@ GPU_PREFILLS = [
     Prefill(QWEN, ALL[:-1], dtype="fp16"),
     Prefill(replace(QWEN, batch=1, length=32768, heads=2), ALL),
     Prefill(replace(KIMI, top_rate=16), ["fla", "cudnn"]),
+    Prefill(KIMI, ["fla"], dtype="fp16"),
 ]
 GPU = [
     *(row.case for row in GPU_PREFILLS),

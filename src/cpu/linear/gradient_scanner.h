@@ -56,7 +56,7 @@ class GradientScanner : public Scanner<T> {
     double total = 0;
     for (int number = ceil_div(length_, kBlockTokens) - 1; number >= 0; --number) {
       const Range block{number * kBlockTokens, std::min((number + 1) * kBlockTokens, length_)};
-      if (corrects_) replay(block, at_blocks_[number]);
+      if (corrects_ && block.end < length_) replay(block, at_blocks_[number]);
       go_backwards(block, true);
       if (gates_) total += gates_->write(in_, block, at_blocks_[number], d_state(), to_.d_log_gate);
     }
@@ -82,7 +82,8 @@ class GradientScanner : public Scanner<T> {
     return replayed_[first % kBlockTokens / kChunkTokens];
   }
 
-  /// Keeps the errors. Without any, it can give dq at once, and no block has to be replayed.
+  /// Keeps the errors, and leaves the last block as if replayed. Without errors it can give dq at
+  /// once, and no block has to be replayed.
   void go_forwards() {
     const StridedMatrix none;
     for (int first = 0; first < length_; first += kChunkTokens) {
@@ -90,6 +91,8 @@ class GradientScanner : public Scanner<T> {
         std::copy_n(state_.tiles, state_.tile_count(), at_blocks_[first / kBlockTokens].tiles);
       }
       if (corrects_) {
+        const bool is_in_last_block = first / kBlockTokens == (length_ - 1) / kBlockTokens;
+        if (is_in_last_block) kernels_.transpose(state_, state_before(first).tiles);
         look_ahead(first + kChunkTokens, {&in_.k, &in_.v, &in_.log_gate, &errors_});
         take(first, Values::kGiven,
              [&](Range chunk) { tiles_.store_rows(tiles(kErrors), rows_of(errors_, chunk)); });

@@ -53,7 +53,10 @@ struct Product {
 
   template <int kHeight, int kVectors>
   ATTNKIT_INLINE void rows_from(int i, int j) const {
-    for (; i + kHeight <= height.end; i += kHeight) block<kHeight, kVectors>(i, j);
+    // Fewer than 8 sums would wait for each other, so 8 rows are taken as 4 and 4.
+    const bool saves_a_block = kHeight == 6 && kVectors < 4 && (height.end - i) % 6 == 2;
+    for (; i + kHeight * (1 + saves_a_block) <= height.end; i += kHeight)
+      block<kHeight, kVectors>(i, j);
     if constexpr (kHeight > 1)
       rows_from<(kHeight % 3 == 0 ? kHeight / 3 * 2 : kHeight / 2), kVectors>(i, j);
   }
