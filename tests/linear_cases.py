@@ -155,6 +155,8 @@ class Expected:
         self.eps = torch.finfo(self.dtype).eps * {2: 1, 4: 64, 8: 4096}[self.dtype.itemsize]
         if parallel_keys:
             self.eps *= {2: 4, 4: 32, 8: 1}[self.dtype.itemsize]
+        # Plain arithmetic in chunks of another size differs by this much on parallel keys.
+        self.slack = 2.5 if parallel_keys and self.dtype.itemsize == 2 else 1
         # What is below the smallest normal number of the arithmetic may be flushed to zero.
         self.floor = {torch.float16: 1e-6, torch.float64: 1e-290}.get(self.dtype, 1e-30)
         self.slope_terms = None
@@ -202,7 +204,7 @@ class Expected:
         def ratio(sizes, rounding):
             error, plain, value = sizes
             allowed = torch.maximum(2 * plain, rounding * eps * value)
-            return (error / (luck * allowed + self.floor)).max()
+            return (error / (self.slack * luck * allowed + self.floor)).max()
 
         return {
             f"{name} rms": ratio(terms.square().mean(-1).sqrt(), 0.5),

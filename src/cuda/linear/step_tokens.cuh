@@ -18,32 +18,41 @@ inline constexpr int kStepColumns = 64, kRun = 4;
 /// An index without a sign halves the instructions.
 ATTNKIT_DEVICE std::int64_t times(unsigned index, std::int64_t stride) { return index * stride; }
 
-/// Strides are in bytes.
+/// [entries, tokens, heads, columns], or some of these axes. Strides are in bytes.
 struct StepArray {
-  const char* data;
-  std::int64_t entry_stride, token_stride, head_stride, column_stride;
+  const char *data = nullptr, *end = nullptr;
+  std::int64_t entry_stride = 0, token_stride = 0, head_stride = 0, column_stride = 0;
   Divisor group;  ///< how many value heads share one of its heads
-  int columns;
-  DType dtype;
-  std::uint8_t size;
-  bool is_copied;  ///< no run crosses a multiple of 16 bytes
+  int columns = 0;
+  DType dtype = DType::kFloat32;
+  std::uint8_t size = 0;
+  bool is_copied = true;  ///< no run crosses a multiple of 16 bytes
 
-  static StepArray of(const TokenValues& values, int columns, int group = 1) {
-    const Rows& rows = values.rows;
-    const int size = values.size;
-    const bool has_vectors = values.column_stride == 1 && size <= 4 &&
-                             (rows.batch_stride | rows.row_stride | rows.head_stride) % kRun == 0 &&
-                             reinterpret_cast<std::intptr_t>(rows.data) % (kRun * size) == 0;
-    return {static_cast<const char*>(rows.data),
-            rows.batch_stride * size,
-            rows.row_stride * size,
-            rows.head_stride * size,
-            values.column_stride * size,
+  static StepArray of(const OptionalTensor& array, int group = 1, int first_axis = 0) {
+    if (!array) return {};
+    const auto* data = static_cast<const char*>(array->data);
+    const int size = size_of(array->dtype);
+    std::int64_t strides[4] = {}, span = size;
+    for (int axis = 0; axis < array->rank; ++axis) {
+      if (array->shape[axis] <= 1) continue;
+      strides[first_axis + axis] = array->strides[axis] * size;
+      span += (array->shape[axis] - 1) * max_of<std::int64_t>(strides[first_axis + axis], 0);
+    }
+    const auto [entry, token, head, column] = strides;
+    const bool has_vectors =
+        column == size && size <= 4 &&
+        (reinterpret_cast<std::intptr_t>(data) | entry | token | head) % (kRun * size) == 0;
+    return {data,
+            data + span,
+            entry,
+            token,
+            head,
+            column,
             group,
-            values.exist() ? columns : 0,
-            values.dtype,
+            array->rank == 4 ? static_cast<int>(array->shape[3]) : 1,
+            array->dtype,
             static_cast<std::uint8_t>(size),
-            has_vectors || values.column_stride == 0};
+            has_vectors || column == 0};
   }
 };
 
@@ -57,27 +66,14 @@ struct StepInputs {
 
   static StepInputs of(const LinearStepProblem& problem, Queue& queue) {
     const AttentionProblem& of = problem.attention;
-    const auto number = [](const OptionalTensor& array, Rows rows) {
-      if (!array) return StepArray::of({}, 0);
-      rows.data = array->data;
-      return StepArray::of({rows, array->dtype, size_of(array->dtype)}, 1);
-    };
-    const auto stride = [](const OptionalTensor& array, int axis) {
-      return array ? array->strides[axis] : 0;
-    };
-    return {Slots::of(problem, queue),
-            of.q_len(),
-            problem.v_heads(),
-            ceil_div(of.v_dim(), kStepColumns),
-            {StepArray::of(TokenValues::of(of.q), of.qk_dim(), problem.group()),
-             StepArray::of(TokenValues::of(of.k), of.qk_dim(), problem.group()),
-             StepArray::of(TokenValues::of(problem.log_gate),
-                           problem.gates_channels() ? of.qk_dim() : 1),
-             StepArray::of(TokenValues::of(of.v), of.v_dim()),
-             StepArray::of(TokenValues::of(problem.beta), 1),
-             number(problem.slope, {.head_stride = stride(problem.slope, 0)}),
-             number(problem.token_slots, {.batch_stride = stride(problem.token_slots, 0),
-                                          .row_stride = stride(problem.token_slots, 1)})}};
+    return {
+        Slots::of(problem, queue),
+        of.q_len(),
+        problem.v_heads(),
+        ceil_div(of.v_dim(), kStepColumns),
+        {StepArray::of(of.q, problem.group()), StepArray::of(of.k, problem.group()),
+         StepArray::of(problem.log_gate), StepArray::of(of.v), StepArray::of(problem.beta),
+         StepArray::of(problem.slope, 1, /*first_axis=*/2), StepArray::of(problem.token_slots)}};
   }
 };
 
@@ -100,7 +96,7 @@ struct alignas(16) StepToken {
   std::int64_t slot;
 };
 
-/// One run of some tokens. It is copied to its place as it is, and converted there.
+/// One run of some tokens. The 16 bytes around it are copied to its place, and converted there.
 template <int kRows>
 class TokenRun {
  public:
@@ -130,9 +126,15 @@ class TokenRun {
       return gather(tokens, count);
     }
     if (count_ <= 0) return;
-    const int bytes = array_.size + (count_ - 1) * static_cast<int>(array_.column_stride);
     for_each_token(tokens, count, [&](float4& place, const char* run) {
-      cp_async<16, true>(&place, run - misalignment(run), misalignment(run) + bytes);
+      const char* aligned = run - misalignment(run);
+      if (aligned + sizeof(place) <= array_.end) [[likely]] {
+        return cp_async<16, true>(&place, aligned, sizeof(place));
+      }
+#pragma unroll 1
+      for (int at = 0; aligned + at < array_.end; ++at) {
+        reinterpret_cast<char*>(&place)[at] = aligned[at];
+      }
     });
   }
 
