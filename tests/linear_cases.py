@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import attnkit
 from linear_reference import chunked, recurrence, reference_linear
@@ -111,9 +112,12 @@ class _Round(torch.autograd.Function):
         return gradient.to(ctx.dtype).to(gradient.dtype), None
 
 
-def plain_linear(dtype, **arguments):
-    """Chunks of 64 with fp32 sums and states, whose products take their operands in `dtype`."""
-    form = partial(chunked, rounded=lambda x: _Round.apply(x, dtype))
+def plain_linear(dtype, unit=1, **arguments):
+    """Chunks of 64 with fp32 sums and states, whose products take their operands in `dtype`.
+
+    Another `unit` for those gives other rounding errors of the same size.
+    """
+    form = partial(chunked, rounded=lambda x: _Round.apply(x / unit, dtype) * unit)
     return reference_linear(form, **arguments)
 
 
@@ -133,7 +137,8 @@ class Expected:
     rounding of its own. So may an fp32 result of the delta rule, whose inverse can magnify errors.
     Each head is judged alone, as their sizes differ with their decays.
 
-    Under `parallel_keys` every token rounds alike, so errors add up and plain ones may be lucky.
+    Where a few roundings make most of an error, plain arithmetic may be lucky, so the worst of
+    eight runs counts. Under `parallel_keys` every token rounds alike, and errors add up.
     """
 
     def __init__(
@@ -146,11 +151,14 @@ class Expected:
     ):
         self.dtype = arguments["q"].dtype
         self.exact = differentiated(exact, arguments, upstream, torch.float64, trained)
-        self.plain = self.exact
+        self.plain, self.later_runs = [self.exact], ()
         self.row_axes = arguments["v"].ndim - 1
         if self.dtype.itemsize == 2 or (self.dtype.itemsize == 4 and "beta" in arguments):
-            plain = partial(plain_linear, self.dtype)
-            self.plain = differentiated(plain, arguments, upstream, torch.float32, trained)
+            # Later runs wait for a miss, by when the caller may have changed its arrays.
+            arguments, upstream = tree_map_only(torch.Tensor, torch.clone, (arguments, upstream))
+            forms = (partial(plain_linear, self.dtype, 2 ** (run / 8)) for run in range(8))
+            runs = (differentiated(f, arguments, upstream, torch.float32, trained) for f in forms)
+            self.plain, self.later_runs = [next(runs)], runs
         # In wider dtypes, rounding in the sums outweighs that of the results.
         self.eps = torch.finfo(self.dtype).eps * {2: 1, 4: 64, 8: 4096}[self.dtype.itemsize]
         if parallel_keys:
@@ -173,14 +181,21 @@ class Expected:
         return gradients.movedim(self.row_axes - 1, -1).flatten(0, -2)
 
     def check(self, results):
+        if self._too_large(results):
+            self.plain += (
+                run for run in self.later_runs if all(x.isfinite().all() for x in run.values())
+            )
+            too_large = self._too_large(results)
+            assert not too_large, f"errors as multiples of what is allowed: {too_large}"
+
+    def _too_large(self, results):
         ratios = {}
         for name, got in results.items():
             assert got.shape == self.exact[name].shape, name
             if got.numel() > 0:
                 ratios |= self._ratios(name, got)
         values = torch.stack(list(ratios.values())).tolist() if ratios else []
-        too_large = {name: x for name, x in zip(ratios, values, strict=True) if not x <= 1}
-        assert not too_large, f"errors as multiples of what is allowed: {too_large}"
+        return {name: x for name, x in zip(ratios, values, strict=True) if not x <= 1}
 
     def _ratios(self, name, got):
         exact = self.exact[name]
@@ -192,17 +207,17 @@ class Expected:
             allowed = 2 * eps * self.slope_terms.abs().sum(0) * _luck(count) + floor
             return {name: ((got - exact).abs() / allowed).max()}
 
-        plain = self.plain[name].to(got.dtype)
+        plain = [run[name].to(got.dtype) - exact for run in self.plain]
         head_axis = 1 if "state" in name else self.row_axes - 1
-        terms = torch.stack([x.movedim(head_axis, 0) for x in (got - exact, plain - exact, exact)])
-        terms = terms.reshape(3, terms.shape[1], -1)
+        terms = torch.stack([x.movedim(head_axis, 0) for x in (got - exact, exact, *plain)])
+        terms = terms.reshape(*terms.shape[:2], -1)
         luck = _luck(terms.shape[-1])
         if name == "d_log_gate":
             # Neighbouring tokens share most of their terms, so these count as few values too.
             eps *= 3
 
         def ratio(sizes, rounding):
-            error, plain, value = sizes
+            error, value, plain = sizes[0], sizes[1], sizes[2:].amax(0)
             allowed = torch.maximum(2 * plain, rounding * eps * value)
             return (error / (self.slack * luck * allowed + self.floor)).max()
 
