@@ -112,11 +112,15 @@ class _Round(torch.autograd.Function):
         return gradient.to(ctx.dtype).to(gradient.dtype), None
 
 
-def plain_linear(dtype, unit=1, **arguments):
+def plain_linear(dtype, run=0, **arguments):
     """Chunks of 64 with fp32 sums and states, whose products take their operands in `dtype`.
 
-    Another `unit` for those gives other rounding errors of the same size.
+    Runs 1 to 7 have other rounding errors of the same size: their operands have another unit, and
+    their beta is off as if by the rounding of a key's norm.
     """
+    unit = 2 ** (run / 8)
+    if run and arguments.get("beta") is not None:
+        arguments["beta"] = arguments["beta"] * (1 + (-1) ** run * torch.finfo(torch.float32).eps)
     form = partial(chunked, rounded=lambda x: _Round.apply(x / unit, dtype) * unit)
     return reference_linear(form, **arguments)
 
@@ -156,7 +160,7 @@ class Expected:
         if self.dtype.itemsize == 2 or (self.dtype.itemsize == 4 and "beta" in arguments):
             # Later runs wait for a miss, by when the caller may have changed its arrays.
             arguments, upstream = tree_map_only(torch.Tensor, torch.clone, (arguments, upstream))
-            forms = (partial(plain_linear, self.dtype, 2 ** (run / 8)) for run in range(8))
+            forms = (partial(plain_linear, self.dtype, run) for run in range(8))
             runs = (differentiated(f, arguments, upstream, torch.float32, trained) for f in forms)
             self.plain, self.later_runs = [next(runs)], runs
         # In wider dtypes, rounding in the sums outweighs that of the results.

@@ -19,6 +19,9 @@ def one_of(values, like):
 @pytest.mark.parametrize("repeated", ["k", "qkv"])
 def test_one_token_repeated(target, rule, beta, repeated):
     arguments = rule.draw(target, 256, batch=1) | {"normalize_qk": True}
+    # If the one q were at right angles to k, d_beta would be nothing but rounding.
+    q, k = arguments["q"], arguments["k"]
+    arguments["q"] = q + (q * k).sum(-1, keepdim=True).sign() * k / k.norm(dim=-1, keepdim=True)
     arguments |= {name: arguments[name][:, :1].repeat(1, 256, 1, 1) for name in repeated}
     arguments["beta"].fill_(beta)
     check_linear(arguments, [d / 16 for d in draw_upstream(arguments)], parallel_keys=True)
