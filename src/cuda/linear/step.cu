@@ -186,7 +186,6 @@ void step(const LinearStepProblem& problem, const TensorView& out, Queue& queue)
   const AttentionProblem& of = problem.attention;
   const StepParams params{.in = StepInputs::of(problem, queue),
                           .pool = Pool::of(*problem.state),
-
                           .scale = static_cast<float>(of.scale),
                           .is_delta = problem.beta.has_value(),
                           .gates_channels = problem.gates_channels(),

@@ -6,6 +6,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "core/overlap.h"
 #include "cuda/linear/slots.cuh"
 #include "cuda/linear/token_values.h"
 #include "cuda/ptx/instructions.cuh"
@@ -18,7 +19,7 @@ inline constexpr int kStepColumns = 64, kRun = 4;
 /// An index without a sign halves the instructions.
 ATTNKIT_DEVICE std::int64_t times(unsigned index, std::int64_t stride) { return index * stride; }
 
-/// [entries, tokens, heads, columns], or some of these axes. Strides are in bytes.
+/// [entries, tokens, heads, columns], or the first of these axes. Strides are in bytes.
 struct StepArray {
   const char *data = nullptr, *end = nullptr;
   std::int64_t entry_stride = 0, token_stride = 0, head_stride = 0, column_stride = 0;
@@ -28,22 +29,18 @@ struct StepArray {
   std::uint8_t size = 0;
   bool is_copied = true;  ///< no run crosses a multiple of 16 bytes
 
-  static StepArray of(const OptionalTensor& array, int group = 1, int first_axis = 0) {
+  static StepArray of(const OptionalTensor& array, int group = 1) {
     if (!array) return {};
     const auto* data = static_cast<const char*>(array->data);
     const int size = size_of(array->dtype);
-    std::int64_t strides[4] = {}, span = size;
-    for (int axis = 0; axis < array->rank; ++axis) {
-      if (array->shape[axis] <= 1) continue;
-      strides[first_axis + axis] = array->strides[axis] * size;
-      span += (array->shape[axis] - 1) * max_of<std::int64_t>(strides[first_axis + axis], 0);
-    }
-    const auto [entry, token, head, column] = strides;
+    const TensorView view = broadcasting(*array);
+    const auto stride = [&](int axis) { return axis < view.rank ? view.strides[axis] * size : 0; };
+    const std::int64_t entry = stride(0), token = stride(1), head = stride(2), column = stride(3);
     const bool has_vectors =
         column == size && size <= 4 &&
         (reinterpret_cast<std::intptr_t>(data) | entry | token | head) % (kRun * size) == 0;
     return {data,
-            data + span,
+            reinterpret_cast<const char*>(Bytes::of(view).highest) + 1,
             entry,
             token,
             head,
@@ -66,14 +63,14 @@ struct StepInputs {
 
   static StepInputs of(const LinearStepProblem& problem, Queue& queue) {
     const AttentionProblem& of = problem.attention;
-    return {
-        Slots::of(problem, queue),
-        of.q_len(),
-        problem.v_heads(),
-        ceil_div(of.v_dim(), kStepColumns),
-        {StepArray::of(of.q, problem.group()), StepArray::of(of.k, problem.group()),
-         StepArray::of(problem.log_gate), StepArray::of(of.v), StepArray::of(problem.beta),
-         StepArray::of(problem.slope, 1, /*first_axis=*/2), StepArray::of(problem.token_slots)}};
+    return {Slots::of(problem, queue),
+            of.q_len(),
+            problem.v_heads(),
+            ceil_div(of.v_dim(), kStepColumns),
+            {StepArray::of(of.q, problem.group()), StepArray::of(of.k, problem.group()),
+             StepArray::of(problem.log_gate), StepArray::of(of.v), StepArray::of(problem.beta),
+             problem.slope ? StepArray::of(with_rank(*problem.slope, 3)) : StepArray{},
+             StepArray::of(problem.token_slots)}};
   }
 };
 
