@@ -29,15 +29,16 @@ class Mask {
       kBlocks,
       kBoth,
       kEither,
-      kTree
+      kTree,
+      kSelected
     };
 
     Kind kind = Kind::kWindow;
     std::optional<std::int64_t> left{}, right{};    ///< kWindow
     Alignment alignment = Alignment::kBottomRight;  ///< kWindow
     OptionalTensor start{};                         ///< kRanges; absent means 0
-    OptionalTensor values{};      ///< range ends, prefix lengths, document ids or booleans
-    std::int64_t block_size = 1;  ///< kBlocks
+    OptionalTensor values{};      ///< range ends, prefix lengths, ids, indices or booleans
+    std::int64_t block_size = 1;  ///< kBlocks and kSelected
   };
 
   /// Hides nothing.
@@ -63,6 +64,10 @@ class Mask {
   /// Every key before the last Sq and, of those, number `n` if `visible[b, h, i, n]`, which
   /// broadcasts to [B, H, T, T] for any T >= Sq. It suits a tree of draft tokens.
   static Mask tree(const TensorView& visible);
+  /// `j / block_size` is among `indices[b, h, i, :]`, which is [B or 1, 1 or kv_heads or H, Sq, n],
+  /// or [heads, tokens, n] when packed. They may come in any order, and a repeat counts once. Those
+  /// that are negative or past the keys select nothing.
+  static Mask selected(const TensorView& indices, std::int64_t block_size = 1);
 
   friend Mask operator&(const Mask& a, const Mask& b);
   friend Mask operator|(const Mask& a, const Mask& b);

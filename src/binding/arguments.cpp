@@ -229,6 +229,10 @@ Mask Arguments::mask_leaf(Kind kind) {
       const TensorView visible = next("mask").tensor();
       return Mask::blocks(visible, next("mask block_size").integer());
     }
+    case Kind::kSelected: {
+      const TensorView indices = next("mask indices").tensor();
+      return Mask::selected(indices, next("mask block_size").integer());
+    }
     case Kind::kTree:
       return Mask::tree(next("mask tree").tensor());
     default:

@@ -45,6 +45,21 @@ Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell
   return cells;
 }
 
+void sort_selections(const SelectionJob& job, const Context& context) {
+  const Workers workers = Workers::for_elements(context, job.table_rows * job.size * kKeysPerWord);
+  std::vector<std::vector<int>> rows(workers.count(), std::vector<int>(job.size));
+  workers.for_each(job.table_rows, [&](int worker, std::int64_t row) {
+    std::vector<int>& ids = rows[worker];
+    const std::int64_t offset = job.offset_of(row);
+    for (int at = 0; at < job.size; ++at) ids[at] = job.id(offset, at);
+    std::ranges::sort(ids);
+    int* entry = job.entry(row);
+    const int* end =
+        std::unique_copy(ids.begin(), std::ranges::lower_bound(ids, kMaxLength), entry + 1);
+    *entry = static_cast<int>(end - entry - 1);
+  });
+}
+
 }  // namespace
 
 void fill_mask_tables(const LoweredMask& mask, const Context& context) {
@@ -58,16 +73,23 @@ void fill_mask_tables(const LoweredMask& mask, const Context& context) {
       });
     }
   }
+  for (const SelectionJob& job : mask.selections) sort_selections(job, context);
 }
 
 PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context) {
   LoweredMask lowered = lower_mask(problem);
-  if (problem.mask_plan.memory == nullptr && !lowered.jobs.empty()) {
+  if (problem.mask_plan.memory == nullptr && lowered.bytes > 0) {
     const auto* keep = problem.mask_plan.keep;
     if (keep == nullptr) tables_ = allocate<std::byte>(static_cast<std::int64_t>(lowered.bytes));
     lowered.place_at(keep != nullptr ? (*keep)(lowered.bytes) : tables_.get());
   }
   if (!problem.mask_plan.filled) fill_mask_tables(lowered, context);
+  const auto allocate_bits = [&](std::int64_t words) {
+    return bits_.emplace_back(allocate<std::uint32_t>(words)).get();
+  };
+  for (const SelectionBits& bits : lowered.turn_selections_into_bits(problem, allocate_bits)) {
+    for (std::int64_t entry = 0; entry < bits.entries; ++entry) bits.fill(entry);
+  }
   program_ = lowered.program;
 }
 

@@ -19,6 +19,7 @@ class PlannedMask {
 
  private:
   Buffer<std::byte> tables_;
+  std::vector<Buffer<std::uint32_t>> bits_;
   MaskProgram program_;
 };
 

@@ -21,6 +21,7 @@ __all__ = [
     "prefix_lm",
     "ranges",
     "row_ends",
+    "selected",
     "tree",
     "window",
 ]
@@ -81,3 +82,13 @@ def tree(visible: Array) -> Mask:
     end of sequences of different lengths.
     """
     return Mask([(Kind.TREE, given_array("mask tree", visible))])
+
+
+def selected(indices: Array, block_size: int = 1) -> Mask:
+    """`j // block_size` is among `indices[b, h, i, :]`.
+
+    `indices` is `[B or 1, 1 or Hkv or H, Sq, n]`, or `[heads, tokens, n]` when packed. They may
+    come in any order, and a repeat counts once. Those that are negative or past the keys select
+    nothing.
+    """
+    return Mask([(Kind.SELECTED, given_array("mask indices", indices), block_size)])

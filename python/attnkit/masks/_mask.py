@@ -191,6 +191,7 @@ def _describe_leaf(kind: int, arguments: Sequence[Any]) -> str:
         Kind.DOCUMENTS: "documents",
         Kind.BLOCKS: "blocks",
         Kind.TREE: "tree",
+        Kind.SELECTED: "selected",
     }
     name = names.get(kind, "row_ends" if arguments[0] is None else "ranges")
     shown = (

@@ -25,6 +25,7 @@ class Kind:
     BOTH: Final = 5
     EITHER: Final = 6
     TREE: Final = 7
+    SELECTED: Final = 8
 
 
 class MaskArray:

@@ -2,6 +2,7 @@
 // inside GPU index arrays.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -16,6 +17,15 @@ namespace attnkit {
 
 /// The widest head on a GPU: a latent of 512 with its RoPE part.
 inline constexpr int kMaxGpuDim = 576;
+
+/// Whether `part` is a view of the first columns of `whole`, which is alike on the other axes.
+inline bool starts_rows_of(const TensorView& part, const TensorView& whole) {
+  for (int axis = 0; axis < part.rank; ++axis) {
+    if (part.shape[axis] > 1 && part.strides[axis] != whole.strides[axis]) return false;
+  }
+  return part.data == whole.data && whole.elements() > 0 &&
+         part.shape[part.rank - 1] <= whole.shape[part.rank - 1];
+}
 
 /// Sequences laid end to end. Tokens outside every sequence get zero results and gradients.
 struct Packing {
@@ -48,9 +58,11 @@ struct AttentionProblem {
   Band band;
   /// What does not fold into `band`, in postfix order. Arrays: kRanges [batch, heads, seq],
   /// kPrefix [sequences], kDocuments [batch, seq], kBlocks and kTree
-  /// [sequences, heads, rows, columns].
+  /// [sequences, heads, rows, columns], kSelected [batch or 1, 1 or kv_heads or heads, seq, n].
   std::vector<Mask::Node> mask;
   MaskPlanMemory mask_plan;
+  /// Takes every selection to be empty, for a backward whose other keys another kernel takes.
+  bool regular_keys_only = false;
 
   double softcap = 0.0;         ///< 0 when off
   OptionalTensor alibi_slopes;  ///< [sequences, heads]
@@ -71,6 +83,12 @@ struct AttentionProblem {
   [[nodiscard]] int sequences() const {
     return packing ? static_cast<int>(packing->cu_seqlens_q.shape[0]) - 1 : batch();
   }
+  [[nodiscard]] bool selects() const {
+    return !regular_keys_only &&
+           std::ranges::count(mask, Mask::Node::Kind::kSelected, &Mask::Node::kind) > 0;
+  }
+  /// Whether each value is the start of its key, in the same memory.
+  [[nodiscard]] bool has_values_in_keys() const { return starts_rows_of(v, k); }
   [[nodiscard]] bool modifies_scores() const {
     return softcap != 0.0 || alibi_slopes || bias || dropout.probability != 0.0;
   }
@@ -95,6 +113,9 @@ struct BackwardArrays {
   bool lse_rounds_otherwise = false;
   TensorView dq, dk, dv;
   OptionalTensor d_bias, d_sinks;  ///< normalised as `bias` and `sinks` are
+
+  /// Whether dv is the start of dk's rows, which then get the sum of both.
+  [[nodiscard]] bool adds_dv_to_dk() const { return starts_rows_of(dv, dk); }
 };
 
 }  // namespace attnkit

@@ -16,6 +16,14 @@ ATTNKIT_HOST_DEVICE bool is_valid_scale(Real scale) {
   return scale >= FLT_MIN && scale <= FLT_MAX;
 }
 
+/// A row of a latent cache in FlashMLA's fp8 form: the latent in e4m3, an fp32 scale for each run
+/// of its columns, and the RoPE part in bf16.
+struct ScaledRow {
+  static constexpr int kRank = 512, kRope = 64, kColumnsPerScale = 128;
+  static constexpr int kScalesAt = kRank, kRopeAt = kScalesAt + 4 * kRank / kColumnsPerScale;
+  static constexpr int kBytes = kRopeAt + 2 * kRope;
+};
+
 struct CacheProblem {
   /// Its k and v hold no data and give only the shape [batch, capacity, kv_heads, dim], where the
   /// capacity of a paged cache is max_pages * page_size. When packed, both of its cu_seqlens are
@@ -29,6 +37,8 @@ struct CacheProblem {
   bool batch_invariant = false;
   /// Whether the caller gave one latent `cache`, of which k and v are views with one scale.
   bool latent = false;
+  /// Whether k and v, which show 576 and 512 columns of fp8, stand for aligned ScaledRows.
+  bool scaled_rows = false;
 };
 
 struct CacheWriteProblem {

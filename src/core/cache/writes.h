@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cache/problem.h"
-#include "core/mask/program.h"
+#include "core/mask/selection.h"
 
 namespace attnkit {
 
@@ -34,7 +34,7 @@ struct Sight {
       const std::uint32_t wanted = bits_of(keys, word * kKeysPerWord);
       for (int head = 0; head < heads; ++head) {
         for (int row = 0; row < sequence.q_len; ++row) {
-          if ((mask.bits(sequence, head, row, word) & wanted) != 0) return true;
+          if ((MaskedRow{mask, sequence, head, row}.bits(word) & wanted) != 0) return true;
         }
       }
     }

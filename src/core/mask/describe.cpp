@@ -78,6 +78,8 @@ class MaskDescriber {
           describe_score_grid(booleans("mask", *node.values), node.block_size, keys_, problem_);
     } else if (node.kind == Kind::kTree) {
       node.values = per_query_pair(booleans("mask tree", *node.values));
+    } else if (node.kind == Kind::kSelected) {
+      node.values = selections(indices("mask indices", *node.values));
     }
     return node;
   }
@@ -127,6 +129,23 @@ class MaskDescriber {
                                     ", in shape [", keys, "] or [", batch, ", ", keys, "]"));
     }
     return array.broadcast_to({batch, keys}, "[batch, keys]");
+  }
+
+  [[nodiscard]] TensorView selections(const Argument& array) const {
+    const int batch = problem_.batch(), heads = problem_.heads(), rows = problem_.q_len();
+    const TensorView view = with_rank(array.view(), 4);
+    const std::int64_t own_heads = view.shape[1];
+    if (array.view().rank != (problem_.packing ? 3 : 4) ||
+        (view.shape[0] != 1 && view.shape[0] != batch) ||
+        (own_heads != 1 && own_heads != problem_.kv_heads() && own_heads != heads) ||
+        view.shape[2] != rows || view.shape[3] > kMaxLength) {
+      const std::string sizes =
+          text("1 or ", problem_.kv_heads(), " or ", heads, ", ", rows, ", n]");
+      array.refuse_shape(
+          problem_.packing ? text("shape [heads, query tokens, n] = [", sizes)
+                           : text("shape [batch, heads, queries, n] = [1 or ", batch, ", ", sizes));
+    }
+    return broadcasting(view);
   }
 
   /// When sequences are packed, its size limits their queries.

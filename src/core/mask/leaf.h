@@ -21,12 +21,15 @@ struct MaskLeaf {
     kRanges,     ///< a Range for each query token, within [0, kMaxLength]
     kPrefix,     ///< a Range for each sequence; a row also sees the keys up to its own position
     kDocuments,  ///< a Document for each key token
+    kSelected,   ///< read only through selection.h; its blocks have `rows_per_entry` keys
     kBlocks,     ///< as kBits, with a bit for every `rows_per_entry` keys
     kBits,       ///< `row_words` words for every `rows_per_entry` rows of a sequence
     kTree        ///< as kBits, from the first query's position on; all earlier keys are visible
   };
 
   Kind kind = Kind::kBand;
+  std::uint8_t head_shift = 0;  ///< 2 to this power of neighbouring heads share a row of bits
+  int heads_per_entry = 1;      ///< kSelected
   Band band;
   int rows_per_entry = 1;
   int row_stride = 0;  ///< Strides count table entries and are 0 along broadcast axes.
@@ -34,6 +37,7 @@ struct MaskLeaf {
   std::int64_t sequence_stride = 0, head_stride = 0;
   const void* table = nullptr;
 
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool is_selection() const { return kind == Kind::kSelected; }
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool has_bit_rows() const { return kind >= Kind::kBlocks; }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Reach reach(const Sequence& sequence, int head, int row) const {
@@ -101,7 +105,8 @@ struct MaskLeaf {
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE const std::uint32_t* bit_row(const Sequence& sequence, int head,
                                                                  int row) const {
-    return slice<std::uint32_t>(sequence, head) + std::int64_t{row / rows_per_entry} * row_stride;
+    return slice<std::uint32_t>(sequence, head >> head_shift) +
+           std::int64_t{row / rows_per_entry} * row_stride;
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE const Document& document_of(const Sequence& sequence,

@@ -1,6 +1,7 @@
 #include "core/mask/lowering.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace attnkit {
@@ -121,6 +122,41 @@ std::size_t bytes_of(const TableJob& job) {
   return round_up(static_cast<std::size_t>(job.entries) * entry, kTableAlignment);
 }
 
+SelectionJob selection_job_of(const Mask::Node& node, const Sequences& sequences, int leaf) {
+  const TensorView& indices = *node.values;  // NOLINT(bugprone-unchecked-optional-access)
+  const auto extent = [&](int axis) {
+    return static_cast<int>(indices.strides[axis] != 0
+                                ? indices.shape[axis]
+                                : std::min<std::int64_t>(indices.shape[axis], 1));
+  };
+  return {.leaf = leaf,
+          .table_rows = std::int64_t{extent(0)} * extent(1) * extent(2),
+          .heads = extent(1),
+          .rows = extent(2),
+          .indices = array_of(node.values, node.kind),
+          .size = static_cast<int>(indices.shape[3]),
+          .blocks = ceil_div(std::min(sequences.k_tokens, sequences.max_k_len),
+                             static_cast<int>(node.block_size))};
+}
+
+MaskLeaf selection_leaf(const Mask::Node& node, const SelectionJob& job, int heads) {
+  const int per_row = 1 + job.capacity();
+  const std::int64_t per_head = std::int64_t{job.rows} * per_row;
+  MaskLeaf leaf;
+  leaf.kind = MaskLeaf::Kind::kSelected;
+  leaf.heads_per_entry = heads / job.heads;
+  leaf.rows_per_entry = static_cast<int>(node.block_size);
+  leaf.row_stride = job.rows > 1 ? per_row : 0;
+  leaf.head_stride = job.heads > 1 ? per_head : 0;
+  leaf.sequence_stride =
+      job.table_rows > std::int64_t{job.heads} * job.rows ? per_head * job.heads : 0;
+  return leaf;
+}
+
+std::size_t bytes_of(const SelectionJob& job) {
+  return round_up(job.table_rows * (1 + job.capacity()) * sizeof(int), kTableAlignment);
+}
+
 }  // namespace
 
 int keys_covered(const Mask::Node& blocks) {
@@ -133,10 +169,56 @@ void LoweredMask::place_at(void* tables) {
   auto* next = static_cast<std::byte*>(tables);
   MaskLeaf* leaf = program.leaves.data();
   for (TableJob& job : jobs) {
-    while (leaf->kind <= MaskLeaf::Kind::kTopLeftBand) ++leaf;
+    while (leaf->kind <= MaskLeaf::Kind::kTopLeftBand || leaf->is_selection()) ++leaf;
     leaf++->table = job.table = next;
     next += bytes_of(job);
   }
+  for (SelectionJob& job : selections) {
+    program.leaves.at(job.leaf).table = job.table = reinterpret_cast<int*>(next);
+    next += bytes_of(job);
+  }
+}
+
+std::vector<SelectionBits> LoweredMask::turn_selections_into_bits(
+    const AttentionProblem& problem, const std::function<std::uint32_t*(std::int64_t)>& allocate) {
+  std::vector<SelectionBits> fills;
+  for (const SelectionJob& job : selections) {
+    MaskLeaf& leaf = program.leaves.at(job.leaf);
+    SelectionBits bits{.selection = leaf, .rows = job.rows};
+    bits.head_shift = std::countr_zero(static_cast<unsigned>(leaf.heads_per_entry));
+    bits.heads = job.heads > 1 ? problem.heads() >> bits.head_shift : 1;
+    bits.row_words = ceil_div(problem.k_len(), kKeysPerWord);
+    const std::int64_t per_head = std::int64_t{bits.rows} * bits.row_words;
+    bits.entries = job.table_rows / job.heads * bits.heads * bits.row_words;
+    bits.words = allocate(bits.entries);
+    leaf = {.kind = MaskLeaf::Kind::kBits,
+            .head_shift = static_cast<std::uint8_t>(bits.head_shift),
+            .band = {},
+            .row_stride = bits.rows > 1 ? bits.row_words : 0,
+            .row_words = bits.row_words,
+            .sequence_stride = leaf.sequence_stride != 0 ? per_head * bits.heads : 0,
+            .head_stride = bits.heads > 1 ? per_head : 0,
+            .table = bits.words};
+    fills.push_back(bits);
+  }
+  return fills;
+}
+
+SelectionSizes SelectionSizes::of(const AttentionProblem& problem) {
+  const LoweredMask mask = lower_mask(problem);
+  const int group = problem.heads() / problem.kv_heads();
+  SelectionSizes sizes;
+  for (const SelectionJob& job : mask.selections) {
+    sizes.keys += std::int64_t{job.capacity()} * mask.program.leaves.at(job.leaf).rows_per_entry;
+  }
+  sizes.has_regular_keys = mask.program.evaluate(1U, [](const MaskLeaf& leaf) {
+    return leaf.is_selection() ? 0U : 1U;
+  }) != 0;
+  const bool groups_agree = std::ranges::all_of(mask.program.leaves, [&](const MaskLeaf& leaf) {
+    return leaf.head_stride == 0 || leaf.heads_per_entry == group;
+  });
+  sizes.heads_per_list = groups_agree ? group : 1;
+  return sizes;
 }
 
 LoweredMask lower_mask(const AttentionProblem& problem) {
@@ -156,6 +238,18 @@ LoweredMask lower_mask(const AttentionProblem& problem) {
     step = Step::kLeaf;
     if (node->kind == Kind::kWindow) {
       *leaf++ = window_leaf(*node);
+      continue;
+    }
+    if (node->kind == Kind::kSelected && problem.regular_keys_only) {
+      leaf++->band = {kMaxLength, -kMaxLength};
+      continue;
+    }
+    if (node->kind == Kind::kSelected) {
+      const SelectionJob& job = lowered.selections.emplace_back(
+          selection_job_of(*node, sequences, static_cast<int>(leaf - program.leaves.data())));
+      lowered.bytes += bytes_of(job);
+      *leaf = selection_leaf(*node, job, problem.heads());
+      lowered.varies_by_sequence |= leaf++->sequence_stride != 0;
       continue;
     }
     const TableJob& job = lowered.jobs.emplace_back(job_of(*node, sequences, problem.heads()));

@@ -3,11 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "core/attention/problem.h"
-#include "core/mask/program.h"
-#include "core/mask/tables.h"
+#include "core/mask/selection.h"
 
 namespace attnkit {
 
@@ -15,6 +15,7 @@ struct LoweredMask {
   /// Includes the problem's band. Usable once every job has run.
   MaskProgram program;
   std::vector<TableJob> jobs;
+  std::vector<SelectionJob> selections;
   /// The tables' size, a multiple of 64.
   std::size_t bytes = 0;
   /// Whether two sequences, or two heads, may see different keys. Packed sequences always may.
@@ -22,6 +23,20 @@ struct LoweredMask {
 
   /// Says where the tables are. They hold no address, so they may have been moved.
   void place_at(void* tables);
+
+  /// Makes the program one for tiles, in which each selection is a table of bits in memory from
+  /// `allocate(words)`. Returns the jobs that fill those, once the selections' own have run.
+  std::vector<SelectionBits> turn_selections_into_bits(
+      const AttentionProblem& problem, const std::function<std::uint32_t*(std::int64_t)>& allocate);
+};
+
+/// What the shapes alone tell of a problem's selections.
+struct SelectionSizes {
+  std::int64_t keys = 0;          ///< the most that a row selects
+  bool has_regular_keys = false;  ///< see selection.h
+  int heads_per_list = 1;         ///< so many neighbouring heads see the same keys of one KV head
+
+  static SelectionSizes of(const AttentionProblem& problem);
 };
 
 /// How many keys the columns of a described kBlocks node reach.

@@ -69,6 +69,12 @@ Mask Mask::tree(const TensorView& visible) {
   return Mask({Node{.kind = Kind::kTree, .values = visible}});
 }
 
+Mask Mask::selected(const TensorView& indices, std::int64_t block_size) {
+  if (block_size < 1) refuse("mask block_size", "a positive size", text(block_size));
+  return Mask(
+      {Node{.kind = Kind::kSelected, .values = indices, .block_size = *clamped(block_size)}});
+}
+
 Mask operator&(const Mask& a, const Mask& b) {
   if (a.nodes_.empty()) return b;
   if (b.nodes_.empty()) return a;

@@ -36,6 +36,8 @@ struct MaskProgram {
     return std::ranges::any_of(leaves, [](const MaskLeaf& leaf) { return leaf.head_stride != 0; });
   }
 
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int leaf_count() const { return (step_count + 1) / 2; }
+
   /// One leaf's range within the band. A row whose range has gaps must ask for its `bits` after
   /// all.
   [[nodiscard]] ATTNKIT_HOST_DEVICE Reach reach(int leaf, const Sequence& sequence, int head,
@@ -91,7 +93,6 @@ struct MaskProgram {
     return top & within;
   }
 
- private:
   /// No key before this one is visible.
   struct Bound {
     int key = 0;
