@@ -81,6 +81,20 @@ def tree(visible):
     return MaskCase(masks.tree(visible), sees)
 
 
+def selected(indices, block_size=1):
+    def sees(at):
+        lists = torch.nn.functional.pad(indices.long(), (1, 0), value=-1).sort().values
+        lists = lists if lists.ndim == 4 else lists[None]
+        h = at.h * lists.shape[1] // len(at.h) if lists.shape[1] > 1 else at.h[:1]
+        own = lists[at.b.clamp(max=len(lists) - 1), h, at.q_token][..., 0, :]
+        rows = torch.broadcast_shapes(own.shape[:-1], at.j.shape[:-1])
+        own, ids = (x.expand(*rows, -1).contiguous() for x in (own, at.j // block_size))
+        place = torch.searchsorted(own, ids).clamp(max=own.shape[-1] - 1)
+        return own.gather(-1, place) == ids
+
+    return MaskCase(masks.selected(indices, block_size), sees)
+
+
 @dataclass
 class Draw:
     """Draws masks for one call. When packed, the lengths are those of the longest sequence."""

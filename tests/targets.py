@@ -35,9 +35,11 @@ class Target:
         """How `explain` starts for a call in this dtype and head dimension."""
         if not self.on_gpu:
             return "cpu"
-        if self.dim * self.dtype.itemsize % 16 != 0 or self.dim > 256:
+        if self.dim * self.dtype.itemsize % 16 != 0:
             return "general"
-        return "sm80" if self.backend == "sm80" or self.dtype.itemsize == 4 else "sm90"
+        if self.backend == "sm80" or self.dtype.itemsize == 4:
+            return "sm80" if self.dim <= 256 else "general"
+        return "sm90" if self.dim <= 512 else "general"
 
     @property
     def device(self):

@@ -27,6 +27,8 @@ EXPLAINERS = {
         ("attention", "fp32", (36, 256), "sm80", "sm80"),
         ("attention", "fp16", (36, 64), "general", "general"),
         ("attention", "bf16", (576, 1), "general", "general"),
+        ("attention", "bf16", (512, 512), "sm90", "general"),
+        ("attention", "fp16", (576, 512), "sm90", "general"),
         ("attention", "bf16", (64, 577), "unsupported", "unsupported"),
         ("attention", "fp64", (64, 64), "unsupported", "unsupported"),
         ("attention_with_cache", "fp16", (192, 128), "sm90 prefill", "general decode"),
