@@ -69,7 +69,7 @@ either_way = pytest.mark.parametrize("spread", [SPARSE, DENSE], ids=["sparse", "
 
 def random_indices(target, blocks, *shape):
     """With repeats. Rows draw from few blocks, so they meet; the last are among those."""
-    pool = torch.randperm(blocks, device=target.device)[: 3 * shape[-1]]
+    pool = torch.randperm(blocks, device=target.device)[: 3 * max(shape[-1], 1)]
     last = min(max(shape[-1] // 4, 1), len(pool))
     pool[:last] = blocks - 1 - torch.arange(last, device=target.device)
     return pool[target.randint(0, len(pool), *shape, dtype=torch.int64)].int()
