@@ -1,7 +1,7 @@
 """What a suite is made of, and what a run asks of it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -85,6 +85,14 @@ class Case:
         if passes := [stage for stage in self.passes if stage in settings.passes]:
             for dtype in [self.dtype] if self.dtype else settings.dtypes:
                 yield from self.rows(Trial(settings, suite, self.name, dtype, passes))
+
+    def in_table(self, table: str) -> "Case":
+        """Its rows get tables, and so means, apart from those of the suite's other cases."""
+
+        def rows(trial: Trial) -> Iterator[Row]:
+            return (replace(row, stage=f"{table} {row.stage}") for row in self.rows(trial))
+
+        return replace(self, rows=rows)
 
 
 Cases = Callable[[Settings], Sequence[Case]]

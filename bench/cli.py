@@ -15,7 +15,7 @@ from bench.suites import SUITES
 from bench.table import markdown, summary
 
 PEERS = (
-    *("cudnn", "flash", "efficient", "fa3", "flashmla", "flex", "sdpa", "xla"),
+    *("cudnn", "flash", "efficient", "fa3", "fa4", "ffpa", "flashmla", "flex", "sdpa", "xla"),
     *("fla", "flashinfer", "flashqla", "transformers", "torch"),
 )
 DEFAULT_SUITES = {"cuda": ["dense"], "cpu": ["dense", "masks", "decode"]}

@@ -30,6 +30,8 @@ def describe_environment(device: torch.device) -> dict[str, str]:
             "flash-linear-attention": _installed_version("fla-core"),
             "FlashInfer": _installed_version("flashinfer-python"),
             "FlashQLA": _installed_version("flash-qla"),
+            "FFPA": _installed_version("ffpa-attn"),
+            "vLLM": _installed_version("vllm"),
             "cuDNN frontend": _installed_version("nvidia-cudnn-frontend"),
         }
     else:

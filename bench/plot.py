@@ -14,6 +14,8 @@ _COLOURS = {
     "flash": "#cc79a7",
     "efficient": "#cc79a7",
     "fa3": "#e69f00",
+    "fa4": "#e69f00",
+    "ffpa": "#d55e00",
     "flashmla": "#e69f00",
     "flex": "#d55e00",
     "sdpa": "#e69f00",
@@ -28,12 +30,12 @@ _GROUP_HEIGHT = 0.8
 
 
 def draw(report: Report, path: Path) -> None:
-    bands: dict[tuple[str, ...], list[list[Row]]] = {}
+    alike: dict[tuple[str, ...], list[list[Row]]] = {}
     for (suite, dtype, _), rows in report.sections().items():
-        bands.setdefault((suite, dtype, *(row.case for row in rows)), []).append(rows)
+        alike.setdefault((suite, dtype, *(row.case for row in rows)), []).append(rows)
+    bands = [tables[i : i + 2] for tables in alike.values() for i in range(0, len(tables), 2)]
     heights = [
-        1.2 + len(panels[0]) * (0.16 + 0.07 * len(installed_names(panels[0])))
-        for panels in bands.values()
+        1.2 + len(panels[0]) * (0.16 + 0.07 * len(installed_names(panels[0]))) for panels in bands
     ]
     figure = Figure(figsize=(13, sum(heights) + 0.6), layout="constrained")
     figure.suptitle(
@@ -41,7 +43,7 @@ def draw(report: Report, path: Path) -> None:
         "Right of each row: attnkit's speed over the fastest other bar, measured in the same run"
     )
     grid = figure.add_gridspec(len(bands), 2, height_ratios=heights)
-    for band, panels in enumerate(bands.values()):
+    for band, panels in enumerate(bands):
         for column, rows in enumerate(panels):
             _draw_panel(figure.add_subplot(grid[band, column]), rows, label_cases=column == 0)
     figure.savefig(path, dpi=110)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 OURS = "attnkit"
 
 Status = Literal["ok", "mismatch", "failed", "unsupported", "not installed"]
-Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us", "MiB"]
+Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us", "ns a query", "MiB"]
 
 _OPERATIONS_PER_MS = {"TFLOP/s": 1e9, "GFLOP/s": 1e6, "GB/s": 1e6}
 
@@ -40,7 +40,7 @@ class Row:
     dtype: str
     stage: str  # "fwd" or "bwd", or what else sets the row's table apart
     unit: Unit
-    operations: float = 0.0  # bytes, for a rate in GB/s
+    operations: float = 0.0  # bytes, for a rate in GB/s, and queries, for the time of each
     measurements: dict[str, Measurement] = field(default_factory=dict)
 
     def figure(self, name: str) -> float | None:
@@ -54,6 +54,8 @@ class Row:
             return None
         if self.unit == "us":
             return ms * 1e3
+        if self.unit == "ns a query":
+            return ms * 1e6 / self.operations
         operations = self.measurements[name].operations or self.operations
         return operations / ms / _OPERATIONS_PER_MS[self.unit]
 

@@ -33,6 +33,10 @@ def peer_for(name: str, problem: Problem, dtype: torch.dtype, device: torch.devi
             return sdpa(shape.causal)
         if name == "efficient":
             return efficient(shape)
+        if name == "fa4":
+            return fa4(shape, device)
+        if name == "ffpa":
+            return ffpa(shape.causal)
         if name in BACKENDS:
             return sdpa_on(BACKENDS[name], shape.causal)
     raise NotImplementedError(f"{name} is not given {problem.name}")
@@ -95,6 +99,43 @@ def fa3_packed(offsets: list[int], device: torch.device) -> Function:
     return on_packed_tokens(
         lambda q, k, v: function(q, k, v, cu_seqlens, cu_seqlens, longest, longest, causal=True)
     )
+
+
+def flash_attention_4() -> ModuleType:
+    """vLLM's build, which adds head dim 512 on Hopper."""
+    return importlib.import_module("vllm.vllm_flash_attn.cute")
+
+
+def fa4(shape: Shape, device: torch.device) -> Function:
+    """On packed sequences: only there do its blocks share their loads of K and V."""
+    function = flash_attention_4().flash_attn_varlen_func
+    starts = torch.arange(shape.batch + 1, dtype=torch.int32, device=device)
+    options = {
+        "cu_seqlens_q": starts * shape.q_len,
+        "cu_seqlens_k": starts * shape.k_len,
+        "max_seqlen_q": shape.q_len,
+        "max_seqlen_k": shape.k_len,
+        "causal": shape.causal,
+    }
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.requires_grad:
+            raise NotImplementedError("FlashAttention-4 is given only the forward")
+        out: Tensor = function(*(x.flatten(0, 1) for x in (q, k, v)), **options)[0]
+        return out.view(q.shape)
+
+    return attend
+
+
+def ffpa(causal: bool) -> Function:
+    function = importlib.import_module("ffpa_attn").ffpa_attn_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        arrays = (x.transpose(1, 2) for x in (q, k, v))
+        out: Tensor = function(*arrays, is_causal=causal, enable_gqa=True, backend="cutedsl")
+        return out.transpose(1, 2)
+
+    return attend
 
 
 def on_packed_tokens(attend: Function) -> Function:

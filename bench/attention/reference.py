@@ -16,7 +16,9 @@ from bench.passes import Inputs, Results
 def masked_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | None = None
 ) -> Tensor:
-    """On [..., seq, heads, dim], with GQA. `visible` is [queries, keys]."""
+    """On [..., seq, heads, dim], with GQA. `visible` is [queries, keys], after any
+    [KV heads, 1].
+    """
     grouped = torch.unflatten(q * (scale or q.shape[-1] ** -0.5), -2, (k.shape[-2], -1))
     scores = torch.einsum("...ihgd,...jhd->...hgij", grouped, k)
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
@@ -60,7 +62,7 @@ def _exact_group(
     q = inputs.trained["q"][batch, :, heads].double().requires_grad_(gradients)
     k = inputs.trained["k"][batch, :, kv_head].double().requires_grad_(gradients)
     v = inputs.trained["v"][batch, :, kv_head].double().requires_grad_(gradients)
-    out = torch.empty_like(q)
+    out = q.new_empty(shape.q_len, group, shape.value_dim)
     for member, head in enumerate(range(heads.start, heads.stop)):
         dropout = _dropout_factors(problem, inputs, batch, head)
         for rows in torch.arange(shape.q_len, device=q.device).split(ROWS_PER_CHUNK):
@@ -71,7 +73,7 @@ def _exact_group(
             if gradients:
                 torch.autograd.backward(chunk, inputs.d_out[batch, rows, head].double())
     results = {"out": out, "d_q": q.grad, "d_k": k.grad, "d_v": v.grad}
-    return {n: x.reshape(1, len(x), -1, shape.dim) for n, x in results.items() if x is not None}
+    return {n: x.reshape(1, len(x), -1, x.shape[-1]) for n, x in results.items() if x is not None}
 
 
 def _probabilities(problem: Problem, scores: Tensor, rows: Tensor, head: int) -> Tensor:

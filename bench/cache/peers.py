@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.attention.peers import BACKENDS, flash_attention_3
+from bench.attention.peers import BACKENDS, flash_attention_3, flash_attention_4
 from bench.cache.step import Step, StepInputs
 from bench.contest import Forms
 
@@ -107,8 +107,27 @@ def fa3(inputs: StepInputs) -> Forms:
     return forms
 
 
+def fa4(inputs: StepInputs) -> Forms:
+    step = inputs.step
+    if step.fp8 or step.window:
+        raise NotImplementedError("FlashAttention-4 is not given an fp8 cache or a window")
+    attend = partial(
+        flash_attention_4().flash_attn_varlen_func,
+        *(inputs.q.flatten(0, -3), inputs.k_cache, inputs.v_cache),
+        cu_seqlens_q=inputs.cache_lens.new_tensor(step.offsets),
+        seqused_k=inputs.cache_lens,
+        max_seqlen_q=max(step.queries),
+        max_seqlen_k=max(step.lengths),
+        page_table=inputs.block_table,
+        causal=True,
+        num_splits=0,  # The library chooses.
+    )
+    return Forms({"packed queries": lambda: attend()[0]})
+
+
 PEERS: dict[str, Callable[[StepInputs], Forms]] = {
     "sdpa": sdpa,
     "fa3": fa3,
+    "fa4": fa4,
     **{name: partial(sdpa, backend=backend) for name, backend in BACKENDS.items()},
 }

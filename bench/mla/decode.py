@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 
 import attnkit
 from bench.cache.step import Step, StepInputs
@@ -23,8 +24,16 @@ def _ours(inputs: StepInputs) -> Decode:
     return partial(attnkit.mla_decode, *arrays, rank=RANK, scale=SCALE, block_table=table)
 
 
+def flash_mla() -> ModuleType:
+    """Its own package, or else vLLM's build of it."""
+    try:
+        return importlib.import_module("flash_mla")
+    except ModuleNotFoundError:
+        return importlib.import_module("vllm.third_party.flashmla.flash_mla_interface")
+
+
 def _flash_mla(inputs: StepInputs) -> Forms:
-    library = importlib.import_module("flash_mla")
+    library = flash_mla()
     rows = inputs.step.queries[0] * inputs.step.heads
     schedule = library.get_mla_metadata(inputs.cache_lens, rows, 1)
     arguments = inputs.q, inputs.k_cache, inputs.block_table, inputs.cache_lens, RANK, *schedule

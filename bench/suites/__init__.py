@@ -1,6 +1,19 @@
 """The suites, in the order in which they run. To add one, define a `Suite` and list it here."""
 
-from bench.suites import cache, delta, dense, host, linear, masks, mla, modifiers, planning, serve
+from bench.suites import (
+    cache,
+    delta,
+    dense,
+    host,
+    linear,
+    masks,
+    mla,
+    modifiers,
+    planning,
+    serve,
+    sparse,
+    wide,
+)
 
 _IN_ORDER = (
     dense.DENSE,
@@ -14,6 +27,8 @@ _IN_ORDER = (
     cache.CACHE,
     serve.SERVE,
     mla.MLA,
+    sparse.SPARSE,
+    wide.WIDE,
     linear.LINEAR,
     delta.DELTA,
     host.HOST,

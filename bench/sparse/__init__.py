@@ -1,0 +1,1 @@
+"""Rows in which each query selects its own keys."""
