@@ -22,7 +22,7 @@ from bench_cases import CPU, SETTINGS, measure
 pytestmark = pytest.mark.usefixtures("short_benchmark_rounds")
 
 LATENTS = Selection(Shape(1, 40, 300, 4, 1, 48, v_dim=32), top=24, values="v a view of k")
-GROUPS = Selection(Shape(1, 150, 150, 4, 2, 16, causal=True), top=32, block=4)
+GROUPS = Selection(Shape(1, 150, 150, 16, 2, 32, causal=True), top=32, block=4)
 WINDOWED = Selection(Shape(1, 80, 100, 4, 1, 32, causal=True), top=8, values="k is v", window=16)
 SELECTIONS = [LATENTS, GROUPS, replace(GROUPS, each_kv_head=True), WINDOWED]
 
