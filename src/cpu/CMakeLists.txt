@@ -4,6 +4,7 @@ target_sources(attnkit PRIVATE
   backward.cpp
   cache.cpp
   forward.cpp
+  gather.cpp
   instruction_set.cpp
   key_source.cpp
   linear/backward.cpp

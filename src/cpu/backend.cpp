@@ -42,11 +42,17 @@ void fill_unused_results(const AttentionProblem& problem, const ForwardArrays& a
 
 std::string products_of(const AttentionProblem& problem, const KeySource& source) {
   int in_place = 0, tiled = 0;
-  for (const Unit& unit : units_of(problem, source.sequences, problem.kv_heads())) {
+  for (const Unit& unit :
+       units_of(problem, source.sequences, source.gathering, problem.kv_heads())) {
     if (unit.kv_head == 0 && unit.rows() > 0) ++(unit.in_place ? in_place : tiled);
   }
   const bool on_matrix_unit = chosen_instruction_set().matrix_unit_for(problem.q.dtype) != nullptr;
   std::string tiles = on_matrix_unit ? "tiles with bf16 products" : "tiles";
+  if (const int heads = source.gathering.heads_per_list; heads > 0) {
+    return text("gathers each query's keys for ", heads, heads > 1 ? " heads" : " head",
+                " at once");
+  }
+  if (problem.selects()) tiles = "masked " + tiles + ", as the selection is dense";
   if (in_place == 0) return tiles;
   std::string decode = "decode, reading keys in place";
   if (tiled == 0) return decode;

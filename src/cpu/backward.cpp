@@ -52,8 +52,8 @@ class Wave {
       const std::int64_t panels = rows.size(unit->panels()), cells = keys.size(unit->cells());
       if (rows.count == 1) max_own_cells = std::max(max_own_cells, cells);
       if (rows.count == 1 && keys.count == 1) continue;
-      partials_[at] = std::make_unique<GradientSums<T>>(call.problem, keys.count > 1 ? panels : 0,
-                                                        rows.count > 1 ? cells : 0);
+      partials_[at] = std::make_unique<GradientSums<T>>(
+          call.problem, call.arrays, keys.count > 1 ? panels : 0, rows.count > 1 ? cells : 0);
     }
     const std::size_t panel_bytes =
         (3 * tiles_for(call.problem.qk_dim()) + 2 * tiles_for(call.problem.v_dim())) *
@@ -128,8 +128,8 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
               const Context& context) {
   const CallKernels<T> kernels(problem);
   const KeySource source(problem);
-  const PlannedMask mask(problem, context);
-  const std::vector<Unit> units = units_of(problem, source.sequences, 1);
+  const PlannedMask mask(problem, context, source.gathering);
+  const std::vector<Unit> units = units_of(problem, source.sequences, source.gathering, 1);
   const Normalisers<T> normalisers(problem, arrays, context);
   BackwardCall<T> call{problem, arrays, source, mask.program(), kernels, normalisers, {}, {}};
 

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/gradient_sums.h"
 #include "cpu/long_sums.h"
 #include "cpu/normalisers.h"
 #include "cpu/score_walk.h"
@@ -29,35 +30,21 @@ struct BackwardCall {
   OptionalTensor bias_sums;   ///< of type T and shaped as d_bias; tasks add to it
   OptionalTensor sink_terms;  ///< each row's part of d_sinks, shaped as lse
 
+  /// What the sums for dq and dk still lack. One that dv shares has to take the scale with its
+  /// terms.
+  [[nodiscard]] T final_scale() const {
+    return arrays.adds_dv_to_dk() ? 1 : static_cast<T>(problem.scale);
+  }
+
   void store_dq(const Panel& panel, const Tile<T>* columns) const {
-    kernels.store_columns(columns, for_every_row(static_cast<T>(problem.scale)),
-                          panel.rows_in(arrays.dq));
+    kernels.store_columns(columns, for_every_row(final_scale()), panel.rows_in(arrays.dq));
   }
 
   void store_dk_dv(const Unit& unit, int cell, Tile<T>* dk, const Tile<T>* dv) const {
     const ArrayRows keys = cell_in(arrays.dk, unit, cell);
-    kernels.scale_rows(dk, keys.count, keys.length, for_every_row(static_cast<T>(problem.scale)));
+    kernels.scale_rows(dk, keys.count, keys.length, for_every_row(final_scale()));
     kernels.store_rows(dk, keys);
-    kernels.store_rows(dv, cell_in(arrays.dv, unit, cell));
-  }
-};
-
-/// Running sums for so many panels (dq, as columns) and cells (dk and dv, as rows).
-template <class T>
-struct GradientSums {
-  TileSets<T> dq, dk, dv;
-
-  GradientSums(const AttentionProblem& problem, std::int64_t panels, std::int64_t cells)
-      : dq(panels, problem.qk_dim()), dk(cells, problem.qk_dim()), dv(cells, problem.v_dim()) {}
-
-  [[nodiscard]] Vectors<T> dq_at(std::int64_t place, int rows) const {
-    return dq.vectors(place, rows, Lying::kAsColumns);
-  }
-  [[nodiscard]] Vectors<T> dk_at(std::int64_t place, int keys = kTileSize) const {
-    return dk.vectors(place, keys, Lying::kAsRows);
-  }
-  [[nodiscard]] Vectors<T> dv_at(std::int64_t place, int keys = kTileSize) const {
-    return dv.vectors(place, keys, Lying::kAsRows);
+    if (!arrays.adds_dv_to_dk()) kernels.store_rows(dv, cell_in(arrays.dv, unit, cell));
   }
 };
 
@@ -76,7 +63,8 @@ class BackwardWorker {
         d_out_rows_(max_panels, v_dim_),
         d_out_columns_(max_panels, v_dim_),
         scratch_(1, v_dim_),
-        own_sums_(call.problem, max_panels, max_cells),
+        own_sums_(call.problem, call.arrays, max_panels, max_cells),
+        gathered_(call.problem, call.arrays, 0, call.source.gathering ? 1 : 0),
         long_dq_(kernels_, call.problem.q.dtype, max_panels, qk_dim_),
         sparse_(kernels_, std::max(qk_dim_, v_dim_)) {}
 
@@ -107,6 +95,8 @@ class BackwardWorker {
     const std::int64_t panels = task.rows.size(unit.panels()), cells = task.keys.size(unit.cells());
     of_keys.dk.clear(0, cells);
     of_keys.dv.clear(0, cells);
+    gathered_.dk.clear(0, unit.gathers() ? 1 : 0);
+    gathered_.dv.clear(0, unit.gathers() ? 1 : 0);
 
     bool hides = false, tainted = false;
     for (std::int64_t first = 0; first < panels; first += max_panels_) {
@@ -118,7 +108,11 @@ class BackwardWorker {
       of_rows.dq.clear(first_dq, count);
       for (int at = 0; at < count; ++at) load_panel(at, task.keys);
       walk_.for_each_tile(task.keys, [&](const ScoreTile<T>& tile) {
-        const std::int64_t place = task.keys.place_of(tile.cell);
+        if (unit.gathers()) {
+          take(tile, {dq_of(tile.panel), gathered_.dk_at(0), gathered_.dv_at(0)}, products);
+          return gathered_.scatter(tile.list, task.keys, of_keys);
+        }
+        const std::int64_t place = task.keys.place_of(tile.list.first / kTileSize);
         take(tile, {dq_of(tile.panel), of_keys.dk_at(place), of_keys.dv_at(place)}, products);
       });
       for (int at = 0; at < count; ++at) {
@@ -167,6 +161,8 @@ class BackwardWorker {
       add_to_bias(*call_.bias_sums, tile);
     }
     if (tile.cap_slopes) kernels_.multiply(d_scores(), extent, *tile.cap_slopes);
+    if (own_sums_.adds_dv_to_dk)
+      kernels_.scale(d_scores(), extent, static_cast<T>(call_.problem.scale));
   }
 
   void add(const ScoreTile<T>& tile, const TileSums& sums) {
@@ -194,11 +190,11 @@ class BackwardWorker {
   void add_to_bias(const TensorView& sums, const ScoreTile<T>& tile) {
     const auto [keys, rows] = tile.extent;
     const Tile<T>& terms = d_scores();
-    const ArrayRows targets = walk_.panel(tile.panel).scores_in(sums, tile.cell, keys.end);
+    const ArrayRows targets = walk_.panel(tile.panel).scores_in(sums, 0, 0);
     for (int row = 0; row < rows; ++row) {
       T* target = reinterpret_cast<T*>(targets.starts[row]);
       for (int key = keys.begin; key < keys.end; ++key) {
-        target[key * targets.step] += terms.at[key][row];
+        target[tile.list[key] * targets.step] += terms.at[key][row];
       }
     }
   }
@@ -253,6 +249,7 @@ class BackwardWorker {
   TileSets<T> q_rows_, d_out_rows_, d_out_columns_;
   TileSets<T> scratch_;
   GradientSums<T> own_sums_;
+  GradientSums<T> gathered_;  ///< of one tile's keys, on their way to their cells
   LongSums<T> long_dq_;
   SparseProducts<T> sparse_;
 };

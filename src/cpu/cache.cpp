@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/cache/checks.h"
+#include "cpu/gather.h"
 #include "cpu/workers.h"
 
 namespace attnkit::cpu {
@@ -41,6 +42,23 @@ void check_seen_pages(const CacheIndex& index, const PlannedMask& mask, const Se
   }
 }
 
+/// The same for a call that gathers, whose rows are asked only if some key has no page.
+void check_listed_pages(const CacheIndex& index, const PlannedMask& mask, const Sequence& sequence,
+                        int heads, const Gathering& gathering) {
+  Range pages = ordinals_of(mask.program().band.keys_of(sequence), index.page_size);
+  while (pages.size() > 0 && index.page(sequence.index, pages.begin) >= 0) ++pages.begin;
+  if (pages.size() == 0) return;
+  KeyLister lister(gathering);
+  for (int head = 0; head < heads;
+       head += mask.varies_by_head() ? gathering.heads_per_list : heads) {
+    for (int row = 0; row < sequence.q_len; ++row) {
+      for (const int key : lister.visible_keys({mask.program(), sequence, head, row})) {
+        check_page(index, sequence.index, key / index.page_size);
+      }
+    }
+  }
+}
+
 /// Stores every KV head of the token at `from` in `tokens`.
 void store_token(const TensorView& tokens, Index from, const KeyArray& cache, std::byte* slot) {
   const TensorView& stored = cache.view();
@@ -72,7 +90,11 @@ void check_pages(const CacheProblem& problem, const KeySource& source, const Pla
   if (!problem.cache.block_table) return;
   const CacheIndex index = CacheIndex::of(problem);
   for (const Sequence& sequence : source.sequences) {
-    check_seen_pages(index, mask, sequence, problem.attention.heads());
+    if (source.gathering) {
+      check_listed_pages(index, mask, sequence, problem.attention.heads(), source.gathering);
+    } else {
+      check_seen_pages(index, mask, sequence, problem.attention.heads());
+    }
     for (int key = index.entry(sequence).old_length; key < sequence.k_len; ++key) {
       check_page(index, sequence.index, key / index.page_size);
     }

@@ -67,7 +67,8 @@ class ForwardPass {
         sequences_(source.sequences),
         packed_(problem.packing.has_value()),
         // Heads that see different keys stay apart, so that each reads only its own.
-        units_(units_of(problem, sequences_, mask.varies_by_head() ? 1 : problem.kv_heads())),
+        units_(units_of(problem, sequences_, source.gathering,
+                        mask.varies_by_head() ? 1 : problem.kv_heads())),
         workers_(context, multiply_adds_of(units_)),
         strip_results_(sequences_.size()) {
     const std::size_t panel_bytes =
@@ -143,7 +144,7 @@ class ForwardPass {
 template <class T>
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, const Context& context) {
   const KeySource source(problem);
-  const PlannedMask mask(problem, context);
+  const PlannedMask mask(problem, context, source.gathering);
   ForwardPass<T>(problem, source, mask, Splitting::kByTotalWork, arrays, context).run();
 }
 
@@ -151,7 +152,7 @@ template <class T>
 void append_and_attend(const CacheProblem& problem, const ForwardArrays& arrays,
                        const Context& context) {
   const KeySource source(problem);
-  const PlannedMask mask(problem.attention, context);
+  const PlannedMask mask(problem.attention, context, source.gathering);
   check_pages(problem, source, mask);
   const Splitting splitting =
       problem.batch_invariant ? Splitting::kByOwnLength : Splitting::kByTotalWork;

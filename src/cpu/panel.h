@@ -15,11 +15,13 @@ struct Panel {
 
   Panel() = default;
 
-  Panel(const Unit& of, std::int64_t index)
-      : unit(&of),
-        rows(static_cast<int>(std::min<std::int64_t>(kTileSize, of.rows() - index * kTileSize))) {
-    auto token = static_cast<int>(index * kTileSize / of.group);
-    auto member = static_cast<int>(index * kTileSize % of.group);
+  Panel(const Unit& of, std::int64_t index) : unit(&of) {
+    // Each run of rows starts a panel of its own.
+    const std::int64_t run = of.gathers() ? of.heads_per_list : of.rows();
+    const std::int64_t panels = ceil_div(run, kTileSize), within = index % panels * kTileSize;
+    const std::int64_t first = index / panels * run + within;
+    rows = static_cast<int>(std::min<std::int64_t>(kTileSize, run - within));
+    auto token = static_cast<int>(first / of.group), member = static_cast<int>(first % of.group);
     for (int row = 0, kv_head = of.kv_head; row < rows; ++row) {
       places.token.at[row] = token;
       places.head.at[row] = kv_head * of.group + member;
@@ -46,10 +48,9 @@ struct Panel {
     return {unit->sequence.index, head(row), token(row), key};
   }
 
-  /// The first `keys` keys of a cell, in such an array.
-  [[nodiscard]] ArrayRows scores_in(const TensorView& array, int cell, int keys) const {
-    return rows_at(array, rows, keys,
-                   [&](int row) { return score_index_of(row, cell * kTileSize); });
+  /// So many keys from `first_key` on, in such an array.
+  [[nodiscard]] ArrayRows scores_in(const TensorView& array, int first_key, int keys) const {
+    return rows_at(array, rows, keys, [&](int row) { return score_index_of(row, first_key); });
   }
 };
 

@@ -35,6 +35,8 @@ struct Grid {
 /// Each key strip keeps its own dq and each row strip its own dk and dv: the least of that wins.
 Grid grid_of(const Unit& unit, int pieces, bool may_cut_rows) {
   const std::int64_t max_row_strips = may_cut_rows ? unit.panels() : 1;
+  // Gathering panels may hold one row each, so their dq could outgrow the arrays many times.
+  const int max_key_strips = unit.gathers() && unit.panels() > unit.cells() ? 1 : unit.cells();
   const auto memory = [&](Grid grid) {
     return grid.key_strips * unit.panels() + std::int64_t{grid.row_strips} * 2 * unit.cells();
   };
@@ -42,7 +44,7 @@ Grid grid_of(const Unit& unit, int pieces, bool may_cut_rows) {
     std::optional<Grid> best;
     for (int row_strips = 1; row_strips <= pieces && row_strips <= max_row_strips; ++row_strips) {
       const Grid grid{row_strips, pieces / row_strips};
-      if (pieces % row_strips != 0 || grid.key_strips > unit.cells()) continue;
+      if (pieces % row_strips != 0 || grid.key_strips > max_key_strips) continue;
       if (!best || memory(grid) < memory(*best)) best = grid;
     }
     if (best) return *best;
@@ -93,8 +95,9 @@ bool reads_in_place(std::int64_t rows_per_head, int keys) {
 }  // namespace
 
 std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequence> sequences,
-                           int max_kv_heads) {
-  const int band_width = std::max(problem.band.high - problem.band.low, 0) + kTileSize;
+                           const Gathering& gathering, int max_kv_heads) {
+  const int band_width = gathering ? gathering.most_keys
+                                   : std::max(problem.band.high - problem.band.low, 0) + kTileSize;
   const int kv_heads = problem.kv_heads();
   std::vector<Unit> units;
   if (kv_heads == 0) return units;
@@ -102,13 +105,18 @@ std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequ
     Unit unit{.sequence = sequence,
               .batch = problem.packing ? 0 : sequence.index,
               .group = problem.heads() / kv_heads,
+              .heads_per_list = gathering.heads_per_list,
               .keys_in_band = std::min(sequence.k_len, band_width)};
-    unit.in_place = reads_in_place(unit.rows_per_head(), sequence.k_len);
+    unit.in_place = gathering ? reads_in_place(unit.heads_per_list, unit.keys_in_band)
+                              : reads_in_place(unit.rows_per_head(), sequence.k_len);
     const auto fitting = kTileSize / std::max<std::int64_t>(unit.rows_per_head(), 1);
-    const int most_heads = unit.in_place ? std::min(static_cast<int>(fitting), max_kv_heads) : 1;
+    const int most_heads =
+        unit.in_place && !gathering ? std::min(static_cast<int>(fitting), max_kv_heads) : 1;
     for (int left = ceil_div(kv_heads, most_heads); left > 0; --left) {
       unit.kv_heads = ceil_div(kv_heads - unit.kv_head, left);
-      unit.multiply_adds = static_cast<double>(unit.rows() + kLoadCostInRows * unit.kv_heads) *
+      const std::int64_t loads =
+          gathering ? std::max<std::int64_t>(unit.panels(), 1) : unit.kv_heads;
+      unit.multiply_adds = static_cast<double>(unit.rows() + kLoadCostInRows * loads) *
                            (unit.keys_in_band + kLoadCostInRows) *
                            (problem.qk_dim() + problem.v_dim());
       units.push_back(unit);

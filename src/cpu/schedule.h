@@ -3,6 +3,7 @@
 // A unit is one KV head of one sequence. Its rows are the queries of every head in the group, token
 // by token, so the group shares each read of K and V. Rows come in panels and keys in cells of 64.
 // Where each KV head has few rows, a unit may hold several heads, one after another in one panel.
+// Where keys are gathered, a panel holds only heads of one token that see the same keys.
 #pragma once
 
 #include <cstdint>
@@ -14,25 +15,38 @@
 
 namespace attnkit::cpu {
 
+/// How a call with selections lists its keys; see gather.h.
+struct Gathering {
+  int heads_per_list = 0;  ///< 0 if it takes whole cells instead
+  int most_keys = 0;       ///< in one list
+
+  explicit operator bool() const { return heads_per_list > 0; }
+};
+
 struct Unit {
   Sequence sequence;
   int batch = 0;    ///< the sequence's place on the arrays' batch axis
   int kv_head = 0;  ///< the first
   int kv_heads = 1;
   int group = 1;
+  int heads_per_list = 0;    ///< as in `Gathering`
   bool in_place = false;     ///< whether keys and values are read without being copied to tiles
   int keys_in_band = 0;      ///< about how many a panel meets
   double multiply_adds = 0;  ///< an estimate, for the forward pass
 
   [[nodiscard]] std::int64_t rows_per_head() const { return std::int64_t{sequence.q_len} * group; }
   [[nodiscard]] std::int64_t rows() const { return rows_per_head() * kv_heads; }
-  [[nodiscard]] std::int64_t panels() const { return ceil_div(rows(), kTileSize); }
+  [[nodiscard]] bool gathers() const { return heads_per_list > 0; }
+  [[nodiscard]] std::int64_t panels() const {
+    if (gathers()) return rows() / heads_per_list * tiles_for(heads_per_list);
+    return ceil_div(rows(), kTileSize);
+  }
   [[nodiscard]] int cells() const { return tiles_for(sequence.k_len); }
 };
 
 /// Largest first. A unit holds at most `max_kv_heads`.
 std::vector<Unit> units_of(const AttentionProblem& problem, std::span<const Sequence> sequences,
-                           int max_kv_heads);
+                           const Gathering& gathering, int max_kv_heads);
 
 double multiply_adds_of(std::span<const Unit> units);
 

@@ -5,21 +5,24 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "cpu/call_kernels.h"
-#include "cpu/key_source.h"
+#include "cpu/gather.h"
+#include "cpu/scaled_rows.h"
+#include "cpu/score_modifiers.h"
 #include "cpu/tile_sets.h"
 #include "cpu/visibility.h"
 
 namespace attnkit::cpu {
 
-/// One panel against one cell.
+/// One panel against one cell, or against some gathered keys.
 template <class T>
 struct ScoreTile {
   int panel;  ///< within the block
-  int cell;
+  const KeyList& list;
   Extent extent;
   Tile<T>& scores;             ///< modified, and -inf where hidden
   T scale;                     ///< positive, and yet to be applied to the scores
@@ -47,9 +50,14 @@ class ScoreWalk {
         queries_(max_panels, problem.qk_dim()),
         keys_(1, problem.qk_dim()),
         values_(1, problem.v_dim()),
-        work_(allocate<WorkTiles>(1)) {
+        values_in_keys_(starts_rows_of(source.v.view(), source.k.view()) &&
+                        problem.v_dim() % kTileSize == 0),
+        scores_(1, kTileSize),
+        modifiers_(problem, kernels),
+        lister_(source.gathering) {
     // Products that read in place leave the lanes beyond the last row unwritten.
-    work_[0].scores = {};
+    scores_.clear(0, 1);
+    if (source.scaled_rows) widened_.emplace(kernels);
   }
 
   void start(const RowBlock& block) {
@@ -59,11 +67,7 @@ class ScoreWalk {
       panels_[at].survey = {};
       panels_[at].has_hidden_scores = false;
       load_queries(panel, queries_[at]);
-      if (!problem_.alibi_slopes) continue;
-      for (int row = 0; row < panel.rows; ++row) {
-        panels_[at].alibi_slopes.at[row] =
-            read_at<T>(*problem_.alibi_slopes, {block.unit->sequence.index, panel.head(row)});
-      }
+      if (problem_.alibi_slopes) panels_[at].alibi_slopes = modifiers_.alibi_slopes(panel);
     }
   }
 
@@ -72,35 +76,26 @@ class ScoreWalk {
   /// Whether any of the panel's tiles so far had one.
   [[nodiscard]] bool has_hidden_scores(int at) const { return panels_[at].has_hidden_scores; }
 
-  /// Calls `visit(tile)` for each tile in `strip` that has a visible score, cell by cell.
+  /// Calls `visit(tile)` for each tile in `strip` that has a visible score.
   template <class Visit>
   void for_each_tile(Strip strip, Visit visit) {
-    const Range cells = cells_in_band(mask_.band, panel(0), panel(block_.panels - 1));
-    for (int first = cells.begin; first < cells.end; first = next_survey()) {
-      std::uint32_t pending = survey({first, cells.end}, strip);
-      while (pending != 0) {
-        cell_ = first + std::countr_zero(pending);
-        pending &= pending - 1;
-        next_cell_ = pending != 0 ? first + std::countr_zero(pending)
-                                  : static_cast<int>(strip.item(strip.place_of(cell_) + 1));
-        if (!load_cell(cell_ - first)) continue;
-        for (int at = 0; at < block_.panels; ++at) {
-          if (panels_[at].seen.by_any != 0) visit(score(at));
-        }
-      }
+    if (!block_.unit->gathers()) return walk_cells(strip, visit);
+    for (Range sharing; sharing.end < block_.panels;) {
+      sharing = panels_sharing_list(sharing.end);
+      walk_list(sharing, strip, visit);
     }
   }
 
-  /// The cell being visited, in the keys or the values.
+  /// The tile being visited, in the keys or the values.
   [[nodiscard]] CellInPlace in_place(const KeyArray& array) const {
-    return array.in_place(*block_.unit, cell_, seen_, next_cell_);
+    return readable(array.in_place(*block_.unit, tile_));
   }
 
   /// The same for one of the unit's KV heads, with null rows for the keys that no row sees.
   [[nodiscard]] ArrayRows rows_in(const KeyArray& array, int kv_head) const {
     Unit one_head = *block_.unit;
     one_head.kv_head = kv_head;
-    return array.rows(one_head, cell_, seen_);
+    return readable(array.rows(one_head, tile_));
   }
 
  private:
@@ -113,9 +108,64 @@ class ScoreWalk {
     VisibleKeys visible{};
   };
 
-  struct WorkTiles {
-    Tile<T> scores, cap_slopes, bias, dropout;
-  };
+  template <class Visit>
+  void walk_cells(Strip strip, Visit& visit) {
+    const Range cells = cells_in_band(mask_.band, panel(0), panel(block_.panels - 1));
+    for (int first = cells.begin; first < cells.end; first = next_survey()) {
+      std::uint32_t pending = survey({first, cells.end}, strip);
+      while (pending != 0) {
+        const int cell = first + std::countr_zero(pending);
+        pending &= pending - 1;
+        const std::int64_t next =
+            pending != 0 ? first + std::countr_zero(pending) : strip.item(strip.place_of(cell) + 1);
+        tile_ = {keys_of(cell), seen_keys(cell, cell - first), keys_of(next)};
+        if (tile_.seen == 0) continue;
+        load_tile();
+        for (int at = 0; at < block_.panels; ++at) {
+          if (panels_[at].seen.by_any != 0) visit(score(at));
+        }
+      }
+    }
+  }
+
+  template <class Visit>
+  void walk_list(Range panels, Strip strip, Visit& visit) {
+    const Panel& first = panel(panels.begin);
+    const std::span<const int> list =
+        lister_.visible_keys({mask_, block_.unit->sequence, first.head(0), first.token(0)}, strip);
+    const auto keys_from = [&](int place) {
+      return KeyList{0, static_cast<int>(list.size()) - place, list.data() + place}.at_most(
+          kTileSize);
+    };
+    for (KeyList keys = keys_from(0); keys.count > 0; keys = tile_.next) {
+      tile_ = {keys, ~std::uint64_t{0} >> (kTileSize - keys.count),
+               keys_from(static_cast<int>(keys.listed - list.data()) + keys.count)};
+      load_tile();
+      for (int at = panels.begin; at < panels.end; ++at) {
+        panels_[at].seen = {tile_.seen, {0, keys.count}, true};
+        visit(score(at));
+      }
+    }
+  }
+
+  [[nodiscard]] Range panels_sharing_list(int first) const {
+    const auto list_of = [&](int at) {
+      return std::pair(panel(at).token(0), panel(at).head(0) / block_.unit->heads_per_list);
+    };
+    int end = first + 1;
+    while (end < block_.panels && list_of(end) == list_of(first)) ++end;
+    return {first, end};
+  }
+
+  [[nodiscard]] KeyList keys_of(std::int64_t cell) const {
+    const int first = clamp_index(cell * kTileSize, block_.unit->sequence.k_len);
+    return KeyList{first, block_.unit->sequence.k_len - first}.at_most(kTileSize);
+  }
+
+  template <class Rows>
+  [[nodiscard]] Rows readable(const Rows& stored) const {
+    return widened_ ? widened_->in_place_of(stored) : stored;
+  }
 
   /// A cache's scale for its keys goes into the queries.
   void load_queries(const Panel& panel, Tile<T>* queries) {
@@ -153,90 +203,61 @@ class ScoreWalk {
     return cell;
   }
 
-  /// Returns whether any row sees a key. Keys that none sees are left out: they may hold NaN.
-  bool load_cell(int coverage_bit) {
-    seen_ = 0;
+  /// Those that any row of the block sees. The others are left out: they may hold NaN.
+  std::uint64_t seen_keys(int cell, int coverage_bit) {
+    std::uint64_t seen = 0;
     for (PanelState& state : std::span(panels_).first(block_.panels)) {
       if ((state.survey.coverage.any >> coverage_bit & 1) == 0) {
         state.seen = {};
       } else if ((state.survey.coverage.all >> coverage_bit & 1) != 0) {
         state.seen = kWholeCell;
       } else {
-        state.seen = find_visible_keys(mask_, state.panel, cell_, state.visible);
+        state.seen = find_visible_keys(mask_, state.panel, cell, state.visible);
       }
-      seen_ |= state.seen.by_any;
+      seen |= state.seen.by_any;
     }
+    return seen;
+  }
+
+  void load_tile() {
     const Unit& unit = *block_.unit;
+    if (widened_) widened_->fill(source_.k.rows(unit, tile_));
     const bool forward = pass_ == Pass::kForward;
-    if (seen_ != 0 && !(forward && unit.in_place)) {
-      const auto load = kernels_.of(unit).load_keys;
-      load(source_.k.rows(unit, cell_, seen_), forward ? KeyUse::kDots : KeyUse::kBoth, keys_[0]);
-      load(source_.v.rows(unit, cell_, seen_), forward ? KeyUse::kSums : KeyUse::kDots, values_[0]);
-    }
-    return seen_ != 0;
+    if (forward && unit.in_place) return;
+    const auto load = [&](const KeyArray& array, KeyUse use, Tile<T>* tiles) {
+      kernels_.of(unit).load_keys(readable(array.rows(unit, tile_)), use, tiles);
+    };
+    load(source_.k, forward && !values_in_keys_ ? KeyUse::kDots : KeyUse::kBoth, keys_[0]);
+    if (!values_in_keys_) load(source_.v, forward ? KeyUse::kSums : KeyUse::kDots, values_[0]);
   }
 
   ScoreTile<T> score(int at) {
-    WorkTiles& work = work_[0];
-    const SeenKeys& seen = panels_[at].seen;
-    const int cell = cell_;
-    const Extent extent{seen.keys, panel(at).rows};
-    ScoreTile<T> tile{at,       cell,       extent,  work.scores, scale_,
-                      keys_[0], values_[0], nullptr, nullptr,     nullptr};
+    PanelState& state = panels_[at];
+    const SeenKeys& seen = state.seen;
+    const Extent extent{seen.keys, state.panel.rows};
+    const Tile<T>* values = values_in_keys_ ? keys_[0] : values_[0];
+    ScoreTile<T> tile{at,       tile_.keys, extent,  *scores_[0], scale_,
+                      keys_[0], values,     nullptr, nullptr,     nullptr};
     if (block_.unit->in_place) {
       kernels_.dot_keys_in_place(in_place(source_.k), queries_[at], tile.scores);
     } else {
       kernels_.tiled.dot_keys(tile.keys, queries_[at], problem_.qk_dim(), extent, tile.scores);
     }
-    const bool modified = problem_.softcap != 0 || problem_.alibi_slopes || problem_.bias;
-    if (scale_ != 1 && (modified || !(scale_ > 0))) {
+    if (scale_ != 1 && (modifiers_.change_scores() || !(scale_ > 0))) {
       kernels_.scale(tile.scores, extent, std::exchange(tile.scale, 1));
     }
-    if (problem_.softcap != 0) {
-      kernels_.softcap(tile.scores, extent, softcap(), work.cap_slopes);
-      tile.cap_slopes = &work.cap_slopes;
-    }
-    if (problem_.alibi_slopes) {
-      kernels_.alibi(tile.scores, extent, panels_[at].alibi_slopes, diagonals(panel(at), cell));
-    }
-    if (problem_.bias) {
-      kernels_.load_columns(panel(at).scores_in(*problem_.bias, cell, seen.keys.end), 1,
-                            &work.bias);
-      kernels_.add(tile.scores, extent, work.bias);
-    }
+    tile.cap_slopes =
+        modifiers_.apply(state.panel, state.alibi_slopes, tile.list, extent, tile.scores);
     if (!seen.by_all) {
-      kernels_.hide(tile.scores, extent, panels_[at].visible, -std::numeric_limits<T>::infinity());
+      kernels_.hide(tile.scores, extent, state.visible, -std::numeric_limits<T>::infinity());
     }
-    // A matrix unit also multiplies keys beyond the extent.
-    if (!seen.by_all || seen.keys.size() < kTileSize) {
-      tile.visible = &panels_[at].visible;
-      panels_[at].has_hidden_scores = true;
+    // A matrix unit also multiplies keys beyond the extent. After gathered ones, those are zeros.
+    if (!block_.unit->gathers() && (!seen.by_all || seen.keys.size() < kTileSize)) {
+      tile.visible = &state.visible;
+      state.has_hidden_scores = true;
     }
-    if (problem_.dropout.probability != 0) {
-      kernels_.draw_dropout(dropout_of(cell), panel(at).places, extent, work.dropout);
-      tile.dropout = &work.dropout;
-    }
+    tile.dropout = modifiers_.dropout(state.panel, tile.list, extent);
     return tile;
-  }
-
-  /// Beyond these bounds the cap or its inverse would leave fp32's range, to no other effect.
-  [[nodiscard]] T softcap() const {
-    return static_cast<T>(std::clamp(problem_.softcap, 1e-30, 1e30));
-  }
-
-  [[nodiscard]] PerRow<T> diagonals(const Panel& panel, int cell) const {
-    PerRow<T> keys{};
-    for (int row = 0; row < panel.rows; ++row) {
-      keys.at[row] =
-          static_cast<T>(block_.unit->sequence.position(panel.token(row)) - cell * kTileSize);
-    }
-    return keys;
-  }
-
-  [[nodiscard]] DropoutTile dropout_of(int cell) const {
-    const auto& [probability, seed, offset] = problem_.dropout;
-    return {seed + (offset != nullptr ? static_cast<std::uint64_t>(*offset) : 0), probability,
-            block_.unit->sequence.index, cell * kTileSize};
   }
 
   const AttentionProblem& problem_;
@@ -246,12 +267,15 @@ class ScoreWalk {
   Pass pass_;
   RowBlock block_;
   T scale_ = 1;  ///< the part of the scale that is not in the queries
-  int cell_ = 0, next_cell_ = 0;
-  std::uint64_t seen_ = 0;  ///< the keys of the cell that any row of the block sees
+  TileKeys tile_;
   std::vector<PanelState> panels_;
   TileSets<T> queries_;  ///< as rows for a unit read in place, else as columns
   TileSets<T> keys_, values_;
-  Buffer<WorkTiles> work_;
+  bool values_in_keys_;  ///< whether the first tiles of `keys_` serve for both
+  TileSets<T> scores_;
+  ScoreModifiers<T> modifiers_;
+  KeyLister lister_;
+  std::optional<WidenedRows<T>> widened_;
 };
 
 }  // namespace attnkit::cpu

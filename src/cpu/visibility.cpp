@@ -45,6 +45,17 @@ Coverage coverage_of(const MaskProgram& mask, const Panel& panel, int first_cell
   return cells;
 }
 
+constexpr std::int64_t kEntriesPerTask = 4096;
+
+template <class Fill>
+void fill_entries(std::int64_t entries, std::int64_t per_task, const Context& context, Fill fill) {
+  Workers::for_elements(context, entries * kKeysPerWord)
+      .for_each(ceil_div(entries, per_task), [&](int /*worker*/, std::int64_t task) {
+        const std::int64_t end = std::min(entries, (task + 1) * per_task);
+        for (std::int64_t entry = task * per_task; entry < end; ++entry) fill(entry);
+      });
+}
+
 void sort_selections(const SelectionJob& job, const Context& context) {
   const Workers workers = Workers::for_elements(context, job.table_rows * job.size * kKeysPerWord);
   std::vector<std::vector<int>> rows(workers.count(), std::vector<int>(job.size));
@@ -64,19 +75,16 @@ void sort_selections(const SelectionJob& job, const Context& context) {
 
 void fill_mask_tables(const LoweredMask& mask, const Context& context) {
   for (const TableJob& job : mask.jobs) {
-    const Workers workers = Workers::for_elements(context, job.entries * kKeysPerWord);
     for (int pass = 0; pass < job.passes(); ++pass) {
-      const std::int64_t per_task = pass == TableJob::kEnter ? job.entries + 1 : 4096;
-      workers.for_each(ceil_div(job.entries, per_task), [&](int /*worker*/, std::int64_t task) {
-        const std::int64_t end = std::min(job.entries, (task + 1) * per_task);
-        for (std::int64_t entry = task * per_task; entry < end; ++entry) job.fill(pass, entry);
-      });
+      const std::int64_t per_task = pass == TableJob::kEnter ? job.entries + 1 : kEntriesPerTask;
+      fill_entries(job.entries, per_task, context, [&](std::int64_t at) { job.fill(pass, at); });
     }
   }
   for (const SelectionJob& job : mask.selections) sort_selections(job, context);
 }
 
-PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context) {
+PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context,
+                         const Gathering& gathering) {
   LoweredMask lowered = lower_mask(problem);
   if (problem.mask_plan.memory == nullptr && lowered.bytes > 0) {
     const auto* keep = problem.mask_plan.keep;
@@ -87,8 +95,10 @@ PlannedMask::PlannedMask(const AttentionProblem& problem, const Context& context
   const auto allocate_bits = [&](std::int64_t words) {
     return bits_.emplace_back(allocate<std::uint32_t>(words)).get();
   };
-  for (const SelectionBits& bits : lowered.turn_selections_into_bits(problem, allocate_bits)) {
-    for (std::int64_t entry = 0; entry < bits.entries; ++entry) bits.fill(entry);
+  if (!gathering) {
+    for (const SelectionBits& bits : lowered.turn_selections_into_bits(problem, allocate_bits)) {
+      fill_entries(bits.entries, kEntriesPerTask, context, [&](std::int64_t at) { bits.fill(at); });
+    }
   }
   program_ = lowered.program;
 }

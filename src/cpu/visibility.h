@@ -9,10 +9,12 @@ namespace attnkit::cpu {
 
 void fill_mask_tables(const LoweredMask& mask, const Context& context);
 
-/// A problem's mask, over the caller's plan or over tables of its own.
+/// A problem's mask, over the caller's plan or over tables of its own. Its selections stay lists if
+/// the call gathers, and otherwise become bits.
 class PlannedMask {
  public:
-  PlannedMask(const AttentionProblem& problem, const Context& context);
+  PlannedMask(const AttentionProblem& problem, const Context& context,
+              const Gathering& gathering = {});
 
   [[nodiscard]] const MaskProgram& program() const { return program_; }
   [[nodiscard]] bool varies_by_head() const { return program_.varies_by_head(); }

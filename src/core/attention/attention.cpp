@@ -3,6 +3,7 @@
 #include "core/describe.h"
 #include "core/dispatch.h"
 #include "core/mask/lowering.h"
+#include "core/overlap.h"
 #include "core/row_arrays.h"
 
 namespace attnkit {
@@ -29,6 +30,9 @@ void attention_backward(const AttentionInputs& inputs, const AttentionResults& r
   arrays.dq = gradient_of({"q", inputs.q}, {"dq", gradients.dq});
   arrays.dk = gradient_of({"k", inputs.k}, {"dk", gradients.dk});
   arrays.dv = gradient_of({"v", inputs.v}, {"dv", gradients.dv});
+  if (!arrays.adds_dv_to_dk() && share_memory(arrays.dk, arrays.dv)) {
+    refuse("dv", "memory of its own, or the first columns of dk", "another array that overlaps dk");
+  }
   arrays.d_bias = optional_gradient_of("bias", options.bias, gradients.d_bias, 4);
   arrays.d_sinks = optional_gradient_of("sinks", options.sinks, gradients.d_sinks, 1);
   checked_backend(problem, context)->run(problem, arrays);

@@ -103,7 +103,9 @@ ForwardArrays describe_results(const AttentionResults& results, const TensorView
     cache.expect_apart("out", arrays.out);
     cache.expect_apart("lse", arrays.lse);
   };
-  expect_outside(problem.latent ? "cache" : "k_cache", problem.cache.k);
+  TensorView keys = problem.cache.k;
+  if (problem.scaled_rows) keys.shape[3] = ScaledRow::kBytes;
+  expect_outside(problem.latent ? "cache" : "k_cache", keys);
   if (!problem.latent) expect_outside("v_cache", problem.cache.v);
   const UpdatedArray out({"out", arrays.out});
   out.expect_apart("lse", arrays.lse);

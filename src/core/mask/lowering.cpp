@@ -144,7 +144,7 @@ MaskLeaf selection_leaf(const Mask::Node& node, const SelectionJob& job, int hea
   const std::int64_t per_head = std::int64_t{job.rows} * per_row;
   MaskLeaf leaf;
   leaf.kind = MaskLeaf::Kind::kSelected;
-  leaf.heads_per_entry = heads / job.heads;
+  leaf.heads_per_entry = std::max(heads / std::max(job.heads, 1), 1);
   leaf.rows_per_entry = static_cast<int>(node.block_size);
   leaf.row_stride = job.rows > 1 ? per_row : 0;
   leaf.head_stride = job.heads > 1 ? per_head : 0;

@@ -3,6 +3,7 @@
 
 #include "core/cache/checks.h"
 #include "core/describe.h"
+#include "core/dispatch.h"
 #include "core/layout.h"
 
 namespace attnkit {
@@ -62,6 +63,34 @@ void check_rope(const MlaInputs& inputs, const Argument& q, const Argument& late
 
 TensorView as_one_head(const TensorView& rows) { return with_axis(rows, rows.rank - 1); }
 
+bool holds_scaled_rows(const Argument& tokens, const Argument& q) {
+  return tokens.view().dtype == DType::kFloat8E4M3 &&
+         last_axis(tokens).extent() == ScaledRow::kBytes &&
+         last_axis(q).extent() == ScaledRow::kRank + ScaledRow::kRope;
+}
+
+void check_scaled_rows(const LatentCache& cache, const Argument& q) {
+  const std::string rows = text(" with fp8 rows of ", ScaledRow::kBytes, " bytes");
+  if (q.view().dtype != DType::kBFloat16) {
+    refuse<TypeError>("q", text("dtype ", DType::kBFloat16, rows), text(q.view().dtype));
+  }
+  if (cache.rank != ScaledRow::kRank) {
+    refuse("rank", text(ScaledRow::kRank, rows), text(cache.rank));
+  }
+  if (cache.scale.factor != 1.0 || cache.scale.per_head) {
+    refuse("cache_scale", text("no scale", rows, ", which hold their own"), "one");
+  }
+  const TensorView tokens = broadcasting(cache.tokens);
+  if (tokens.device == kNoDevice || tokens.elements() == 0) return;
+  constexpr int kAlignment = 16;
+  const auto address = reinterpret_cast<std::intptr_t>(tokens.data);
+  if (tokens.strides[2] != 1 ||
+      (address | tokens.strides[0] | tokens.strides[1]) % kAlignment != 0) {
+    refuse("cache", text("contiguous rows that start at multiples of ", kAlignment, " bytes"),
+           text("strides ", Extents(cache.tokens.strides).first(3), " from address ", tokens.data));
+  }
+}
+
 }  // namespace
 
 MlaProblem describe(const MlaInputs& inputs, const MlaOptions& options) {
@@ -112,7 +141,12 @@ CacheProblem describe(const TensorView& queries, const LatentCache& cache,
   expect_cache_dtype(tokens, q);
   expect_rank(tokens, 3,
               paged ? "[pages, page_size, rank + rope_dim]" : "[batch, capacity, rank + rope_dim]");
-  expect_match("width", last_axis(tokens), last_axis(q));
+  const bool scaled_rows = holds_scaled_rows(tokens, q);
+  if (scaled_rows) {
+    check_scaled_rows(cache, q);
+  } else {
+    expect_match("width", last_axis(tokens), last_axis(q));
+  }
   const std::int64_t width = extent(q, kDimAxis);
   if (cache.rank < 1 || cache.rank > width) {
     refuse("rank", text("a number from 1 to ", width, ", the width of cache"), text(cache.rank));
@@ -127,7 +161,8 @@ CacheProblem describe(const TensorView& queries, const LatentCache& cache,
                              " (a paged cache needs block_table)"));
   }
 
-  const TensorView keys = as_one_head(cache.tokens);
+  TensorView keys = as_one_head(cache.tokens);
+  keys.shape[3] = width;
   TensorView values = keys;
   values.shape[3] = cache.rank;
   const CacheScale scale = describe_scale("cache_scale", cache.scale, q, keys);
@@ -139,6 +174,7 @@ CacheProblem describe(const TensorView& queries, const LatentCache& cache,
                    .sinks = options.sinks,
                    .cu_seqlens_q = options.cu_seqlens_q});
   problem.latent = true;
+  problem.scaled_rows = scaled_rows;
   return problem;
 }
 
