@@ -33,17 +33,17 @@ def chosen_by(indices, count):
 
 
 @on(TARGETS)
-@pytest.mark.parametrize("groups", [None, 2])
+@pytest.mark.parametrize("groups", [None, 2, 3, 4, 6])
 @pytest.mark.parametrize("mask", ["none", "boolean", "additive"])
 def test_indices_choose_among_the_keys_that_the_mask_shows(mask, groups, target):
-    q, k, v = target.qkv(LENGTH, heads=4, kv_heads=2)
+    q, k, v = target.qkv(LENGTH, heads=12, kv_heads=4)
     indices = torch.randint(-1, LENGTH + 1, (2, groups or 1, LENGTH, 5), device=target.device)
     indices[..., 0] = 0
     shown = target.booleans(1.0 if mask == "none" else 0.7, 2, 1, LENGTH, LENGTH)
     shown[..., 0] = True
     given = {"none": None, "boolean": shown, "additive": shown.to(target.dtype).log()}[mask]
     out = attend(q, k, v, given, indices=indices if groups else indices[:, 0])
-    sees = shown & chosen_by(indices, LENGTH).repeat_interleave(4 // (groups or 1), dim=1)
+    sees = shown & chosen_by(indices, LENGTH).repeat_interleave(12 // (groups or 1), dim=1)
     ExpectedForward(q, k, v, sees=lambda _: sees).check({"out": out})
 
 

@@ -32,8 +32,8 @@ GENERATION = {"greedy", "beam", "static"}
 # Each with the checks that it must pass.
 UNUSUAL = {
     "gemma4_text": GENERATION,  # It cuts the mask's queries.
-    "deepseek_v4": {"padded", "offsets_mixed", "greedy"},  # These compute with the mask.
-    "t5gemma2": GENERATION,
+    "deepseek_v4": {"padded", "offsets_mixed", "greedy"},  # It joins two masks.
+    "t5gemma2": GENERATION,  # These compute with the mask.
     "doge": {"packed", "collated"},
     "bigbird_pegasus": {"padded"},
     "deepseek_v32": GENERATION,  # These three pass `indices`.

@@ -11,8 +11,10 @@ from attnkit.transformers._extras import names_to_ignore, refuse_extras
 from attnkit.transformers._layer import layer_attention
 from attnkit.transformers._model_mask import model_mask
 from attnkit.transformers._models import NAME, watch_models
+from attnkit.transformers._notes import take_notes
 from attnkit.transformers._patch import switch_layers
 from attnkit.transformers._positions import pass_positions_on
+from attnkit.transformers._selection import keep_selections_compact
 
 __all__ = ["NAME", "patch", "refuse_extras", "register"]
 
@@ -28,7 +30,8 @@ def register(*, ignore: Iterable[str] = ()) -> None:
     AttentionInterface.register(NAME, partial(layer_attention, ignore=names_to_ignore(ignore)))
     # Without a mask function, transformers would drop padding silently.
     AttentionMaskInterface.register(NAME, model_mask)
-    watch_models()
+    watch_models(take_notes)
+    keep_selections_compact()
     pass_positions_on()
     allow_batching()
 

@@ -10,6 +10,7 @@ from attnkit import masks
 from attnkit.transformers._extras import refuse_layers_extras
 from attnkit.transformers._lazy import LazyMask, confirm_compact, visible_in
 from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal, reads_its_padding
+from attnkit.transformers._notes import Notes
 from attnkit.transformers._offsets import offsets_of, within_offsets
 from attnkit.transformers._packing import Packing
 from attnkit.transformers._paged import (
@@ -19,7 +20,7 @@ from attnkit.transformers._paged import (
     window_of,
 )
 from attnkit.transformers._positions import may_attend_across, sequence_ids
-from attnkit.transformers._selection import chosen_by_indexer
+from attnkit.transformers._selection import selections
 from attnkit.transformers._tracing import is_in_old_compiler
 from attnkit.transformers._visible import Band, Visible
 
@@ -45,6 +46,7 @@ def layer_attention(
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
     attnkit_packing: Packing | None = None,
+    attnkit_notes: Notes | None = None,
     ignore: tuple[str, ...] = (),
     **extras: object,
 ) -> tuple[Tensor, None]:
@@ -66,29 +68,31 @@ def layer_attention(
     refuse_layers_extras(module, extras, ignore)
     batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
 
-    if attention_mask is None:
+    if attnkit_notes is not None:
+        visible, additive = Visible(), None
+    elif attention_mask is not None:
+        visible, additive = _read(attention_mask, module, q_len, k_len)
+    elif block_indices is None:
         visible, additive = _own_band(module, is_causal, sliding_window, q_len, k_len), None
     else:
-        visible, additive = _read(attention_mask, module, q_len, k_len)
-    if block_indices is not None and attention_mask is None:
         raise NotImplementedError(
             "block_indices: the layer gives no mask with them, so its padding is unknown; "
             'choose attnkit with attn_implementation="attnkit" or set_attn_implementation'
         )
-    chosen = chosen_by_indexer(module, indices, block_indices, query, k_len)
+    if visible.selected is not None:  # The layer has made its mask from them.
+        indices = visible.selected
 
     if attnkit_packing is not None and cu_seq_lens_q is None:
         visible = visible.starting_at(attnkit_packing.first.to(q.device), k_len)
         visible = visible._replace(may_be_packed=False)
 
-    parts, bias = visible.beyond_band(), position_bias
+    parts = visible.beyond_band() + selections(module, indices, block_indices, q, k)
+    if attnkit_notes is not None:
+        parts.append(attnkit_notes.mask(module, q_len, k_len))
+    bias = position_bias
     if additive is not None:
-        if chosen is not None:
-            additive = torch.where(chosen, additive, torch.finfo(additive.dtype).min)
         parts.append(masks.dense(_with_weight(additive)))
         bias = additive if bias is None else bias + additive
-    elif chosen is not None:
-        parts.append(masks.dense(chosen))
 
     options: dict[str, Any] = {
         "scale": scaling,

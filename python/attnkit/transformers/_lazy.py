@@ -10,7 +10,7 @@ from attnkit._torch import internals
 from attnkit._torch.internals import tree_leaves, tree_map_only
 from attnkit.transformers._visible import Visible
 
-_PARTS = "start", "end", "booleans"
+_PARTS = "start", "end", "booleans", "selected"
 # An in-place operation can change the answers to these.
 _LAYOUT = frozenset(
     {"__len__", "dim", "grad", "ndim", "ndimension", "nelement", "numel", "requires_grad"}
@@ -39,6 +39,7 @@ class LazyMask(Tensor):
     booleans: Tensor | None
     may_be_packed: bool
     is_cut: bool
+    selected: Tensor | None
     _kept: Tensor | None
     _whole: "LazyMask | None"  # The mask whose last rows this one is a view of.
     _is_graph_input: bool
@@ -47,7 +48,8 @@ class LazyMask(Tensor):
     def __new__(cls: Any, shape: Any, hidden: Tensor, visible: Visible) -> Any:
         mask = internals.wrapper_subclass(cls, shape, hidden)
         mask.hidden = hidden
-        mask.band, mask.start, mask.end, mask.booleans, mask.may_be_packed, mask.is_cut = visible
+        for name, part in visible._asdict().items():
+            setattr(mask, name, part)
         mask._kept, mask._whole, mask._is_graph_input = None, None, False
         return mask
 
@@ -123,8 +125,10 @@ class LazyMask(Tensor):
             mask = LazyMask(shape, parts["kept"], Visible())
             mask._kept = parts["kept"]
             return mask
-        start, end, booleans = map(parts.get, _PARTS)
-        mask = LazyMask(shape, parts["hidden"], Visible(rest[0], start, end, booleans, *rest[1:]))
+        start, end, booleans, selected = map(parts.get, _PARTS)
+        band, may_be_packed, is_cut = rest
+        visible = Visible(band, start, end, booleans, may_be_packed, is_cut, selected)
+        mask = LazyMask(shape, parts["hidden"], visible)
         mask._is_graph_input = type(mask.hidden) is not Tensor
         return mask
 
@@ -142,7 +146,7 @@ def _in_graph(shape: list[int], hidden: Tensor, *visible: Any) -> Tensor:
 
 def visible_in(mask: LazyMask) -> Visible:
     """It holds while the mask is compact."""
-    return Visible(mask.band, mask.start, mask.end, mask.booleans, mask.may_be_packed, mask.is_cut)
+    return Visible(*[getattr(mask, name) for name in Visible._fields])
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

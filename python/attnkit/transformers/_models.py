@@ -63,10 +63,11 @@ def needs_none(config: object) -> bool:
 
 
 @functools.cache
-def watch_models() -> None:
+def watch_models(prepare: Callable[[nn.Module], None]) -> None:
     """transformers has no hook for a model that is built with, or switched to, an implementation.
 
     These two methods bracket both. They are unchanged for every other implementation.
+    `prepare` gets each module of a model that uses attnkit, maybe more than once.
     """
     choose: Callable[..., str] = PreTrainedModel.get_correct_attn_implementation
     finish: Callable[..., None] = PreTrainedModel.post_init
@@ -76,14 +77,14 @@ def watch_models() -> None:
         chosen = choose(model, *args, **kwargs)
         if chosen == NAME:
             _fill_class_tables(model)
-            _prepare_layers(model)
+            _prepare_layers(model, prepare)
         return chosen
 
     @functools.wraps(finish)
     def post_init(model: Any, *args: Any, **kwargs: Any) -> None:
         finish(model, *args, **kwargs)
         if model.config._attn_implementation == NAME:
-            _prepare_layers(model)
+            _prepare_layers(model, prepare)
 
     for method in (get_correct_attn_implementation, post_init):
         setattr(PreTrainedModel, method.__name__, method)
@@ -97,15 +98,12 @@ def _fill_class_tables(model: nn.Module) -> None:
                 table.setdefault(NAME, _refuse)
 
 
-def _prepare_layers(model: Any) -> None:
+def _prepare_layers(model: Any, prepare: Callable[[nn.Module], None]) -> None:
     media = _media_configs(model.config)
     for module in model.modules():
-        config = getattr(module, "config", None)
-        if type(config) in media:
+        if type(getattr(module, "config", None)) in media:
             setattr(module, READS_MEDIA, True)
-        # MiniMax-M3's indexer drops the mask, padding and all, for any name but eager and sdpa.
-        if type(module).__name__ == "MiniMaxM3VLIndexer" and type(config) is not _AsEager:
-            module.config = _AsEager(config)
+        prepare(module)
         # In transformers 5.17 this cross-attention says that it is causal, which eager ignores.
         if type(module).__name__ == "Kosmos2ImageToTextProjection":
             module.x_attn.is_causal = False
@@ -119,20 +117,3 @@ def _media_configs(config: Any) -> set[type]:
     words = "audio", "image", "perceiver", "speech", "video", "vision", "visual"
     names = [name for name in config.sub_configs if any(word in name for word in words)]
     return {type(getattr(config, name, None)) for name in names} - {type(None), type(text)}
-
-
-class _AsEager:
-    """A configuration that answers "eager" in place of attnkit's name."""
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    @property
-    def _attn_implementation(self) -> str:
-        name: str = self._config._attn_implementation
-        return "eager" if name == NAME else name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_config":  # Asked of a copy that is still empty.
-            raise AttributeError(name)
-        return getattr(self._config, name)

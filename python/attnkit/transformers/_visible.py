@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
 from attnkit import masks
 
@@ -19,9 +20,11 @@ class Visible(NamedTuple):
     booleans: Tensor | None = None  # `[B, 1, Sq, Sk]`, or `[B, 1, 1, Sk]` for all queries.
     may_be_packed: bool = False  # The mask was made without a look at the positions.
     is_cut: bool = False  # The model has dropped its first queries.
+    selected: Tensor | None = None  # `[B, groups, Sq, count]`, as for `masks.selected`.
 
     def hides_nothing(self) -> bool:
-        return self.band == (None, None) and self.start is None and self.booleans is None
+        has_parts = self.start is not None or self.booleans is not None or self.selected is not None
+        return self.band == (None, None) and not has_parts
 
     def real_keys(self) -> Tensor | None:
         """As far as the booleans tell: a token sees itself unless it is padding."""
@@ -31,12 +34,13 @@ class Visible(NamedTuple):
         return self.booleans.diagonal(k_len - q_len, 2, 3)
 
     def last_rows(self, count: int) -> "Visible":
-        start, end, booleans = self.start, self.end, self.booleans
-        if start is not None and end is not None:
-            start, end = start[:, -count:], end[:, -count:]
-        if booleans is not None:
-            booleans = booleans[:, :, -count:]
-        return self._replace(start=start, end=end, booleans=booleans, is_cut=True)
+        start, end = (None if x is None else x[:, -count:] for x in (self.start, self.end))
+        booleans, selected = (
+            None if x is None else x[:, :, -count:] for x in (self.booleans, self.selected)
+        )
+        return self._replace(
+            start=start, end=end, booleans=booleans, selected=selected, is_cut=True
+        )
 
     def starting_at(self, first: Tensor, k_len: int) -> "Visible":
         """No query sees a key before its entry of `first`, `[B, Sq]`."""
@@ -45,28 +49,32 @@ class Visible(NamedTuple):
         return self._replace(start=torch.maximum(self.start, first))
 
     def to(self, device: torch.device) -> "Visible":
-        start, end, booleans = (
+        start, end, booleans, selected = (
             None if part is None else part.to(device)
-            for part in (self.start, self.end, self.booleans)
+            for part in (self.start, self.end, self.booleans, self.selected)
         )
-        return self._replace(start=start, end=end, booleans=booleans)
+        return self._replace(start=start, end=end, booleans=booleans, selected=selected)
+
+    def bounds(self, q_len: int, k_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`[B or 1, Sq]`: the keys inside both the band and the range, up to `k_len`."""
+        own_key = torch.arange(k_len - q_len, k_len, device=device)[None]
+        left, right = self.band
+        start = torch.zeros_like(own_key) if left is None else own_key - left
+        end = torch.full_like(own_key, k_len) if right is None else own_key + right + 1
+        if self.start is not None and self.end is not None:
+            start, end = torch.maximum(start, self.start), torch.minimum(end, self.end)
+        return start, end.clamp(max=k_len)
 
     def evaluate(self, q_len: int, k_len: int, device: torch.device) -> Tensor:
-        """Booleans that broadcast to `[B, 1, Sq, Sk]`."""
-        keys = torch.arange(k_len, device=device)
-        own_key = torch.arange(k_len - q_len, k_len, device=device)[:, None]
-        sees = torch.ones((), dtype=torch.bool, device=device)
-        left, right = self.band
-        if left is not None:
-            sees = sees & (keys >= own_key - left)
-        if right is not None:
-            sees = sees & (keys <= own_key + right)
-        if self.start is not None and self.end is not None:
-            sees = sees & (keys >= self.start[:, None, :, None])
-            sees = sees & (keys < self.end[:, None, :, None])
+        """Booleans that broadcast to `[B, groups, Sq, Sk]`."""
+        keys, (start, end) = torch.arange(k_len, device=device), self.bounds(q_len, k_len, device)
+        sees = (keys >= start[:, None, :, None]) & (keys < end[:, None, :, None])
+        if self.selected is not None:
+            sees = sees & masking_utils.build_selection_mask(self.selected, k_len)
         return sees if self.booleans is None else sees & self.booleans
 
     def beyond_band(self) -> list[masks.Mask]:
+        """All but the selection, whose form depends on the layer's heads."""
         parts = []
         if self.start is not None and self.end is not None:
             parts.append(masks.ranges(self.start, self.end))
