@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import attnkit
-import targets
 from attnkit.compat.flash_mla import (
     FlashMLASchedMeta,
     flash_mla_sparse_fwd,
@@ -24,7 +23,7 @@ BATCH, HEADS, RANK, COUNT = 3, 16, 512, 70
 
 
 class Pool:
-    """A cache of `pages`, and the keys that its slots stand for. Its pages may have gaps between."""
+    """A cache, and the keys that its slots stand for. `gap` rows lie between its pages."""
 
     def __init__(self, target, pages=5, page_size=64, kv_heads=1, fp8=False, gap=0):
         shape = pages, page_size + gap, kv_heads

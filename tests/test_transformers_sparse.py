@@ -19,10 +19,10 @@ from transformers_cases import (
 from transformers_hybrids import each
 from transformers_tiny import tiny_config, tiny_eager_model, with_attnkit
 
-# Kolibri gives its attention only the mask that it makes from its indices.
-MAIN = ["deepseek_v32", "qwen4_text", "minimax_m3_vl_text", "deepseek_v4", "kolibri1_1"]
+MAIN = ["deepseek_v32", "qwen4_text", "minimax_m3_vl_text", "deepseek_v4"]
 OTHERS = ["glm_moe_dsa", "glm5_next_text", "hy_v4", "axk2", "dots3_note_text", "qwen4_moe_text"]
 OTHERS += ["mistral_large4_text", "hy_v4_vl_text", "qwen4_exp_text"]
+OTHERS += ["kolibri1_1"]  # Its attention gets only the mask that it makes from its indices.
 # In 16 bits, rounding would change what the indexers choose.
 TARGETS = [Target("cpu", "fp32", 16), Target("cuda", "fp32", 16)]
 LENGTH = 21
