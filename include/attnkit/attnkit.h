@@ -11,3 +11,4 @@
 #include "attnkit/merge.h"
 #include "attnkit/mla.h"
 #include "attnkit/tensor.h"
+#include "attnkit/top_keys.h"

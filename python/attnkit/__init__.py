@@ -14,12 +14,14 @@ from attnkit._ops.explain import (
     explain_linear,
     explain_mla,
     explain_mla_decode,
+    explain_top_keys,
     explain_with_cache,
 )
 from attnkit._ops.linear import linear_attention, linear_attention_backward, linear_attention_decode
 from attnkit._ops.merge import merge
 from attnkit._ops.mla.attention import mla_attention, mla_attention_backward
 from attnkit._ops.mla.decode import mla_decode
+from attnkit._ops.top_keys import top_keys
 from attnkit._ops.write_cache import write_cache
 from attnkit._threads import get_num_threads, set_num_threads
 from attnkit.compat._sdpa import scaled_dot_product_attention
@@ -39,6 +41,7 @@ __all__ = [
     "explain_linear",
     "explain_mla",
     "explain_mla_decode",
+    "explain_top_keys",
     "explain_with_cache",
     "get_num_threads",
     "linear_attention",
@@ -51,6 +54,7 @@ __all__ = [
     "mla_decode",
     "scaled_dot_product_attention",
     "set_num_threads",
+    "top_keys",
     "write_cache",
 ]
 

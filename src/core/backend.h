@@ -7,11 +7,13 @@
 #include <string>
 
 #include "attnkit/context.h"
+#include "attnkit/error.h"
 #include "core/attention/problem.h"
 #include "core/cache/problem.h"
 #include "core/linear/problem.h"
 #include "core/mla/problem.h"
 #include "core/rotary/problem.h"
+#include "core/top_keys/problem.h"
 
 namespace attnkit {
 
@@ -29,6 +31,10 @@ class Backend {
   virtual void run(const LinearProblem& problem, const LinearBackwardArrays& arrays) = 0;
   virtual void run(const LinearStepProblem& problem, const TensorView& out) = 0;
   virtual void run(const RotaryProblem& problem) = 0;
+  /// `out` is [batch, 1, seq, count].
+  virtual void run(const TopKeysProblem& /*problem*/, const TensorView& /*out*/) {
+    throw Unsupported("this device has no kernel for top_keys");
+  }
 
   /// Fills the problem's `mask_plan`.
   virtual void plan_mask(const AttentionProblem& problem) = 0;
@@ -43,6 +49,9 @@ class Backend {
   [[nodiscard]] virtual std::string explain(const CacheProblem& problem) const = 0;
   [[nodiscard]] virtual std::string explain(const MlaProblem& problem) const = 0;
   [[nodiscard]] virtual std::string explain(const LinearProblem& problem) const = 0;
+  [[nodiscard]] virtual std::string explain(const TopKeysProblem& /*problem*/) const {
+    throw Unsupported("this device has no kernel for top_keys");
+  }
 
   /// Copies an index array to the host so that its values can be checked. Waits for the stream.
   [[nodiscard]] virtual std::vector<std::int64_t> read_indices(const TensorView& indices) = 0;

@@ -101,6 +101,10 @@ void check_index_values(const MlaProblem& problem, Backend& backend) {
   check_index_values(problem.attention, backend);
 }
 
+void check_index_values(const TopKeysProblem& problem, Backend& backend) {
+  check_index_values(problem.attention, backend);
+}
+
 void check_index_values(const LinearProblem& problem, Backend& backend) {
   const AttentionProblem& attention = problem.attention;
   Indices offsets;

@@ -14,6 +14,7 @@ void check_index_values(const CacheProblem& problem, Backend& backend);
 
 void check_index_values(const CacheWriteProblem& problem, Backend& backend);
 void check_index_values(const MlaProblem& problem, Backend& backend);
+void check_index_values(const TopKeysProblem& problem, Backend& backend);
 void check_index_values(const LinearProblem& problem, Backend& backend);
 void check_index_values(const LinearStepProblem& problem, Backend& backend);
 

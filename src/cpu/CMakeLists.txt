@@ -19,6 +19,7 @@ target_sources(attnkit PRIVATE
   schedule.cpp
   scratch.cpp
   thread_pool.cpp
+  top_keys.cpp
   visibility.cpp
   workers.cpp)
 

@@ -40,14 +40,18 @@ void fill_unused_results(const AttentionProblem& problem, const ForwardArrays& a
   }
 }
 
+std::string tiles_of(const AttentionProblem& problem) {
+  const bool on_matrix_unit = chosen_instruction_set().matrix_unit_for(problem.q.dtype) != nullptr;
+  return on_matrix_unit ? "tiles with bf16 products" : "tiles";
+}
+
 std::string products_of(const AttentionProblem& problem, const KeySource& source) {
   int in_place = 0, tiled = 0;
   for (const Unit& unit :
        units_of(problem, source.sequences, source.gathering, problem.kv_heads())) {
     if (unit.kv_head == 0 && unit.rows() > 0) ++(unit.in_place ? in_place : tiled);
   }
-  const bool on_matrix_unit = chosen_instruction_set().matrix_unit_for(problem.q.dtype) != nullptr;
-  std::string tiles = on_matrix_unit ? "tiles with bf16 products" : "tiles";
+  std::string tiles = tiles_of(problem);
   if (const int heads = source.gathering.heads_per_list; heads > 0) {
     return text("gathers each query's keys for ", heads, heads > 1 ? " heads" : " head",
                 " at once");
@@ -116,6 +120,11 @@ class CpuBackend final : public Backend {
 
   void run(const RotaryProblem& problem) override { rotary_step<T>(problem, context_); }
 
+  void run(const TopKeysProblem& problem, const TensorView& out) override {
+    map_pages({out}, context_);
+    top_keys<T>(problem, out, context_);
+  }
+
   void plan_mask(const AttentionProblem& problem) override {
     fill_mask_tables(lower_mask(problem), context_);
   }
@@ -144,6 +153,10 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::string explain(const LinearProblem& problem) const override {
     return describe(text("chunked scan", problem.beta ? " of the delta rule" : "",
                          problem.gates_channels() ? ", with a gate for each channel" : ""));
+  }
+
+  [[nodiscard]] std::string explain(const TopKeysProblem& problem) const override {
+    return describe(text("scores in ", tiles_of(problem.attention), ", then quickselect"));
   }
 
   void copy_bytes(void* to, const void* from, std::size_t bytes) override {

@@ -77,6 +77,9 @@ struct TileKernels {
   /// totals += sums, which leaves the rounding errors in `sums`
   void (*carry)(Tile<T>& sums, const Extent& extent, Tile<T>& totals);
   bool (*is_finite)(const Tile<T>& tile, const Extent& extent);
+  /// sums[j] += sum of weights[i] * relu(tile[i][j]), for whole vectors of j. NaN stays NaN.
+  void (*add_rectified)(const Tile<T>& tile, const Extent& extent, const PerRow<T>& weights,
+                        T* sums);
 
   // simd/modifiers.h.
   /// Writes `hidden` where a row does not see a key.

@@ -8,6 +8,7 @@
 #include "core/linear/problem.h"
 #include "core/mla/problem.h"
 #include "core/rotary/problem.h"
+#include "core/top_keys/problem.h"
 
 namespace attnkit::cpu {
 
@@ -41,6 +42,9 @@ void linear_step(const LinearStepProblem& problem, const TensorView& out, const 
 
 template <class T>
 void rotary_step(const RotaryProblem& problem, const Context& context);
+
+template <class T>
+void top_keys(const TopKeysProblem& problem, const TensorView& out, const Context& context);
 
 /// Each array may have a dtype of its own.
 template <class T>

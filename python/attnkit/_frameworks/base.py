@@ -80,6 +80,10 @@ class Framework(ABC):
         """Under mixed precision, the arrays in its dtype, or in that of `like`."""
         return arrays
 
+    def constant(self, array: Array) -> Array:
+        """For an input that gets no gradient, where the framework would look for one."""
+        return array
+
     @abstractmethod
     def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
         """A number, and an array or None, whose sum seeds dropout. None asks for a fresh seed."""

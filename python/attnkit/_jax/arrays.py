@@ -51,6 +51,9 @@ class JaxFramework(Framework):
     def uploads_for(self, like: Array) -> bool:
         return True
 
+    def constant(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
     def seed(self, seed: Any, like: Array) -> tuple[int, Array]:
         if seed is None:
             raise ValueError("seed: expected a key or an integer for dropout in JAX, got None")

@@ -10,6 +10,7 @@ from attnkit._ops.delta import DeltaAttention
 from attnkit._ops.linear import LinearAttention
 from attnkit._ops.mla.call import MlaAttention
 from attnkit._ops.mla.decode import MlaDecode
+from attnkit._ops.top_keys import TopKeys
 
 
 def _explain(operation: Operation, inputs: Arrays) -> str:
@@ -59,3 +60,8 @@ def explain_mla(q: Array, kv_latent: Array, w_up_k: Array, w_up_v: Array, **opti
 def explain_mla_decode(q: Array, cache: Array, cache_lens: Array, **options: Any) -> str:
     """As `explain`, for `mla_decode` with the same arguments."""
     return _explain(*MlaDecode.describe(q, cache, cache_lens, **options))
+
+
+def explain_top_keys(q: Array, k: Array, weights: Array, count: int, **options: Any) -> str:
+    """As `explain`, for `top_keys` with the same arguments."""
+    return _explain(*TopKeys.describe(q, k, weights, count, **options))

@@ -51,6 +51,7 @@ constexpr TileKernels<T> kTileKernels = {
     .scale_columns = scale_columns<T>,
     .carry = carry<T>,
     .is_finite = is_finite<T>,
+    .add_rectified = add_rectified<T>,
     .hide = hide<T>,
     .softcap = softcap<T>,
     .alibi = alibi<T>,

@@ -56,4 +56,15 @@ bool is_finite(const Tile<T>& tile, const Extent& extent) {
   return finite;
 }
 
+template <class T>
+void add_rectified(const Tile<T>& tile, const Extent& extent, const PerRow<T>& weights, T* sums) {
+  for (int j = 0; j < extent.rows; j += kLanes<T>) {
+    Vec<T> sum = load(sums + j);
+    for (int i = extent.keys.begin; i < extent.keys.end; ++i) {
+      sum += weights.at[i] * max(Vec<T>{}, load(&tile.at[i][j]));
+    }
+    store(sums + j, sum);
+  }
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,31 @@
+// A checked, normalised call of the indexer.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/attention/problem.h"
+#include "core/elements.h"
+
+namespace attnkit {
+
+struct TopKeysProblem {
+  /// It has one head of keys and no values, and its only mask is a band with no lower edge.
+  AttentionProblem attention;
+  TensorView weights;  ///< [batch, seq, heads, 1]
+  int count = 0;
+};
+
+template <class Real>
+using RankOf = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
+
+/// An integer that orders as the score does. The two zeros are equal, and NaN is highest.
+template <class Real>
+ATTNKIT_HOST_DEVICE RankOf<Real> rank_of(Real score) {
+  using Rank = RankOf<Real>;
+  constexpr Rank kHighest = ~Rank{0}, kSign = kHighest - kHighest / 2;
+  if (score != score) return kHighest;
+  return score < 0 ? ~bits_as<Rank>(score) : bits_as<Rank>(score) | kSign;
+}
+
+}  // namespace attnkit
