@@ -56,9 +56,8 @@ def _as_lists(chosen, count):
 
 
 def _check_exactly(found, q, k, weights, causal):
-    scores = exact_scores(q, k, weights)
+    scores = exact_scores(q, k, weights).nan_to_num(nan=torch.inf)
     visible = _visible(scores, causal)
-    # A descending sort puts NaN first. Hidden keys come last in a row, so they lose ties at -inf.
     order = scores.where(visible, -torch.inf).sort(descending=True, stable=True).indices
     chosen = torch.zeros_like(visible).scatter(1, order[:, : found.shape[1]], True) & visible
     torch.testing.assert_close(found, _as_lists(chosen, found.shape[1]))

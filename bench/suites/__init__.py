@@ -12,6 +12,7 @@ from bench.suites import (
     planning,
     serve,
     sparse,
+    top_keys,
     wide,
 )
 
@@ -28,6 +29,7 @@ _IN_ORDER = (
     serve.SERVE,
     mla.MLA,
     sparse.SPARSE,
+    top_keys.TOP_KEYS,
     wide.WIDE,
     linear.LINEAR,
     delta.DELTA,

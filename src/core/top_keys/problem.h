@@ -23,9 +23,11 @@ using RankOf = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_
 template <class Real>
 ATTNKIT_HOST_DEVICE RankOf<Real> rank_of(Real score) {
   using Rank = RankOf<Real>;
-  constexpr Rank kHighest = ~Rank{0}, kSign = kHighest - kHighest / 2;
-  if (score != score) return kHighest;
-  return score < 0 ? ~bits_as<Rank>(score) : bits_as<Rank>(score) | kSign;
+  constexpr int kSignBit = 8 * sizeof(Rank) - 1;
+  const auto bits = bits_as<Rank>(score + 0);  // -0 becomes 0
+  // Masks in place of branches, which would keep a GPU from overlapping several tokens' sums.
+  const Rank if_negative = -(bits >> kSignBit), if_nan = -Rank{score != score};
+  return (bits ^ (if_negative | Rank{1} << kSignBit)) | if_nan;
 }
 
 }  // namespace attnkit
