@@ -70,7 +70,8 @@ def run_on_shared_keys(q, kv, d_out, d_lse=None, **options):
     leaves = {"q": q, "k": kv} | {name: options[name] for name in options.keys() & {"sinks"}}
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items()}
     with poisoned_scratch(q.device):
-        out, lse = attnkit.attention(**options | leaves, v=leaves["k"], return_lse=True)
+        v = None if "v_dim" in options else leaves["k"]
+        out, lse = attnkit.attention(**options | leaves, v=v, return_lse=True)
     upstream = [d_out] if d_lse is None else [d_out, d_lse]
     with poisoned_scratch(q.device):
         found = torch.autograd.grad([out, lse][: len(upstream)], list(leaves.values()), upstream)
@@ -116,12 +117,13 @@ class SeenKeysCase:
             sees=lambda _: self.visible,
             **{name: options[name] for name in options.keys() & {"scale", "softcap", "sinks"}},
         )
-        if self.v is self.k:
+        self.has_one_gradient = self.v is self.k or "v_dim" in options
+        if self.has_one_gradient:
             add_dv_to_dk(self.expected)
         k[self.hidden], v[self.hidden] = torch.inf, torch.nan
 
     def run(self):
-        if self.v is self.k:
+        if self.has_one_gradient:
             return run_on_shared_keys(self.q, self.k, self.d_out, self.d_lse, **self.options)
         return run_attention(self.q, self.k, self.v, self.d_out, self.d_lse, **self.options)
 

@@ -147,6 +147,13 @@ class Draw:
         shape = self.batch, self.heads, self.q_len, self.k_len
         return dense(self.target.booleans(0.5, *shape[-rank:]))
 
+    def selected(self, block_size=1):
+        rows = self.packed_tokens[:1] if self.packed_tokens else (self.q_len,)
+        leading = (self.heads,) if self.packed_tokens else (self.batch, self.heads)
+        blocks = -(-self.k_len // block_size)
+        indices = self.target.randint(-1, blocks + 1, *leading, *rows, blocks // 3 + 1)
+        return selected(indices, block_size)
+
     def tree(self, rank=4, spare=0):
         shape = self.batch, self.heads, self.q_len + spare, self.q_len + spare
         return tree(self.target.booleans(0.5, *shape[-rank:]))
@@ -167,6 +174,7 @@ KINDS = {
     "odd_blocks": lambda draw: draw.blocks(37, rank=2),
     "dense": Draw.dense,
     "tree": Draw.tree,
+    "selected": Draw.selected,
     "key_padding": lambda draw: dense(draw.target.booleans(0.8, draw.batch, 1, 1, draw.k_len)),
 }
 
@@ -174,6 +182,7 @@ COMBINATIONS = {
     "causal_documents": lambda draw: causal() & draw.documents(2),
     "window_or_first_tokens": lambda draw: causal() & (window(40) | draw.first_keys(4)),
     "blocks_or_window": lambda draw: draw.blocks(64, rank=3) | window(5, 5),
+    "selected_blocks_or_window": lambda draw: draw.selected(7) | window(5),
     "two_windows": lambda draw: window(None, -150) | window(3),
     "nested": lambda draw: (draw.ranges(2) | draw.prefix_lm()) & (draw.dense(2) | draw.window()),
 }

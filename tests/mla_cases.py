@@ -28,6 +28,7 @@ def forced_form(request, monkeypatch):
 def small_groups(monkeypatch):
     """Holds small problems to the same share of their expanded size as large ones."""
     monkeypatch.setattr(budget, "LEAST_BYTES", 0)
+    monkeypatch.setattr(budget, "LEAST_STRIP_TOKENS", 9)
     for name in ("choose_forward", "choose_backward"):
         getattr(cost, name).cache_clear()
     yield

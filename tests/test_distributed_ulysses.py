@@ -17,6 +17,7 @@ from distributed_cases import (
     on_a_rank,
 )
 from distributed_world import among
+from mask_cases import selected
 from targets import on
 
 
@@ -57,6 +58,16 @@ def test_options_for_each_head(world):
         },
     ):
         check_ulysses(world, q, k, v, **options)
+
+
+@among(2, 3)
+@pytest.mark.parametrize(("kv_heads", "lists"), [(2, 1), (2, 2), (2, 12), (3, 3), (6, 6)])
+def test_selections(world, kv_heads, lists):
+    indices = FP64.randint(-1, 18, 2, lists, 24, 4)
+    sees = selected(indices, 2).sees
+    for given in indices, indices.numpy():
+        arrays = FP64.qkv(24, 36, heads=12, kv_heads=kv_heads)
+        check_ulysses(world, *arrays, mask=masks.selected(given, 2), sees=sees)
 
 
 @among(3)

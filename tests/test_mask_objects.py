@@ -11,7 +11,7 @@ import torch
 import attnkit
 from attnkit import masks
 from checking import check_attention
-from mask_cases import COMBINATIONS, KINDS, Draw, window
+from mask_cases import COMBINATIONS, KINDS, Draw, selected, window
 from reference import Grid
 from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, on
 
@@ -42,6 +42,17 @@ def test_boolean_arrays_combine_from_either_side(target):
     near = window(2)
     for mask in (visible.cpu().numpy() | near.mask, near.mask | visible):
         check_attention(*target.qkv(70), mask=mask, sees=lambda at: visible | near.sees(at))
+
+
+@on(ONE_CPU)
+def test_a_selection_for_each_kv_head_shows_itself(target):
+    case = selected(target.randint(-1, 9, 1, 2, 5, 3), 4)
+    assert repr(case.mask) == "selected(<[1, 2, 5, 3]>, 4)"
+    assert case.mask.to_dense(5, 30).shape == (1, 2, 5, 30)
+    case |= Draw(target, 5, 30, heads=6).ranges(3)
+    assert torch.equal(
+        case.mask.to_dense(5, 30), case.sees(Grid.of(*target.qkv(5, 30, heads=6)[:2]))
+    )
 
 
 @on(ONE_CPU)

@@ -12,7 +12,7 @@ from attnkit._ops.mla import kernels
 from attnkit._ops.mla.cost import choose_backward, choose_forward
 from attnkit._ops.mla.kernels import Kernel
 from attnkit._ops.mla.operands import HeadGroup
-from attnkit._ops.mla.sizes import Sizes
+from attnkit._ops.mla.sizes import Selection, Sizes
 from mask_cases import dense
 from mla_cases import (  # noqa: F401
     DEEPSEEK,
@@ -30,11 +30,12 @@ from targets import ONE_GPU, Target, on
 CPU_FP32 = [Target("cpu", "fp32", 16)]
 
 
-def on_hopper(batch, q_len, k_len, heads, dim=128, rank=512, rope_dim=0, itemsize=2):
+def on_hopper(batch, q_len, k_len, heads, dim=128, rank=512, rope_dim=0, itemsize=2, **selection):
     tokens = batch * q_len, batch * k_len
     widths = dim, dim, rank, rope_dim
     gpu = kernels.Gpu(0, "bfloat16" if itemsize == 2 else "float32", None)
-    return Sizes(batch, *tokens, heads, *widths, itemsize, itemsize, gpu, True, True)
+    selected = Selection(**selection) if selection else None
+    return Sizes(batch, *tokens, heads, *widths, itemsize, itemsize, gpu, True, True, selected)
 
 
 MANY = kernels.MANY_QUERIES
@@ -42,19 +43,14 @@ MANY = kernels.MANY_QUERIES
 HOPPER_KERNELS = {
     ("float32", 16, 16, MANY): Kernel("sm80", 128, 1),
     ("float32", 24, 24, MANY): Kernel("sm80", 128, 1),
-    ("float32", 24, 24, 32): Kernel("sm80", 128, 1),
     ("bfloat16", 64, 64, MANY): Kernel("sm90", 128, 1),
     ("bfloat16", 128, 128, MANY): Kernel("sm90", 256, 1),
     ("bfloat16", 136, 128, MANY): Kernel("sm90", 320, 2),
     ("bfloat16", 192, 128, MANY): Kernel("sm90", 320, 2),
     ("bfloat16", 192, 192, MANY): Kernel("sm90", 512, 3),
-    ("bfloat16", 512, 512, MANY): Kernel("general", 1024),
-    ("bfloat16", 576, 512, MANY): Kernel("general", 1088),
-    ("bfloat16", 576, 512, 512): Kernel("general", 1088),
-    ("bfloat16", 576, 512, 64): Kernel("sm90 latent decode", 1088),
-    ("bfloat16", 576, 512, 1): Kernel("sm90 latent decode", 1088),
+    ("bfloat16", 512, 512, MANY): Kernel("sm90", 1024),
+    ("bfloat16", 576, 512, MANY): Kernel("sm90", 1088),
     ("bfloat16", 1024, 1024, MANY): Kernel("unsupported", 2048),
-    ("bfloat16", 1024, 1024, 1): Kernel("unsupported", 2048),
     ("bfloat16", 1, 1, 64, 256): Kernel("general decode", 2),
     ("bfloat16", 1, 1, 65, 256): Kernel("general", 2),
     ("bfloat16", 1, 1, 64, 255): Kernel("general", 2),
@@ -77,7 +73,9 @@ def test_the_native_library_names_the_kernels_that_these_tests_assume(target):
         (dtype, *shape): kernels.kernel_for(kernels.Gpu(0, dtype, None), *shape)
         for dtype, *shape in HOPPER_KERNELS
     }
-    assert found == HOPPER_KERNELS
+    for shape, kernel in HOPPER_KERNELS.items():
+        # The passes of a wide backward decide nothing.
+        assert found[shape][: 3 - kernel.is_wide] == kernel[: 3 - kernel.is_wide], shape
 
 
 @pytest.mark.parametrize(
@@ -86,12 +84,16 @@ def test_the_native_library_names_the_kernels_that_these_tests_assume(target):
         (on_hopper(2, 32, 32, 4, dim=16, rank=24, itemsize=4), "fused", "absorbed"),
         (on_hopper(2, 50_000, 50_000, 4, dim=16, rank=24, itemsize=4), "fused", "expanded"),
         (on_hopper(32, 1, 4096, 128, rope_dim=64), "absorbed", "absorbed"),
-        (on_hopper(4, 64, 4096, 128, rope_dim=64), "absorbed", "expanded"),
+        (on_hopper(4, 64, 4096, 128, rope_dim=64), "absorbed", "absorbed"),
         (on_hopper(1, 512, 4096, 128, rope_dim=64), "expanded", "expanded"),
         (on_hopper(1, 8192, 8192, 128), "expanded", "expanded"),
         (on_hopper(8, 1024, 1024, 16), "expanded", "expanded"),
         (on_hopper(1, 8192, 8192, 16, rank=64), "absorbed", "absorbed"),
         (on_hopper(1, 1, 4096, 16, rank=1024), "expanded", "expanded"),
+        (on_hopper(1, 32768, 32768, 128, rope_dim=64, keys=2048), "absorbed", "absorbed"),
+        (on_hopper(1, 32768, 32768, 16, rope_dim=64, keys=2048), "absorbed", "absorbed"),
+        (on_hopper(1, 2048, 2048, 128, rope_dim=64, keys=2048), "expanded", "expanded"),
+        (on_hopper(2, 32, 512, 4, dim=16, rank=24, itemsize=4, keys=8), "absorbed", "absorbed"),
     ],
 )
 @pytest.mark.usefixtures("hopper_kernels")
@@ -103,6 +105,18 @@ def test_what_the_cost_model_picks_on_hopper(sizes, forward, backward):
 def test_a_small_problem_is_expanded_in_halves():
     sizes = on_hopper(8, 1024, 1024, 16)
     assert (choose_forward(sizes, "").groups, choose_backward(sizes, "").groups) == (2, 2)
+
+
+@pytest.mark.usefixtures("hopper_kernels")
+def test_a_selection_keeps_the_heads_that_share_it_together():
+    def cuts(**selection):
+        sizes = on_hopper(1, 32768, 32768, 128, rope_dim=64, keys=2048, **selection)
+        return choose_backward(sizes, "absorbed").estimates["absorbed"][1:]
+
+    assert cuts() == (1, 16)
+    assert cuts(can_cut_rows=False) == (1, 1)
+    groups, strips = cuts(shared_by_heads=False)
+    assert groups > strips == 1
 
 
 @on(CPU_FP32)

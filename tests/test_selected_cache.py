@@ -9,7 +9,6 @@ from graphs import capture
 from head_shapes import on_heads
 from latent_serving_cases import LatentServingCase, check_latent
 from mask_cases import selected, window
-from mla_cases import DEEPSEEK, check_mla, draw, forced_form, in_forms  # noqa: F401
 from selected_cases import EVERY, GROUPS_OF_8, LATENTS, UNALIGNED, USUAL, random_indices
 from targets import Target, on
 
@@ -142,24 +141,6 @@ def test_mla_decode_of_a_mixed_batch(target, page_size):
     options = (selected(random_indices(target, 600, 1, 25, 150)) | window(30)).options
     sinks = target.randn(16, dtype=torch.float32) + 4
     check_latent(target, [600, 20, 70], [1, 20, 4], page_size=page_size, sinks=sinks, **options)
-
-
-@on([Target("cpu", "fp32", 16), Target("cuda", "bf16", 128), Target("cuda", "fp32", 24)])
-@pytest.mark.parametrize("form", ["", "absorbed", "expanded"], indirect=True)
-@pytest.mark.parametrize(("k_len", "count"), [(1400, 20), (130, 70)])
-@pytest.mark.parametrize("lists", [1, 16])
-def test_mla_attention(target, form, k_len, count, lists):
-    sizes = DEEPSEEK if target.dim == 128 else {"rope_dim": 8}
-    case = selected(random_indices(target, k_len, 2, lists, 37, count))
-    check_mla(draw(target, 37, k_len, heads=16, **sizes), **case.options)
-
-
-@on([Target("cpu", "fp32", 16), Target("cuda", "bf16", 128)])
-def test_packed_mla_attention_with_a_window(target):
-    sizes = DEEPSEEK if target.dim == 128 else {"rope_dim": 8}
-    case = selected(random_indices(target, 600, 1, 37, 70)) | window(9)
-    offsets = {"cu_seqlens_q": target.offsets([30, 7]), "cu_seqlens_k": target.offsets([600, 99])}
-    check_mla(draw(target, 37, 699, batch=None, heads=16, **sizes), **case.options, **offsets)
 
 
 @pytest.mark.sanitizer

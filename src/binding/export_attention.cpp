@@ -34,8 +34,25 @@ struct AttentionCall {
   explicit AttentionCall(Arguments& arguments)
       : heads_first(arguments["heads_first"].flag()),
         with_lse_terms(arguments["with_lse_terms"].flag()),
-        inputs{rows(arguments["q"]), rows(arguments["k"]), rows(arguments["v"])},
-        options(read_options(arguments)) {}
+        v_dim(arguments["v_dim"].optional_integer()),
+        inputs{rows(arguments["q"]), rows(arguments["k"]), {}},
+        options(read_options(arguments)) {
+    inputs.v = values(arguments["v"], inputs.k);
+  }
+
+  /// Reads the values or their gradient, which with `v_dim` are the first columns of the `keys`.
+  [[nodiscard]] TensorView values(Value own, TensorView keys) const {
+    if (!v_dim) return rows(own);
+    if (own.is_given()) refuse("v", "None with v_dim", "an array");
+    if (keys.rank == 0) return keys;
+    std::int64_t& width = keys.shape[keys.rank - 1];
+    if (*v_dim != width && (*v_dim < 1 || *v_dim > width)) {
+      refuse("v_dim", text("a number from 1 to ", width, ", the head dimension of k"),
+             text(*v_dim));
+    }
+    width = *v_dim;
+    return keys;
+  }
 
   /// Reads an array that ends with a head dimension.
   [[nodiscard]] TensorView rows(Value value) const {
@@ -66,6 +83,7 @@ struct AttentionCall {
   bool heads_first;
   /// lse has a last axis of three: the lse itself, and its terms.
   bool with_lse_terms;
+  std::optional<std::int64_t> v_dim;
   AttentionInputs inputs;
   AttentionOptions options;
 };
@@ -90,9 +108,10 @@ ATTNKIT_EXPORT(attention_backward) {
   const AttentionCall call(arguments);
   const ResultGradients upstream{call.rows(arguments["d_out"]),
                                  arguments["d_lse"].optional_tensor()};
+  const TensorView dk = call.rows(arguments["d_k"]);
   const InputGradients gradients{.dq = call.rows(arguments["d_q"]),
-                                 .dk = call.rows(arguments["d_k"]),
-                                 .dv = call.rows(arguments["d_v"]),
+                                 .dk = dk,
+                                 .dv = call.values(arguments["d_v"], dk),
                                  .d_bias = arguments["d_bias"].optional_tensor(),
                                  .d_sinks = arguments["d_sinks"].optional_tensor()};
   attention_backward(call.inputs, call.results(arguments), upstream, gradients, call.options,

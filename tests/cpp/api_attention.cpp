@@ -68,6 +68,34 @@ TEST_F(AttentionApi, BackwardSharesEachRowsGradientAmongItsKeys) {
   expect_near(dv, {3, 2, 1});
 }
 
+TEST_F(AttentionApi, RowsAverageTheValuesThatTheySelect) {
+  std::array<std::int32_t, 9> indices{2, 0, 2, -1, 3, 1, 3, -1, 7};
+  const Mask mask =
+      Mask::selected(TensorView::contiguous(indices.data(), DType::kInt32, {1, 1, 3, 3}));
+  attention(inputs(), results(), {.mask = mask});
+  expect_near(out_, {4.5, 9, 0});
+  attention(inputs(), results(), {.causal = true, .mask = mask | Mask::window(0, 0)});
+  expect_near(out_, {3, 9, 6});
+}
+
+TEST_F(AttentionApi, DvAtTheStartOfDkIsAddedToIt) {
+  Tokens queries{0.1F, -0.2F, 0.3F}, d_out{1, 2, 3}, dq{}, dk{}, dv{}, both{};
+  const AttentionInputs shared{view(queries), view(values_), view(values_)};
+  const AttentionOptions options{.causal = true, .scale = 0.5};
+  attention(shared, results(), options);
+  attention_backward(shared, results(), {view(d_out)}, {view(dq), view(dk), view(dv)}, options);
+  attention_backward(shared, results(), {view(d_out)}, {view(dq), view(both), view(both)}, options);
+  expect_near(both, {dk[0] + dv[0], dk[1] + dv[1], dk[2] + dv[2]});
+
+  TensorView reversed = view(both);
+  reversed.data = &both.back();
+  reversed.strides[1] = -1;
+  EXPECT_TRUE(message_of<ValueError>([&] {
+                attention_backward(shared, results(), {view(d_out)},
+                                   {view(dq), view(both), reversed}, options);
+              }).starts_with("dv: expected memory of its own"));
+}
+
 TEST_F(AttentionApi, ReadsAndWritesThroughNegativeStrides) {
   const auto reversed = [](Tokens& tokens) {
     TensorView backwards = view(tokens);

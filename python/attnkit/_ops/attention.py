@@ -1,6 +1,6 @@
 """Softmax attention and its gradients."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Arrays, Framework, sum_dtype
@@ -20,7 +20,7 @@ class Attention(SoftmaxOperation):
     INPUTS: ClassVar = {
         "q": OPERAND,
         "k": OPERAND,
-        "v": OPERAND,
+        "v": OPERAND._replace(optional=True),
         "bias": FROM_HOST,
         "sinks": Input(from_host=True, batch="shared"),
         "alibi_slopes": FROM_HOST,
@@ -37,6 +37,7 @@ class Attention(SoftmaxOperation):
         "deterministic": bool,
         "fp64_arithmetic": bool,
         "with_lse_terms": bool,
+        "v_dim": int | None,
     }
     RESULTS: ClassVar = {
         "out": Result(),
@@ -44,7 +45,15 @@ class Attention(SoftmaxOperation):
         "max_logit": Result("return_max_logit", differentiable=False, added_later=True),
     }
 
+    # Whether an array that is both k and v gets one gradient, which the kernels sum.
+    _joins_gradients = True
+
+    def prepare(self, inputs: Arrays, out: Array = None) -> None:
+        self._find_values(inputs)  # before mixed precision copies them apart
+        super().prepare(inputs, out)
+
     def complete(self, inputs: Arrays) -> None:
+        self._find_values(inputs)
         framework, settings = self.framework, self.settings
         if framework.wants_determinism():
             settings["deterministic"] = True
@@ -55,7 +64,7 @@ class Attention(SoftmaxOperation):
 
     def empty_results(self, inputs: Arrays) -> Arrays:
         q, dtype = inputs["q"], "float64" if self.settings.get("fp64_arithmetic") else None
-        results = self.empty_out_and_lse(q, inputs["v"].shape, dtype)
+        results = self.empty_out_and_lse(q, self._values_shape(inputs), dtype)
         if "max_logit" in self.requested:
             rows = tuple(q.shape)[:-1]
             results["max_logit"] = self.framework.empty(q, rows, dtype or sum_dtype(q))
@@ -67,16 +76,39 @@ class Attention(SoftmaxOperation):
         results["plan"] = self.invoke("attention", inputs, {**results, "keep_plan": True})
         return results
 
+    def gradients(
+        self, inputs: Arrays, results: Arrays, upstream: Arrays, wanted: Sequence[str]
+    ) -> tuple[Array, ...]:
+        self._joins_gradients = False
+        return super().gradients(inputs, results, upstream, wanted)
+
     def refuse_gradients(self, wanted: Collection[str]) -> None:
         if "alibi_slopes" in wanted:
             raise NotImplementedError("alibi_slopes gets no gradient: detach it, or use a bias")
+
+    def _find_values(self, inputs: Arrays) -> None:
+        k, v_dim = inputs["k"], self.settings.get("v_dim")
+        if v_dim is not None:
+            if isinstance(v_dim, bool) or not hasattr(v_dim, "__index__"):
+                raise TypeError(f"v_dim: expected an integer, got {type(v_dim).__name__}")
+        elif "v" not in inputs:
+            raise TypeError("v: expected an array, or v_dim to take the values from k, got None")
+        elif inputs["v"] is k and self._joins_gradients and getattr(k, "ndim", 0) > 0:
+            self.settings["v_dim"] = inputs.pop("v").shape[-1]
+
+    def _values_shape(self, inputs: Arrays) -> tuple[int, ...]:
+        if "v" in inputs:
+            return tuple(inputs["v"].shape)
+        # The native call refuses a width out of range, which must not fail the allocation first.
+        k, v_dim = inputs["k"], self.settings["v_dim"]
+        return (v_dim if k.ndim and 0 < v_dim <= k.shape[-1] else 0,)
 
 
 @entry_point(Attention, fast_path=Framework.fast_attention)
 def attention(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None,
     *,
     causal: bool = False,
     mask: Mask | Array | None = None,
@@ -92,6 +124,7 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
     return_max_logit: bool = False,
+    v_dim: int | None = None,
 ) -> Array:
     """Exact attention in memory linear in the lengths.
 
@@ -101,7 +134,7 @@ def attention(
     Args:
         q: `[batch, Sq, heads, dim]` with any strides; `[tokens, heads, dim]` when packed.
         k: `[batch, Sk, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[batch, Sk, kv_heads, v_dim]`.
+        v: `[batch, Sk, kv_heads, v_dim]`, or None with `v_dim`.
         causal: Hides keys `j > p`.
         mask: One of `attnkit.masks`, or booleans that broadcast to `[batch, heads, Sq, Sk]`.
         scale: Any finite number; `dim ** -0.5` by default.
@@ -117,6 +150,8 @@ def attention(
         deterministic: Gives gradients the same bits on every run.
         return_lse: Also returns each row's log-sum-exp, which is differentiable.
         return_max_logit: Also returns each row's largest visible score, which has no gradient.
+        v_dim: Takes the values from the first `v_dim` columns of `k`, as in absorbed latent
+            attention. The backward then makes one gradient for both, which is faster.
 
     Returns:
         `out`, shaped `[batch, Sq, heads, v_dim]`; or a tuple of it and the other results asked for.
@@ -127,7 +162,7 @@ def attention_backward(
     d_out: Array,
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None,
     out: Array,
     lse: Array,
     *,
@@ -142,7 +177,7 @@ def attention_backward(
 
     Returns:
         `(dq, dk, dv)`, or with `return_modifier_grads` `(dq, dk, dv, d_bias, d_sinks)`, where the
-        gradient of an absent argument is None.
+        gradient of an absent argument is None. With `v_dim`, `dk` includes the values' gradient.
     """
     if options.get("dropout_p") and options.get("seed") is None:
         raise ValueError("seed: expected the forward call's seed, to repeat its dropout, got None")

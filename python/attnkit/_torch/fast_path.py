@@ -40,7 +40,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor) -> Array:
         out, lse = call[0].empty_out_and_lse(q, v.shape, True, (None, call[1][-1], True))
         plan = _invoke("attention", _TRAINING, call, (q, k, v, out), lse, True, True)
-        ctx.call = call
+        ctx.call, ctx.keys_are_values = call, k is v
         ctx.save_for_backward(q, k, v, out, lse, plan)
         return out
 
@@ -48,8 +48,11 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
         q, k, v, out, lse, plan = ctx.saved_tensors
         call, d_out = ctx.call, d_out.resolve_neg() if d_out.is_neg() else d_out
-        gradients = tuple(map(call[0].empty_like, (q, k, v)))
-        arrays = lse, True, plan, d_out, *gradients
+        d_q, d_k = call[0].empty_like(q), call[0].empty_like(k)
+        # Given one array for both, the kernels write the sum.
+        d_v = d_k if ctx.keys_are_values else call[0].empty_like(v)
+        arrays = lse, True, plan, d_out, d_q, d_k, d_v
+        gradients = d_q, d_k, None if ctx.keys_are_values else d_v
         _invoke("attention_backward", _BACKWARD, call, (q, k, v, out), *arrays)
         return None, *first_order(gradients, q, k, v, d_out)
 
@@ -73,7 +76,8 @@ def fast_attention(
             q, k, v = map(framework.adopt, "qkv", (q, k, v))
             break
     if internals.is_any_autocast_enabled():
-        q, k, v = framework.autocast((q, k, v))
+        cast = framework.autocast((q, k) if k is v else (q, k, v))
+        q, k, v = cast[0], cast[1], cast[-1]
     if is_transformed := internals.may_be_transformed():
         refuse_other_transforms((q, k, v))
     deterministic = bool(deterministic) or internals.are_deterministic_algorithms_enabled()

@@ -56,7 +56,7 @@ def ulysses_attention(
         )
     options = _options_of_rank(options, q, sharding)
 
-    arrays = q, _with_heads_for_all(k, sharding), _with_heads_for_all(v, sharding)
+    arrays = q, _with_heads_for_all(k, -2, sharding), _with_heads_for_all(v, -2, sharding)
     shards = all_to_all(sharding, *(cut(x, head_axis, sharding.size) for x in arrays))
     q, k, v = (sharding.join(x, token_axis) for x in shards)
     attended = attnkit.attention(q, k, v, return_lse=return_lse, **options)
@@ -73,25 +73,30 @@ def _shaped_as_whole(x: Tensor, sharding: Sharding) -> Tensor:
     return x.new_empty(dim).expand(*batch, length * sharding.size, heads, dim)
 
 
-def _with_heads_for_all(x: Tensor, sharding: Sharding) -> Tensor:
+def _with_heads_for_all(x: Tensor, axis: int, sharding: Sharding) -> Tensor:
     """Repeats KV heads the fewest times that lets the ranks share them evenly."""
-    copies = sharding.size // math.gcd(int(x.shape[-2]), sharding.size)
-    return x if copies == 1 else x.repeat_interleave(copies, -2)
+    copies = sharding.size // math.gcd(int(x.shape[axis]), sharding.size)
+    return x if copies == 1 else x.repeat_interleave(copies, axis)
 
 
 def _options_of_rank(options: dict[str, Any], q: Tensor, sharding: Sharding) -> dict[str, Any]:
     if sharding.size == 1:
         return options
-    count = q.shape[-2] // sharding.size
-    first, own = sharding.rank * count, dict(options)
+
+    def own_heads(array: Any, axis: int) -> Tensor:
+        """Of an array with a slice for each head or, like a selection's, for each KV head."""
+        whole = _with_heads_for_all(as_tensor("mask", array, q), axis, sharding)
+        return whole.chunk(sharding.size, axis)[sharding.rank]
+
+    own = dict(options)
     for name, axis in _HEAD_AXES.items():
         value = options.get(name)
         if isinstance(value, Mask):
-            own[name] = value.for_heads(first, first + count)
+            own[name] = value.map_heads(own_heads)
         elif value is not None:
             array = as_tensor(name, value, q)
             has_heads = array.ndim >= -axis and array.shape[axis] > 1
-            own[name] = array.narrow(axis, first, count) if has_heads else array
+            own[name] = own_heads(array, axis) if has_heads else array
     if options.get("dropout_p"):
         # Every rank numbers its heads from 0, so one seed would drop the same scores in each.
         seed = _draw_seed(q) if options.get("seed") is None else int(options["seed"])

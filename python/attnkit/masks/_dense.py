@@ -25,7 +25,10 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
     ]
     batch = max((extent[0] for extent in extents), default=1)
     heads = max((extent[1] for extent in extents), default=1)
-    q, k = (np.broadcast_to(0.0, (batch, length, heads, 1)) for length in (q_len, k_len))
+    # Only a selection can have a slice for each KV head.
+    kv_heads = min((n for _, n in extents if n > 1 and heads % n == 0), default=heads)
+    q = np.broadcast_to(0.0, (batch, q_len, heads, 1))
+    k = np.broadcast_to(0.0, (batch, k_len, kv_heads, 1))
     # Explaining a call runs all of its checks.
     words = [word for node in nodes for word in node]
     NUMPY.call("explain_attention", {"q": q, "k": k, "v": k}, words)
@@ -36,6 +39,10 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
             stack.append(stack.pop() & stack.pop())
         elif kind == Kind.EITHER:
             stack.append(stack.pop() | stack.pop())
+        elif kind == Kind.SELECTED:
+            visible = _selected(arguments[0], arguments[1], k_len)
+            lists = visible.shape[1]
+            stack.append(visible.repeat(heads // lists, 1) if lists > 1 else visible)
         else:
             stack.append(_leaf(kind, arguments, q_len, k_len))
     leading = (batch, heads) if stack[0].ndim > 2 else ()
@@ -43,13 +50,22 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
 
 
 def _batch_and_heads(kind: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if kind in (Kind.BLOCKS, Kind.TREE):
+    if kind in (Kind.BLOCKS, Kind.TREE, Kind.SELECTED):
         return (1, 1, *shape[:-2])[-2:]
     return (*(shape if kind == Kind.PREFIX else shape[:-1]), 1, 1)[:2]
 
 
 def _per_row(array: NDArray[Any]) -> NDArray[Any]:
     return array[:, None, :, None] if array.ndim == 2 else array[..., None]
+
+
+def _selected(indices: NDArray[Any], block_size: int, k_len: int) -> Booleans:
+    blocks = -(-k_len // block_size)
+    # One more block takes the indices that select nothing.
+    chosen = np.zeros((*indices.shape[:-1], blocks + 1), np.bool_)
+    places = np.where((indices >= 0) & (indices < blocks), indices, blocks)
+    np.put_along_axis(chosen, places, True, -1)
+    return chosen[..., np.arange(k_len) // block_size]
 
 
 def _leaf(kind: int, arguments: Sequence[Any], q_len: int, k_len: int) -> Booleans:

@@ -14,6 +14,7 @@ from attnkit._frameworks import NUMPY, Array, Framework, torch_is_compiling
 from attnkit.masks._dense import evaluate
 from attnkit.masks._flat import flatten, unflatten
 from attnkit.masks._nodes import Kind, MaskArray, Node, given_array
+from attnkit.masks._rows import can_cut_rows, cut_rows, most_keys
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -110,12 +111,29 @@ class Mask:
         return any(node[0] == Kind.PREFIX for node in self._nodes)
 
     @property
+    def selects(self) -> bool:
+        return any(node[0] == Kind.SELECTED for node in self._nodes)
+
+    @property
+    def most_keys(self) -> float:
+        """No row sees more, as far as the windows and selections tell."""
+        return most_keys(self._nodes)
+
+    def can_cut_rows(self, keeps_positions: bool, packed: bool) -> bool:
+        """`keeps_positions` says whether the keys are cut too, so that each row keeps its `p`."""
+        return can_cut_rows(self._nodes, keeps_positions, packed)
+
+    def for_rows(self, rows: slice, keys: slice) -> Mask:
+        """The mask of these rows and first keys alone, if it `can_cut_rows`."""
+        return Mask(cut_rows(self._nodes, rows, keys))
+
+    @property
     def has_heads(self) -> bool:
         """Whether any of its arrays has a slice for each head."""
         return any(_head_axis(node[0], word) for node in self._nodes for word in node)
 
     def for_heads(self, first: int, end: int) -> Mask:
-        """The mask of these heads alone."""
+        """The mask of these heads alone. A selection has one list for all heads, or for each."""
         if not self.has_heads:
             return self
 
@@ -125,7 +143,9 @@ class Mask:
         return self.map_heads(part_of)
 
     def map_heads(self, function: Callable[[Array, int], Array]) -> Mask:
-        """Replaces each array that has a slice for each head with `function(array, head_axis)`."""
+        """Replaces each array that has a slice for each head, or for each KV head, with
+        `function(array, head_axis)`.
+        """
 
         def mapped(kind: int, word: Any) -> Any:
             axis = _head_axis(kind, word)

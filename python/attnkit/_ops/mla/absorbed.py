@@ -64,10 +64,10 @@ class Absorbed:
         d_mixed = self._rows(group, rank)
         matmul(d_out, self._w_up_v[heads].mT, _by_head(d_mixed))
 
-        dq, dk, dv = (framework.empty(array, array.shape) for array in qkv)
-        group.differentiate(qkv, results, Results(d_mixed, upstream.lse), (dq, dk, dv))
+        dq, dk = (framework.empty(array, array.shape) for array in qkv[:2])
+        # Given the first columns of dk for dv, the kernels write the sum.
+        group.differentiate(qkv, results, Results(d_mixed, upstream.lse), (dq, dk, dk[..., :rank]))
         d_keys += dk
-        d_keys[..., :rank] += dv
         d_absorbed = _by_head(dq[..., :rank])
         matmul(d_absorbed, self._w_up_k[heads], _by_head(gradients.q[..., heads, :]))
         if gradients.w_up_k is not None:

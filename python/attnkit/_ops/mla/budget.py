@@ -1,4 +1,4 @@
-"""How many heads a form may work on at once."""
+"""How many heads, or queries, a form may work on at once."""
 
 from attnkit._ops.mla.sizes import Sizes
 
@@ -9,6 +9,8 @@ SHARE_OF_EXPANDED = 0.23
 LEAST_BYTES = 100 << 20
 # A 16-bit sum of so many terms is about as accurate as one that autograd would make.
 MOST_NARROW_TERMS = 4
+# Each strip of queries pays for a gradient of all the keys and weights, which this many repay.
+LEAST_STRIP_TOKENS = 2048
 
 
 def working_bytes(sizes: Sizes) -> float:
@@ -55,6 +57,24 @@ def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
 
 
 def absorbed_groups(sizes: Sizes, backward: bool) -> int:
+    if sizes.selection and sizes.selection.shared_by_heads:
+        return min(sizes.heads, 1)
+    return _groups(sizes, *_absorbed_bytes(sizes, backward))
+
+
+def absorbed_strips(sizes: Sizes) -> int:
+    """Both passes take the backward's, so that they share the mask's plans."""
+    selection = sizes.selection
+    if not (selection and selection.shared_by_heads and selection.can_cut_rows and sizes.heads):
+        return 1
+    per_head, _ = _absorbed_bytes(sizes._replace(k_tokens=0), backward=True)
+    wanted = -(-per_head * sizes.heads // max(int(working_bytes(sizes)), 1))
+    rows = sizes.q_tokens if selection.packed else int(sizes.q_len)
+    return max(min(wanted, sizes.q_tokens // LEAST_STRIP_TOKENS, rows), 1)
+
+
+def _absorbed_bytes(sizes: Sizes, backward: bool) -> tuple[int, int]:
+    """For each head, and for all together."""
     both_widths = sizes.latent_width + sizes.rank
     keys = sizes.k_tokens * sizes.latent_width
     widest = max(sizes.dim, sizes.v_dim)
@@ -67,7 +87,7 @@ def absorbed_groups(sizes: Sizes, backward: bool) -> int:
         # A GPU may write each head's share of the keys' gradients before it sums them.
         per_head += key_gradients if sizes.gpu else 0
         shared += key_gradients + keys * _sum_itemsize(sizes)
-    return _groups(sizes, per_head, shared)
+    return per_head, shared
 
 
 def _groups(sizes: Sizes, bytes_per_head: int, shared_bytes: int) -> int:

@@ -14,6 +14,7 @@ from attnkit._ops.mla.cost import ABSORBED, FUSED, Choice, choose_backward, choo
 from attnkit._ops.mla.expanded import Expanded
 from attnkit._ops.mla.operands import HeadGroup, Operands, Results
 from attnkit._ops.mla.sizes import Sizes, measure
+from attnkit._ops.mla.strips import AbsorbedStrips, Strip, offsets_of_strip
 from attnkit._ops.softmax import SoftmaxOperation
 from attnkit.masks import Mask
 from attnkit.masks._mask import causal_by_default
@@ -23,9 +24,9 @@ _ROPE = Input(autocast=True, batch="leading")
 
 
 @lru_cache(maxsize=256)
-def _runs_of_heads(heads: int, count: int) -> list[slice]:
-    """The first few have one more head than the others."""
-    size, larger = divmod(heads, count)
+def _runs_of(total: int, count: int) -> list[slice]:
+    """The first few are one longer than the others."""
+    size, larger = divmod(total, count)
     bounds = (at * size + min(at, larger) for at in range(count + 1))
     return [slice(*ends) for ends in pairwise(bounds)]
 
@@ -55,9 +56,10 @@ class MlaAttention(SoftmaxOperation):
         "with_lse_terms": bool,
     }
 
-    # Both are set by `_measure`.
+    # These are set by `_measure`.
     sizes: Sizes
     _by_heads: dict[tuple[int, int], HeadGroup]
+    _by_queries: list[Strip]
 
     def complete(self, inputs: Arrays) -> None:
         settings = self.settings
@@ -96,7 +98,8 @@ class MlaAttention(SoftmaxOperation):
         results = self.forward(inputs)
         if self.mask is not None:
             # Plans made now keep the backward from seeing later changes to the mask's arrays.
-            self._groups(choose_backward(self.sizes, self.settings["forced_form"]), inputs)
+            choice = choose_backward(self.sizes, self.settings["forced_form"])
+            (self._strips if choice.strips > 1 else self._groups)(choice, inputs)
         return results
 
     def backward(self, call: Backward) -> Arrays:
@@ -171,22 +174,26 @@ class MlaAttention(SoftmaxOperation):
         self.invoke("check_mla", inputs, rows)
 
     def _measure(self, inputs: Arrays) -> None:
-        is_band = self.mask is None or self.mask.is_band
-        self.sizes = measure(self.framework, inputs, self.settings["causal"], is_band)
-        self._by_heads = {}
+        self.sizes = measure(self.framework, inputs, self.settings["causal"], self.mask)
+        self._by_heads, self._by_queries = {}, []
 
     def _choices(self) -> tuple[Choice, Choice]:
         forced = self.settings["forced_form"]
         return choose_forward(self.sizes, forced), choose_backward(self.sizes, forced)
 
-    def _form(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> Absorbed | Expanded:
+    def _form(
+        self, choice: Choice, inputs: Arrays, with_plan: bool = True
+    ) -> Absorbed | AbsorbedStrips | Expanded:
+        if choice.strips > 1:
+            strips = self._strips(choice, inputs, with_plan)
+            return AbsorbedStrips(self._mutable, Operands.among(inputs), strips)
         operands, groups = Operands.among(inputs), self._groups(choice, inputs, with_plan)
         if choice.form == ABSORBED:
             return Absorbed(self._mutable, operands, groups)
         return Expanded(self._mutable, operands, groups, self.sizes.overwrites_keys)
 
     def _groups(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> list[HeadGroup]:
-        runs = _runs_of_heads(self.sizes.heads, choice.groups)
+        runs = _runs_of(self.sizes.heads, choice.groups)
         return [self._group(heads, inputs, with_plan) for heads in runs]
 
     def _group(self, heads: slice, inputs: Arrays, with_plan: bool = True) -> HeadGroup:
@@ -203,10 +210,29 @@ class MlaAttention(SoftmaxOperation):
                 group.plan_mask(self._mutable, q, k)
         return HeadGroup(heads, group.call, group.layout)
 
+    def _strips(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> list[Strip]:
+        if self._by_queries or self.mask is None:
+            return self._by_queries
+        q, latents, causal = inputs["q"], inputs["kv_latent"], self.settings["causal"]
+        for queries in _runs_of(q.shape[-3], choice.strips):
+            keys, offsets = slice(None), {}
+            if "cu_seqlens_q" in inputs:
+                offsets = offsets_of_strip(self._mutable, inputs, queries, causal)
+            elif causal:
+                keys = slice(max(latents.shape[-2] - q.shape[-3] + queries.stop, 0))
+            mask = self.mask.for_rows(queries, keys)
+            group = self.plain_attention(slice(0, self.sizes.heads), mask, offsets)
+            if with_plan:
+                group.plan_mask(self._mutable, q[..., queries, :, :1], latents[..., keys, None, :1])
+            self._by_queries.append(Strip(queries, keys, group))
+        return self._by_queries
+
     def _describe(self, choice: Choice) -> str:
         text = choice.form
         if choice.form == FUSED:
             text += ", absorbed in one call"
+        elif choice.strips > 1:
+            text += f", in {choice.strips} strips of queries"
         elif choice.groups > 1:
             most = -(-self.sizes.heads // choice.groups)
             text += f", in {choice.groups} groups of up to {most} heads"

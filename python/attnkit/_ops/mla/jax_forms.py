@@ -24,7 +24,7 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 def _qkv(form: str, of: Operands) -> tuple[Array, Array, Array]:
     if form == ABSORBED:
         q, k = _einsum("...hd,rhd->...hr", of.q, of.w_up_k), of.kv_latent[..., None, :]
-        v = k
+        v = None
     else:
         q = of.q
         k, v = (_einsum("...r,rhd->...hd", of.kv_latent, w) for w in (of.w_up_k, of.w_up_v))
@@ -86,7 +86,7 @@ class JaxMlaAttention(MlaAttention):
             d_out, d_lse = map(take, upstream, _RESULT_HEAD_AXES)
             _, after_attention = jax.vjp(partial(_out, choice.form), own.out, operands)
             d_attended, direct = after_attention(d_out)
-            d_qkv = [self.framework.empty_like(array) for array in qkv]
+            d_qkv = [None if x is None else self.framework.empty_like(x) for x in qkv]
             group.differentiate(qkv, own, Results(d_attended, d_lse), d_qkv)
             return jax.tree.map(jnp.add, direct, *before_attention(tuple(map(value_of, d_qkv))))
 
@@ -99,7 +99,7 @@ class JaxMlaAttention(MlaAttention):
         return Operands(*(x if x is None else x.astype(operands.q.dtype) for x in sums))
 
     def explain_group(self, choice: Choice, inputs: Arrays) -> str:
-        group, operands, _ = self._slice(0, self._group_size(choice), inputs)
+        group, operands, _ = self._slice(0, choice, inputs)
         return group.explain(_qkv(choice.form, operands))
 
     def expect_backward(self) -> None:
@@ -111,11 +111,17 @@ class JaxMlaAttention(MlaAttention):
         most = -(-heads // choice.groups)
         return max(size for size in range(1, most + 1) if heads % size == 0)
 
-    def _slice(self, first: Array, size: int, inputs: Arrays) -> tuple[HeadGroup, Operands, Any]:
+    def _slice(
+        self, first: Array, choice: Choice, inputs: Arrays
+    ) -> tuple[HeadGroup, Operands, Any]:
+        size = self._group_size(choice)
         take = partial(_take, first, size)
         mask = None if self.mask is None else self.mask.map_heads(take)
         operands = Operands(*map(take, Operands.among(inputs), _OPERAND_HEAD_AXES))
-        return self.plain_attention(slice(size), mask, inputs), operands, take
+        group = self.plain_attention(slice(size), mask, inputs)
+        if choice.form == ABSORBED:
+            group.call.settings["v_dim"] = self.sizes.rank
+        return group, operands, take
 
     def _loop(
         self,
@@ -130,7 +136,7 @@ class JaxMlaAttention(MlaAttention):
         size = self._group_size(choice)
 
         def add_group(at: Array, wholes: list[Array]) -> list[Array]:
-            parts = parts_of(*self._slice(at * size, size, inputs))
+            parts = parts_of(*self._slice(at * size, choice, inputs))
             return list(map(partial(_put, at * size), wholes, parts, axes))
 
         filled: list[Array] = lax.fori_loop(0, self.sizes.heads // size, add_group, wholes)

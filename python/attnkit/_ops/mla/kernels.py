@@ -30,6 +30,10 @@ class Kernel(NamedTuple):
     def is_tuned(self) -> bool:
         return self.name.startswith("sm90")
 
+    @property
+    def is_wide(self) -> bool:
+        return self.width > 512
+
 
 @lru_cache(maxsize=4096)
 def kernel_for(

@@ -81,8 +81,9 @@ class HeadGroup(NamedTuple):
         return self.call.explain(self.inputs(qkv))
 
     def inputs(self, qkv: Sequence[Array]) -> Arrays:
+        """No v goes with the call's setting `v_dim`."""
         q, k, v = qkv
-        return {"q": q, "k": k, "v": v, **self.layout}
+        return {"q": q, "k": k, **({} if v is None else {"v": v}), **self.layout}
 
     def plan_mask(self, framework: MutableFramework, q: Array, k: Array) -> None:
         """Makes all later calls see the mask as it is now. The head dimension does not matter."""

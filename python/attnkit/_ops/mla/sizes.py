@@ -5,6 +5,16 @@ from typing import NamedTuple
 
 from attnkit._frameworks import Arrays, Framework
 from attnkit._ops.mla import kernels
+from attnkit.masks import Mask
+
+
+class Selection(NamedTuple):
+    """Of a mask that has one."""
+
+    keys: float  # the most that a query sees
+    shared_by_heads: bool = True
+    packed: bool = False
+    can_cut_rows: bool = True
 
 
 class Sizes(NamedTuple):
@@ -20,8 +30,8 @@ class Sizes(NamedTuple):
     product_itemsize: int  # of the dtype in which the framework multiplies matrices
     gpu: kernels.Gpu | None
     causal: bool
-    regular: bool  # not packed, and no mask but a band
     mutable: bool = True  # whether the framework's arrays can be overwritten
+    selection: Selection | None = None
 
     @property
     def qk_dim(self) -> int:
@@ -37,12 +47,12 @@ class Sizes(NamedTuple):
     def overwrites_keys(self) -> bool:
         """Whether the backward can leave dk and dv in the place of the expanded K and V.
 
-        A tuned kernel can, unless it makes them in a pass each.
+        A tuned kernel can, unless it is wide, may gather, or makes them in a pass each.
         """
         kernel = self.expanded_kernel
-        return (
-            self.mutable and kernel is not None and kernel.is_tuned and kernel.backward_passes < 3
-        )
+        if not self.mutable or self.selection or kernel is None:
+            return False
+        return kernel.is_tuned and not kernel.is_wide and kernel.backward_passes < 3
 
     @property
     def expanded_kernel(self) -> kernels.Kernel | None:
@@ -59,14 +69,22 @@ class Sizes(NamedTuple):
     @property
     def scores(self) -> float:
         """Packed sequences count as equally long, and no mask counts but `causal`."""
-        pairs = self.q_len * self.k_len
+        return self.heads * self.pairs(self.k_len)
+
+    def pairs(self, most_keys: float) -> float:
+        """Of a query token and a key that it sees, if it sees no more than so many."""
+
+        def up_to(keys: float) -> float:
+            """Summed over the causal rows that have up to so many keys before them."""
+            whole = min(max(keys, 0), most_keys)
+            return whole * (whole + 1) / 2 + (max(keys, 0) - whole) * whole
+
         if self.causal:
-            rows = min(self.q_len, self.k_len)
-            pairs = rows * self.k_len - rows * (rows - 1) / 2
-        return self.sequences * self.heads * pairs
+            return self.sequences * (up_to(self.k_len) - up_to(self.k_len - self.q_len))
+        return self.q_tokens * min(self.k_len, most_keys)
 
 
-def measure(framework: Framework, inputs: Arrays, causal: bool, is_band: bool) -> Sizes:
+def measure(framework: Framework, inputs: Arrays, causal: bool, mask: Mask | None) -> Sizes:
     q, q_rope, offsets = inputs["q"], inputs.get("q_rope"), inputs.get("cu_seqlens_q")
     rank, heads, dim = inputs["w_up_k"].shape
     q_tokens, k_tokens = q.shape[-3], inputs["kv_latent"].shape[-2]
@@ -78,6 +96,11 @@ def measure(framework: Framework, inputs: Arrays, causal: bool, is_band: bool) -
     gpu = None
     if (index := framework.gpu_index(q)) is not None:
         gpu = kernels.Gpu(index, q.dtype, os.environ.get("ATTNKIT_BACKEND"))
+    selection = None
+    if mask is not None and mask.selects:
+        packed = offsets is not None
+        can_cut_rows = framework.is_mutable and mask.can_cut_rows(causal, packed)
+        selection = Selection(mask.most_keys, not mask.has_heads, packed, can_cut_rows)
     return Sizes(
         sequences,
         q_tokens,
@@ -91,6 +114,6 @@ def measure(framework: Framework, inputs: Arrays, causal: bool, is_band: bool) -
         framework.product_itemsize(q),
         gpu,
         causal,
-        regular=offsets is None and is_band,
-        mutable=framework.is_mutable,
+        framework.is_mutable,
+        selection,
     )

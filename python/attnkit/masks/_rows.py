@@ -1,0 +1,52 @@
+"""What a mask says about its rows: how many keys each sees, and the mask of some of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from attnkit.masks._nodes import Kind, MaskArray, Node
+
+
+def most_keys(nodes: Sequence[Node]) -> float:
+    stack: list[float] = []
+    for kind, *words in nodes:
+        if kind == Kind.BOTH:
+            stack.append(min(stack.pop(), stack.pop()))
+        elif kind == Kind.EITHER:
+            stack.append(stack.pop() + stack.pop())
+        elif kind == Kind.SELECTED:
+            stack.append(words[0].value.shape[-1] * words[1])
+        elif kind == Kind.WINDOW and None not in words[:2]:
+            stack.append(words[0] + words[1] + 1)
+        else:
+            stack.append(math.inf)
+    return stack[0]
+
+
+def can_cut_rows(nodes: Sequence[Node], keeps_positions: bool, packed: bool) -> bool:
+    def can_cut(kind: int, *words: Any) -> bool:
+        if kind == Kind.BLOCKS:
+            return words[1] == 1 and not packed
+        if kind == Kind.TREE or (kind == Kind.WINDOW and words[2]):
+            return False
+        return keeps_positions or kind not in (Kind.WINDOW, Kind.PREFIX, Kind.DOCUMENTS)
+
+    return all(can_cut(*node) for node in nodes)
+
+
+def cut_rows(nodes: Sequence[Node], rows: slice, keys: slice) -> list[Node]:
+    last_axes = {
+        Kind.RANGES: (rows,),
+        Kind.DOCUMENTS: (keys,),
+        Kind.BLOCKS: (rows, keys),
+        Kind.SELECTED: (rows, slice(None)),
+    }
+
+    def part_of(kind: int, word: Any) -> Any:
+        if not isinstance(word, MaskArray):
+            return word
+        axes = zip(last_axes.get(kind, ())[::-1], tuple(word.value.shape)[::-1], strict=False)
+        index = [part if size > 1 else slice(None) for part, size in axes][::-1]
+        return MaskArray(word.name, word.value[(..., *index)])
+
+    return [tuple(part_of(node[0], word) for word in node) for node in nodes]
