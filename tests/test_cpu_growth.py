@@ -42,6 +42,19 @@ def test_no_visible_key_is_skipped(target, kind, q_len):
 
 
 @on(NARROW)
+def test_a_selection_among_very_many_keys(target):
+    """A bit for each query and key would take a terabyte."""
+    q_len, k_len = 2**15, 2**28
+    q, k, v = target.qkv(q_len, 1, batch=1, kv_heads=1)
+    k, v = (x.expand(1, k_len, 1, -1) for x in (k, v))
+    indices = target.randint(0, k_len // 8, 1, 1, q_len, 1) + torch.arange(3) * (k_len // 4)
+    _, lse = attnkit.attention(
+        q, k, v, mask=masks.selected(indices) | masks.window(1), scale=0.0, return_lse=True
+    )
+    torch.testing.assert_close(lse.exp(), torch.full_like(lse, 5))
+
+
+@on(NARROW)
 def test_only_the_pages_that_a_query_sees_must_exist(target):
     q, k, v = target.qkv(3, KEYS, batch=1)
     mask, sees = far_apart("window and first keys", 3)

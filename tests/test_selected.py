@@ -24,6 +24,7 @@ from selected_cases import (
     either_way,
     random_indices,
 )
+from targets import Target
 from test_huge_scores import assert_near
 from test_max_logit import check as check_max_logit
 
@@ -240,6 +241,31 @@ def test_packed_sequences_count_keys_from_their_own_first(target, heads, with_wi
     offsets = {"cu_seqlens_q": target.offsets(q_lens, 2), "cu_seqlens_k": target.offsets(k_lens, 3)}
     arrays = heads.qkv(37, 1060, batch=None)
     check_seen(*arrays, case | window(5) if with_window else case, causal=True, **offsets)
+
+
+@on_heads([ONE_CPU.but(target=Target("cpu", "fp32", 64))])
+@pytest.mark.parametrize("q_len", [2, 40])
+@pytest.mark.parametrize("bias_heads", [None, 1, "all"])
+def test_on_many_threads(target, heads, threads, q_len, bias_heads):
+    threads(7)
+    call = Selecting(heads, 10, q_len, keys=600 // q_len + 60, batch=1)
+    rows = heads.count if bias_heads == "all" else bias_heads
+    options = {"bias": target.randn(rows, q_len, call.k_len)} if rows else {}
+    check_attention(*call.qkv(), **(call.case() | window(70)).options, **options)
+
+
+@on_heads(USUAL)
+@either_way
+def test_nan_reaches_only_the_rows_that_select_it(target, heads, spread):
+    call = Selecting(heads, spread, batch=1)
+    (q, k, v), indices = call.qkv(), call.indices(1).clamp(min=1)
+    indices[..., 5, 0] = 0
+    k[:, 0], v[:, 0] = torch.nan, torch.nan
+    out = attnkit.attention(q, k, v, mask=call.case(indices).mask)
+    assert out[:, 5].isnan().all()
+    # A GPU's masked tiles multiply hidden values by 0.
+    if spread == SPARSE or not target.on_gpu:
+        assert out.isnan().sum() == out[:, 5].numel()
 
 
 @on_heads([LATENTS, GROUPS_OF_8, UNALIGNED])

@@ -124,8 +124,9 @@ def test_mla_attention(target, wrap, lists):
 
 @on(EACH_DEVICE[:1])
 @pytest.mark.usefixtures("small_groups")
-def test_packed_mla_attention_on_numpy(target):
-    tensors = draw(target, 37, 700, batch=None, heads=4, rope_dim=8)
+def test_packed_mla_attention_on_numpy(target, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_MLA_FORM", "absorbed")
+    tensors = draw(target, 37, 700, batch=None, heads=4, rank=200, dim=8, rope_dim=8)
     indices, d_out = random_indices(target, 300, 1, 37, 9), random_d_out(tensors)
     offsets = {"cu_seqlens_q": [0, 20, 37], "cu_seqlens_k": [0, 400, 700]}
     arrays = {name: x.numpy() for name, x in tensors.items()}

@@ -49,14 +49,10 @@ def test_a_sparse_call_is_absorbed_and_gathers(target):
 
 @on([CPU, GPU])
 @in_forms("fused")
-def test_the_fused_form_gathers_or_is_refused(target, form):
+def test_forcing_the_fused_form_still_gathers(target, form):
     arrays, case = draw(target, 9, 700, dim=16), selected(random_indices(target, 700, 2, 1, 9, 5))
-    if target.on_gpu:
-        with pytest.raises(NotImplementedError, match="takes no selection"):
-            attnkit.mla_attention(**arrays, mask=case.mask)
-    else:
-        assert "gather" in attnkit.explain_mla(**arrays, mask=case.mask)
-        check_mla(arrays, **case.options)
+    assert "gather" in attnkit.explain_mla(**arrays, mask=case.mask)
+    check_mla(arrays, **case.options)
 
 
 # Each with whether the queries can be cut under it: if the call is causal, and if it is not.

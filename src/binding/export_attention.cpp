@@ -43,7 +43,7 @@ struct AttentionCall {
   /// Reads the values or their gradient, which with `v_dim` are the first columns of the `keys`.
   [[nodiscard]] TensorView values(Value own, TensorView keys) const {
     if (!v_dim) return rows(own);
-    if (own.is_given()) refuse("v", "None with v_dim", "an array");
+    if (own.optional_tensor()) refuse("v", "None with v_dim", "an array");
     if (keys.rank == 0) return keys;
     std::int64_t& width = keys.shape[keys.rank - 1];
     if (*v_dim != width && (*v_dim < 1 || *v_dim > width)) {

@@ -56,19 +56,54 @@ void fill_entries(std::int64_t entries, std::int64_t per_task, const Context& co
       });
 }
 
+/// Writes rows of indices in ascending order, each once. Only the constructor allocates.
+class SelectionSorter {
+ public:
+  explicit SelectionSorter(const SelectionJob& job)
+      : job_(job),
+        marks_(job.blocks / kBits / kMostWordsPerIndex < job.size ? job.blocks / kBits + 1 : 0),
+        ids_(marks_.empty() ? job.size : 0) {}
+
+  void sort(std::int64_t row) {
+    int* entry = job_.entry(row);
+    const std::int64_t offset = job_.offset_of(row);
+    const int* end =
+        marks_.empty() ? by_comparing(offset, entry + 1) : by_marking(offset, entry + 1);
+    *entry = static_cast<int>(end - entry - 1);
+  }
+
+ private:
+  /// Scanning so many words costs less than one index's share of the comparisons.
+  static constexpr int kBits = 64, kMostWordsPerIndex = 16;
+
+  int* by_marking(std::int64_t offset, int* sorted) {
+    for (int at = 0; at < job_.size; ++at) {
+      const int id = job_.id(offset, at);
+      if (id != kMaxLength) marks_[id / kBits] |= std::uint64_t{1} << id % kBits;
+    }
+    for (int word = 0; word < std::ssize(marks_); ++word) {
+      for (std::uint64_t& marks = marks_[word]; marks != 0; marks &= marks - 1) {
+        *sorted++ = word * kBits + std::countr_zero(marks);
+      }
+    }
+    return sorted;
+  }
+
+  int* by_comparing(std::int64_t offset, int* sorted) {
+    for (int at = 0; at < job_.size; ++at) ids_[at] = job_.id(offset, at);
+    std::ranges::sort(ids_);
+    return std::unique_copy(ids_.begin(), std::ranges::lower_bound(ids_, kMaxLength), sorted);
+  }
+
+  const SelectionJob& job_;
+  std::vector<std::uint64_t> marks_;  ///< a bit for each block, unless those are too many
+  std::vector<int> ids_;
+};
+
 void sort_selections(const SelectionJob& job, const Context& context) {
   const Workers workers = Workers::for_elements(context, job.table_rows * job.size * kKeysPerWord);
-  std::vector<std::vector<int>> rows(workers.count(), std::vector<int>(job.size));
-  workers.for_each(job.table_rows, [&](int worker, std::int64_t row) {
-    std::vector<int>& ids = rows[worker];
-    const std::int64_t offset = job.offset_of(row);
-    for (int at = 0; at < job.size; ++at) ids[at] = job.id(offset, at);
-    std::ranges::sort(ids);
-    int* entry = job.entry(row);
-    const int* end =
-        std::unique_copy(ids.begin(), std::ranges::lower_bound(ids, kMaxLength), entry + 1);
-    *entry = static_cast<int>(end - entry - 1);
-  });
+  auto team = workers.make_team<SelectionSorter>(job.table_rows, job);
+  workers.for_each(job.table_rows, [&](int worker, std::int64_t row) { team[worker].sort(row); });
 }
 
 }  // namespace

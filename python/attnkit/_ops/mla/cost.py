@@ -66,7 +66,7 @@ def choose_forward(sizes: Sizes, forced: str) -> Choice:
     small = max(sizes.latent_width, sizes.dim, sizes.v_dim) <= WIDEST_FUSED
     fits = small and budget.fused_bytes(sizes) <= budget.working_bytes(sizes)
     if forced == FUSED and sizes.selection and sizes.gpu:
-        raise NotImplementedError("ATTNKIT_MLA_FORM: the fused form takes no selection on a GPU")
+        forced = ABSORBED  # The GPU's fused kernel does not gather.
     if forced == FUSED or (fits and not sizes.selection):
         estimates[FUSED] = _fused(sizes)
     estimates[ABSORBED] = _absorbed(sizes, backward=False)
