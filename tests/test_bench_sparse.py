@@ -15,6 +15,7 @@ from bench.case import Suite
 from bench.results import OURS
 from bench.runner import run
 from bench.sparse.cases import DENSE_MASK, also_for_each_query, sparse_case
+from bench.sparse.decode import fp8_step_case
 from bench.sparse.problem import Selected, Selection, distinct_indices
 from bench.suites import sparse
 from bench_cases import CPU, SETTINGS, measure
@@ -56,6 +57,8 @@ def test_the_work_and_the_dense_mask_are_those_of_the_selection(selection):
     [
         *(sparse_case(selection, "small", dense_mask=True) for selection in SELECTIONS),
         sparse_case(GROUPS, "small", deterministic=True),
+        sparse_case(replace(LATENTS, values="v_dim"), "small"),
+        fp8_step_case(3, 256, heads=16, queries=2, top=64),
         attention_case(patterns.dense(Shape(1, 70, 70, 4, 2, 48, causal=True, v_dim=32))),
     ],
     ids=lambda case: case.name,

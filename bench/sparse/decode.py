@@ -1,6 +1,5 @@
 """A step over selected latents in FlashMLA's fp8 rows, through FlashMLA's own interface."""
 
-import importlib
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from attnkit.compat import flash_mla as our_flash_mla
 from bench.attention.problem import Shape
 from bench.attention.reference import masked_attention
 from bench.case import FORWARD, Case, Trial, Work
@@ -67,13 +67,10 @@ def fp8_step_case(
         step, tokens = _Fp8Step(shape, top, trial.device), range(batch * queries)
         sample = sorted({*random.sample(tokens, min(len(tokens), _SAMPLED_TOKENS)), tokens[-1]})
         work = Work.flops(shape.operations(queries * top), trial.settings)
-
-        def ours() -> Decode:
-            return step.through(importlib.import_module("attnkit.compat.flash_mla"))
-
+        ours = step.through(our_flash_mla)
         others = dict.fromkeys(peers, lambda: step.through(flash_mla()))
-        decoding = decode_contest(trial, work, step.exact(sample), step.q.clone, others, sample)
-        return replace(decoding, ours=ours, table="decode")
+        decoding = decode_contest(trial, work, step.exact(sample), ours, others, sample)
+        return replace(decoding, table="decode")
 
     name = f"decode b{batch} s{length} h{heads} q{queries} top {top}"
     return Case(name, contest, FORWARD, dtype="bf16")
