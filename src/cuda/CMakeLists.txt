@@ -18,7 +18,8 @@ target_compile_definitions(attnkit_cuda_options INTERFACE
   $<$<BOOL:${ATTNKIT_RACECHECK}>:ATTNKIT_RACECHECK>)
 target_link_libraries(attnkit_cuda_options INTERFACE CUDA::cudart_static)
 
-file(GLOB common_sources CONFIGURE_DEPENDS *.cpp decode/*.cpp decode/*.cu ops/*.cpp ops/*.cu
+file(GLOB common_sources CONFIGURE_DEPENDS *.cpp decode/*.cpp decode/*.cu gather/*.cpp
+  gather/*.cu ops/*.cpp ops/*.cu
   runtime/*.cpp runtime/*.cu schedule/*.cpp softmax/*.cpp softmax/*.cu)
 add_library(attnkit_cuda_common OBJECT ${common_sources})
 # Later GPUs need the PTX of 9.0, as only that waits for a kernel which it was allowed to overlap.

@@ -1,16 +1,14 @@
 // The GPU backend: each operation launches the kernel that dispatch picks for it.
 #include "core/backend.h"
 
-#include <utility>
-
 #include "core/checks.h"
+#include "cuda/attention.h"
 #include "cuda/dispatch.h"
 #include "cuda/linear/attention.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/ops/cache_write.h"
 #include "cuda/ops/merge.h"
 #include "cuda/ops/rotary.h"
-#include "cuda/softmax/backward.h"
 
 namespace attnkit {
 namespace gpu {
@@ -26,34 +24,14 @@ class CudaBackend final : public Backend {
     if (arrays.out.elements() > 0) forward(problem, arrays, queue_);
   }
 
-  void run(const AttentionProblem& problem, const BackwardArrays& given) override {
-    const Kernel& kernel = Dispatch::of<Backward>({problem}, info_).choose();
-    const Dispatch forwards = Dispatch::of<Forward>({problem}, info_);
-    const auto backward = std::get<Backward>(kernel.launch);
-    if (problem.q.elements() == 0 || problem.sequences() == 0) {
-      return clear_gradients(given, queue_);
-    }
-    BackwardArrays arrays = given;
-    arrays.lse_rounds_otherwise = forwards.best().name != kernel.name;
-    if (!arrays.lse_terms || arrays.lse_rounds_otherwise) {
-      const auto forward = std::get<Forward>(forwards.named(kernel.name).launch);
-      arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue_);
-    }
-    // Latent attention saves memory by passing k as dk, and v as dv.
-    const bool in_place = arrays.dk.data == problem.k.data && problem.k.elements() > 0;
-    if (!in_place || (kernel.can_overwrite_keys != nullptr && kernel.can_overwrite_keys(problem))) {
-      return backward(problem, arrays, queue_);
-    }
-    AttentionProblem on_copies = problem;
-    for (TensorView* array : {&on_copies.k, &on_copies.v}) {
-      const TensorView original = std::exchange(*array, queue_.scratch_like(*array, array->dtype));
-      copy_or_sum(*array, original, queue_);
-    }
-    backward(on_copies, arrays, queue_);
+  void run(const AttentionProblem& problem, const BackwardArrays& arrays) override {
+    run_backward(problem, arrays, queue_);
   }
 
   void run(const CacheProblem& problem, const ForwardArrays& arrays) override {
-    decode_with(launch_for<DecodePlanner>({problem.attention, &problem}), problem, arrays, queue_);
+    const Call call{problem.attention, &problem};
+    if (is_gathered(problem)) return launch_for<CacheGather>(call)(problem, arrays, queue_);
+    decode_with(launch_for<DecodePlanner>(call), problem, arrays, queue_);
   }
 
   void run(const CacheWriteProblem& problem) override { write_cache(problem, queue_); }
@@ -79,7 +57,7 @@ class CudaBackend final : public Backend {
 
   void plan_mask(const AttentionProblem& problem) override {
     launch_for<Forward>({problem});  // only to refuse
-    mask_program_for(problem, queue_);
+    selecting_program_for(problem, queue_);
   }
 
   void merge(std::span<const Partial> parts, const Partial& merged) override {
@@ -96,7 +74,9 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::string explain(const CacheProblem& problem) const override {
-    return Dispatch::of<DecodePlanner>({problem.attention, &problem}, info_).explain();
+    const Call call{problem.attention, &problem};
+    if (is_gathered(problem)) return Dispatch::of<CacheGather>(call, info_).explain();
+    return Dispatch::of<DecodePlanner>(call, info_).explain();
   }
 
   [[nodiscard]] std::string explain(const MlaProblem& problem) const override {
@@ -116,6 +96,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  static bool is_gathered(const CacheProblem& problem) {
+    return problem.attention.selects() || problem.scaled_rows;
+  }
+
   template <class Launch>
   Launch launch_for(const Call& call) {
     return std::get<Launch>(Dispatch::of<Launch>(call, info_).choose().launch);

@@ -36,13 +36,13 @@ const Kernel& Dispatch::best() const {
   for (const Kernel& kernel : kernels()) {
     if (serves(kernel) && obstacle_of(kernel) == Obstacle::kNone) return kernel;
   }
-  throw Unsupported("no GPU kernel fits, not even the general one: " + reason_against("general"));
+  throw Unsupported("no GPU kernel fits, not even the general one: " + reason_against("general", call_.problem.selects()));
 }
 
 const Kernel& Dispatch::choose() const {
   const Kernel& kernel = best();
   if (forced_ == "sm90" && !kernel.is_for_hopper()) {
-    throw Unsupported("ATTNKIT_BACKEND is sm90, and " + reason_against("sm90"));
+    throw Unsupported("ATTNKIT_BACKEND is sm90, and " + reason_against("sm90", kernel.gathers()));
   }
   return kernel;
 }
@@ -53,10 +53,11 @@ const Kernel& Dispatch::named(std::string_view name) const {
 }
 
 /// Speaks for the family's kernel that comes closest.
-std::string Dispatch::reason_against(std::string_view family) const {
+std::string Dispatch::reason_against(std::string_view family, bool gathering) const {
+ 
   const Kernel* closest = nullptr;
   for (const Kernel& kernel : kernels()) {
-    if (!serves(kernel) || kernel.family() != family) continue;
+    if (!serves(kernel) || kernel.family() != family || kernel.gathers() != gathering) continue;
     if (closest == nullptr || obstacle_of(kernel) >= obstacle_of(*closest)) closest = &kernel;
   }
   if (closest == nullptr) return "it has no kernel for this operation";
@@ -83,16 +84,17 @@ std::string Dispatch::reason_against(std::string_view family) const {
 /// Why each family that lies wholly before the chosen kernel was not taken, starting `from` one.
 std::string Dispatch::passed_over(const Kernel& chosen, std::string_view from) const {
   const std::span earlier(kernels().data(), &chosen);
+ const auto competes = [&](const Kernel& kernel) { return serves(kernel) && kernel.gathers() == chosen.gathers(); };
   std::string answer;
   std::string_view previous;
   for (const Kernel& kernel : earlier) {
     const std::string_view family = kernel.family();
     const auto is_kin = [&](const Kernel& other) {
-      return serves(other) && other.family() == family;
+      return competes(other) && other.family() == family;
     };
-    if (!serves(kernel) || family == previous || (previous.empty() && family != from)) continue;
+    if (!competes(kernel) || family == previous || (previous.empty() && family != from)) continue;
     if (std::ranges::any_of(kernels().subspan(earlier.size()), is_kin)) continue;
-    answer += text("; not ", previous = family, ", because ", reason_against(family));
+    answer += text("; not ", previous = family, ", because ", reason_against(family, chosen.gathers()));
   }
   return answer;
 }
@@ -101,11 +103,11 @@ std::string Dispatch::notes_on(const Kernel& kernel) const {
   const AttentionProblem& problem = call_.problem;
   std::string answer;
   if (kernel.widths != nullptr) {
-    if (const auto [qk, v] = kernel.widths(problem); qk + v > problem.qk_dim() + problem.v_dim()) {
+    if (const auto [qk, v] = kernel.widths(call_); qk + v > problem.qk_dim() + problem.v_dim()) {
       answer += text("; the head dims are padded to ", qk, " and ", v);
     }
   }
-  if (!problem.mask.empty() && !call_.cached) answer += "; the mask's plan picks the tiles";
+  if (!problem.mask.empty() && !call_.cached && !kernel.gathers()) answer += "; the mask's plan picks the tiles";
   const auto note_layout = [&](std::string_view name, const TensorView& array) {
     if (kernel.unaligned.empty() || has_aligned_rows(array)) return;
     answer += text("; ", name, " ", kernel.unaligned,

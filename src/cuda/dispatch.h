@@ -37,7 +37,7 @@ class Dispatch {
     return kernel.launch.index() == operation_;
   }
   [[nodiscard]] Obstacle obstacle_of(const Kernel& kernel) const;
-  [[nodiscard]] std::string reason_against(std::string_view family) const;
+  [[nodiscard]] std::string reason_against(std::string_view family, bool gathering) const;
   [[nodiscard]] std::string passed_over(const Kernel& chosen, std::string_view from) const;
   [[nodiscard]] std::string notes_on(const Kernel& kernel) const;
 

@@ -3,12 +3,13 @@
 #include <array>
 
 #include "core/checks.h"
+#include "cuda/gather/choice.h"
 #include "cuda/general/attention.h"
 #include "cuda/general/tuning.h"
 #include "cuda/linear/attention.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/sm80/kernels.h"
-#include "cuda/sm90/kernels.h"
+#include "cuda/sm90/gather/kernels.h"
 
 namespace attnkit::gpu {
 namespace {
@@ -48,6 +49,8 @@ constexpr Options kLayouts = named({"packing", "unaligned rows", "scale of 0 or 
 constexpr Options kScores = kLayouts | named({"planned mask", "sinks", "softcap", "ALiBi"});
 constexpr Options kAttention = kScores | named({"bias", "dropout", "deterministic"});
 constexpr Options kSplitKv = kAttention & ~named({"packing", "bias", "dropout"});
+constexpr Options kWide = named({"planned mask", "packing", "sinks", "deterministic", "unaligned rows"});
+constexpr Options kWideCache = (kWide & ~named({"deterministic"})) | named({"appending", "batch invariance", "fp8 cache"});
 constexpr Options kCache = kScores | named({"appending", "batch invariance", "fp8 cache"});
 
 constexpr Rule kAnyDims{"head dims up to 576", [](const Call& of) {
@@ -62,10 +65,18 @@ constexpr Rule kTiledDims{"head dims up to 256 that are multiples of 16 bytes", 
                             return fits(of.problem.qk_dim()) && fits(of.problem.v_dim());
                           }};
 
-constexpr Rule kLatentDims{"head dims 576/512", [](const Call& of) {
-                             return of.problem.qk_dim() == sm90::kLatentWidth &&
-                                    of.problem.v_dim() == sm90::kLatentRank;
-                           }};
+bool fits_wide_tiles(const Call& of) {
+  const int qk = of.problem.qk_dim(), v = of.problem.v_dim();
+  const int multiple = 16 / size_of(of.k().dtype);
+  return qk <= 576 && v <= 512 && qk % multiple == 0 && v % multiple == 0;
+}
+
+constexpr Rule kGatheredDims{"head dims up to 576/512 that are multiples of 16 bytes", fits_wide_tiles};
+
+constexpr Rule kWideDims{"head dims above 256, up to 576/512, that are multiples of 16 bytes",
+                         [](const Call& of) {
+                           return fits_wide_tiles(of) && max_of(of.problem.qk_dim(), of.problem.v_dim()) > 256;
+                         }};
 
 constexpr Rule kScanDims{
     "head dims that are multiples of 8, up to 128 for q and k", [](const Call& of) {
@@ -110,14 +121,12 @@ bool has_few_tiles(const Call& of) {
          5 * tiles < 4 * round_up(tiles, kBlocks);
 }
 
-bool holds_latents(const Call& of) {
-  const TensorView &k = of.k(), &v = of.v();
-  const auto same_stride = [&](int axis) {
-    return k.shape[axis] == 1 || k.strides[axis] == v.strides[axis];
-  };
-  return k.shape[2] == 1 && k.data == v.data && same_stride(0) && same_stride(1) &&
-         same_stride(3) && k.elements() > 0 && of.problem.heads() > 0 && has_aligned_rows(k);
-}
+/// The scatter makes a gathered step of the backward cost as much as two tiles.
+constexpr Rule kFewSelected{"selections of few keys", [](const Call& of) { return gathers_faster(of.problem, 64); }};
+constexpr Rule kFewerSelected{"selections of fewer keys than the forward",
+                              [](const Call& of) { return gathers_faster(of.problem, 128); }};
+constexpr Rule kVeryFewSelected{"selections of under 1 key in 48, or packed",
+                                [](const Call& of) { return is_too_sparse_for_tiles(of.problem); }};
 
 /// The general kernels round scores otherwise, by enough to show in fp32 gradients.
 constexpr Rule kBothPassesInFp32{
@@ -129,20 +138,20 @@ constexpr Rule kBothPassesInFp32{
 constexpr std::string_view kCopied = "is copied first";
 constexpr std::string_view kByElement = "is read element by element";
 
-Widths sm90_widths(const AttentionProblem& of) {
-  return {sm90::kernel_dim(of), sm90::value_dim(sm90::kernel_dim(of))};
+Widths sm90_widths(const Call& of) {
+  return {sm90::kernel_dim(of.problem), sm90::value_dim(sm90::kernel_dim(of.problem))};
 }
 
-Widths sm90_decode_widths(const AttentionProblem& of) {
-  return {sm90::decode_dim(sm90::kernel_dim(of)), sm90::decode_dim(sm90::kernel_dim(of))};
+Widths sm90_decode_widths(const Call& of) {
+  return {sm90::decode_dim(sm90::kernel_dim(of.problem)), sm90::decode_dim(sm90::kernel_dim(of.problem))};
 }
 
-Widths sm90_prefill_widths(const AttentionProblem& of) {
-  return {sm90::prefill_dim(of), sm90::value_dim(sm90::prefill_dim(of))};
+Widths sm90_prefill_widths(const Call& of) {
+  return {sm90::prefill_dim(of.problem), sm90::value_dim(sm90::prefill_dim(of.problem))};
 }
 
-Widths sm80_widths(const AttentionProblem& of) {
-  return {sm80::padded_dim(of), sm80::padded_dim(of)};
+Widths sm80_widths(const Call& of) {
+  return {sm80::padded_dim(of.problem), sm80::padded_dim(of.problem)};
 }
 
 std::string in_tiles(int queries, int keys) {
@@ -185,8 +194,29 @@ std::string small_pages(const Call& of) {
   return gathers ? "; pages of a multiple of 8 tokens are faster" : "";
 }
 
-std::string slow_latents(const Call& of) {
-  return of.k().dtype == DType::kFloat8E4M3 ? "; a 16-bit cache is faster" : small_pages(of);
+std::string split_wide_cache(const Call& of) {
+  return split_cache(of) +
+         (of.k().dtype == DType::kFloat8E4M3 ? "; a 16-bit cache is faster" : small_pages(of));
+}
+
+Widths wide_widths(const Call& of) {
+  const sm90::Dims dims = sm90::dims_of(of.k(), of.v());
+  return {sm90::key_dim(dims), sm90::value_dim(dims)};
+}
+
+std::string gathered_tiles(const Call& of) {
+  return text("forward that gathers each query's keys once for ",
+              min_of(SelectionSizes::of(of.problem).heads_per_list, sm90::kWideRows), " of a tile's ",
+              sm90::kWideRows, " heads");
+}
+
+std::string gathered_rows(const Call& /*call*/) {
+  return "forward that gathers the keys of each head, without tensor cores";
+}
+
+std::string scattered(const Call& of) {
+  return of.problem.deterministic ? "that gathers and scatters twice, to be deterministic"
+                                  : "that gathers, and scatters dk and dv";
 }
 
 std::string packed_tiles(const Call& of) {
@@ -200,15 +230,34 @@ std::string packed_and_split(const Call& of) {
 
 constexpr auto kKernels =
     std::to_array<Kernel>({
-        {.name = "sm90 latent decode",
-         .launch = few_queries<sm90::plan_latent_decode>,
-         .head_dims = kLatentDims,
-         .takes = named({"sinks", "unaligned rows", "deterministic"}),
-         .only_for = {"up to 64 queries over one aligned head of keys that start with their values",
-                      [](const Call& of) {
-                        return of.problem.q_len() <= kMostDecodedQueries && holds_latents(of);
-                      }},
+        {.name = "sm90 gather",
+         .launch = sm90::gather_forward,
+         .head_dims = kGatheredDims,
+         .takes = kWide,
+         .only_for = kFewSelected,
+         .describe = gathered_tiles,
+         .widths = wide_widths,
+         .unaligned = kCopied},
+        {.name = "general gather",
+         .launch = general::gather_forward,
+         .head_dims = kAnyDims,
+         .takes = kAttention,
+         .only_for = kVeryFewSelected,
+         .describe = gathered_rows},
+        {.name = "sm90 wide decode",
+         .launch = few_queries<sm90::plan_wide_decode>,
+         .head_dims = kWideDims,
+         .takes = kWide & kSplitKv,
+         .only_for = {"up to 64 queries", [](const Call& of) { return of.problem.q_len() <= kMostDecodedQueries && of.problem.k_len() > 0; }},
          .describe = split_forward,
+         .widths = wide_widths,
+         .unaligned = kCopied},
+        {.name = "sm90 wide",
+         .launch = sm90::wide_forward,
+         .head_dims = kWideDims,
+         .takes = kWide,
+         .describe = [](const Call&) { return in_tiles(sm90::kWideRows, sm90::kWideRows); },
+         .widths = wide_widths,
          .unaligned = kCopied},
         {.name = "sm90 prefill",
          .launch = few_queries<sm90::plan_prefill>,
@@ -257,6 +306,23 @@ constexpr auto kKernels =
          .describe = [](const Call&) { return in_tiles(general::kTileRows, general::kTileRows); },
          .unaligned = kByElement},
 
+        {.name = "sm90 gather",
+         .launch = sm90::gather_backward,
+         .head_dims = kGatheredDims,
+         .takes = kWide,
+         .only_for = kFewerSelected,
+         .describe = scattered},
+        {.name = "general gather",
+         .launch = general::gather_backward,
+         .head_dims = kAnyDims,
+         .takes = kAttention,
+         .only_for = kVeryFewSelected,
+         .describe = scattered},
+        {.name = "sm90 wide",
+         .launch = sm90::wide_backward,
+         .head_dims = kWideDims,
+         .takes = kWide,
+         .describe = [](const Call&) { return text("in three passes"); }},
         {.name = "sm90",
          .launch = sm90::backward,
          .head_dims = kTiledDims,
@@ -279,13 +345,12 @@ constexpr auto kKernels =
          .takes = kAttention,
          .describe = [](const Call&) { return text("with a pass for each gradient"); }},
 
-        {.name = "sm90 latent decode",
-         .launch = sm90::plan_latent_decode,
-         .head_dims = kLatentDims,
-         .takes = named({"planned mask", "packing", "sinks", "batch invariance", "fp8 cache",
-                         "unaligned rows"}),
-         .only_for = {"one aligned head of keys that start with their values", holds_latents},
-         .describe = [](const Call& of) { return split_cache(of) + slow_latents(of); },
+        {.name = "sm90 wide decode",
+         .launch = sm90::plan_wide_decode,
+         .head_dims = kWideDims,
+         .takes = kWideCache,
+         .describe = split_wide_cache,
+         .widths = wide_widths,
          .unaligned = kCopied},
         {.name = "sm90 prefill",
          .launch = sm90::plan_prefill,
@@ -326,6 +391,20 @@ constexpr auto kKernels =
          .describe = split_cache,
          .unaligned = kByElement},
 
+        {.name = "sm90 gather",
+         .launch = sm90::gather_from_cache,
+         .head_dims = kGatheredDims,
+         .takes = kWideCache,
+         .only_for = {"a cache with aligned rows", [](const Call& of) { return has_aligned_rows(of.k()) && has_aligned_rows(of.v()); }},
+         .describe = gathered_tiles,
+         .widths = wide_widths,
+         .unaligned = kCopied},
+        {.name = "general gather",
+         .launch = general::gather_from_cache,
+         .head_dims = kAnyDims,
+         .takes = kCache,
+         .describe = gathered_rows},
+
         {.name = "general",
          .launch = general::latent_forward,
          .head_dims = kAnyDims,
@@ -341,8 +420,7 @@ constexpr auto kKernels =
          .takes = kLayouts,
          .describe = describe_chunked_scan,
          .widths =
-             [](const AttentionProblem& of) {
-               return Widths{round_up(of.qk_dim(), 64), round_up(of.v_dim(), 64)};
+             [](const Call& of) { return Widths{round_up(of.problem.qk_dim(), 64), round_up(of.problem.v_dim(), 64)};
              },
          .unaligned = kCopied},
         {.name = "general",

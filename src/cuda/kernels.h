@@ -42,6 +42,7 @@ struct Widths {
 
 /// A launch's type says which operation it serves.
 using Backward = void (*)(const AttentionProblem&, const BackwardArrays&, Queue&);
+using CacheGather = void (*)(const CacheProblem&, const ForwardArrays&, Queue&);
 using LatentForward = void (*)(const MlaProblem&, const ForwardArrays&, Queue&);
 using LinearScanner = linear::Scanner (*)(const LinearProblem&);
 using LinearStep = void (*)(const LinearStepProblem&, const TensorView&, Queue&);
@@ -49,7 +50,7 @@ using LinearStep = void (*)(const LinearStepProblem&, const TensorView&, Queue&)
 struct Kernel {
   /// The first word is its family. A forward and a backward of one name round their scores alike.
   std::string_view name;
-  std::variant<Forward, Backward, DecodePlanner, LatentForward, LinearScanner, LinearStep> launch;
+  std::variant<Forward, Backward, DecodePlanner, CacheGather, LatentForward, LinearScanner, LinearStep> launch;
 
   Rule head_dims;
   Options takes = 0;
@@ -57,13 +58,14 @@ struct Kernel {
 
   std::string (*describe)(const Call&) = nullptr;
   /// The head dims that it computes with, if it pads.
-  Widths (*widths)(const AttentionProblem&) = nullptr;
+  Widths (*widths)(const Call&) = nullptr;
   /// What happens to an array whose rows are not aligned, if that costs time.
   std::string_view unaligned{};
   /// Whether a backward has read each key and value for the last time when it writes dk and dv.
   bool (*can_overwrite_keys)(const AttentionProblem&) = nullptr;
 
   [[nodiscard]] std::string_view family() const { return name.substr(0, name.find(' ')); }
+  [[nodiscard]] bool gathers() const { return name.ends_with("gather"); }
   /// It then needs compute capability 9.0 and 16 bits. The others take 8.0 or later, and fp32.
   [[nodiscard]] bool is_for_hopper() const { return family() == "sm90"; }
 };

@@ -112,6 +112,7 @@ TEST(Kernels, TheManualShowsTheTable) {
       "`attention`",
       "its backward",
       "`attention_with_cache`, `mla_decode`",
+      "those with a selection",
       "fused `mla_attention`",
       "`linear_attention`, `delta_attention`",
       "their decoding"};

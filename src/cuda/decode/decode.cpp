@@ -105,6 +105,15 @@ void launch(const DecodePlanning& planning, const AttentionProblem& problem, Dec
 
 }  // namespace
 
+SequenceTable prepare_queries(AttentionProblem problem, const ForwardArrays& arrays,
+                              const TensorView& out, Queue& queue) {
+  if (problem.packing) {
+    problem.k = problem.q;
+    problem.packing->max_k_len = kMaxLength;
+  }
+  return prepare_forward(problem, arrays, out, queue);
+}
+
 void decode_with(DecodePlanner planner, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue) {
   const DecodePlanning planning = planner(problem, queue);
@@ -125,13 +134,7 @@ void decode_with(DecodePlanner planner, const CacheProblem& problem, const Forwa
   if (cache.block_table) planning.blocks = std::max(planning.blocks, planning.blocks_for_pages);
   const TensorView out = output_for(planning, arrays.out, queue);
 
-  // cu_seqlens_q is checked against the queries alone.
-  AttentionProblem of_queries = attention;
-  if (of_queries.packing) {
-    of_queries.k = attention.q;
-    of_queries.packing->max_k_len = kMaxLength;
-  }
-  const SequenceTable queries = prepare_forward(of_queries, arrays, out, queue);
+  const SequenceTable queries = prepare_queries(attention, arrays, out, queue);
 
   if (queries.count > 0) {
     DecodeSchedule schedule = schedule_of(planning, attention, queries);

@@ -120,6 +120,10 @@ void decode_with(DecodePlanner planner, const CacheProblem& problem, const Forwa
 void decode_with(DecodePlanner planner, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue);
 
+/// `prepare_forward` for a call on a cache, whose cu_seqlens_q is checked against the queries alone.
+SequenceTable prepare_queries(AttentionProblem problem, const ForwardArrays& arrays,
+                              const TensorView& out, Queue& queue);
+
 /// Finds the sequences that have a bad length, page id or scale, or that would overwrite a key, and
 /// appends the others' new tokens. Returns a flag for each sequence.
 const int* check_and_append(const CacheProblem& problem, const DecodeParams& params, Queue& queue);

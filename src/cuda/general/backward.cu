@@ -86,9 +86,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   BackwardArrays used = arrays;
   if (arrays.d_bias) used.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
 
-  const TileSlots slots = KeptTiles::of(problem, Axis::kQueries).slots;
-  params.statistics = {queue.scratch<float>(StatisticsTable::floats_for(slots, problem.heads())),
-                       slots, /*natural_lse=*/true};
+  params.statistics = allocate_statistics(problem, kTileRows, /*logits=*/true, queue);
   params.workload = make_workload(problem, sequences, {.keeps_keys = true}, queue);
   params.workload.modifiers.d_bias = ScoreArray::of(used.d_bias);
   compute_statistics(params.statistics, params.workload, arrays, {}, queue);

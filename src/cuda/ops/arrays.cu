@@ -47,6 +47,19 @@ __global__ void sum_runs_kernel(Strided to, Strided from, RunGrid grid, int term
   });
 }
 
+__global__ void add_kernel(Strided to, Strided from) {
+  const std::int64_t runs = ceil_div(to.shape[3], Run::kLength);
+  for_each_item(to.rows() * runs, [&](std::int64_t item) {
+    Strided::Index index = to.index_of_row(item / runs);
+    index.at[3] = item % runs * Run::kLength;
+    Run sum = to.read_run(index);
+    const Run term = from.read_run(index);
+#pragma unroll
+    for (int i = 0; i < Run::kLength; ++i) sum.values[i] += term.values[i];
+    to.write_run(index, sum);
+  });
+}
+
 __global__ void fill_kernel(Strided array, float value) {
   for_each_element(array,
                    [&](const Strided::Index& index) { array.write(array.offset(index), value); });
@@ -108,6 +121,11 @@ void copy_or_sum(const TensorView& to, TensorView from, Queue& queue) {
     sum_along(axis, partial, from, queue);
     from = partial;
   }
+}
+
+void add_to(const TensorView& to, const TensorView& from, Queue& queue) {
+  queue.launch(add_kernel, queue.grid_for(ceil_div(to.elements(), Run::kLength)), Strided::of(to),
+               Strided::of(from));
 }
 
 void fill(const TensorView& array, float value, Queue& queue) {

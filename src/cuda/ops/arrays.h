@@ -17,6 +17,9 @@ bool has_aligned_rows(const TensorView& array);
 /// along an axis, neighbours are summed, in fp32 and in a fixed order.
 void copy_or_sum(const TensorView& to, TensorView from, Queue& queue);
 
+/// `to += from`, for arrays of one shape.
+void add_to(const TensorView& to, const TensorView& from, Queue& queue);
+
 void fill(const TensorView& array, float value, Queue& queue);
 
 /// `input` itself if it has aligned rows, or else a copy that has.

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <span>
 
+#include "attnkit/error.h"
 #include "core/mask/lowering.h"
 #include "cuda/ops/planner.h"
+#include "cuda/ops/selections.h"
 
 namespace attnkit::gpu {
 namespace {
@@ -78,7 +80,7 @@ class PlanLayout {
     const std::int64_t tokens = std::int64_t{std::max(problem_.q_len(), problem_.k_len())} *
                                 (mask_.varies_by_sequence ? problem_.batch() : 1);
     const auto has_bits = [](const TableJob& job) { return job.kind >= MaskLeaf::Kind::kBlocks; };
-    if (std::ranges::none_of(mask_.jobs, has_bits)) return tokens / kTokensPerRun;
+    if (std::ranges::none_of(mask_.jobs, has_bits) && mask_.selections.empty()) return tokens / kTokensPerRun;
     return tokens * kRunsPerTokenUnderBits +
            static_cast<std::int64_t>(mask_.bytes / sizeof(TileRun)) / params_.heads;
   }
@@ -89,9 +91,11 @@ class PlanLayout {
   PlannerParams& params_;
 };
 
+enum class Selections : std::uint8_t { kAsLists, kAsBits };
+
 /// Runs the planner. `lists` is null for the tables alone.
 void plan(const AttentionProblem& problem, LoweredMask& mask, const PlanLayout* lists,
-          PlannerParams& params, Queue& queue) {
+          Selections form, PlannerParams& params, Queue& queue) {
   // One allocation, as each costs host time.
   const bool owns_tables = problem.mask_plan.memory == nullptr;
   const auto table_bytes = static_cast<std::int64_t>(owns_tables ? mask.bytes : 0);
@@ -101,6 +105,16 @@ void plan(const AttentionProblem& problem, LoweredMask& mask, const PlanLayout* 
         keep != nullptr ? static_cast<char*>((*keep)(bytes)) : queue.scratch<char>(bytes);
     if (owns_tables) mask.place_at(memory);
     if (lists != nullptr) lists->place_at(memory + table_bytes);
+  }
+  if (!problem.mask_plan.filled) {
+    for (const SelectionJob& job : mask.selections) sort_selections(job, queue);
+  }
+  if (form == Selections::kAsBits && !mask.selections.empty()) {
+    if (problem.packing) throw Unsupported("this kernel takes no selection with cu_seqlens_q");
+    const auto allocate = [&](std::int64_t words) { return queue.scratch<std::uint32_t>(words); };
+    for (const SelectionBits& bits : mask.turn_selections_into_bits(problem, allocate)) {
+      fill_selection_bits(bits, queue);
+    }
   }
   params.plan.program = mask.program;
 
@@ -119,6 +133,14 @@ void plan(const AttentionProblem& problem, LoweredMask& mask, const PlanLayout* 
   launch(params);
 }
 
+MaskProgram program_for(const AttentionProblem& problem, Selections form, Queue& queue) {
+  if (problem.mask.empty()) return {.band = problem.band};
+  LoweredMask mask = lower_mask(problem);
+  PlannerParams params{};
+  plan(problem, mask, nullptr, form, params, queue);
+  return mask.program;
+}
+
 }  // namespace
 
 MaskPlan plan_tiles(const AttentionProblem& problem, const SequenceTable& sequences,
@@ -129,16 +151,16 @@ MaskPlan plan_tiles(const AttentionProblem& problem, const SequenceTable& sequen
   params.sequences = sequences;
   params.only_if = only_if;
   const PlanLayout lists(problem, mask, shape, params);
-  plan(problem, mask, &lists, params, queue);
+  plan(problem, mask, &lists, Selections::kAsBits, params, queue);
   return params.plan;
 }
 
 MaskProgram mask_program_for(const AttentionProblem& problem, Queue& queue) {
-  if (problem.mask.empty()) return {.band = problem.band};
-  LoweredMask mask = lower_mask(problem);
-  PlannerParams params{};
-  plan(problem, mask, nullptr, params, queue);
-  return mask.program;
+  return program_for(problem, Selections::kAsBits, queue);
+}
+
+MaskProgram selecting_program_for(const AttentionProblem& problem, Queue& queue) {
+  return program_for(problem, Selections::kAsLists, queue);
 }
 
 }  // namespace attnkit::gpu

@@ -59,4 +59,7 @@ MaskPlan plan_tiles(const AttentionProblem& problem, const SequenceTable& sequen
 /// problem's plan has them already.
 MaskProgram mask_program_for(const AttentionProblem& problem, Queue& queue);
 
+/// The same for a kernel that gathers. The other two turn each selection into bits.
+MaskProgram selecting_program_for(const AttentionProblem& problem, Queue& queue);
+
 }  // namespace attnkit::gpu

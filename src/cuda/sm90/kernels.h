@@ -48,18 +48,6 @@ struct PrefillParams {
   DecodeParams decode;
 };
 
-/// A latent cache's rows are the latents, which are the values, and then the RoPE part.
-inline constexpr int kLatentRank = 512, kLatentWidth = kLatentRank + 64;
-
-struct LatentDecodeParams {
-  TensorMap cache{};
-  int run_length = 0;  ///< see `run_length_for`
-  int sharers = 1;     ///< the blocks of a cluster, which load each tile together
-  bool plain = false;  ///< whether the schedule is
-  bool fp8 = false;
-  DecodeParams decode;
-};
-
 /// The tiles of linear attention and of the delta rule all have 64 rows.
 struct ScanParams {
   TensorMap q, k, v, out;
@@ -90,10 +78,6 @@ void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
 template <DType kDType, int kDim, bool kFp8>
 void launch_prefill(const PrefillParams& params, Queue& queue);
 
-/// `kGeneral` is for a mask or an fp8 cache.
-template <DType kDType, bool kGeneral>
-void launch_latent_decode(const LatentDecodeParams& params, Queue& queue);
-
 /// `kChannels` is for a gate for each channel.
 template <DType kDType, int kDim, bool kChannels>
 void launch_scan(const ScanParams& params, Queue& queue);
@@ -115,12 +99,12 @@ Kernels kernels_for(const AttentionProblem& problem);
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
+/// How many query heads of a GQA group a block of the backward sums dk and dv over.
+int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device);
 DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue);
 DecodePlanning plan_prefill(const AttentionProblem& problem, Queue& queue);
 /// For a batch-invariant call: each sequence takes one of the two kernels.
 DecodePlanning plan_decode_then_prefill(const AttentionProblem& problem, Queue& queue);
-/// For values that are the first 512 of the 576 columns of one head of keys.
-DecodePlanning plan_latent_decode(const AttentionProblem& problem, Queue& queue);
 linear::Scanner linear_scanner(const LinearProblem& problem);
 
 }  // namespace attnkit::gpu::sm90

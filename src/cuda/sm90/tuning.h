@@ -167,10 +167,6 @@ inline int run_length_for(const CacheIndex& cache, int tile_rows) {
   return run >= kShortestRun ? run : 0;
 }
 
-/// Blocks that read the same latents share each load, as L2 could not feed them all. Clusters of 4
-/// do not fill the GPU.
-inline constexpr int kLatentCluster = 2;
-
 /// Two warpgroups hold the state of a scan: 64 value columns each, and at most 128 rows.
 inline constexpr int kScanColumns = 128, kWidestScanDim = 128;
 

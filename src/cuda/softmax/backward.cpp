@@ -23,6 +23,14 @@ TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
   return terms;
 }
 
+StatisticsTable allocate_statistics(const AttentionProblem& problem, int tile_rows, bool logits,
+                                    Queue& queue) {
+  const TileSlots slots = TileSlots::of(problem.sequences(), problem.packing.has_value(),
+                                        Axis::kQueries, problem.q_len(), tile_rows);
+  return {queue.scratch<float>(StatisticsTable::floats_for(slots, problem.heads())), slots, logits,
+          logits ? 1.0F : static_cast<float>(problem.scale)};
+}
+
 TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
   if (gradient.shape[2] == heads) return writable(gradient, queue);
   gradient.shape[2] = heads;

@@ -16,6 +16,10 @@ void clear_gradients(const BackwardArrays& arrays, Queue& queue);
 TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
                              const BackwardArrays& arrays, Queue& queue);
 
+/// For a kernel whose scores are `logits`, or else products that it has yet to scale.
+StatisticsTable allocate_statistics(const AttentionProblem& problem, int tile_rows, bool logits,
+                                    Queue& queue);
+
 /// Where a kernel writes dk or dv if it makes `heads` of them, for `deliver` to sum by group.
 TensorView key_gradient(TensorView gradient, int heads, Queue& queue);
 

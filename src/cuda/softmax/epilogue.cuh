@@ -6,6 +6,20 @@
 
 namespace attnkit::gpu {
 
+/// Writes what a row gives beside its output. `half` says which of the thread's two it is.
+ATTNKIT_DEVICE void store_row_results(const RowResults& results, const TermRows& term_rows,
+                                      const OnlineSoftmax::Result& result, int half,
+                                      const Sequence& sequence, int row, int head) {
+  const RowValues values = half == 0 ? result.rows[0] : result.rows[1];
+  results.store(values, sequence, row, head);
+  if (fabsf(values.lse) < term_rows.huge) return;
+  if (auto* to = term_rows.rows.at<float>(sequence, Axis::kQueries, row, head)) {
+    const LseTerms<float> terms = half == 0 ? result.terms[0] : result.terms[1];
+    to[0] = terms.max;
+    to[term_rows.term_stride] = terms.rest;
+  }
+}
+
 /// For the 16 queries from `first_row` on, as far as the sequence has them. `store_out()` writes
 /// the finished `out`.
 template <Features kFeatures, int kColumns, class StoreOut>
@@ -24,14 +38,7 @@ ATTNKIT_DEVICE void forward_epilogue(Accumulator<kColumns>& out, const OnlineSof
   // The tensor cores wait for this, so two of a row's lanes take a row each.
   const int half = lane_index() % kLanesPerRow, row = first_row + thread_row() + 8 * half;
   if (half > 1) return;
-  const RowValues values = half == 0 ? result.rows[0] : result.rows[1];
-  params.results.store(values, work.sequence, row, work.head);
-  if (fabsf(values.lse) < params.terms.huge) return;
-  if (auto* to = params.terms.rows.at<float>(work.sequence, Axis::kQueries, row, work.head)) {
-    const LseTerms<float> terms = half == 0 ? result.terms[0] : result.terms[1];
-    to[0] = terms.max;
-    to[params.terms.term_stride] = terms.rest;
-  }
+  store_row_results(params.results, params.terms, result, half, work.sequence, row, work.head);
 }
 
 }  // namespace attnkit::gpu

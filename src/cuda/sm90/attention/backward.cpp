@@ -5,7 +5,6 @@
 #include "cuda/sm90/tuning.h"
 
 namespace attnkit::gpu::sm90 {
-namespace {
 
 /// A block sums dk and dv over all the query heads of a GQA group in its registers, unless that
 /// would leave too little work to go round, or their queries would outgrow L2. Under a window or a
@@ -23,8 +22,6 @@ int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device
   }
   return heads;
 }
-
-}  // namespace
 
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
   const Features features = features_of(problem);

@@ -45,6 +45,26 @@ void launch_persistent(const typename Kernel::Params& params, Queue& queue) {
                params);
 }
 
+/// Calls `use(walk)` with the tiles that pass by a work.
+template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures, class Use>
+ATTNKIT_DEVICE void with_walk(const Workload& workload, const Work& work, Use use) {
+  if constexpr (kFeatures != Features::kPlain) {
+    if (workload.planned<kFeatures>()) {
+      return use(PlanWalk<kKept>(workload.mask, work.sequence, work.head * workload.heads_per_work,
+                                 work.first));
+    }
+  }
+  use(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,
+                                               work.first));
+}
+
+/// The last claim of each of the `claimants` finds nothing, and the very last one sets the counter
+/// back to 0.
+ATTNKIT_DEVICE int claim_work(int* counter, int total, int claimants) {
+  auto* next = reinterpret_cast<unsigned*>(counter);
+  return uniform(lane_index() == 0 ? atomicInc(next, total + claimants - 1) : 0);
+}
+
 /// Carries work from the warp that claims it to the warp that loads and to the consumers.
 template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures>
 class WorkQueue {
@@ -110,21 +130,12 @@ class WorkQueue {
  private:
   template <class Use>
   ATTNKIT_DEVICE static void with_walk(const Workload& workload, const Work& work, Use use) {
-    if constexpr (kFeatures != Features::kPlain) {
-      if (workload.planned<kFeatures>()) {
-        return use(PlanWalk<kKept>(workload.mask, work.sequence,
-                                   work.head * workload.heads_per_work, work.first));
-      }
-    }
-    use(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,
-                                                 work.first));
+    sm90::with_walk<kKept, kKeptRows, kPassingRows, kFeatures>(workload, work, use);
   }
 
   ATTNKIT_DEVICE static int claim(const Schedule& schedule, int total, int fixed_share) {
     if (schedule.next_number == nullptr) return fixed_share;
-    // Each block's last claim finds nothing, and the very last one sets the counter back to 0.
-    auto* counter = reinterpret_cast<unsigned*>(schedule.next_number);
-    return uniform(lane_index() == 0 ? atomicInc(counter, total + gridDim.x - 1) : 0);
+    return claim_work(schedule.next_number, total, gridDim.x);
   }
 
   Ring<2> ring_;

@@ -42,6 +42,9 @@ class GatheredRows {
     }
   }
 
+  /// The address of row `32 * at + lane`.
+  ATTNKIT_DEVICE const void* own(int at) const { return reinterpret_cast<const void*>(rows_[at]); }
+
   /// Fills `kPanels` panels from `first_panel` on with the rows' `bytes`, and zeros after them.
   /// With a `kSpread` of 2, each 16 bytes are followed by a gap into which they can be widened.
   /// Neighbours in the warp share out the chunks of each one's rows in turn.

@@ -85,6 +85,12 @@ class Mbarrier {
                  : "memory");
   }
 
+  /// The same without an arrival.
+  ATTNKIT_DEVICE void expect_tx(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   /// Holds the phase open until the cp.async copies that this thread has started are complete.
   ATTNKIT_DEVICE void hold_until_copied() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

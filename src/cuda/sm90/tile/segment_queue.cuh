@@ -30,7 +30,7 @@ class SegmentQueue {
   template <class Compute>
   ATTNKIT_DEVICE void take(Compute compute) {
     for (RingReader slots(ring_);; slots.release()) {
-      const Segment& segment = segments_[slots.acquire()];
+      Segment& segment = segments_[slots.acquire()];
       if (uniform(segment.part) < 0) return;
       compute(segment, Range{uniform(segment.tiles.begin), uniform(segment.tiles.end)});
     }

@@ -66,6 +66,20 @@ struct alignas(kSwizzleBytes) SharedTile {
         shared_address(this) + first * (Layout::kPanelBytes / kPanelColumns)};
   }
 
+  /// The same for the `kDepth` rows from `first_row` on.
+  template <int kCount, int kDepth>
+  ATTNKIT_DEVICE auto columns_within(int first, int first_row) const {
+    return SharedOperand<Element, kCount, kDepth, true, Layout>{columns(first).address +
+                                                                first_row * kPanelRowBytes};
+  }
+
+  /// Some whole panels, as a tile of their own.
+  template <int kCount>
+  ATTNKIT_DEVICE SharedTile<Element, kRows, kCount>& part(int first_column) {
+    return reinterpret_cast<SharedTile<Element, kRows, kCount>&>(
+        panels[first_column / kPanelColumns]);
+  }
+
   /// Eight elements, from a column that is a multiple of 8.
   ATTNKIT_DEVICE uint4& chunk(int row, int column) {
     return *reinterpret_cast<uint4*>(reinterpret_cast<char*>(this) + Layout::offset(row, column));

@@ -40,6 +40,25 @@ class TmaRows {
     }
   }
 
+  /// For a cluster of two blocks that both call this. Each loads every other panel for both.
+  template <class Tile>
+  ATTNKIT_DEVICE void multicast_async(Tile& tile, int first_row, Mbarrier& done,
+                                      int first_column) const {
+    const int own = (first_column / kPanelColumns + blockIdx.x) % 2;
+#pragma unroll
+    for (int pair = 0; pair < Tile::kPanels; pair += 2) {
+      if (pair + own >= Tile::kPanels) break;
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+          :
+          : "r"(shared_address(tile.panels[pair + own])), "l"(map_),
+            "r"(first_column + (pair + own) * kPanelColumns), "r"(row_zero_ + first_row),
+            "r"(head_), "r"(batch_), "r"(window_), "r"(done.address()), "h"(std::uint16_t{3})
+          : "memory");
+    }
+  }
+
   /// Loads the next stage of a ring. The whole warp calls this one.
   template <class Tile, int kStages>
   ATTNKIT_DEVICE void load_next(RingWriter<kStages>& ring, Tile (&stages)[kStages],
@@ -135,11 +154,12 @@ class TmaPageRows {
 };
 
 template <class Block>
-ATTNKIT_DEVICE void tma_load_bulk(Block& to, const void* from, Mbarrier& done) {
+ATTNKIT_DEVICE void tma_load_bulk(Block& to, const void* from, Mbarrier& done,
+                                  int bytes = sizeof(Block)) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       :
-      : "r"(shared_address(&to)), "l"(from), "n"(sizeof(Block)), "r"(done.address())
+      : "r"(shared_address(&to)), "l"(from), "r"(bytes), "r"(done.address())
       : "memory");
 }
 

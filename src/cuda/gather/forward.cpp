@@ -1,0 +1,145 @@
+#include <climits>
+
+#include "attnkit/error.h"
+#include "core/mask/lowering.h"
+#include "cuda/gather/gather.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/ops/packing.h"
+
+namespace attnkit::gpu {
+namespace {
+
+/// The number of parts that ends the call soonest.
+int parts_for(const GatherKernel& kernel, const Lists& lists, std::int64_t keys,
+              const DeviceInfo& device) {
+  // Starting a work, and merging what it leaves, take as long as a few steps.
+  constexpr int kStepsForAWork = 4, kStepsForTheMerge = 4, kMostParts = 64;
+  const std::int64_t at_once = std::int64_t{device.multiprocessors} * kernel.works_per_multiprocessor;
+  const std::int64_t steps = ceil_div(keys, kKeysPerStep);
+  const auto time_of = [&](int parts) {
+    return ceil_div(std::int64_t{lists.works()} * parts, at_once) *
+               (ceil_div(steps, parts) + kStepsForAWork) +
+           (parts > 1 ? kStepsForTheMerge : 0);
+  };
+  int best = 1;
+  for (int parts = 2; parts <= kMostParts && std::int64_t{lists.works()} * parts <= 4 * at_once; ++parts) {
+    if (time_of(parts) < time_of(best)) best = parts;
+  }
+  return best;
+}
+
+void split(const GatherKernel& kernel, const AttentionProblem& problem, GatherParams& params,
+           Queue& queue) {
+  Lists& lists = params.lists;
+  const std::int64_t keys = problem.selects() ? SelectionSizes::of(problem).keys : problem.k_len();
+  lists.parts = parts_for(kernel, lists, keys, queue.info());
+  if (lists.parts == 1) return;
+  PartialResults& partials = params.partials;
+  partials.slots = lists.range.size() * lists.parts;
+  partials.rows = lists.heads_per_list;
+  partials.width = round_up(problem.v_dim(), 64);
+  partials.runs_per_row = partials.width / 8;
+  const std::int64_t rows = std::int64_t{partials.slots} * partials.rows;
+  partials.out = queue.scratch<float>(rows * (partials.width + 2));
+  partials.lse = reinterpret_cast<LseTerms<float>*>(partials.out + rows * partials.width);
+}
+
+GatherParams forward_params(const GatherKernel& kernel, AttentionProblem problem,
+                            const SequenceTable& sequences, const ForwardArrays& arrays,
+                            const TensorView& out, Queue& queue) {
+  problem.q = readable(problem.q, queue);
+  GatherParams params = gather_params(kernel.rows_per_work, problem, sequences, queue);
+  params.out = Rows::of(out);
+  params.results = RowResults::of(arrays);
+  params.terms = TermRows::of(arrays.lse, arrays.lse_terms, out.dtype);
+  params.sinks = HeadValues::of(problem.sinks);
+  params.only_if = arrays.only_if;
+  return params;
+}
+
+void launch(const GatherKernel& kernel, GatherParams& params, DType dtype, const TensorView& k,
+            const TensorView& v, Queue& queue) {
+  params.k = Rows::of(k), params.k_step = k.strides[3];
+  params.v = Rows::of(v), params.v_step = v.strides[3];
+  kernel.forward(params, dtype, k, v, queue);
+  if (params.lists.parts > 1) merge_lists(params, dtype, queue);
+}
+
+}  // namespace
+
+GatherParams gather_params(int rows_per_work, const AttentionProblem& problem,
+                           const SequenceTable& sequences, Queue& queue) {
+  if (std::int64_t{problem.batch()} * problem.q_len() * problem.heads() > kMaxLength) {
+    throw Unsupported("the GPU gathers for at most 2^29 query tokens times heads at once");
+  }
+  const SelectionSizes sizes = SelectionSizes::of(problem);
+  GatherParams params;
+  Lists& lists = params.lists;
+  lists.sequences = sequences;
+  lists.has_regular_keys = sizes.has_regular_keys;
+  lists.tokens = problem.q_len();
+  lists.per_token = problem.heads() / sizes.heads_per_list;
+  lists.heads_per_list = sizes.heads_per_list;
+  lists.group = problem.heads() / problem.kv_heads();
+  lists.range = {0, sequences.count > 0 ? problem.batch() * problem.q_len() * lists.per_token : 0};
+  lists.rows_per_work = rows_per_work;
+  lists.works_per_part = ceil_div(sizes.heads_per_list, rows_per_work);
+  params.q = Rows::of(problem.q), params.k = Rows::of(problem.k), params.v = Rows::of(problem.v);
+  params.k_step = problem.k.strides[3], params.v_step = problem.v.strides[3];
+  params.modifiers = modifiers_of(problem, queue);
+  params.next_work = queue.counters(1);
+  lists.mask = selecting_program_for(problem, queue);
+  return params;
+}
+
+void gather_forward(const GatherKernel& kernel, const AttentionProblem& problem,
+                    const ForwardArrays& arrays, Queue& queue) {
+  const TensorView k = kernel.any_layout ? problem.k : readable(problem.k, queue);
+  const TensorView v = kernel.any_layout ? problem.v : readable(problem.v, queue);
+  const TensorView out = writable(arrays.out, queue);
+  const SequenceTable sequences = prepare_forward(problem, arrays, out, queue);
+  GatherParams params = forward_params(kernel, problem, sequences, arrays, out, queue);
+  // The merge does not keep the bits of a maximum.
+  if (!arrays.lse_terms) split(kernel, problem, params, queue);
+  launch(kernel, params, out.dtype, k, v, queue);
+  deliver(arrays.out, out, queue);
+}
+
+void gather_forward(const GatherKernel& kernel, const CacheProblem& problem,
+                    const ForwardArrays& arrays, Queue& queue) {
+  const AttentionProblem& attention = problem.attention;
+  const KvCache& cache = problem.cache;
+  if (cache.block_table && cache.k.shape[0] * cache.k.shape[1] > INT_MAX) {
+    throw Unsupported("the GPU gathers from a paged cache of at most 2^31 slots");
+  }
+  const TensorView out = writable(arrays.out, queue);
+  const SequenceTable queries = prepare_queries(attention, arrays, out, queue);
+  if (queries.count > 0) {
+    // All memory is in hand before the cache changes.
+    GatherParams params = forward_params(kernel, attention, queries, arrays, out, queue);
+    Lists& lists = params.lists;
+    lists.cache = CacheIndex::of(problem);
+    if (cache.block_table) lists.slots_per_page = lists.cache.page_size;
+    params.k_scale = HeadScale::of(cache.k_scale);
+    params.v_scale = HeadScale::of(cache.v_scale);
+    if (cache.k.dtype == DType::kFloat8E4M3) {
+      params.stored = problem.scaled_rows ? Stored::kScaledRows : Stored::kFp8;
+    }
+    if (!problem.batch_invariant) split(kernel, attention, params, queue);
+
+    // A sequence's only list finds a missing page by itself.
+    const bool lists_differ = attention.q_len() > 1 || lists.mask.varies_by_head();
+    if (problem.new_k || (cache.block_table && lists_differ)) {
+      DecodeParams checked;
+      checked.schedule.queries = queries, checked.schedule.cache = lists.cache;
+      checked.schedule.kv_heads = attention.kv_heads(), checked.schedule.group = lists.group;
+      checked.schedule.band = attention.band, checked.mask = lists.mask;
+      checked.k_scale = params.k_scale, checked.v_scale = params.v_scale;
+      lists.faulty = check_and_append(problem, checked, queue);
+    }
+    launch(kernel, params, out.dtype, cache.k, cache.v, queue);
+  }
+  deliver(arrays.out, out, queue);
+}
+
+}  // namespace attnkit::gpu

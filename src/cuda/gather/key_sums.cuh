@@ -1,0 +1,24 @@
+// Adding to KeySums.
+#pragma once
+
+#include "cuda/gather/key_sums.h"
+#include "cuda/ptx/warp.cuh"
+
+namespace attnkit::gpu {
+
+/// What a key's shares are multiplied by in fixed point.
+ATTNKIT_DEVICE double units_per_one(const KeySums& sums, std::int64_t row) {
+  const int exponent = static_cast<int>(sums.largest[row] >> 23) - 126;
+  return __hiloint2double((1023 + sums.share_bits - exponent) << 20, 0);
+}
+
+/// NaN counts as the largest.
+ATTNKIT_DEVICE std::uint32_t size_bits(float share) { return __float_as_uint(share) & 0x7FFFFFFF; }
+
+ATTNKIT_DEVICE void add_fixed_point(const KeySums& sums, std::int64_t row, int column, float share,
+                                    double units) {
+  atomicAdd(static_cast<unsigned long long*>(sums.sums) + row * sums.width + column,
+            static_cast<unsigned long long>(__double2ll_rn(share * units)));
+}
+
+}  // namespace attnkit::gpu

@@ -1,0 +1,112 @@
+#include <cstdlib>
+
+#include "core/mask/lowering.h"
+#include "cuda/attention.h"
+#include "cuda/sm90/gather/kernels.h"
+#include "cuda/sm90/gather/tuning.h"
+
+namespace attnkit::gpu::sm90 {
+namespace {
+
+void launch(bool backward, const GatherParams& params, DType dtype, Dims dims, Queue& queue) {
+  with_dims<Dims::k128, Dims::k256, Dims::k512, Dims::k576, Dims::kLatents>(
+      dtype, dims, [&](auto constant, auto chosen) {
+        launch_gather_attention<constant(), chosen()>(backward, params, queue);
+      });
+}
+
+constexpr GatherKernel kKernel{
+    .rows_per_work = kWideRows,
+    .works_per_multiprocessor = 1,
+    .forward = [](const GatherParams& params, DType dtype, const TensorView& k, const TensorView& v,
+                  Queue& queue) { launch(false, params, dtype, dims_of(k, v), queue); }};
+
+/// The most steps that a list's selections take.
+int selected_steps(const AttentionProblem& problem) {
+  const LoweredMask mask = lower_mask(problem);
+  std::int64_t steps = 0;
+  for (const SelectionJob& job : mask.selections) {
+    const int block_size = mask.program.leaves.at(job.leaf).rows_per_entry;
+    steps += ceil_div(std::min(job.capacity() * block_size, problem.k_len() + block_size), kKeysPerStep);
+  }
+  return static_cast<int>(std::max<std::int64_t>(steps, 1));
+}
+
+/// The lists of a backward take turns at this memory.
+struct Turns {
+  SavedSteps saved;
+  int lists = 0;  ///< in each
+};
+
+Turns allocate_turns(const AttentionProblem& problem, const Lists& lists, Queue& queue) {
+  SavedSteps saved{.capacity = selected_steps(problem),
+                   .rows = round_up(lists.heads_per_list, kDepthOfSavedRows)};
+  const std::int64_t keys = std::int64_t{saved.capacity} * kKeysPerStep;
+  const std::int64_t score_bytes = keys * 2 * saved.rows * size_of(problem.q.dtype);
+  const std::int64_t room = saved_bytes_for(problem.q) / (score_bytes + keys * 4);
+  // Whole waves of works, if there is room for any.
+  const int wave = ceil_div(queue.info().multiprocessors, int{lists.works_per_part});
+  const auto count = static_cast<int>(clamp_to<std::int64_t>(room >= wave ? room / wave * wave : room, 1,
+                                                             max_of(lists.range.size(), 1)));
+  saved.scores = queue.scratch<char>(count * score_bytes);
+  saved.slots = queue.scratch<int>(count * (keys + 1));
+  saved.counts = saved.slots + count * keys;
+  return {saved, count};
+}
+
+void scatter(const GatherParams& params, DType dtype, const KeySums& sums,
+             std::initializer_list<ScatterTerm> terms, Queue& queue) {
+  ScatterParams scatter{params.lists, params.saved, sums, {}, static_cast<int>(terms.size())};
+  std::ranges::copy(terms, scatter.terms);
+  const int sequences = params.lists.sequences.packed != nullptr ? params.lists.sequences.count : 1;
+  const int bytes = sums.mode == KeySums::Mode::kFloats ? 4 : sums.mode == KeySums::Mode::kMeasure ? 0 : 8;
+  scatter.ranges = scatter_ranges(std::int64_t{sums.keys / sequences} * sums.width * bytes,
+                                  params.saved.capacity, queue.info());
+  with_constant<DType::kFloat16, DType::kBFloat16>(
+      dtype, [&](auto constant) { launch_scatter<constant()>(scatter, queue); });
+}
+
+}  // namespace
+
+void gather_forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
+  gpu::gather_forward(kKernel, problem, arrays, queue);
+}
+
+void gather_from_cache(const CacheProblem& problem, const ForwardArrays& arrays, Queue& queue) {
+  gpu::gather_forward(kKernel, problem, arrays, queue);
+}
+
+void gather_backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
+  // Neighbouring queries share their regular keys, so tiles sum those gradients on chip.
+  const bool has_regular_keys = SelectionSizes::of(problem).has_regular_keys;
+  if (has_regular_keys) {
+    AttentionProblem regular = problem;
+    regular.regular_keys_only = true;
+    BackwardArrays of_keys = arrays;
+    of_keys.d_sinks = std::nullopt;
+    run_backward(regular, of_keys, queue);
+  }
+
+  GatherBackward backward(kKernel, problem, arrays, has_regular_keys, queue);
+  const Dims dims = dims_of(backward.problem().k, backward.problem().v);
+  const DType dtype = problem.q.dtype;
+  const Turns turns = allocate_turns(problem, backward.lists(), queue);
+  backward.run(KeySums::Layout::kByThread, [&](GatherParams params, const KeySums& dk,
+                                               const KeySums& dv) {
+    const ScatterTerm to_keys{params.q, 0, params.modifiers.scale}, to_values{params.d_out, 1};
+    params.saved = turns.saved;
+    const Range all = params.lists.range;
+    for (int first = all.begin; first < all.end; first += turns.lists) {
+      params.lists.range = {first, min_of(first + turns.lists, all.end)};
+      launch(true, params, dtype, dims, queue);
+      if (dk.sums == dv.sums) {
+        scatter(params, dtype, dk, {to_keys, to_values}, queue);
+      } else {
+        scatter(params, dtype, dk, {to_keys}, queue);
+        scatter(params, dtype, dv, {to_values}, queue);
+      }
+    }
+  });
+}
+
+}  // namespace attnkit::gpu::sm90

@@ -1,0 +1,141 @@
+// The forward over selected keys, and the backward's first kernel. That makes dq, and saves P and
+// dS for the scatter, as the sum over 128 heads does not fit one block beside the keys.
+#pragma once
+
+#include "cuda/sm90/gather/kernels.h"
+#include "cuda/sm90/gather/list_source.cuh"
+#include "cuda/sm90/wide/forward_loop.cuh"
+#include "cuda/sm90/wide/gradient_loop.cuh"
+#include "cuda/softmax/epilogue.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+template <class Element, Dims kDims>
+struct GatherForward {
+  using Loop = WideLoop<Element, kDims, true>;
+  using Source = ListSource<Element, kDims, false>;
+
+  static constexpr WideRegisters kRegisters =
+      key_dim(kDims) > 256 ? WideRegisters{} : WideRegisters{104, 200, 200};
+
+  template <int kGroup>
+  ATTNKIT_DEVICE static void consume(const GatherParams& params, typename Loop::Stages& stages,
+                                     Source& source, int warp) {
+    if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
+    typename Loop::Leader leader(stages, warp, Source::kCluster);
+    RingReader steps(source.queue.ring);
+    source.queue.take([&](const ListWork& work) {
+      const float scale = params.modifiers.scale * params.k_scale[work.kv_head];
+      OnlineSoftmax softmax(max_of<float>(scale, kSmallestPlainScale));  // keeps a NaN
+      bool last = false;
+      const auto absorb = [&](typename Loop::Scores& scores) {
+        const typename Source::Step& step = source.queue.steps[steps.acquire()];
+        Source::hide(scores, step);
+        last = uniform(step.last) != 0;
+        steps.release();
+        return softmax.absorb_quickly(scores);
+      };
+      leader.attend(true, absorb, [&] { return !last; },
+                    [&] { return conclude(params, work, softmax, warp * kRowsPerWarp + thread_row()); });
+    });
+    leader.close();
+  }
+
+  /// For the thread's rows, `row` and the one 8 below.
+  ATTNKIT_DEVICE static OutputRows<Element> conclude(const GatherParams& params, const ListWork& work,
+                                                     const OnlineSoftmax& softmax, int row) {
+    const bool whole = params.lists.parts == 1;
+    const auto sink = [&](int at) {
+      const bool has_one = whole && params.sinks.data != nullptr && at < work.rows;
+      return has_one ? params.sinks[work.head + at] : -kInfinity;
+    };
+    OnlineSoftmax::Result result = softmax.finish({sink(row), sink(row + 8)});
+    if (work.faulty) result = {{NAN, NAN}, {}, {{NAN, NAN}, {NAN, NAN}}};
+    for (float& factor : result.normaliser.of) factor *= params.v_scale[work.kv_head];
+
+    if (const int half = lane_index() % kLanesPerRow; half < 2 && row + 8 * half < work.rows) {
+      if (whole) {
+        store_row_results(params.results, params.terms, result, half, work.sequence, work.token,
+                          work.head + row + 8 * half);
+      } else {
+        // The merge compares logits.
+        const auto [max, rest] = half == 0 ? result.terms[0] : result.terms[1];
+        params.partials.lse[params.partial_row(work, row + 8 * half)] = {max * softmax.scale().of[0], rest};
+      }
+    }
+    const PartialResults& partials = params.partials;
+    const auto row_at = [&](int at) -> void* {
+      if (whole || at >= work.rows) return Source::row_of(params.out, work, at);
+      return partials.out + params.partial_row(work, at) * partials.width;
+    };
+    return {result.normaliser, {row_at(row), row_at(row + 8)}, whole ? params.out.columns : partials.width, whole};
+  }
+};
+
+template <class Element, Dims kDims>
+struct GatherGradient {
+  using Loop = GradientLoop<Element, kDims, true>;
+  using Source = ListSource<Element, kDims, true>;
+
+  static constexpr WideRegisters kRegisters =
+      Loop::kRegisters;
+
+  template <int kGroup>
+  ATTNKIT_DEVICE static void consume(const GatherParams& params, typename Loop::Stages& stages,
+                                     Source& source, int warp) {
+    const float scale = params.modifiers.scale;
+    const int row = warp * kRowsPerWarp + thread_row();
+    typename Loop::template Consumer<kGroup> consumer(stages, warp, Source::kCluster);
+    RingReader steps(source.queue.ring);
+    source.queue.take([&](const ListWork& work) {
+      StatisticsByRow statistics;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (kGroup == 1 || row + 8 * half >= work.rows) continue;
+        const auto [lse, delta, max] = params.statistics_of(work, row + 8 * half);
+        statistics.row_lse.of[half] = lse;
+        statistics.row_delta.of[half] = delta;
+        statistics.row_max.of[half] = max;
+      }
+      const auto reveal = [&](typename Loop::Scores& scores) {
+        Source::hide(scores, source.queue.steps[steps.acquire()]);
+        subtract_maxima(scores, statistics);
+        return statistics;
+      };
+      const auto more = [&](const RegisterOperand<Element, kKeysPerStep>& scores) {
+        const typename Source::Step& step = source.queue.steps[steps.acquire()];
+        const int place = step.saved, last = uniform(step.last);
+        steps.release();
+        if (place >= 0) save(params.saved, 2 * place + 1 - kGroup, work.first_row + row, scores);
+        return last == 0;
+      };
+      consumer.run(true, scale, reveal, more, [&] {
+        const auto row_at = [&](int at) { return Source::row_of(params.out, work, at); };
+        return OutputRows<Element>{{scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};
+      });
+    });
+  }
+
+  /// As a swizzled tile whose columns are permuted: each thread's 8 of 32 columns lie side by side.
+  ATTNKIT_DEVICE static void save(const SavedSteps& saved, int tile, int row,
+                                  const RegisterOperand<Element, kKeysPerStep>& scores) {
+    if (row >= saved.rows) return;
+    char* first = static_cast<char*>(saved.scores) + std::int64_t{tile} * saved.rows * kPanelRowBytes;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      const int half = at % 2, column = at / 2 * 32;
+      const std::uint32_t* pairs = &scores.pairs[column / 4 + half];
+      const int offset = SwizzledLayout<kWideRows>::offset(row + 8 * half, column + 4 * thread_column());
+      __stcs(reinterpret_cast<uint4*>(first + offset), {pairs[0], pairs[2], pairs[4], pairs[6]});
+    }
+  }
+};
+
+template <DType kDType, Dims kDims>
+void launch_gather_attention(bool backward, const GatherParams& params, Queue& queue) {
+  using Element = ElementOf<kDType>;
+  backward ? launch_wide<GatherGradient<Element, kDims>>(params, params.lists.works(), queue)
+           : launch_wide<GatherForward<Element, kDims>>(params, params.lists.works(), queue);
+}
+
+}  // namespace attnkit::gpu::sm90

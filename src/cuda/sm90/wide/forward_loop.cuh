@@ -1,0 +1,300 @@
+// The consumers' side of a forward of 64 rows, whatever fills its stages. At head dim 512 the
+// output outgrows one warpgroup's registers, so two share it:
+//
+//   columns of a tile    0 to 383, the front     384 to 511, the back    RoPE, with the back
+//   their queries        leader's registers      shared memory           shared memory
+//   their output         follower                leader
+//
+// The leader makes the scores. The follower runs a tile behind, so that its product fills the
+// tensor cores during the leader's softmax. Narrower heads are all front.
+//
+// Latents are both the keys and the values, so a stage lasts until the follower is done with it.
+// Other wide heads have twice the bytes, and pass through in halves of the front.
+#pragma once
+
+#include "cuda/decode/rows.cuh"
+#include "cuda/sm90/wide/frame.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+/// Tiles that are `kGathered` arrive by cp.async, and nobody has fenced them for the tensor cores.
+template <class Element, Dims kDims, bool kGathered>
+class WideLoop {
+  static constexpr bool kLatents = kDims == Dims::kLatents;
+  static constexpr int kFront = min_of(value_dim(kDims), 384);
+  static constexpr int kBack = key_dim(kDims) - kFront, kBackValues = value_dim(kDims) - kFront;
+  static constexpr int kRope = kBack - kBackValues;
+  /// One product makes at most 256 columns.
+  static constexpr int kPiece = kBack > 0 ? kFront / 2 : kFront;
+  static constexpr int kPerStage = kLatents ? kFront : kPiece;
+  static constexpr int kFrontStages = kDims == Dims::k128 ? 6 : 3;
+  static constexpr int kBackStages = kDims == Dims::k512 ? 3 : 2;
+  static constexpr int kValues = kLatents ? kQk : kVo;  ///< the ring that holds their front
+
+  using Front = WideTile<Element, kPerStage>;
+  using Back = WideTile<Element, max_of(kBack, kPanelColumns)>;
+  using Weights = RegisterOperand<Element, kWideRows>;
+
+  enum Message : int { kWeights, kOutput, kEnd };
+
+ public:
+  static constexpr int kLoaders = kBack > 0 ? 3 : 2, kWarpsThatFollowSteps = kWarpsPerGroup;
+
+  using Scores = Accumulator<kWideRows>;
+
+  /// A work's queries arrive as if they were its first keys.
+  struct Tiles {
+    Front fronts[kValues + 1][kFrontStages];
+    Back backs[kBack > 0 ? kBackStages : 1];
+    Back q;
+    /// After the last tile's weights comes the output's place.
+    union {
+      WideTile<Element, kWideRows> weights;
+      OutputRows<Element> outputs[kThreadsPerGroup / kLanesPerRow];
+    };
+  };
+
+  struct Stages : Tiles {
+    PerRow rescales[kThreadsPerGroup / kLanesPerRow];  // travel with the weights
+    Message messages[kWarpsPerGroup];
+    Ring<kFrontStages> front_rings[kValues + 1];
+    Ring<kBackStages> back_ring;
+    Ring<1> handover;
+
+    /// The `sharers` of a cluster fill each other's stages.
+    ATTNKIT_DEVICE void init(int sharers) {
+      for (auto& ring : front_rings) ring.init(kLatents ? 2 : 1, kWarpsPerGroup * sharers);
+      back_ring.init(1, kWarpsPerGroup * sharers);
+      handover.init(kWarpsPerGroup, kWarpsPerGroup);
+    }
+  };
+
+  /// Calls `use(feed)` for one of the loaders. `feed(stay, load)` fills its share of the queries or
+  /// of one step, by calls of `load(operand, tile, first_column, done)`.
+  template <class Use>
+  ATTNKIT_DEVICE static void with_feed(Stages& stages, int loader, Use use) {
+    if (loader < 2) {
+      const Operand operand = kLatents || loader == 0 ? kQk : kVo;
+      RingWriter ring(stages.front_rings[operand]);
+      use([&](Stay stay, auto load) {
+        if (stay == Stay::kKept && operand == kVo) return;
+#pragma unroll 1
+        for (int first = 0; first < kFront; first += kPerStage) {
+          const int own = kLatents ? loader * kPiece : 0;
+          Front& front = stages.fronts[operand][ring.acquire()];
+          load(operand, front.template part<kPiece>(own), first + own, ring.barrier());
+          ring.publish();
+        }
+      });
+    } else if constexpr (kBack > 0) {
+      RingWriter ring(stages.back_ring);
+      use([&](Stay stay, auto load) {
+        Back& keys = stages.backs[ring.acquire()];
+        load(kQk, keys, kFront, ring.barrier());
+        ring.publish();
+        if (kLatents || stay == Stay::kKept) return;
+        Back& values = stages.backs[ring.acquire()];
+        load(kVo, values.template part<kBackValues>(0), kFront, ring.barrier());
+        ring.publish();
+      });
+    }
+  }
+
+  class Leader {
+   public:
+    ATTNKIT_DEVICE Leader(Stages& stages, int warp, int sharers)
+        : stages_(stages),
+          first_row_(warp * kRowsPerWarp),
+          sharers_(sharers),
+          fronts_(stages.front_rings[kQk]),
+          used_fronts_(stages.front_rings[kQk]),
+          backs_(stages.back_ring),
+          handover_(stages.handover) {}
+
+    /// Does one work. `absorb(scores)` makes a step's scores weights, and returns the rescale of
+    /// all earlier ones. It is followed by `more()`. At the end, `conclude()` gives OutputRows.
+    template <class Absorb, class More, class Conclude>
+    ATTNKIT_DEVICE void attend(bool has_steps, Absorb absorb, More more, Conclude conclude) {
+      Accumulator<max_of(kBackValues, 8)> out{};
+      if (has_steps) {
+        Queries q = take_queries();
+        Weights weights;
+        PerRow rescale;
+        const auto step = [&](auto follows_a_step) {
+          Scores scores;
+          make_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
+          rescale = absorb(scores);
+          weights = narrow<Element>(scores);
+          if constexpr (kBack > 0) {
+            rescale_if_needed(out, rescale);
+          } else {
+            put_weights(weights, rescale);
+            handover_.publish();
+          }
+        };
+        step(std::false_type{});
+        while (more()) step(std::true_type{});
+        if constexpr (kBack > 0) {
+          start_values(out, weights);
+          put_weights(weights, rescale);
+          handover_.publish();
+          wgmma_wait<0>(out);
+          backs_.release_in_cluster(sharers_);
+        }
+      }
+
+      const OutputRows<Element> output = conclude();
+      tell(kOutput);
+      if (thread_column() == 0) stages_.outputs[own_rows()] = output;
+      handover_.publish();
+      if constexpr (kBack > 0) output.write(out, kFront);
+    }
+
+    ATTNKIT_DEVICE void close() {
+      tell(kEnd);
+      handover_.publish();
+    }
+
+   private:
+    using Queries = RegisterOperand<Element, kFront>;
+
+    ATTNKIT_DEVICE Queries take_queries() {
+      Queries q;
+#pragma unroll
+      for (int first = 0; first < kFront; first += kPerStage) {
+        q.template columns<kPerStage>(first) =
+            stages_.fronts[kQk][fronts_.acquire()].load_rows(first_row_);
+        if constexpr (kLatents) {
+          fronts_.release_in_cluster(sharers_);
+        } else {
+          fronts_.advance();
+          used_fronts_.release_in_cluster(sharers_);
+        }
+      }
+      if constexpr (kBack > 0) {
+        stages_.q.store(first_row_, stages_.backs[backs_.acquire()].load_rows(first_row_));
+        backs_.release_in_cluster(sharers_);
+        fence_proxy_async();
+        named_barrier_sync(0, kThreadsPerGroup);
+      }
+      return q;
+    }
+
+    /// All that the last step left to do is done in the shadow of this one's scores.
+    template <bool kFinishesLast, class Output>
+    ATTNKIT_DEVICE void make_scores(Scores& scores, Queries& q, Output& out, Weights& weights,
+                                    PerRow rescale) {
+      const auto next_front = [&] {
+        const auto keys = acquire(fronts_, stages_.fronts[kQk]).rows();
+        fronts_.advance();
+        return keys;
+      };
+      const auto release_front = [&] {
+        if constexpr (kLatents) return;
+        wgmma_wait<1>();
+        used_fronts_.release_in_cluster(sharers_);
+      };
+
+      if constexpr (kFinishesLast) start_values(out, weights);
+      wgmma(scores, q.template columns<kPerStage>(0), next_front());  // S = Q[front] K[front]ᵀ
+      if constexpr (kFinishesLast) {
+        wgmma_wait<1>(out);
+        backs_.release_in_cluster(sharers_);
+        put_weights(weights, rescale);
+      }
+      if constexpr (kPerStage < kFront) {
+        wgmma_add(scores, q.template columns<kPerStage>(kPerStage), next_front());
+        release_front();
+      }
+      if constexpr (kBack > 0) {
+        const Back& back = acquire(backs_, stages_.backs);
+        // The follower takes as long to start as the last panel's product takes to run.
+        constexpr int kEarly = kBack - kPanelColumns;
+        // S += Q[back] K[back]ᵀ
+        wgmma_add(scores, stages_.q.template rows_within<kEarly>(0),
+                  back.template rows_within<kEarly>(0));
+        if constexpr (kFinishesLast) handover_.publish();
+        wgmma_add(scores, stages_.q.template rows_within<kPanelColumns>(kEarly),
+                  back.template rows_within<kPanelColumns>(kEarly));
+        release_front();
+      }
+      wgmma_wait<0>(scores);
+      if constexpr (kBack == 0) used_fronts_.release_in_cluster(sharers_);
+      if constexpr (kBack > 0 && !kLatents) backs_.release_in_cluster(sharers_);
+    }
+
+    /// O[back] += P V[back]
+    template <class Output>
+    ATTNKIT_DEVICE void start_values(Output& out, Weights& weights) {
+      const Back& back = kLatents ? stages_.backs[backs_.stage()] : acquire(backs_, stages_.backs);
+      wgmma_add(out, weights, back.template columns<kBackValues>());
+    }
+
+    ATTNKIT_DEVICE void put_weights(const Weights& weights, PerRow rescale) {
+      tell(kWeights);
+      if (thread_column() == 0) stages_.rescales[own_rows()] = rescale;
+      stages_.weights.store(first_row_, weights);
+    }
+
+    ATTNKIT_DEVICE void tell(Message message) {
+      handover_.acquire();
+      if (lane_index() == 0) stages_.messages[first_row_ / kRowsPerWarp] = message;
+    }
+
+    Stages& stages_;
+    int first_row_, sharers_;
+    RingReader<kFrontStages> fronts_, used_fronts_;
+    RingReader<kBackStages> backs_;
+    RingWriter<1> handover_;
+  };
+
+  /// Does what the leader tells it, until that closes.
+  ATTNKIT_DEVICE static void follow(Stages& stages, int warp, int sharers) {
+    RingReader fronts(stages.front_rings[kValues]), used_fronts(stages.front_rings[kValues]);
+    RingReader handover(stages.handover);
+    const auto next_message = [&] {
+      handover.acquire();
+      return uniform(stages.messages[warp]);
+    };
+
+    for (int message = next_message(); message != kEnd; message = next_message()) {
+      Accumulator<kFront> out{};
+      if (kLatents && message == kWeights) used_fronts.advance();  // past the queries
+      for (; message == kWeights; message = next_message()) {
+        fence_proxy_async();  // here, where the wait for it does not hold the leader up
+        rescale_if_needed(out, stages.rescales[own_rows()]);
+#pragma unroll
+        for (int first = 0; first < kFront; first += kPiece) {
+          const Front& front = kLatents ? stages.fronts[kValues][used_fronts.stage()]
+                                        : acquire(fronts, stages.fronts[kValues]);
+          if constexpr (!kLatents) fronts.advance();
+          // O[front] += P V[front]
+          wgmma_add(out.template columns<kPiece>(first), stages.weights.rows(),
+                    front.template columns<kPiece>(first % kPerStage));
+        }
+        if constexpr (kPerStage < kFront) {
+          wgmma_wait<1>();
+          used_fronts.release_in_cluster(sharers);
+        }
+        wgmma_wait<0>(out);
+        handover.release();
+        used_fronts.release_in_cluster(sharers);
+      }
+      const OutputRows<Element> output = stages.outputs[own_rows()];
+      handover.release();
+      output.write(out, 0);
+    }
+  }
+
+ private:
+  ATTNKIT_DEVICE static int own_rows() { return threadIdx.x % kThreadsPerGroup / kLanesPerRow; }
+
+  template <class Tile, int kStages>
+  ATTNKIT_DEVICE static const Tile& acquire(RingReader<kStages>& ring, Tile (&tiles)[kStages]) {
+    const Tile& tile = tiles[ring.acquire()];
+    if constexpr (kGathered) fence_proxy_async();
+    return tile;
+  }
+};
+
+}  // namespace attnkit::gpu::sm90
