@@ -1,6 +1,7 @@
 // A checked, normalised call of the indexer.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -26,7 +27,7 @@ ATTNKIT_HOST_DEVICE RankOf<Real> rank_of(Real score) {
   constexpr int kSignBit = 8 * sizeof(Rank) - 1;
   const auto bits = bits_as<Rank>(score + 0);  // -0 becomes 0
   // Masks in place of branches, which would keep a GPU from overlapping several tokens' sums.
-  const Rank if_negative = -(bits >> kSignBit), if_nan = -Rank{score != score};
+  const Rank if_negative = -(bits >> kSignBit), if_nan = -Rank{std::isnan(score)};
   return (bits ^ (if_negative | Rank{1} << kSignBit)) | if_nan;
 }
 
