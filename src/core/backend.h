@@ -7,7 +7,6 @@
 #include <string>
 
 #include "attnkit/context.h"
-#include "attnkit/error.h"
 #include "core/attention/problem.h"
 #include "core/cache/problem.h"
 #include "core/linear/problem.h"
@@ -32,9 +31,7 @@ class Backend {
   virtual void run(const LinearStepProblem& problem, const TensorView& out) = 0;
   virtual void run(const RotaryProblem& problem) = 0;
   /// `out` is [batch, 1, seq, count].
-  virtual void run(const TopKeysProblem& /*problem*/, const TensorView& /*out*/) {
-    throw Unsupported("this device has no kernel for top_keys");
-  }
+  virtual void run(const TopKeysProblem& problem, const TensorView& out) = 0;
 
   /// Fills the problem's `mask_plan`.
   virtual void plan_mask(const AttentionProblem& problem) = 0;
@@ -49,9 +46,7 @@ class Backend {
   [[nodiscard]] virtual std::string explain(const CacheProblem& problem) const = 0;
   [[nodiscard]] virtual std::string explain(const MlaProblem& problem) const = 0;
   [[nodiscard]] virtual std::string explain(const LinearProblem& problem) const = 0;
-  [[nodiscard]] virtual std::string explain(const TopKeysProblem& /*problem*/) const {
-    throw Unsupported("this device has no kernel for top_keys");
-  }
+  [[nodiscard]] virtual std::string explain(const TopKeysProblem& problem) const = 0;
 
   /// Copies an index array to the host so that its values can be checked. Waits for the stream.
   [[nodiscard]] virtual std::vector<std::int64_t> read_indices(const TensorView& indices) = 0;

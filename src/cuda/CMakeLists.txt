@@ -26,14 +26,14 @@ add_library(attnkit_cuda_common OBJECT ${common_sources})
 set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90")
 
 file(GLOB_RECURSE general_sources CONFIGURE_DEPENDS
-  general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu)
+  general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu top_keys/*.cu)
 add_library(attnkit_cuda_general OBJECT ${general_sources})
 # One pass of the front end serves Hopper and, through the PTX, every other GPU.
 set_target_properties(attnkit_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(attnkit_cuda_general PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_80,code=[compute_80,sm_90]>")
 
-file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS sm90/*.cpp)
+file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS sm90/*.cpp sm90/*.cu)
 add_library(attnkit_cuda_sm90 OBJECT ${sm90_sources} ${kernel_sources})
 set_target_properties(attnkit_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(attnkit_cuda_sm90 PRIVATE

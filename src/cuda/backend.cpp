@@ -55,6 +55,10 @@ class CudaBackend final : public Backend {
 
   void run(const RotaryProblem& problem) override { rotary_step(problem, queue_); }
 
+  void run(const TopKeysProblem& problem, const TensorView& out) override {
+    launch_for<TopKeys>({problem.attention})(problem, out, queue_);
+  }
+
   void plan_mask(const AttentionProblem& problem) override {
     launch_for<Forward>({problem});  // only to refuse
     selecting_program_for(problem, queue_);
@@ -85,6 +89,10 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::string explain(const LinearProblem& problem) const override {
     return Dispatch::of<LinearScanner>(Call::of(problem), info_).explain();
+  }
+
+  [[nodiscard]] std::string explain(const TopKeysProblem& problem) const override {
+    return Dispatch::of<TopKeys>({problem.attention}, info_).explain();
   }
 
   [[nodiscard]] std::vector<std::int64_t> read_indices(const TensorView& indices) override {

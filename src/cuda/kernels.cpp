@@ -10,6 +10,7 @@
 #include "cuda/ops/arrays.h"
 #include "cuda/sm80/kernels.h"
 #include "cuda/sm90/gather/kernels.h"
+#include "cuda/top_keys/kernels.h"
 
 namespace attnkit::gpu {
 namespace {
@@ -429,6 +430,25 @@ constexpr auto kKernels =
          .takes = kLayouts,
          .describe = [](const Call&) { return text("a scan token by token, in fp32"); }},
         {.name = "general", .launch = linear::step, .head_dims = kAnyDims, .takes = kLayouts},
+
+        {.name = "sm90",
+         .launch = sm90::top_keys,
+         .head_dims = {"head dims up to 128 that are multiples of 8",
+                       [](const Call& of) {
+                         const int dim = of.problem.qk_dim();
+                         return dim <= sm90::kIndexerDim && dim % 8 == 0;
+                       }},
+         .takes = kLayouts,
+         .only_for = {"up to 128 heads",
+                      [](const Call& of) { return of.problem.heads() <= sm90::kMostIndexerHeads; }},
+         .describe = [](const Call& of) { return sm90::describe_top_keys(of.problem); },
+         .unaligned = kCopied},
+        {.name = "general",
+         .launch = general::top_keys,
+         .head_dims = kAnyDims,
+         .takes = kLayouts,
+         .describe = [](const Call&) { return text("scores by mma.sync, then radix selection"); },
+         .unaligned = kByElement},
     });
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "core/mla/problem.h"
+#include "core/top_keys/problem.h"
 #include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/softmax/forward.h"
@@ -46,11 +47,14 @@ using CacheGather = void (*)(const CacheProblem&, const ForwardArrays&, Queue&);
 using LatentForward = void (*)(const MlaProblem&, const ForwardArrays&, Queue&);
 using LinearScanner = linear::Scanner (*)(const LinearProblem&);
 using LinearStep = void (*)(const LinearStepProblem&, const TensorView&, Queue&);
+using TopKeys = void (*)(const TopKeysProblem&, const TensorView&, Queue&);
 
 struct Kernel {
   /// The first word is its family. A forward and a backward of one name round their scores alike.
   std::string_view name;
-  std::variant<Forward, Backward, DecodePlanner, CacheGather, LatentForward, LinearScanner, LinearStep> launch;
+  std::variant<Forward, Backward, DecodePlanner, CacheGather, LatentForward, LinearScanner,
+               LinearStep, TopKeys>
+      launch;
 
   Rule head_dims;
   Options takes = 0;

@@ -115,7 +115,8 @@ TEST(Kernels, TheManualShowsTheTable) {
       "those with a selection",
       "fused `mla_attention`",
       "`linear_attention`, `delta_attention`",
-      "their decoding"};
+      "their decoding",
+      "`top_keys`"};
   std::string table = "| operation | kernel | takes | lacks |\n|---|---|---|---|\n";
   for (const Kernel& kernel : kernels()) {
     table += text("| ", kOperations.at(kernel.launch.index()), " | `", kernel.name, "` | ",
