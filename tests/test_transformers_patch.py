@@ -1,6 +1,5 @@
 """`patch` makes a model's recurrent layers run on attnkit, and they give what the stock ones do."""
 
-import itertools
 from functools import partial
 
 import pytest
@@ -27,6 +26,7 @@ from transformers_hybrids import (
     check_against_stock,
     count_calls,
     each,
+    packing,
     patched,
     stock_model,
 )
@@ -51,18 +51,6 @@ def check_generation(stock, side="left", **arguments):
     arguments |= {"input_ids": prompt, "attention_mask": padding_mask(side, 9, stock.device)}
     calls = check_against_stock(stock, lambda x: forced_generation(x, continuation, **arguments))
     assert calls["linear_attention_decode"] + calls["delta_attention_decode"] > 0
-
-
-def packing(rows, signs, device="cpu"):
-    lengths = [length for row in rows for length in row]
-    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    every = {
-        "position_ids": torch.cat([torch.arange(n) for n in lengths]).view(len(rows), -1),
-        "seq_idx": torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in rows]).int(),
-        "cu_seq_lens_q": offsets,
-        "cu_seq_lens_k": offsets,
-    }
-    return {name: every[name].to(device) for name in signs}
 
 
 def each_alone(model, tokens):
@@ -288,6 +276,8 @@ def test_the_report_names_each_layer_that_calls_attnkit(model_type, monkeypatch)
         model.get_submodule(name).register_forward_hook(partial(note, name))
     model(random_tokens(1, 20))
     functions = {"softmax": "attention", "gated_delta": "delta_attention", "kda": "delta_attention"}
+    expected = {kind: {functions.get(kind, "linear_attention")} for kind in report.values()}
+    expected["sparse_latent"] = {"top_keys", "mla_attention"}
     of_text = {name: kind for name, kind in report.items() if "visual" not in name}
-    assert callers == {x: {functions.get(kind, "linear_attention")} for x, kind in of_text.items()}
+    assert callers == {x: expected[kind] for x, kind in of_text.items()}
     assert not calls

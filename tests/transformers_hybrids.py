@@ -1,6 +1,7 @@
 """Tiny models with recurrent layers, and the comparison of a patched one with the stock one."""
 
 import copy
+import itertools
 from collections import Counter
 
 import pytest
@@ -85,6 +86,18 @@ def patched(model):
     return model
 
 
+def packing(rows, signs, device="cpu"):
+    lengths = [length for row in rows for length in row]
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    every = {
+        "position_ids": torch.cat([torch.arange(n) for n in lengths]).view(len(rows), -1),
+        "seq_idx": torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in rows]).int(),
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+    }
+    return {name: every[name].to(device) for name in signs}
+
+
 def count_calls(patch):
     """A counter of the calls of attnkit's functions, by name."""
     calls = Counter()
@@ -96,12 +109,18 @@ def count_calls(patch):
 
         patch.setattr(attnkit, name, counted)
 
-    for name in ("attention", *RECURRENT, *(f"{rule}_decode" for rule in RECURRENT)):
+    for name in (
+        "attention",
+        "mla_attention",
+        "top_keys",
+        *RECURRENT,
+        *(f"{rule}_decode" for rule in RECURRENT),
+    ):
         watch(name, getattr(attnkit, name))
     return calls
 
 
-def check_against_stock(stock, run, expected_run=None, ours=None):
+def check_against_stock(stock, run, expected_run=None, ours=None, needed=RECURRENT):
     """`run(model)` gives tensors by name. Returns how often it called each function of attnkit.
 
     A 16-bit model may be three times as far from fp32 as the stock one is.
@@ -114,7 +133,7 @@ def check_against_stock(stock, run, expected_run=None, ours=None):
         expected = plain if exact else expected_run(copy.deepcopy(stock).float())
         assert not calls
         actual = run(ours)
-    assert any(calls[name] for name in RECURRENT), "no recurrent layer called attnkit"
+    assert any(calls[name] for name in needed), f"no layer called {needed}"
     for name, tensor in expected.items():
         allowed = FP32_TOLERANCE if exact else 3 * relative_error(plain[name], tensor)
         assert relative_error(actual[name], tensor) < allowed, name

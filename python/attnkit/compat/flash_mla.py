@@ -150,7 +150,8 @@ def flash_mla_sparse_fwd(
     out, lse, max_logit = attnkit.attention(
         q[None],
         kv[None],
-        kv[None, ..., :d_v],
+        None,
+        v_dim=d_v,
         mask=masks.selected(rows.transpose(0, 1)[None]),
         scale=sm_scale,
         return_lse=True,

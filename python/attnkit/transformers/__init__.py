@@ -37,16 +37,17 @@ def register(*, ignore: Iterable[str] = ()) -> None:
 
 
 def patch(model: nn.Module, *, strict: bool = True) -> dict[str, str]:
-    """Switches the softmax, delta, lightning and Mamba-2 layers of this one model, in place.
+    """Switches the softmax, sparse latent, delta, lightning and Mamba-2 layers of this one model.
 
     Args:
-        model: A model of transformers, or a module that holds some.
+        model: A model of transformers, or a module that holds some. It is changed in place.
         strict: A layer that cannot be switched raises `NotImplementedError`, before anything
             changes. If false, a warning names it and the others are switched.
 
     Returns:
         The kind of each layer that now runs on attnkit, by its name in `model.named_modules()`:
-        `"softmax"`, `"gated_delta"`, `"kda"`, `"lightning"` or `"mamba2"`.
+        `"softmax"`, `"sparse_latent"`, `"gated_delta"`, `"kda"`, `"lightning"` or `"mamba2"`; or
+        `"sparse"` for a sparse layer that must still expand its latents.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a model of transformers, got {type(model).__name__}")

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
+from attnkit.transformers._subclass import stock_class
+
 # These concern other parts of a model, or repeat what its mask already says.
 _BYSTANDERS = frozenset(
     {"cache_position", "max_length_k", "max_length_q", "position_ids", "seq_idx", "use_cache"}
@@ -58,10 +60,10 @@ def refuse_layers_extras(
     layer: object, extras: Mapping[str, object], ignore: Collection[str]
 ) -> None:
     """Models hand all their inputs down, so a text layer may get the sizes of the images."""
-    file = type(layer).__module__
     given = {name: x for name, x in extras.items() if x is not None and x is not False}
     left = {name: x for name, x in given.items() if name not in _BYSTANDERS and name not in ignore}
     if left:
+        file = stock_class(type(layer)).__module__
         refuse_extras({name: x for name, x in left.items() if not _is_for_others(name, file)})
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import attnkit
 from attnkit import masks
-from attnkit.transformers._extras import refuse_layers_extras
+from attnkit.transformers._extras import refuse_extras, refuse_layers_extras
+from attnkit.transformers._latent import attend_to_latents, gives_latents
 from attnkit.transformers._lazy import LazyMask, confirm_compact, visible_in
 from attnkit.transformers._models import READS_MEDIA, goes_by_is_causal, reads_its_padding
 from attnkit.transformers._notes import Notes
@@ -54,7 +55,8 @@ def layer_attention(
 
     As in transformers' own functions, a mask overrides `is_causal` and `sliding_window`.
     """
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q, k = query.transpose(1, 2), key.transpose(1, 2)
+    v = k if value is key else value.transpose(1, 2)  # DeepSeek-V4's then get one gradient.
     if is_batched(extras):
         # These count the tokens of the whole row, not those of each request.
         by_row = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
@@ -66,8 +68,12 @@ def layer_attention(
         return batched_attention(q, k, v, per_request, window, extras, modifiers), None
 
     refuse_layers_extras(module, extras, ignore)
+    if indices is not None and gives_latents(module):
+        refuse_extras({"position_bias": position_bias, "block_indices": block_indices})
+        refuse_extras({"softcap": softcap, "s_aux": s_aux, "sinks": sinks})
+        settings = {"scale": scaling, "deterministic": bool(deterministic)}
+        return attend_to_latents(module, q, k[:, :, 0], v[:, :, 0], indices, **settings), None
     batch, q_len, k_len = q.shape[0], q.shape[1], k.shape[1]
-
     if attnkit_notes is not None:
         visible, additive = Visible(), None
     elif attention_mask is not None:

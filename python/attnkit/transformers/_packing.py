@@ -41,12 +41,8 @@ def packing_of(inputs: dict[str, Any], tokens: Tensor) -> Packing | None:
     batch, length = tokens.shape[:2]
     if length < 2:
         return None
-    starts = _declared_starts(inputs, batch, length, tokens.device)
     has_past = _has_past(cache_of(inputs))
-    ids = None if has_past else _ids_by_position(inputs, batch, length)
-    if ids is not None:
-        by_position = _changes(ids.to(tokens.device))
-        starts = by_position if starts is None else starts | by_position
+    starts = _starts(inputs, None if has_past else _ids_by_position(inputs, batch, length), tokens)
     if starts is None:
         return None
 
@@ -60,6 +56,31 @@ def packing_of(inputs: dict[str, Any], tokens: Tensor) -> Packing | None:
         raise NotImplementedError(
             f"{name}: the cache holds one state for each row, so packed sequences cannot follow it"
         )
+    return _packing_from(starts, offsets)
+
+
+def packing_in_layer(inputs: dict[str, Any], real: Tensor) -> Packing | None:
+    """For a layer that needs no offsets, so it never waits. `real` is `[B, S]`."""
+    batch, length = real.shape
+    if length < 2:
+        return None
+    ids = sequence_ids(inputs.get("position_ids"), real, batch, length, may_wait=False)
+    starts = _starts(inputs, ids, real)
+    return None if starts is None else _packing_from(starts, None)
+
+
+def _starts(
+    inputs: dict[str, Any], ids_by_position: Tensor | None, tokens: Tensor
+) -> Tensor | None:
+    declared = _declared_starts(inputs, tokens.shape[0], tokens.shape[1], tokens.device)
+    if ids_by_position is None:
+        return declared
+    by_position = _changes(ids_by_position.to(tokens.device))
+    return by_position if declared is None else declared | by_position
+
+
+def _packing_from(starts: Tensor, offsets: Tensor | None) -> Packing:
+    batch, length = starts.shape
     first = (torch.arange(length, device=starts.device) * starts).cummax(1).values
     return Packing(first.int(), starts.flatten().cumsum(0).view(batch, length) - 1, offsets)
 

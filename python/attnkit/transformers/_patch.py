@@ -11,11 +11,14 @@ from packaging.version import Version
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from attnkit.transformers._latent import can_absorb
 from attnkit.transformers._models import NAME
 from attnkit.transformers._packing import announce_packing, carry_packing
-from attnkit.transformers._recurrent import has_foreign_forward, rule_of, switch
+from attnkit.transformers._recurrent import rule_of, switch_recurrent
+from attnkit.transformers._sparse import is_sparse_latent, switch_sparse
+from attnkit.transformers._subclass import has_foreign_forward
 
-SOFTMAX = "softmax"
+SOFTMAX, SPARSE = "softmax", "sparse_latent"
 # Earlier ones may not hand a layer's keywords to its kernels, and packed sequences would mix.
 OLDEST_WITH_HOOKS = "5.17"
 # transformers does not mark the layers that mix tokens, so those without a hook go by their names.
@@ -43,11 +46,15 @@ def switch_layers(model: nn.Module, strict: bool) -> dict[str, str]:
     elif not kinds:
         _complain(f"model: {type(model).__name__} has no layer that attnkit computes", strict)
 
-    if SOFTMAX in kinds.values():
-        _switch_softmax(model, [name for name, kind in kinds.items() if kind == SOFTMAX])
-    recurrent = [model.get_submodule(name) for name, kind in kinds.items() if kind != SOFTMAX]
+    softmax = [name for name, kind in kinds.items() if kind in (SOFTMAX, SPARSE)]
+    if softmax:
+        _switch_softmax(model, softmax)
+    for name in [name for name in softmax if kinds[name] == SPARSE]:
+        switch_sparse(model.get_submodule(name))
+        kinds[name] = SPARSE if can_absorb(model.get_submodule(name)) else "sparse"
+    recurrent = [model.get_submodule(name) for name in kinds if name not in softmax]
     for layer in recurrent:
-        switch(layer)
+        switch_recurrent(layer)
     for owner in owners:
         if any(x in recurrent for x in _own_modules(owner)):
             across = [name for name, x in owner.named_modules() if name in left or _reads_row(x)]
@@ -73,6 +80,14 @@ def _layers(name: str, module: nn.Module) -> Iterator[tuple[str, str, str | None
     rule = rule_of(type(module))
     if rule is not None:
         yield name, rule, _obstacle(module)
+        return
+    if is_sparse_latent(module):
+        indexer = module.indexer
+        yield (
+            name,
+            SPARSE,
+            _obstacle(module) or (_obstacle(indexer) if isinstance(indexer, nn.Module) else None),
+        )
         return
     inner = [
         layer

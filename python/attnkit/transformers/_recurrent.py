@@ -7,13 +7,14 @@ same code among other names, and so follows whatever transformers does with cach
 import functools
 import inspect
 from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from attnkit.transformers import _rules
 from attnkit.transformers._packing import KEYWORD, packing_of
+from attnkit.transformers._subclass import stock_class, subclass, switch
 
 _CONVOLUTION = "causal_conv1d_fn"
 _HOOKS: dict[str, dict[str, Any]] = {
@@ -63,13 +64,9 @@ def _helpers_of(forward: FunctionType) -> dict[str, FunctionType]:
     return {name: x for name in called if (x := _bare(forward.__globals__.get(name))) is not None}
 
 
-def _stock_class(kind: type[nn.Module]) -> Any:
-    return vars(kind).get("_attnkit_stock", kind)
-
-
 def rule_of(kind: type[nn.Module]) -> str | None:
     """Which recurrence a class of layers computes, if attnkit can take its place."""
-    forward = _bare(_stock_class(kind).forward)
+    forward = _bare(stock_class(kind).forward)
     if forward is None:
         return None
     if (forward.__module__, forward.__qualname__) == _LIGHTNING:
@@ -128,31 +125,8 @@ def _switched_class(stock: type[nn.Module]) -> type[nn.Module]:
             kwargs[KEYWORD] = kwargs[KEYWORD].to(hidden_states.device)
         return run(self, hidden_states, *args, **kwargs)
 
-    def __reduce_ex__(self: nn.Module, _: int) -> Any:
-        return _new_layer, (stock,), self.__getstate__()
-
-    members = {"forward": forward, "__reduce_ex__": __reduce_ex__, "_attnkit_stock": stock}
-    # `train()` may kernelize a model again, which would put a forward from the hub over this one.
-    members["kernel_condition"] = staticmethod(lambda _: False)
-    # transformers chooses the layers to keep on one device, or to wrap, by their class's name.
-    return type(stock.__name__, (stock,), members | {"__module__": __name__})
+    return subclass(stock, _switched_class, forward=forward)
 
 
-def _new_layer(stock: Any) -> nn.Module:
-    return object.__new__(_switched_class(stock))
-
-
-def _forward_slot(layer: nn.Module) -> str:
-    """accelerate's hooks take the layer's `forward`, and keep the method under another name."""
-    return "_old_forward" if "_old_forward" in vars(layer) else "forward"
-
-
-def has_foreign_forward(layer: nn.Module) -> bool:
-    own = vars(layer).get(_forward_slot(layer))
-    return own is not None and getattr(own, "__func__", None) is not type(layer).forward
-
-
-def switch(layer: nn.Module) -> None:
-    layer.__class__ = _switched_class(_stock_class(type(layer)))
-    if _forward_slot(layer) in vars(layer):
-        setattr(layer, _forward_slot(layer), MethodType(type(layer).forward, layer))
+def switch_recurrent(layer: nn.Module) -> None:
+    switch(layer, _switched_class)
