@@ -37,8 +37,11 @@ def test_each_form(target, form, k_len, count, lists):
 
 
 @on([CPU, GPU])
-def test_a_sparse_call_is_absorbed_and_gathers(target):
+@pytest.mark.parametrize("name", ["alone", "or_first_keys"])
+def test_a_sparse_call_is_absorbed_and_gathers(target, name):
     mask = selected(random_indices(target, 4096, 1, 1, 300, 64)).mask
+    if name == "or_first_keys":
+        mask |= Draw(target, 300, 4096).first_keys(4).mask
     text = attnkit.explain_mla(**latents(target, 300, 4096, batch=1), mask=mask)
     kernel, forward, backward = text.splitlines()
     assert "gather" in kernel

@@ -64,7 +64,7 @@ class BackwardWorker {
         d_out_columns_(max_panels, v_dim_),
         scratch_(1, v_dim_),
         own_sums_(call.problem, call.arrays, max_panels, max_cells),
-        gathered_(call.problem, call.arrays, 0, call.source.gathering ? 1 : 0),
+        scatter_(call.problem, call.arrays, static_cast<bool>(call.source.gathering)),
         long_dq_(kernels_, call.problem.q.dtype, max_panels, qk_dim_),
         sparse_(kernels_, std::max(qk_dim_, v_dim_)) {}
 
@@ -95,8 +95,7 @@ class BackwardWorker {
     const std::int64_t panels = task.rows.size(unit.panels()), cells = task.keys.size(unit.cells());
     of_keys.dk.clear(0, cells);
     of_keys.dv.clear(0, cells);
-    gathered_.dk.clear(0, unit.gathers() ? 1 : 0);
-    gathered_.dv.clear(0, unit.gathers() ? 1 : 0);
+    if (unit.gathers()) scatter_.start();
 
     bool hides = false, tainted = false;
     for (std::int64_t first = 0; first < panels; first += max_panels_) {
@@ -109,8 +108,9 @@ class BackwardWorker {
       for (int at = 0; at < count; ++at) load_panel(at, task.keys);
       walk_.for_each_tile(task.keys, [&](const ScoreTile<T>& tile) {
         if (unit.gathers()) {
-          take(tile, {dq_of(tile.panel), gathered_.dk_at(0), gathered_.dv_at(0)}, products);
-          return gathered_.scatter(tile.list, task.keys, of_keys);
+          const GradientSums<T>& terms = scatter_.terms();
+          take(tile, {dq_of(tile.panel), terms.dk_at(0), terms.dv_at(0)}, products);
+          return scatter_.add(tile.list, task.keys, of_keys);
         }
         const std::int64_t place = task.keys.place_of(tile.list.first / kTileSize);
         take(tile, {dq_of(tile.panel), of_keys.dk_at(place), of_keys.dv_at(place)}, products);
@@ -126,6 +126,7 @@ class BackwardWorker {
     for (std::int64_t place = 0; place < cells; ++place) {
       const auto cell = static_cast<int>(task.keys.item(place));
       const int keys = std::min(kTileSize, unit.sequence.k_len - cell * kTileSize);
+      if (unit.gathers()) scatter_.finish(of_keys, place);
       const Vectors<T> dk = of_keys.dk_at(place, keys), dv = of_keys.dv_at(place, keys);
       tainted |= hides && !(dk.are_finite(kernels_) && dv.are_finite(kernels_));
       if (whole_dk) call_.store_dk_dv(unit, cell, dk.tiles, dv.tiles);
@@ -249,7 +250,7 @@ class BackwardWorker {
   TileSets<T> q_rows_, d_out_rows_, d_out_columns_;
   TileSets<T> scratch_;
   GradientSums<T> own_sums_;
-  GradientSums<T> gathered_;  ///< of one tile's keys, on their way to their cells
+  KeyScatter<T> scatter_;
   LongSums<T> long_dq_;
   SparseProducts<T> sparse_;
 };

@@ -32,7 +32,7 @@ int most_visible_keys(const AttentionProblem& problem) {
 
 /// Of one score, where so many rows share the loading of each key.
 double relative_cost(std::int64_t rows) {
-  constexpr double kGatherCostInRows = 8;
+  constexpr double kGatherCostInRows = 12;
   return 1 + kGatherCostInRows / static_cast<double>(std::max<std::int64_t>(rows, 1));
 }
 
@@ -72,9 +72,11 @@ Gathering gathering_of(const AttentionProblem& problem, bool may_take_tiles) {
   constexpr int kMostBitsPerSelectedKey = 16;
   if (!may_take_tiles || problem.k_len() > kMostBitsPerSelectedKey * sizes.keys) return gathering;
   const std::int64_t rows = std::int64_t{problem.q_len()} * (problem.heads() / problem.kv_heads());
-  const double in_tiles =
-      std::min(problem.k_len(), width_of(problem.band).keys + kTileSize) * relative_cost(rows);
-  const double gathered = gathering.most_keys * relative_cost(gathering.heads_per_list);
+  const Sequence sequence{.q_len = problem.q_len(), .k_len = problem.k_len()};
+  const int in_band = problem.band.keys_of(sequence, sequence.q_len / 2).size();
+  const double in_tiles = std::min(sequence.k_len, in_band + kTileSize) * relative_cost(rows);
+  const double gathered =
+      std::min(gathering.most_keys, in_band) * relative_cost(gathering.heads_per_list);
   return in_tiles < gathered ? Gathering{} : gathering;
 }
 

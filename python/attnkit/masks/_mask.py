@@ -14,7 +14,7 @@ from attnkit._frameworks import NUMPY, Array, Framework, torch_is_compiling
 from attnkit.masks._dense import evaluate
 from attnkit.masks._flat import flatten, unflatten
 from attnkit.masks._nodes import Kind, MaskArray, Node, given_array
-from attnkit.masks._rows import can_cut_rows, cut_rows, most_keys
+from attnkit.masks._rows import can_cut_rows, cut_rows, keys_per_row
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -115,9 +115,9 @@ class Mask:
         return any(node[0] == Kind.SELECTED for node in self._nodes)
 
     @property
-    def most_keys(self) -> float:
-        """No row sees more, as far as the windows and selections tell."""
-        return most_keys(self._nodes)
+    def keys_per_row(self) -> float:
+        """An estimate, in which only selections and bounded windows count."""
+        return keys_per_row(self._nodes)
 
     def can_cut_rows(self, keeps_positions: bool, packed: bool) -> bool:
         """`keeps_positions` says whether the keys are cut too, so that each row keeps its `p`."""

@@ -7,13 +7,14 @@ from typing import Any
 from attnkit.masks._nodes import Kind, MaskArray, Node
 
 
-def most_keys(nodes: Sequence[Node]) -> float:
+def keys_per_row(nodes: Sequence[Node]) -> float:
     stack: list[float] = []
     for kind, *words in nodes:
         if kind == Kind.BOTH:
             stack.append(min(stack.pop(), stack.pop()))
         elif kind == Kind.EITHER:
-            stack.append(stack.pop() + stack.pop())
+            known = [keys for keys in (stack.pop(), stack.pop()) if keys < math.inf]
+            stack.append(sum(known) if known else math.inf)
         elif kind == Kind.SELECTED:
             stack.append(words[0].value.shape[-1] * words[1])
         elif kind == Kind.WINDOW and None not in words[:2]:

@@ -11,7 +11,7 @@ from attnkit.masks import Mask
 class Selection(NamedTuple):
     """Of a mask that has one."""
 
-    keys: float  # the most that a query sees
+    keys: float  # about the most that a query sees
     shared_by_heads: bool = True
     packed: bool = False
     can_cut_rows: bool = True
@@ -100,7 +100,7 @@ def measure(framework: Framework, inputs: Arrays, causal: bool, mask: Mask | Non
     if mask is not None and mask.selects:
         packed = offsets is not None
         can_cut_rows = framework.is_mutable and mask.can_cut_rows(causal, packed)
-        selection = Selection(mask.most_keys, not mask.has_heads, packed, can_cut_rows)
+        selection = Selection(mask.keys_per_row, not mask.has_heads, packed, can_cut_rows)
     return Sizes(
         sequences,
         q_tokens,
