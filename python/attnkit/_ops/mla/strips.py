@@ -38,7 +38,8 @@ def offsets_of_strip(
 ) -> Arrays:
     """For packed sequences. Those that the strip leaves out keep some keys, and get no queries."""
     of_q = inputs["cu_seqlens_q"]
-    of_k = whole = inputs.get("cu_seqlens_k", of_q)
+    whole: Array = inputs.get("cu_seqlens_k", of_q)
+    of_k = whole
     if causal:
         of_k = framework.empty_like(whole)
         of_k[:1] = whole[:1]
