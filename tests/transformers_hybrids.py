@@ -54,6 +54,7 @@ def _changes(model_type, dim):
     wanted = {"linear_num_key_heads": 2, "linear_key_head_dim": dim, "linear_head_dim": dim}
     wanted |= {"linear_value_head_dim": 2 * dim, "num_experts_per_tok": 4}
     wanted |= {"num_experts_per_token": 4, "attention_dropout": 0.0, "block_size": 16}
+    wanted["index_n_heads"] = 32  # With few, many keys tie at a score of 0.
     defaults = transformers.CONFIG_MAPPING[model_type]()
     if "text_config" in defaults.sub_configs:
         own = vars(defaults.text_config)
