@@ -122,10 +122,14 @@ bool has_few_tiles(const Call& of) {
          5 * tiles < 4 * round_up(tiles, kBlocks);
 }
 
+bool has_numbered_rows(const Call& of) {
+  return sm90::RowNumbering::of(of.k(), of.v(), of.cached && of.cached->cache.block_table).has_value();
+}
+
 /// The scatter makes a gathered step of the backward cost as much as two tiles.
-constexpr Rule kFewSelected{"selections of few keys", [](const Call& of) { return gathers_faster(of.problem, 64); }};
+constexpr Rule kFewSelected{"selections of few keys", [](const Call& of) { return gathers_faster(of.problem, 64) && has_numbered_rows(of); }};
 constexpr Rule kFewerSelected{"selections of fewer keys than the forward",
-                              [](const Call& of) { return gathers_faster(of.problem, 128); }};
+                              [](const Call& of) { return gathers_faster(of.problem, 128) && has_numbered_rows(of); }};
 constexpr Rule kVeryFewSelected{"selections of under 1 key in 48, or packed",
                                 [](const Call& of) { return is_too_sparse_for_tiles(of.problem); }};
 
@@ -396,7 +400,7 @@ constexpr auto kKernels =
          .launch = sm90::gather_from_cache,
          .head_dims = kGatheredDims,
          .takes = kWideCache,
-         .only_for = {"a cache with aligned rows", [](const Call& of) { return has_aligned_rows(of.k()) && has_aligned_rows(of.v()); }},
+         .only_for = {"caches with aligned rows, laid out alike", [](const Call& of) { return has_aligned_rows(of.k()) && has_aligned_rows(of.v()) && has_numbered_rows(of); }},
          .describe = gathered_tiles,
          .widths = wide_widths,
          .unaligned = kCopied},

@@ -1,4 +1,5 @@
-#include <cstdlib>
+#include <climits>
+#include <numeric>
 
 #include "core/mask/lowering.h"
 #include "cuda/attention.h"
@@ -8,9 +9,11 @@
 namespace attnkit::gpu::sm90 {
 namespace {
 
-void launch(bool backward, const GatherParams& params, DType dtype, Dims dims, Queue& queue) {
+void launch(bool backward, const GatherParams& given, DType dtype, const TensorView& k,
+            const TensorView& v, Queue& queue) {
+  const ListParams params{given, RowNumbering::of(k, v, given.lists.cache.table.data != nullptr).value(), knob("K_X", 0)};
   with_dims<Dims::k128, Dims::k256, Dims::k512, Dims::k576, Dims::kLatents>(
-      dtype, dims, [&](auto constant, auto chosen) {
+      dtype, dims_of(k, v), [&](auto constant, auto chosen) {
         launch_gather_attention<constant(), chosen()>(backward, params, queue);
       });
 }
@@ -19,7 +22,7 @@ constexpr GatherKernel kKernel{
     .rows_per_work = kWideRows,
     .works_per_multiprocessor = 1,
     .forward = [](const GatherParams& params, DType dtype, const TensorView& k, const TensorView& v,
-                  Queue& queue) { launch(false, params, dtype, dims_of(k, v), queue); }};
+                  Queue& queue) { launch(false, params, dtype, k, v, queue); }};
 
 /// The most steps that a list's selections take.
 int selected_steps(const AttentionProblem& problem) {
@@ -68,6 +71,27 @@ void scatter(const GatherParams& params, DType dtype, const KeySums& sums,
 
 }  // namespace
 
+std::optional<RowNumbering> RowNumbering::of(const TensorView& k, const TensorView& v, bool paged) {
+  struct Steps {
+    std::int64_t per_page, per_row, bytes;
+  };
+  const auto steps_of = [&](const TensorView& array) -> Steps {
+    const Rows rows = Rows::of(array);
+    const std::int64_t unit = paged ? std::gcd(rows.batch_stride, rows.row_stride) : rows.row_stride;
+    const std::int64_t bytes = unit * size_of(array.dtype);
+    if (!paged || unit == 0) return {0, 1, bytes};
+    return {rows.batch_stride / unit, rows.row_stride / unit, bytes};
+  };
+  const Steps of_k = steps_of(k), of_v = steps_of(v);
+  if (of_k.per_page != of_v.per_page || of_k.per_row != of_v.per_row ||
+      max_of(std::abs(of_k.bytes), std::abs(of_v.bytes)) > INT_MAX ||
+      k.shape[0] * of_k.per_page + k.shape[1] * of_k.per_row > INT_MAX) {
+    return std::nullopt;
+  }
+  return RowNumbering{static_cast<int>(of_k.per_page), static_cast<int>(of_k.per_row),
+                      {static_cast<int>(of_k.bytes), static_cast<int>(of_v.bytes)}};
+}
+
 void gather_forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
   gpu::gather_forward(kKernel, problem, arrays, queue);
 }
@@ -88,7 +112,7 @@ void gather_backward(const AttentionProblem& problem, const BackwardArrays& arra
   }
 
   GatherBackward backward(kKernel, problem, arrays, has_regular_keys, queue);
-  const Dims dims = dims_of(backward.problem().k, backward.problem().v);
+  
   const DType dtype = problem.q.dtype;
   const Turns turns = allocate_turns(problem, backward.lists(), queue);
   backward.run(KeySums::Layout::kByThread, [&](GatherParams params, const KeySums& dk,
@@ -98,7 +122,7 @@ void gather_backward(const AttentionProblem& problem, const BackwardArrays& arra
     const Range all = params.lists.range;
     for (int first = all.begin; first < all.end; first += turns.lists) {
       params.lists.range = {first, min_of(first + turns.lists, all.end)};
-      launch(true, params, dtype, dims, queue);
+      launch(true, params, dtype, backward.problem().k, backward.problem().v, queue);
       if (dk.sums == dv.sums) {
         scatter(params, dtype, dk, {to_keys, to_values}, queue);
       } else {

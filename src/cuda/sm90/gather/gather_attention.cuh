@@ -19,7 +19,7 @@ struct GatherForward {
       key_dim(kDims) > 256 ? WideRegisters{} : WideRegisters{104, 200, 200};
 
   template <int kGroup>
-  ATTNKIT_DEVICE static void consume(const GatherParams& params, typename Loop::Stages& stages,
+  ATTNKIT_DEVICE static void consume(const ListParams& params, typename Loop::Stages& stages,
                                      Source& source, int warp) {
     if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
     typename Loop::Leader leader(stages, warp, Source::kCluster);
@@ -27,22 +27,18 @@ struct GatherForward {
     source.queue.take([&](const ListWork& work) {
       const float scale = params.modifiers.scale * params.k_scale[work.kv_head];
       OnlineSoftmax softmax(max_of<float>(scale, kSmallestPlainScale));  // keeps a NaN
-      bool last = false;
-      const auto absorb = [&](typename Loop::Scores& scores) {
-        const typename Source::Step& step = source.queue.steps[steps.acquire()];
+      const auto absorb = [&](typename Loop::Scores& scores, const auto& step) {
         Source::hide(scores, step);
-        last = uniform(step.last) != 0;
-        steps.release();
         return softmax.absorb_quickly(scores);
       };
-      leader.attend(true, absorb, [&] { return !last; },
+      leader.attend(true, [&] { return source.next(steps); }, absorb,
                     [&] { return conclude(params, work, softmax, warp * kRowsPerWarp + thread_row()); });
     });
     leader.close();
   }
 
   /// For the thread's rows, `row` and the one 8 below.
-  ATTNKIT_DEVICE static OutputRows<Element> conclude(const GatherParams& params, const ListWork& work,
+  ATTNKIT_DEVICE static OutputRows<Element> conclude(const ListParams& params, const ListWork& work,
                                                      const OnlineSoftmax& softmax, int row) {
     const bool whole = params.lists.parts == 1;
     const auto sink = [&](int at) {
@@ -81,7 +77,7 @@ struct GatherGradient {
       Loop::kRegisters;
 
   template <int kGroup>
-  ATTNKIT_DEVICE static void consume(const GatherParams& params, typename Loop::Stages& stages,
+  ATTNKIT_DEVICE static void consume(const ListParams& params, typename Loop::Stages& stages,
                                      Source& source, int warp) {
     const float scale = params.modifiers.scale;
     const int row = warp * kRowsPerWarp + thread_row();
@@ -97,19 +93,16 @@ struct GatherGradient {
         statistics.row_delta.of[half] = delta;
         statistics.row_max.of[half] = max;
       }
-      const auto reveal = [&](typename Loop::Scores& scores) {
-        Source::hide(scores, source.queue.steps[steps.acquire()]);
-        subtract_maxima(scores, statistics);
+      const auto reveal = [&](typename Loop::Scores& scores, const auto& step) {
+        Source::hide(scores, step);
+        lower_huge_rows(scores, statistics);
         return statistics;
       };
-      const auto more = [&](const RegisterOperand<Element, kKeysPerStep>& scores) {
-        const typename Source::Step& step = source.queue.steps[steps.acquire()];
-        const int place = step.saved, last = uniform(step.last);
-        steps.release();
-        if (place >= 0) save(params.saved, 2 * place + 1 - kGroup, work.first_row + row, scores);
-        return last == 0;
+      const int list_row = work.first_row + row;
+      const auto done = [&](const RegisterOperand<Element, kKeysPerStep>& scores, const auto& step) {
+        if (step.saved >= 0) save(params.saved, 2 * step.saved + 1 - kGroup, list_row, scores);
       };
-      consumer.run(true, scale, reveal, more, [&] {
+      consumer.run(true, scale, [&] { return source.next(steps); }, reveal, done, [&] {
         const auto row_at = [&](int at) { return Source::row_of(params.out, work, at); };
         return OutputRows<Element>{{scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};
       });
@@ -132,7 +125,7 @@ struct GatherGradient {
 };
 
 template <DType kDType, Dims kDims>
-void launch_gather_attention(bool backward, const GatherParams& params, Queue& queue) {
+void launch_gather_attention(bool backward, const ListParams& params, Queue& queue) {
   using Element = ElementOf<kDType>;
   backward ? launch_wide<GatherGradient<Element, kDims>>(params, params.lists.works(), queue)
            : launch_wide<GatherForward<Element, kDims>>(params, params.lists.works(), queue);

@@ -6,6 +6,20 @@
 
 namespace attnkit::gpu::sm90 {
 
+/// Numbers the rows of k and v, through all their pages, so that one multiplication finds a row.
+struct RowNumbering {
+  int per_page = 0, per_row = 1;
+  int bytes[2] = {};  ///< for each number, in k and in v
+
+  /// None for strides that are too large, or unlike in k and v.
+  static std::optional<RowNumbering> of(const TensorView& k, const TensorView& v, bool paged);
+};
+
+struct ListParams : GatherParams {
+  RowNumbering numbering;
+  int knob;
+};
+
 /// Adds `factor` times the product of one kind of saved scores, transposed, with `rows`.
 struct ScatterTerm {
   Rows rows;  ///< q or d_out
@@ -23,7 +37,7 @@ struct ScatterParams {
 };
 
 template <DType kDType, Dims kDims>
-void launch_gather_attention(bool backward, const GatherParams& params, Queue& queue);
+void launch_gather_attention(bool backward, const ListParams& params, Queue& queue);
 
 template <DType kDType>
 void launch_scatter(const ScatterParams& params, Queue& queue);

@@ -2,9 +2,10 @@
 // 64 keys of their list.
 #pragma once
 
-#include "cuda/gather/gather.h"
+
 #include "cuda/gather/walk.cuh"
 #include "cuda/sm90/attention/persistent.cuh"
+#include "cuda/sm90/gather/kernels.h"
 #include "cuda/sm90/wide/row_gather.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -19,14 +20,14 @@ class ListSource {
     std::uint32_t visible[2];
     int last;
     int saved;  ///< the backward's place for its scores, or -1
-    int slots[kKeysPerStep];
+    int rows[kKeysPerStep];  ///< see RowNumbering
   };
 
   StepQueue<ListWork, Step> queue;
 
   ATTNKIT_DEVICE void init(int reading_warps) { queue.init(reading_warps); }
 
-  ATTNKIT_DEVICE void walk(const GatherParams& params) {
+  ATTNKIT_DEVICE void walk(const ListParams& params) {
     RingWriter steps(queue.ring);
     queue.deal([&](auto announce) {
       const int total = params.works();
@@ -34,40 +35,62 @@ class ListSource {
         const ListWork work = params.lists.work(number);
         if (work.token >= 0) {
           walk_list(params, steps, announce(work));
-        } else if (kBackward) {
-          params.saved.counts[work.list - params.lists.range.begin] = 0;
         }
       }
     });
   }
 
-  template <class Feed>
-  ATTNKIT_DEVICE void load(const GatherParams& params, Feed feed) {
+  template <bool kFences, class Feed>
+ ATTNKIT_DEVICE void load(const ListParams& params, Feed feed) {
     RingReader steps(queue.ring);
     queue.take([&](const ListWork& work) {
       feed(Stay::kKept, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
         const Rows& array = operand == kQk ? params.q : params.d_out;
         const auto row_at = [&](int row) { return row_of(array, work, row); };
-        RowGather<Element>(row_at, array.columns).load_async(tile, column, done);
+        gather_rows<Element>(row_at, array.columns).template load<false>(tile, column, done);
       });
-      for (bool last = false; !last;) {
+      const char* first_rows[] = {first_row_of(params, work, kQk), first_row_of(params, work, kVo)};
+      for (bool last = false; !last; steps.release()) {
         const Step& step = queue.steps[steps.acquire()];
-        const int upper = step.slots[lane_index()], lower = step.slots[kWarpSize + lane_index()];
         last = uniform(step.last) != 0;
-        steps.release();
         feed(Stay::kPassing, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
-          load_keys(params, work, operand, upper, lower, tile, column, done);
+          const RowGather<Element, NumberedRows> rows(
+              {step.rows, operand == kQk ? first_rows[0] : first_rows[1], params.numbering.bytes[operand]},
+              (operand == kQk ? params.k : params.v).columns);
+          if (kBackward || params.stored == Stored::kLikeQueries) {
+            return rows.template load<kFences>(tile, column, done);
+          }
+          if constexpr (kHasScaledRows) {
+            if (params.stored == Stored::kScaledRows) return rows.load_scaled(tile, column);
+          }
+          rows.load_fp8(tile, column);
         });
       }
     });
     cp_async_wait_all();
   }
 
-  ATTNKIT_DEVICE static void hide(Accumulator<kKeysPerStep>& scores, const Step& step) {
+  /// What a consumer needs of a step.
+  struct Seen {
+    std::uint32_t visible[2];
+    bool last, partial;
+    int saved;
+  };
+
+  ATTNKIT_DEVICE Seen next(RingReader<kStepsAhead>& steps) const {
+    const Step& step = queue.steps[steps.acquire()];
     const std::uint32_t low = step.visible[0], high = step.visible[1];
-    if (uniform(low & high) == -1) return;
-    const std::uint32_t own[2] = {low >> thread_column(), high >> thread_column()};
-    Visibility<kKeysPerStep>{{{own[0], own[1]}, {own[0], own[1]}}}.apply(scores);
+    const Seen seen{{low, high}, uniform(step.last) != 0, uniform(low & high) != -1, step.saved};
+    steps.release();
+    return seen;
+  }
+
+  ATTNKIT_DEVICE static void hide(Accumulator<kKeysPerStep>& scores, const Seen& step) {
+    if (!step.partial) return;
+    const std::uint32_t low = step.visible[0] >> thread_column();
+    const std::uint32_t high = step.visible[1] >> thread_column();
+    Visibility<kKeysPerStep>{{{low, high}, {low, high}}}.apply(scores);
+    seldom();
   }
 
   /// Null for a row that only pads the work.
@@ -77,8 +100,27 @@ class ListSource {
   }
 
  private:
+  static constexpr bool kHasScaledRows =
+      !kBackward && kDims == Dims::kLatents && std::is_same_v<Element, __nv_bfloat16>;
+
+  ATTNKIT_DEVICE static const char* first_row_of(const ListParams& params, const ListWork& work,
+                                                 Operand operand) {
+    const Rows& array = operand == kQk ? params.k : params.v;
+    return static_cast<const char*>(array.data) +
+           params.lists.offset_of(array, work, 0) * (params.stored == Stored::kLikeQueries ? 2 : 1);
+  }
+
+  /// Negative if the block table names no page for the key.
+  ATTNKIT_DEVICE static int number_of(const ListParams& params, const Sequence& sequence, int key) {
+    const Lists& lists = params.lists;
+    if (kBackward || lists.cache.table.data == nullptr) return sequence.k_begin + key;
+    const int page = lists.cache.page(sequence.index, key / lists.slots_per_page);
+    if (page < 0) return -1;
+    return page * params.numbering.per_page + key % lists.slots_per_page * params.numbering.per_row;
+  }
+
   /// A step is handed on once it is known whether another follows.
-  ATTNKIT_DEVICE void walk_list(const GatherParams& params, RingWriter<kStepsAhead>& steps,
+  ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kStepsAhead>& steps,
                                 ListWork& work) {
     StepKeys held;
     int held_place = -1, saved = 0;
@@ -87,7 +129,7 @@ class ListSource {
       Step& step = queue.steps[steps.acquire()];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        step.slots[half * kWarpSize + lane_index()] = held.of[half];
+        step.rows[half * kWarpSize + lane_index()] = held.of[half];
         const std::uint32_t visible = __ballot_sync(kAllLanes, held.of[half] >= 0);
         if (lane_index() == 0) step.visible[half] = visible;
       }
@@ -102,12 +144,12 @@ class ListSource {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int key = keys.of[half];
-        const int slot = held.of[half] = key < 0 ? -1 : params.lists.slot_of(work.sequence, key);
-        if (key >= 0 && slot < 0) work.faulty = true;
+        const int row = held.of[half] = key < 0 ? -1 : number_of(params, work.sequence, key);
+        if (!kBackward && key >= 0 && row < 0) work.faulty = true;
         if (held_place >= 0 && work.first_row == 0) {
-          params.saved.slots[std::int64_t{held_place} * kKeysPerStep + half * kWarpSize + lane_index()] = slot;
+          params.saved.slots[std::int64_t{held_place} * kKeysPerStep + half * kWarpSize + lane_index()] = row;
         }
-        if (!kBackward && params.stored != Stored::kLikeQueries && slot >= 0) prefetch(params, work, slot);
+        if (!kBackward && params.stored != Stored::kLikeQueries && row >= 0) prefetch(params, work, row);
       }
     });
     if (kBackward) params.saved.counts[list] = saved;
@@ -115,37 +157,23 @@ class ListSource {
   }
 
   /// The loaders wait for fp8 rows to land, so those had better be in L2.
-  ATTNKIT_DEVICE static void prefetch(const GatherParams& params, const ListWork& work, int slot) {
-#pragma unroll 1
+  ATTNKIT_DEVICE static void prefetch(const ListParams& params, const ListWork& work, int row) {
+    if (params.knob == 1) return;
+#pragma unroll
     for (int operand = kQk; operand <= (kDims == Dims::kLatents ? kQk : kVo); ++operand) {
-      const Rows& array = operand == kQk ? params.k : params.v;
-      const char* row = static_cast<const char*>(array.data) + params.lists.offset_of(array, work, slot);
-      const int bytes = params.stored == Stored::kScaledRows ? ScaledRow::kBytes : array.columns;
+      const char* first = first_row_of(params, work, static_cast<Operand>(operand)) +
+                          std::int64_t{row} * params.numbering.bytes[operand];
+      const int bytes = params.stored == Stored::kScaledRows ? ScaledRow::kBytes
+                                                             : (operand == kQk ? params.k : params.v).columns;
+      if (params.knob == 2) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+        continue;
+      }
 #pragma unroll 1
       for (int at = 0; at < bytes + 112; at += 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + min(at, bytes - 1)));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + min(at, bytes - 1)));
       }
     }
-  }
-
-  template <class Tile>
-  ATTNKIT_DEVICE static void load_keys(const GatherParams& params, const ListWork& work,
-                                       Operand operand, int upper, int lower, Tile& tile,
-                                       int column, Mbarrier& done) {
-    const Rows& array = operand == kQk ? params.k : params.v;
-    const Stored stored = kBackward ? Stored::kLikeQueries : params.stored;
-    const auto row_at = [&](int row) -> const char* {
-      const int slot = row < kWarpSize ? upper : lower;
-      if (slot < 0) return nullptr;
-      return static_cast<const char*>(array.data) +
-             params.lists.offset_of(array, work, slot) * (stored == Stored::kLikeQueries ? 2 : 1);
-    };
-    const RowGather<Element> rows(row_at, array.columns);
-    if (stored == Stored::kLikeQueries) return rows.load_async(tile, column, done);
-    if constexpr (Tile::kPanels == 3 && kDims == Dims::kLatents && std::is_same_v<Element, __nv_bfloat16>) {
-      if (stored == Stored::kScaledRows) return rows.load_scaled(tile, column);
-    }
-    rows.load_fp8(tile, column);
   }
 };
 

@@ -13,14 +13,36 @@
 
 namespace attnkit::gpu::sm90 {
 
-template <class Element>
+/// Adds the first `kCount` of the `values` atomically, with no branch.
+template <int kCount>
+ATTNKIT_DEVICE void add_if(bool adds, void* to, float4 values) {
+#define ATTNKIT_RED(vector)                                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add." vector "; }"            \
+               :                                                                                  \
+               : "r"(static_cast<int>(adds)), "l"(to), "f"(values.x), "f"(values.y), "f"(values.z), \
+                 "f"(values.w))
+  if constexpr (kCount == 4) {
+    ATTNKIT_RED("v4.f32 [%1], {%2, %3, %4, %5}");
+  } else {
+    ATTNKIT_RED("v2.f32 [%1], {%2, %3}");
+  }
+#undef ATTNKIT_RED
+}
+
+/// The rows past the list's last head are zeros.
+template <class Element, int kHeads, int kTerms>
 class Scatter {
  public:
-  static constexpr int kSlab = KeySums::kSlab, kHeads = 2 * kWideRows, kStages = 5;
+  static constexpr int kSlab = KeySums::kSlab;
+  static constexpr int kDepth = min_of(kHeads, kWideRows), kTiles = kHeads / kDepth;
+  /// At least two blocks share a multiprocessor, so that one multiplies while another adds.
+  static constexpr int kStages = kHeads * kTerms > 128 ? 3 : 4;
+
+  using Scores = SharedTile<Element, kHeads, kKeysPerStep>;
 
   struct Shared {
-    WideTile<Element, kSlab> rows[2][kHeads / kWideRows];  // for each term
-    WideTile<Element, kKeysPerStep> scores[kStages];
+    WideTile<Element, kSlab> rows[kTerms][kTiles];
+    Scores scores[kStages];
     Mbarrier landed[kStages];
 
     ATTNKIT_DEVICE void init() {
@@ -41,23 +63,25 @@ class Scatter {
       : params_(params), shared_(shared) {
     const auto [slabs, head_blocks] = Grid::of(params);
     const int lists = params.lists.range.size(), piece = blockIdx.x / slabs / head_blocks;
-    const int list = piece % lists, range = piece / lists, count = uniform(params.saved.counts[list]);
-    const auto step_at = [&](std::int64_t at) {
-      return list * params.saved.capacity + static_cast<int>(count * at / params.ranges);
-    };
-    steps_ = {step_at(range), step_at(range + 1)};
-    list_ = params.lists.range.begin + list;
+    list_ = piece % lists;
     column_ = blockIdx.x % slabs * kSlab;
     first_head_ = blockIdx.x / slabs % head_blocks * kHeads;
-    tiles_per_term_ = params.saved.rows - first_head_ > kWideRows ? 2 : 1;
-    terms_ = params.term_count == 2 && column_ < params.terms[1].rows.columns ? 2 : 1;
+    heads_ = min(params.saved.rows - first_head_, kHeads);
+    terms_ = kTerms == 2 && column_ < params.terms[1].rows.columns ? 2 : 1;
+    range_ = piece / lists;
   }
 
   ATTNKIT_DEVICE void run() {
-    if (steps_.size() == 0) return;
+    const ListWork work = params_.lists.of_list(params_.lists.range.begin + list_);
+    if (work.token < 0) return;
+    start_rows(work);
+    const int count = uniform(params_.saved.counts[list_]), first = list_ * params_.saved.capacity;
+    const int share = ceil_div(count, params_.ranges);
+    steps_ = {first + range_ * share, first + min((range_ + 1) * share, count)};
     for (int stage = 0; stage < kStages; ++stage) request(stage);
-    const ListWork work = params_.lists.of_list(list_);
-    load_rows(work);
+    cp_async_wait_all();
+    fence_proxy_async();
+    __syncthreads();
     const int batch = params_.lists.sequences.packed != nullptr ? 0 : work.sequence.index;
     const std::int64_t first_row = params_.sums.first_row(batch, work.kv_head);
 
@@ -70,15 +94,12 @@ class Scatter {
         const int* own = params_.saved.slots + std::int64_t{step} * kKeysPerStep + 4 * thread_column();
         slots[at] = __ldg(reinterpret_cast<const int4*>(own + at / 2 * 32 + at % 2 * 4));
       }
-      Sums sums[2] = {};
-      for (int term = 0; term < terms_; ++term) {
-        for (int tile = 0; tile < tiles_per_term_; ++tile) {
-          multiply(sums, shared_.rows[term][tile], rows_of(tile), taken++);
-        }
-        // Only the first term has a factor.
-        if (const float factor = params_.terms[term].factor; factor != 1.0F) {
-          for (Sums& half : sums) half *= PerRow{factor, factor};
-        }
+      Sums sums[2];
+      multiply<0>(sums, taken++);
+      // Only the first term has a factor.
+      for (Sums& half : sums) half *= PerRow{params_.terms[0].factor, params_.terms[0].factor};
+      if constexpr (kTerms == 2) {
+        if (terms_ == 2) multiply<1>(sums, taken++);
       }
       add(sums, slots, first_row);
     }
@@ -87,20 +108,15 @@ class Scatter {
  private:
   using Sums = Accumulator<kKeysPerStep>;  // of 64 columns of the slab
 
-  ATTNKIT_DEVICE int rows_of(int tile) const {
-    return min(params_.saved.rows - first_head_ - tile * kWideRows, kWideRows);
-  }
-
   /// Starts to load the block's tile of scores with this number.
   ATTNKIT_DEVICE void request(int number) const {
-    const int tile = number & (tiles_per_term_ - 1), of_terms = number >> (tiles_per_term_ - 1);
-    const int term = of_terms & (terms_ - 1), step = steps_.begin + (of_terms >> (terms_ - 1));
-    if (threadIdx.x >= kWarpSize || step >= steps_.end) return;
-    const std::int64_t row = (2 * std::int64_t{step} + params_.terms[term].scores) * params_.saved.rows +
-                             first_head_ + tile * kWideRows;
+    const int term = number & (terms_ - 1), step = steps_.begin + (number >> (terms_ - 1));
+    if (uniform(threadIdx.x / kWarpSize) != 0 || step >= steps_.end) return;
+    const std::int64_t tile = 2 * std::int64_t{step} + params_.terms[term].scores;
+    const std::int64_t row = tile * params_.saved.rows + first_head_;
     Mbarrier& landed = shared_.landed[number % kStages];
     if (elect_one()) {
-      const int bytes = rows_of(tile) * kPanelRowBytes;
+      const int bytes = heads_ * kPanelRowBytes;
       landed.expect_tx(bytes);
       tma_load_bulk(shared_.scores[number % kStages],
                     static_cast<const char*>(params_.saved.scores) + row * kPanelRowBytes, landed, bytes);
@@ -108,41 +124,37 @@ class Scatter {
     landed.arrive();
   }
 
-  /// Each warp loads one tile.
-  ATTNKIT_DEVICE void load_rows(const ListWork& work) const {
-    const int warp = uniform(threadIdx.x / kWarpSize), term = warp / 2, tile = warp % 2;
-    if (term < terms_ && tile < tiles_per_term_) {
-      const Rows& array = params_.terms[term].rows;
-      const auto row_at = [&](int row) -> const Element* {
-        const int head = first_head_ + tile * kWideRows + row;
-        if (head >= work.rows) return nullptr;
-        return array.at<const Element>(work.sequence, Axis::kQueries, work.token, work.head + head);
-      };
-      RowGather<Element>(row_at, array.columns).load_and_fence(shared_.rows[term][tile], column_);
+  /// Each warp loads one tile of q or d_out.
+  ATTNKIT_DEVICE void start_rows(const ListWork& work) const {
+    for (int at = heads_ * 8 + threadIdx.x; at < kHeads * 8; at += kThreadsPerGroup) {
+      for (Scores& stage : shared_.scores) reinterpret_cast<uint4*>(&stage)[at] = {};
     }
-    __syncthreads();
+    const int warp = uniform(threadIdx.x / kWarpSize), term = warp / kTiles, tile = warp % kTiles;
+    if (term >= terms_) return;
+    const Rows& array = params_.terms[term].rows;
+    const auto row_at = [&](int row) -> const Element* {
+      const int head = first_head_ + tile * kWideRows + row;
+      if (head >= work.rows) return nullptr;
+      return array.at<const Element>(work.sequence, Axis::kQueries, work.token, work.head + head);
+    };
+    gather_rows<Element>(row_at, array.columns).load_async(shared_.rows[term][tile], column_);
   }
 
-  ATTNKIT_DEVICE void multiply(Sums (&sums)[2], const WideTile<Element, kSlab>& rows, int depth,
-                               int number) const {
-    shared_.landed[number % kStages].wait(number / kStages % 2);
-    const auto& scores = shared_.scores[number % kStages];
-const auto sum_over = [&]<int kDepth>(int head) {
+  template <int kTerm>
+  ATTNKIT_DEVICE void multiply(Sums (&sums)[2], int number) const {
+    const int stage = uniform(number % kStages);
+    shared_.landed[stage].wait(number / kStages % 2);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        wgmma_add(sums[half], rows.template columns_within<64, kDepth>(64 * half, head),
-                  scores.template columns_within<kKeysPerStep, kDepth>(0, head));
-      }
-      wgmma_wait<0>(sums[0], sums[1]);
-    };
-    if (depth == kWideRows) {
-      sum_over.template operator()<kWideRows>(0);
-    } else {
-#pragma unroll 1
-      for (int head = 0; head < depth; head += kDepthPerInstruction) {
-        sum_over.template operator()<kDepthPerInstruction>(head);
+        const auto left = shared_.rows[kTerm][tile].template columns_within<64, kDepth>(64 * half, 0);
+        const auto right =
+            shared_.scores[stage].template columns_within<kKeysPerStep, kDepth>(0, tile * kDepth);
+        kTerm == 0 && tile == 0 ? wgmma(sums[half], left, right) : wgmma_add(sums[half], left, right);
       }
     }
+    wgmma_wait<0>(sums[0], sums[1]);
     __syncthreads();
     request(number + kStages);
   }
@@ -166,11 +178,12 @@ const auto sum_over = [&]<int kDepth>(int head) {
     const bool is_whole = column_ + kSlab <= to.width;
     if (to.mode == KeySums::Mode::kFloats) {
       float* own = static_cast<float*>(to.sums) + first_row * to.width + to.place_of(column);
-      for_each_key(sums, slots, [&](int slot, float4 shares) {
-        float* at = own + std::int64_t{slot} * to.width;
-        if (slot >= 0 && is_whole) atomicAdd(reinterpret_cast<float4*>(at), shares);
-        if (slot >= 0 && !is_whole) atomicAdd(reinterpret_cast<float2*>(at), {shares.x, shares.y});
-      });
+      const auto add_first = [&]<int kCount>() {
+        for_each_key(sums, slots, [&](int slot, float4 shares) {
+          add_if<kCount>(slot >= 0, reinterpret_cast<char*>(opaque(own)) + std::int64_t{slot} * (4 * to.width), shares);
+        });
+      };
+      is_whole ? add_first.template operator()<4>() : add_first.template operator()<2>();
     } else if (to.mode == KeySums::Mode::kMeasure) {
       for_each_key(sums, slots, [&](int slot, float4 shares) {
         std::uint32_t largest = max(max(size_bits(shares.x), size_bits(shares.y)),
@@ -200,28 +213,34 @@ const auto sum_over = [&]<int kDepth>(int head) {
   const ScatterParams& params_;
   Shared& shared_;
   Range steps_;  // among those of all lists
-  int list_, column_, first_head_;
-  int tiles_per_term_, terms_;  // 1 or 2
+  int list_, range_, column_, first_head_, heads_;
+  int terms_;  // the values have no RoPE part
 };
 
-template <class Element>
+template <class Kernel>
 __global__ void __launch_bounds__(kThreadsPerGroup)
     scatter_kernel(const __grid_constant__ ScatterParams params) {
-  auto& shared = initialised_shared_memory<typename Scatter<Element>::Shared>();
+  auto& shared = initialised_shared_memory<typename Kernel::Shared>();
   pdl_wait();
-  Scatter<Element>(params, shared).run();
+  Kernel(params, shared).run();
 }
 
 template <DType kDType>
 void launch_scatter(const ScatterParams& params, Queue& queue) {
-  using Kernel = Scatter<ElementOf<kDType>>;
-  const auto [slabs, head_blocks] = Kernel::Grid::of(params);
-  queue.launch(scatter_kernel<ElementOf<kDType>>,
-               {.blocks = std::int64_t{params.ranges} * params.lists.range.size() * head_blocks * slabs,
-                .threads = kThreadsPerGroup,
-                .shared_bytes = sizeof(typename Kernel::Shared),
-                .pdl = true},
-               params);
+  const int rows = params.saved.rows;
+  with_constant<16, 64, 128>(rows == 16 ? rows : round_up(rows, 64), [&](auto heads) {
+    with_constant<1, 2>(params.term_count, [&](auto terms) {
+      using Kernel = Scatter<ElementOf<kDType>, heads(), terms()>;
+      const auto [slabs, head_blocks] = Kernel::Grid::of(params);
+      const std::int64_t pieces = std::int64_t{params.ranges} * params.lists.range.size();
+      queue.launch(scatter_kernel<Kernel>,
+                   {.blocks = pieces * head_blocks * slabs,
+                    .threads = kThreadsPerGroup,
+                    .shared_bytes = sizeof(typename Kernel::Shared),
+                    .pdl = true},
+                   params);
+    });
+  });
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -17,7 +17,7 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// Tiles that are `kGathered` arrive by cp.async, and nobody has fenced them for the tensor cores.
+/// Tiles that are `kGathered` arrive by cp.async, and someone must fence them for the tensor cores.
 template <class Element, Dims kDims, bool kGathered>
 class WideLoop {
   static constexpr bool kLatents = kDims == Dims::kLatents;
@@ -36,9 +36,13 @@ class WideLoop {
   using Weights = RegisterOperand<Element, kWideRows>;
 
   enum Message : int { kWeights, kOutput, kEnd };
+  enum Barrier : int { kHasQueries, kFollowersTurn };
 
  public:
   static constexpr int kLoaders = kBack > 0 ? 3 : 2, kWarpsThatFollowSteps = kWarpsPerGroup;
+
+  /// A loader of latents has one piece a step, and so the time to wait for it.
+  static constexpr bool kLoadersFence = kLatents || !kGathered;
 
   using Scores = Accumulator<kWideRows>;
 
@@ -92,10 +96,9 @@ class WideLoop {
         Back& keys = stages.backs[ring.acquire()];
         load(kQk, keys, kFront, ring.barrier());
         ring.publish();
-        if (kLatents || stay == Stay::kKept) return;
-        Back& values = stages.backs[ring.acquire()];
-        load(kVo, values.template part<kBackValues>(0), kFront, ring.barrier());
-        ring.publish();
+        if constexpr (!kLatents) {
+if (stay == Stay::kKept) return;
+Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBackValues>(0), kFront, ring.barrier()); ring.publish(); }
       });
     }
   }
@@ -111,33 +114,30 @@ class WideLoop {
           backs_(stages.back_ring),
           handover_(stages.handover) {}
 
-    /// Does one work. `absorb(scores)` makes a step's scores weights, and returns the rescale of
-    /// all earlier ones. It is followed by `more()`. At the end, `conclude()` gives OutputRows.
-    template <class Absorb, class More, class Conclude>
-    ATTNKIT_DEVICE void attend(bool has_steps, Absorb absorb, More more, Conclude conclude) {
+    /// Does one work. `next()` says what there is to know of a step, such as whether it is the
+    /// `last`, and runs beside its product. `absorb(scores, step)` makes the scores weights, and
+    /// returns the rescale of all earlier ones. At the end, `conclude()` gives OutputRows.
+    template <class Next, class Absorb, class Conclude>
+    ATTNKIT_DEVICE void attend(bool has_steps, Next next, Absorb absorb, Conclude conclude) {
       Accumulator<max_of(kBackValues, 8)> out{};
       if (has_steps) {
         Queries q = take_queries();
         Weights weights;
         PerRow rescale;
-        const auto step = [&](auto follows_a_step) {
+        const auto take_step = [&](auto follows_a_step) {
           Scores scores;
-          make_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
-          rescale = absorb(scores);
+          start_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
+          const auto step = next();
+          finish_scores(scores);
+          rescale = absorb(scores, step);
           weights = narrow<Element>(scores);
-          if constexpr (kBack > 0) {
-            rescale_if_needed(out, rescale);
-          } else {
-            put_weights(weights, rescale);
-            handover_.publish();
-          }
+          if constexpr (kBack == 0) hand_over(weights, rescale);
+          return step.last;
         };
-        step(std::false_type{});
-        while (more()) step(std::true_type{});
+        for (bool last = take_step(std::false_type{}); !last;) last = take_step(std::true_type{});
         if constexpr (kBack > 0) {
-          start_values(out, weights);
-          put_weights(weights, rescale);
-          handover_.publish();
+          start_values(out, weights, rescale);
+          give_turn();
           wgmma_wait<0>(out);
           backs_.release_in_cluster(sharers_);
         }
@@ -175,49 +175,56 @@ class WideLoop {
         stages_.q.store(first_row_, stages_.backs[backs_.acquire()].load_rows(first_row_));
         backs_.release_in_cluster(sharers_);
         fence_proxy_async();
-        named_barrier_sync(0, kThreadsPerGroup);
+        named_barrier_sync(kHasQueries, kThreadsPerGroup);
       }
       return q;
     }
 
-    /// All that the last step left to do is done in the shadow of this one's scores.
+    /// The leader's own chain of scores and softmax sets the pace, so all that the last step left
+    /// to do is done in the shadow of this one's products.
     template <bool kFinishesLast, class Output>
-    ATTNKIT_DEVICE void make_scores(Scores& scores, Queries& q, Output& out, Weights& weights,
-                                    PerRow rescale) {
-      const auto next_front = [&] {
-        const auto keys = acquire(fronts_, stages_.fronts[kQk]).rows();
-        fronts_.advance();
-        return keys;
+    ATTNKIT_DEVICE void start_scores(Scores& scores, Queries& q, Output& out, Weights& weights,
+                                     PerRow rescale) {
+      const Front* front = &acquire(fronts_, stages_.fronts[kQk]);
+      fronts_.advance();
+      // S = Q[front] K[front]ᵀ
+      const auto multiply = [&]<int kFirst, int kEnd>() {
+        auto& left = q.template columns<kEnd - kFirst>(kFirst);
+        const auto right = front->template rows_within<kEnd - kFirst>(kFirst % kPerStage);
+        kFirst == 0 ? wgmma(scores, left, right) : wgmma_add(scores, left, right);
       };
-      const auto release_front = [&] {
-        if constexpr (kLatents) return;
-        wgmma_wait<1>();
-        used_fronts_.release_in_cluster(sharers_);
-      };
-
-      if constexpr (kFinishesLast) start_values(out, weights);
-      wgmma(scores, q.template columns<kPerStage>(0), next_front());  // S = Q[front] K[front]ᵀ
       if constexpr (kFinishesLast) {
+        multiply.template operator()<0, kPanelColumns>();
+        start_values(out, weights, rescale);
+        multiply.template operator()<kPanelColumns, kPiece>();
         wgmma_wait<1>(out);
         backs_.release_in_cluster(sharers_);
-        put_weights(weights, rescale);
-      }
-      if constexpr (kPerStage < kFront) {
-        wgmma_add(scores, q.template columns<kPerStage>(kPerStage), next_front());
-        release_front();
+      } else {
+        multiply.template operator()<0, kPiece>();
       }
       if constexpr (kBack > 0) {
-        const Back& back = acquire(backs_, stages_.backs);
-        // The follower takes as long to start as the last panel's product takes to run.
-        constexpr int kEarly = kBack - kPanelColumns;
+        if constexpr (!kLatents) {
+          front = &acquire(fronts_, stages_.fronts[kQk]);
+          fronts_.advance();
+        }
+        const bool has_back = backs_.try_acquire() && kLoadersFence;
+        multiply.template operator()<kPiece, kFront>();
+        release_front();
+        if (!has_back) acquire(backs_, stages_.backs);
         // S += Q[back] K[back]ᵀ
-        wgmma_add(scores, stages_.q.template rows_within<kEarly>(0),
-                  back.template rows_within<kEarly>(0));
-        if constexpr (kFinishesLast) handover_.publish();
-        wgmma_add(scores, stages_.q.template rows_within<kPanelColumns>(kEarly),
-                  back.template rows_within<kPanelColumns>(kEarly));
+        wgmma_add(scores, stages_.q.rows(), stages_.backs[backs_.stage()].rows());
+        if constexpr (kFinishesLast) give_turn();
         release_front();
       }
+    }
+
+    ATTNKIT_DEVICE void release_front() {
+      if constexpr (kLatents) return;
+      wgmma_wait<1>();
+      used_fronts_.release_in_cluster(sharers_);
+    }
+
+    ATTNKIT_DEVICE void finish_scores(Scores& scores) {
       wgmma_wait<0>(scores);
       if constexpr (kBack == 0) used_fronts_.release_in_cluster(sharers_);
       if constexpr (kBack > 0 && !kLatents) backs_.release_in_cluster(sharers_);
@@ -225,15 +232,24 @@ class WideLoop {
 
     /// O[back] += P V[back]
     template <class Output>
-    ATTNKIT_DEVICE void start_values(Output& out, Weights& weights) {
+    ATTNKIT_DEVICE void start_values(Output& out, Weights& weights, PerRow rescale) {
       const Back& back = kLatents ? stages_.backs[backs_.stage()] : acquire(backs_, stages_.backs);
+      pin(out);  // or the compiler may move the rescale ahead of the scores' product
+      rescale_if_needed(out, rescale);
       wgmma_add(out, weights, back.template columns<kBackValues>());
+      hand_over(weights, rescale);
     }
 
-    ATTNKIT_DEVICE void put_weights(const Weights& weights, PerRow rescale) {
+    ATTNKIT_DEVICE void hand_over(const Weights& weights, PerRow rescale) {
       tell(kWeights);
       if (thread_column() == 0) stages_.rescales[own_rows()] = rescale;
       stages_.weights.store(first_row_, weights);
+      handover_.publish();
+    }
+
+    /// The follower has long been ready, but its product must not delay the scores.
+    ATTNKIT_DEVICE static void give_turn() {
+      named_barrier_arrive(kFollowersTurn, 2 * kThreadsPerGroup);
     }
 
     ATTNKIT_DEVICE void tell(Message message) {
@@ -268,6 +284,7 @@ class WideLoop {
           const Front& front = kLatents ? stages.fronts[kValues][used_fronts.stage()]
                                         : acquire(fronts, stages.fronts[kValues]);
           if constexpr (!kLatents) fronts.advance();
+ if (kBack > 0 && first == 0) named_barrier_sync(kFollowersTurn, 2 * kThreadsPerGroup);
           // O[front] += P V[front]
           wgmma_add(out.template columns<kPiece>(first), stages.weights.rows(),
                     front.template columns<kPiece>(first % kPerStage));
@@ -292,7 +309,7 @@ class WideLoop {
   template <class Tile, int kStages>
   ATTNKIT_DEVICE static const Tile& acquire(RingReader<kStages>& ring, Tile (&tiles)[kStages]) {
     const Tile& tile = tiles[ring.acquire()];
-    if constexpr (kGathered) fence_proxy_async();
+    if constexpr (!kLoadersFence) fence_proxy_async();
     return tile;
   }
 };

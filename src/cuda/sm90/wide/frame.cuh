@@ -5,6 +5,7 @@
 #include "cuda/runtime/queue.h"
 #include "cuda/sm90/tile/roles.cuh"
 #include "cuda/sm90/wide/tuning.h"
+#include "cuda/softmax/gradient.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -18,6 +19,17 @@ enum Operand : std::uint8_t { kQk, kVo };
 
 /// A block keeps its own rows on chip while the tiles of the other axis pass by.
 enum class Stay : std::uint8_t { kKept, kPassing };
+
+/// Keeps ptxas from turning the branch that this is in into selects, which every step would run.
+ATTNKIT_DEVICE void seldom() { __nanosleep(0); }
+
+/// `subtract_maxima` behind a branch.
+template <class Scores, class Statistics>
+ATTNKIT_DEVICE void lower_huge_rows(Scores& scores, const Statistics& statistics) {
+  if (!__any_sync(kAllLanes, statistics.has_maxima())) return;
+  subtract_maxima(scores, statistics);
+  seldom();
+}
 
 /// Gives each warp its job: `produce(warp)`, or `consume(group, warp)` with a constant group.
 template <WideRegisters kRegisters = WideRegisters{}, class Produce, class Consume>
@@ -56,7 +68,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
       [&](int warp) {
         if (warp == 0) return shared.source.walk(params);
         Kernel::Loop::with_feed(shared, warp - 1,
-                                [&](auto feed) { shared.source.load(params, feed); });
+                                [&](auto feed) { shared.source.template load<Kernel::Loop::kLoadersFence>(params, feed); });
       },
       [&](auto group, int warp) {
         Kernel::template consume<group()>(params, shared, shared.source, warp);

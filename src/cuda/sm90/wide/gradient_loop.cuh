@@ -37,6 +37,8 @@ class GradientLoop {
                                               : kDims == Dims::k576 ? WideRegisters{40, 240, 224}
                                                                     : WideRegisters{56, 240, 208};
 
+  static constexpr bool kLoadersFence = !kGathered;
+
   using Scores = Accumulator<kWideRows>;
 
   struct Tiles {
@@ -119,22 +121,25 @@ class GradientLoop {
           vo_(stages.vo_ring),
           used_vo_(stages.vo_ring) {}
 
-    /// Does one work. In each step, the first consumer calls `reveal(scores)`, which hides what it
-    /// must and returns their statistics. Both then call `more(tile)`, with P or with dS. At the
-    /// end, `conclude()` gives OutputRows.
-    template <class Reveal, class More, class Conclude>
-    ATTNKIT_DEVICE void run(bool has_steps, float scale, Reveal reveal, More more,
+    /// Does one work. `next()` says what there is to know of a step, such as whether it is the
+    /// `last`. The first consumer calls `reveal(scores, step)`, which hides what it must and returns
+    /// the scores' statistics. Both then call `done(tile, step)`, with P or with dS. At the end,
+    /// `conclude()` gives OutputRows.
+    template <class Next, class Reveal, class Done, class Conclude>
+    ATTNKIT_DEVICE void run(bool has_steps, float scale, Next next, Reveal reveal, Done done,
                             Conclude conclude) {
       Accumulator<kPart> sums[kParts / 2] = {};
       Accumulator<kPanelColumns> rope_sums{};
       if (has_steps) {
         Held held = take_kept();
-        for (bool goes_on = true; goes_on; parity_ ^= 1) {
-          Operand16 ds, p;
+        for (bool last = false; !last; parity_ ^= 1) {
+ const auto step = next();
+ last = step.last;
+ Operand16 ds, p;
           if constexpr (kGroup == 0) {
             Scores weights;
             multiply<kDim>(weights, stages_.kept_qk);  // S = Q Kᵀ
-            const auto statistics = reveal(weights);
+            const auto statistics = reveal(weights, step);
             to_weights(weights, scale, statistics);  // P = exp(S - lse)
             ds = trade_for_gradients(weights, statistics);
             p = narrow<Element>(weights);
@@ -150,8 +155,7 @@ class GradientLoop {
           if constexpr (kHasRope) {
             wgmma_add(rope_sums, ds, stages_.passing_qk.template columns<kRope>(kValueDim));
           }
-          goes_on = more(kGroup == 0 ? p : ds);
-          if (!goes_on) kept_.release();
+          if (last) kept_.release();
           if constexpr (kParts == 4) {
             wgmma_wait<1 + kHasRope>(sums[0]);
             release(kGroup);
@@ -161,7 +165,8 @@ class GradientLoop {
           if constexpr (kHasRope) {
             wgmma_wait<0>(rope_sums);
             release(kParts);
-          }
+ }
+ done(kGroup == 0 ? p : ds, step);
         }
       }
       const OutputRows<Element> output = conclude();

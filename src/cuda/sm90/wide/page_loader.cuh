@@ -10,7 +10,7 @@
 namespace attnkit::gpu::sm90 {
 
 /// Unless all rows are `kGathered`, TMA copies the runs of each tile whose keys are all seen.
-template <class Element, bool kGathered>
+template <class Element, bool kGathered, bool kFences>
 class PageLoader {
  public:
   ATTNKIT_DEVICE PageLoader(const WideDecodeParams& params, Segment& segment,
@@ -25,7 +25,7 @@ class PageLoader {
         const auto [token, head] = decode_.query_of(unit(), row);
         return decode_.q.at<const Element>(unit().sequence, Axis::kQueries, token, head);
       };
-      RowGather<Element>(row_at, decode_.q.columns).load_async(tile, column, done);
+      gather_rows<Element>(row_at, decode_.q.columns).template load<false>(tile, column, done);
     });
 
     for (int at = tiles.begin; at < tiles.end; ++at) {
@@ -99,12 +99,9 @@ class PageLoader {
                                   unit().kv_head * cache.head_stride;
       return static_cast<const char*>(cache.data) + offset * (fp8 ? 1 : 2);
     };
-    const RowGather<Element> rows(row_at, cache.columns);
-    if constexpr (kGathered) {
-      fp8 ? rows.load_fp8(tile, column) : rows.load_async(tile, column, done);
-    } else {
-      rows.load_and_fence(tile, column);
-    }
+    const auto rows = gather_rows<Element>(row_at, cache.columns);
+    if (fp8) return rows.load_fp8(tile, column);
+    rows.template load<kFences>(tile, column, done);
   }
 
   const WideDecodeParams& params_;

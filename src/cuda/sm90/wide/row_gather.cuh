@@ -1,4 +1,5 @@
-// Gathers some columns of 64 rows into a tile, widening fp8 on the way. A whole warp calls it.
+// Gathers some columns of 64 rows into a tile, widening fp8 on the way. A whole warp calls it, and
+// shares a scheduler with the softmax, so it spends few instructions on each copy.
 #pragma once
 
 #include "core/cache/problem.h"
@@ -7,64 +8,183 @@
 
 namespace attnkit::gpu::sm90 {
 
-template <class Element>
-class RowGather {
+/// Rows of which each lane has worked out two addresses. Null reads as zeros.
+class LaneRows {
  public:
-  /// `row_at(row)` gives an address, or null for zeros. A row has so many `columns`.
-  template <class RowAt>
-  ATTNKIT_DEVICE RowGather(RowAt row_at, int columns) : rows_(row_at), columns_(columns) {}
+  using Handle = std::uintptr_t;
 
-  /// The consumers must fence the tile.
-  template <class Tile>
-  ATTNKIT_DEVICE void load_async(Tile& tile, int column, Mbarrier& done) const {
-    rows_.template load_async<Tile::kPanels>(tile, 0, {2 * column, 2 * columns_});
-    done.hold_until_copied();
+  template <class RowAt>
+  ATTNKIT_DEVICE explicit LaneRows(RowAt row_at)
+      : own_{reinterpret_cast<Handle>(row_at(lane_index())),
+             reinterpret_cast<Handle>(row_at(kWarpSize + lane_index()))} {}
+
+  /// Of row `first + offset`. Lanes differ only in the offset.
+  ATTNKIT_DEVICE Handle find(int first, int offset) const {
+    return __shfl_sync(kAllLanes, first < kWarpSize ? own_[0] : own_[1], first + offset);
+  }
+  ATTNKIT_DEVICE static bool exists(Handle row) { return row != 0; }
+  ATTNKIT_DEVICE static const char* address(Handle row, int byte) {
+    return reinterpret_cast<const char*>(row) + byte;
   }
 
-  /// For the odd tile among those that TMA loads.
+ private:
+  Handle own_[2];
+};
+
+/// Rows whose numbers lie in shared memory. A negative one reads as zeros.
+struct NumberedRows {
+  using Handle = int;
+
+  const int* numbers;
+  const char* first_row;
+  int stride;  ///< in bytes
+
+  ATTNKIT_DEVICE Handle find(int first, int offset) const { return numbers[first + offset]; }
+  ATTNKIT_DEVICE static bool exists(Handle row) { return row >= 0; }
+  ATTNKIT_DEVICE const char* address(Handle row, int byte) const {
+    return opaque(first_row + byte) + std::int64_t{row} * stride;
+  }
+};
+
+template <class Element, class Source>
+class RowGather {
+  using Handle = typename Source::Handle;
+
+ public:
+  /// Past its `columns`, a row reads as zeros.
+  ATTNKIT_DEVICE RowGather(const Source& rows, int columns) : rows_(rows), columns_(columns) {}
+
   template <class Tile>
-  ATTNKIT_DEVICE void load_and_fence(Tile& tile, int column) const {
-    rows_.template load_async<Tile::kPanels>(tile, 0, {2 * column, 2 * columns_});
-    cp_async_wait_all();
-    fence_proxy_async();
+  ATTNKIT_DEVICE void load_async(Tile& tile, int column) const {
+    start<Tile::kPanels, 1>(tile, 2 * column, 2 * columns_);
+  }
+
+  /// Unless the loader `kFences` the tile for the tensor cores, the consumers must.
+  template <bool kFences, class Tile>
+  ATTNKIT_DEVICE void load(Tile& tile, int column, Mbarrier& done) const {
+    load_async(tile, column);
+    if constexpr (kFences) {
+      cp_async_wait_all();
+      fence_proxy_async();
+    } else {
+      done.hold_until_copied();
+    }
   }
 
   template <class Tile>
   ATTNKIT_DEVICE void load_fp8(Tile& tile, int column) const {
-    rows_.template load_async<Tile::kPanels, 2>(tile, 0, {column, columns_});
-    widen<Tile::kPanels>(tile, [](int, int, uint4 bytes, uint4& low, uint4& high) {
-      widen_chunk<Element>(bytes, low, high);
+    start<Tile::kPanels, 2>(tile, column, columns_);
+    for_each_landed_row(tile, [](uint4* landed, uint4* gap) {
+      uint4 bytes[Tile::kPanels];
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) bytes[panel] = landed[panel * kPanel];
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        widen_chunk<Element>(bytes[panel], landed[panel * kPanel], gap[panel * kPanel]);
+      }
     });
   }
 
-  /// Three panels of ScaledRows, which meet at most two scales.
-  ATTNKIT_DEVICE void load_scaled(WideTile<Element, 192>& tile, int column) const {
-    constexpr int kRun = ScaledRow::kColumnsPerScale;
+  /// Three panels of ScaledRows. A row's scales land in its first gap.
+  template <class Tile>
+  ATTNKIT_DEVICE void load_scaled(Tile& tile, int column) const {
+    static_assert(Tile::kPanels == 3);
     const bool ends_with_rope = column + 192 > ScaledRow::kRank;
-    rows_.template load_async<2, 2>(tile, 0, {column, kMaxLength});
+    for_each_row<2>(tile, [&](auto row, uint4* to, uint4* gap) {
+      const char* from = rows_.address(row, column + 16 * own_chunk<2>());
+      const bool exists = rows_.exists(row);
+      cp_async_or_zfill(to, from, exists);
+      cp_async_or_zfill(to + kPanel, from + kPanelColumns, exists);
+      if (!ends_with_rope) cp_async_or_zfill(to + 2 * kPanel, from + 2 * kPanelColumns, exists);
+      cp_async<16, true>(gap, rows_.address(row, ScaledRow::kScalesAt), exists ? 16 : 0);
+    });
     if (ends_with_rope) {
-      rows_.template load_async<1>(tile, 2, {ScaledRow::kRopeAt, kMaxLength});
-    } else {
-      rows_.template load_async<1, 2>(tile, 2, {column + 128, kMaxLength});
+      start<1, 1>(tile.template part<kPanelColumns>(128), ScaledRow::kRopeAt, ScaledRow::kBytes);
     }
-    const auto scales_of = [&](int half) {
-      const auto* row = static_cast<const float*>(rows_.own(half));
-      if (row == nullptr) return float2{};
-      const float* scales = row + ScaledRow::kScalesAt / 4 + column / kRun;
-      return float2{__ldg(scales), __ldg(scales + (ends_with_rope ? 0 : 1))};
-    };
-    const float2 upper = scales_of(0), lower = scales_of(1);
-    widen<3>(tile, [&](int row, int panel, uint4 bytes, uint4& low, uint4& high) {
-      if (panel == 2 && ends_with_rope) return;
-      const float2 own = row < kWarpSize ? upper : lower;
-      const bool second = column % kRun + panel * kPanelColumns >= kRun;
-      const float scale = __shfl_sync(kAllLanes, second ? own.y : own.x, row);
-      low = scaled(bytes.x, bytes.y, scale);
-      high = scaled(bytes.z, bytes.w, scale);
+    for_each_landed_row(tile, [&](uint4* landed, uint4* gap) {
+      uint4 bytes[3];
+      float scales[3];
+#pragma unroll
+      for (int panel = 0; panel < 3; ++panel) {
+        const int run = (column + panel * kPanelColumns) / ScaledRow::kColumnsPerScale;
+        bytes[panel] = landed[panel * kPanel];
+        scales[panel] = reinterpret_cast<const float*>(gap)[min(run, 3)];
+      }
+      asm volatile("" ::: "memory");  // the scales are read as floats, and overwritten as integers
+#pragma unroll
+      for (int panel = 0; panel < 3; ++panel) {
+        if (panel == 2 && ends_with_rope) break;
+        landed[panel * kPanel] = scaled(bytes[panel].x, bytes[panel].y, scales[panel]);
+        gap[panel * kPanel] = scaled(bytes[panel].z, bytes[panel].w, scales[panel]);
+      }
     });
   }
 
  private:
+  /// From a chunk to the same one of the next panel.
+  static constexpr int kPanel = SwizzledLayout<kWideRows>::kPanelBytes / sizeof(uint4);
+
+  /// With a `kSpread` of 2, each chunk is followed by a gap into which it can be widened.
+  template <int kSpread>
+  static constexpr int kLanes = kPanelRowBytes / sizeof(uint4) / kSpread;
+
+  template <int kSpread>
+  ATTNKIT_DEVICE static int own_chunk() {
+    return unhoisted_thread() % kLanes<kSpread>;
+  }
+
+  /// Calls `copy(row, chunk, gap)` for each row in which the lane has a chunk.
+  template <int kSpread, class Tile, class Copy>
+  ATTNKIT_DEVICE void for_each_row(Tile& tile, Copy copy) const {
+    constexpr int kRowsPerTurn = kWarpSize / kLanes<kSpread>, kBatch = 32 / sizeof(Handle);
+    const int offset = unhoisted_thread() % kWarpSize / kLanes<kSpread>;
+    const int column = 8 * kSpread * own_chunk<kSpread>();
+    // The swizzle repeats after 8 rows.
+    uint4* chunks[]{&tile.chunk(offset, column),
+                    kSpread == 1 ? &tile.chunk(offset + 4, column) : &tile.chunk(offset, column + 8)};
+#pragma unroll
+    for (int first = 0; first < kWideRows; first += kBatch * kRowsPerTurn) {
+      Handle rows[kBatch];
+#pragma unroll
+      for (int at = 0; at < kBatch; ++at) rows[at] = rows_.find(first + at * kRowsPerTurn, offset);
+#pragma unroll
+      for (int at = 0; at < kBatch; ++at) {
+        const int row = first + at * kRowsPerTurn, below = row / 8 * kSwizzleBytes / sizeof(uint4);
+        copy(rows[at], chunks[row % 8 / 4] + below, chunks[1] + below);
+      }
+    }
+  }
+
+  /// Starts to copy the rows' bytes from `first` up to `end`.
+  template <int kPanels, int kSpread, class Tile>
+  ATTNKIT_DEVICE void start(Tile& tile, int first, int end) const {
+    constexpr int kStep = kPanelRowBytes / kSpread;
+    const int byte = first + 16 * own_chunk<kSpread>();
+    bool inside[kPanels];
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) inside[panel] = byte + panel * kStep < end;
+    for_each_row<kSpread>(tile, [&](Handle row, uint4* to, uint4*) {
+      const char* from = rows_.address(row, byte);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        cp_async_or_zfill(to + panel * kPanel, from + panel * kStep, rows_.exists(row) & inside[panel]);
+      }
+    });
+  }
+
+  /// Shared memory is full, so each lane widens its own chunks where they land.
+  template <class Tile, class Widen>
+  ATTNKIT_DEVICE static void for_each_landed_row(Tile& tile, Widen widen) {
+    cp_async_wait_all();
+    const int row = unhoisted_thread() % kWarpSize / kLanes<2>, column = 16 * own_chunk<2>();
+    uint4 *landed = &tile.chunk(row, column), *gap = &tile.chunk(row, column + 8);
+#pragma unroll 1
+    for (int below = 0; below < kPanel; below += kSwizzleBytes / sizeof(uint4)) {
+      widen(landed + below, gap + below);
+    }
+    fence_proxy_async();
+  }
+
   ATTNKIT_DEVICE static uint4 scaled(std::uint32_t first, std::uint32_t second, float scale) {
     const auto times = [&](std::uint32_t halves) {
       const float2 pair = unpack<__half>(halves);
@@ -74,30 +194,14 @@ class RowGather {
     return {times(a.x), times(a.y), times(b.x), times(b.y)};
   }
 
-  /// Shared memory is full, so each lane widens its own chunks where they land.
-  template <int kPanels, class Tile, class Widen>
-  ATTNKIT_DEVICE static void widen(Tile& tile, Widen widen_one) {
-    constexpr int kLanes = kPanelColumns / 16;
-    cp_async_wait_all();
-    const int first_row = lane_index() / kLanes * kLanes, column = lane_index() % kLanes * 16;
-#pragma unroll 1
-    for (int turn = 0; turn < kWideRows / kWarpSize * kLanes; ++turn) {
-      const int row = turn / kLanes * kWarpSize + first_row + turn % kLanes;
-      const auto chunk = [&](int panel, int half) -> uint4& {
-        return (&tile.chunk(row, column + 8 * half))[panel * Tile::Layout::kPanelBytes / 16];
-      };
-      uint4 landed[kPanels];
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) landed[panel] = chunk(panel, 0);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        widen_one(row, panel, landed[panel], chunk(panel, 0), chunk(panel, 1));
-      }
-    }
-  }
-
-  GatheredRows<kWideRows> rows_;
+  Source rows_;
   int columns_;
 };
+
+/// `row_at(row)` gives an address, or null for zeros. Lanes ask for different rows.
+template <class Element, class RowAt>
+ATTNKIT_DEVICE auto gather_rows(RowAt row_at, int columns) {
+  return RowGather<Element, LaneRows>(LaneRows(row_at), columns);
+}
 
 }  // namespace attnkit::gpu::sm90

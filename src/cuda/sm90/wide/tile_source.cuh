@@ -7,6 +7,7 @@
 #include "cuda/sm90/wide/kernels.h"
 #include "cuda/sm90/wide/row_gather.cuh"
 
+
 namespace attnkit::gpu::sm90 {
 
 /// Gives both blocks of a pair the first one's number. As each also sends one, neither can get more
@@ -85,8 +86,8 @@ class TileSource {
     });
   }
 
-  template <class Feed>
-  ATTNKIT_DEVICE void load(const WideParams& params, Feed feed) {
+  template <bool, class Feed>
+ ATTNKIT_DEVICE void load(const WideParams& params, Feed feed) {
     const Workload& workload = params.workload;
     RingReader steps(queue.ring);
     queue.take([&](const Work& work) {
@@ -102,7 +103,7 @@ class TileSource {
               if ((row < kWarpSize ? low : high) >> lane_index() & 1) return nullptr;
               return array.rows.at<const Element>(work.sequence, axis, first + row, head);
             };
-            return RowGather<Element>(row_at, array.rows.columns).load_and_fence(tile, column);
+            return gather_rows<Element>(row_at, array.rows.columns).template load<true>(tile, column, done);
           }
           const TmaRows rows(array.map, work.sequence, axis, head);
           if (!elect_one()) return;
@@ -122,11 +123,38 @@ class TileSource {
     });
   }
 
+  /// A consumer's way through the steps.
+  class Reader : public RingReader<kStepsAhead> {
+   public:
+    struct Seen {
+      bool last, partial;
+      int first, head;
+    };
+
+    ATTNKIT_DEVICE explicit Reader(TileSource& source)
+        : RingReader(source.queue.ring), steps_(source.queue.steps) {}
+
+    /// The step stays until it is released. It is one of the `left` of its work.
+    ATTNKIT_DEVICE Seen next(int& left) {
+      const Step& step = steps_[acquire()];
+      return {--left == 0, uniform(step.partial) != 0, step.first, step.head};
+    }
+
+    ATTNKIT_DEVICE StatisticsByColumn<kWideRows> statistics() const { return {steps_[stage()].statistics}; }
+
+   private:
+    const Step* steps_;
+  };
+
+  using Seen = typename Reader::Seen;
+
   ATTNKIT_DEVICE static void hide(Accumulator<kWideRows>& scores, const Workload& workload,
-                                  const Work& work, const Step& step, int warp) {
-    if (uniform(step.partial) == 0) return;
+                                  const Work& work, const Seen& step, int warp) {
+    if (!step.partial) return;
+    
     const ScoreTile<kKept> tile{work.sequence, step.head, first_row(work, warp), step.first};
     visibility_of<kWideRows, kFeatures>(workload, tile).apply(scores);
+    seldom();
   }
 
   ATTNKIT_DEVICE static int first_row(const Work& work, int warp) {

@@ -21,7 +21,7 @@ struct WideGradient {
                                      Source& source, int warp) {
     const float scale = params.workload.modifiers.scale;
     typename Loop::template Consumer<kGroup> consumer(stages, warp, Source::kCluster);
-    RingReader steps(source.queue.ring);
+    typename Source::Reader steps(source);
     source.queue.take([&](const Work& work) {
       StatisticsByRow by_row;
       if (const int row = Source::first_row(work, warp);
@@ -30,24 +30,21 @@ struct WideGradient {
         by_row = {table.tile<kWideRows>(table.index_of(work.sequence, work.head, row)),
                   warp * kRowsPerWarp};
       }
-      const auto reveal = [&](typename Loop::Scores& scores) {
-        const typename Source::Step& step = source.queue.steps[steps.acquire()];
+      const auto reveal = [&](typename Loop::Scores& scores, const auto& step) {
         Source::hide(scores, params.workload, work, step, warp);
-        if constexpr (kKept == Axis::kQueries) {
-          subtract_maxima(scores, by_row);
-          return by_row;
-        } else {
-          const StatisticsByColumn<kWideRows> by_column{step.statistics};
-          subtract_maxima(scores, by_column);
-          return by_column;
-        }
+        const auto statistics = [&] {
+          if constexpr (kKept == Axis::kQueries) {
+            return by_row;
+          } else {
+            return steps.statistics();
+          }
+        }();
+        lower_huge_rows(scores, statistics);
+        return statistics;
       };
       int left = uniform(work.steps);
-      const auto more = [&](const auto&) {
-        steps.release();
-        return --left > 0;
-      };
-      consumer.run(left > 0, scale, reveal, more,
+      consumer.run(left > 0, scale, [&] { return steps.next(left); }, reveal,
+                   [&](const auto&, const auto&) { steps.release(); },
                    [&] { return Source::output(params, work, warp, {scale, scale}); });
     });
   }
@@ -67,19 +64,18 @@ struct WideValueGradient {
     if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
     constexpr PerRow kOnes{1.0F, 1.0F};
     typename Loop::Leader leader(stages, warp, Source::kCluster);
-    RingReader steps(source.queue.ring);
+    typename Source::Reader steps(source);
     source.queue.take([&](const Work& work) {
-      const auto absorb = [&](typename Loop::Scores& scores) {
-        const typename Source::Step& step = source.queue.steps[steps.acquire()];
-        const StatisticsByColumn<kWideRows> statistics{step.statistics};
+      const auto absorb = [&](typename Loop::Scores& scores, const auto& step) {
+        const auto statistics = steps.statistics();
         Source::hide(scores, params.workload, work, step, warp);
-        subtract_maxima(scores, statistics);
+        lower_huge_rows(scores, statistics);
         to_weights(scores, params.workload.modifiers.scale, statistics);
         steps.release();
         return kOnes;
       };
       int left = uniform(work.steps);
-      leader.attend(left > 0, absorb, [&] { return --left > 0; },
+      leader.attend(left > 0, [&] { return steps.next(left); }, absorb,
                     [&] { return Source::output(params, work, warp, kOnes); });
     });
     leader.close();

@@ -15,6 +15,11 @@ struct WideDecode {
   static constexpr int kTileBytes =
       kDecodeKeys * sizeof(Element) * (key_dim(kDims) + (kDims == Dims::kLatents ? 0 : 512));
 
+  struct Step {
+ int first_key;
+ bool last;
+ };
+
   struct Shared {
     typename Loop::Stages stages;
     SegmentQueue segments;
@@ -41,7 +46,7 @@ struct WideDecode {
     const auto policy = l2_policy(read_again || share.quota * kTileBytes > kMostBytesEvictedFirst);
     Loop::with_feed(shared.stages, warp - 1, [&](auto feed) {
       shared.segments.take([&](Segment& segment, Range tiles) {
-        PageLoader<Element, kGathered>(params, segment, policy).load(tiles, feed);
+        PageLoader<Element, kGathered, Loop::kLoadersFence>(params, segment, policy).load(tiles, feed);
       });
     });
     cp_async_wait_all();
@@ -54,11 +59,15 @@ struct WideDecode {
       OnlineSoftmax softmax =
           kGathered ? rows.scaling_softmax() : OnlineSoftmax(params.decode.modifiers.scale);
       int tile = tiles.begin;
-      const auto absorb = [&](typename Loop::Scores& scores) {
-        rows.hide<!kGathered>(scores, params.decode.schedule.first_key<!kGathered>(segment, tile));
+      const auto next = [&] {
+        const int first_key = params.decode.schedule.first_key<!kGathered>(segment, tile);
+        return Step{first_key, ++tile == tiles.end};
+      };
+      const auto absorb = [&](typename Loop::Scores& scores, Step step) {
+        rows.hide<!kGathered>(scores, step.first_key);
         return softmax.absorb_quickly(scores);
       };
-      leader.attend(tiles.size() > 0, absorb, [&] { return ++tile < tiles.end; }, [&] {
+      leader.attend(tiles.size() > 0, next, absorb, [&] {
         const OnlineSoftmax::Result result = rows.conclude(softmax);
         rows.write_row_results(result);
         return rows.output<Element>(result.normaliser);

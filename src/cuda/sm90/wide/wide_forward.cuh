@@ -19,16 +19,20 @@ struct WideForward {
                                      Source& source, int warp) {
     if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
     typename Loop::Leader leader(stages, warp, Source::kCluster);
-    RingReader steps(source.queue.ring);
+    typename Source::Reader steps(source);
     source.queue.take([&](const Work& work) {
       OnlineSoftmax softmax(params.workload.modifiers.scale);
       int left = uniform(work.steps);
-      const auto absorb = [&](typename Loop::Scores& scores) {
-        Source::hide(scores, params.workload, work, source.queue.steps[steps.acquire()], warp);
+      const auto next = [&] {
+        const auto step = steps.next(left);
         steps.release();
+        return step;
+      };
+      const auto absorb = [&](typename Loop::Scores& scores, const auto& step) {
+        Source::hide(scores, params.workload, work, step, warp);
         return softmax.absorb_quickly(scores);
       };
-      leader.attend(left > 0, absorb, [&] { return --left > 0; }, [&] {
+      leader.attend(left > 0, next, absorb, [&] {
         const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
         const OnlineSoftmax::Result result = softmax.finish({sink, sink});
         if (const int half = lane_index() % kLanesPerRow; params.has_row_results && half < 2) {
