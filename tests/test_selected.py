@@ -43,7 +43,7 @@ def test_explain_tells_whether_it_gathers(target, heads):
         return "gather" in attnkit.explain(*call.qkv(), mask=call.case().mask)
 
     assert gathers(SPARSE)
-    if target.on_gpu:
+    if target.on_gpu and heads.count < 32 * heads.kv_heads:  # more heads fill a gathered tile
         assert not gathers(DENSE)
 
 

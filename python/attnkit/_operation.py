@@ -227,6 +227,11 @@ class Operation(ABC):
         }
 
 
+def is_integer(value: object) -> bool:
+    """A traced size counts. Dynamo takes it for an int, but cannot look for its attributes."""
+    return isinstance(value, int) or hasattr(value, "__index__")
+
+
 class Inference(Operation):
     """An operation with no derivative."""
 

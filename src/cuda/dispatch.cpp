@@ -36,7 +36,7 @@ const Kernel& Dispatch::best() const {
   for (const Kernel& kernel : kernels()) {
     if (serves(kernel) && obstacle_of(kernel) == Obstacle::kNone) return kernel;
   }
-  throw Unsupported("no GPU kernel fits, not even the general one: " + reason_against("general", call_.problem.selects()));
+  throw Unsupported("no GPU kernel fits, not even the general one: " + reason_against("general", false));
 }
 
 const Kernel& Dispatch::choose() const {
@@ -57,7 +57,8 @@ std::string Dispatch::reason_against(std::string_view family, bool gathering) co
  
   const Kernel* closest = nullptr;
   for (const Kernel& kernel : kernels()) {
-    if (!serves(kernel) || kernel.family() != family || kernel.gathers() != gathering) continue;
+    if (!serves(kernel) || kernel.family() != family) continue;
+ if (kernel.gathers() != gathering && !std::holds_alternative<CacheGather>(kernel.launch)) continue;
     if (closest == nullptr || obstacle_of(kernel) >= obstacle_of(*closest)) closest = &kernel;
   }
   if (closest == nullptr) return "it has no kernel for this operation";

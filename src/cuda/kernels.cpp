@@ -126,6 +126,10 @@ bool has_numbered_rows(const Call& of) {
   return sm90::RowNumbering::of(of.k(), of.v(), of.cached && of.cached->cache.block_table).has_value();
 }
 
+bool holds_latents(const Call& of) { return of.k().shape[2] == 1 && starts_rows_of(of.v(), of.k()); }
+
+bool is_wide_step(const Call& of) { return of.problem.q_len() <= kMostDecodedQueries && of.problem.k_len() > 0; }
+
 /// The scatter makes a gathered step of the backward cost as much as two tiles.
 constexpr Rule kFewSelected{"selections of few keys", [](const Call& of) { return gathers_faster(of.problem, 64) && has_numbered_rows(of); }};
 constexpr Rule kFewerSelected{"selections of fewer keys than the forward",
@@ -249,11 +253,20 @@ constexpr auto kKernels =
          .takes = kAttention,
          .only_for = kVeryFewSelected,
          .describe = gathered_rows},
+        {.name = "sm90 latent decode",
+         .launch = few_queries<sm90::plan_wide_decode>,
+         .head_dims = kWideDims,
+         .takes = kWide & kSplitKv,
+         .only_for = {"up to 64 queries over one head of keys that start with their values",
+                      [](const Call& of) { return is_wide_step(of) && holds_latents(of); }},
+         .describe = split_forward,
+         .widths = wide_widths,
+         .unaligned = kCopied},
         {.name = "sm90 wide decode",
          .launch = few_queries<sm90::plan_wide_decode>,
          .head_dims = kWideDims,
          .takes = kWide & kSplitKv,
-         .only_for = {"up to 64 queries", [](const Call& of) { return of.problem.q_len() <= kMostDecodedQueries && of.problem.k_len() > 0; }},
+         .only_for = {"up to 64 queries", is_wide_step},
          .describe = split_forward,
          .widths = wide_widths,
          .unaligned = kCopied},
@@ -350,6 +363,14 @@ constexpr auto kKernels =
          .takes = kAttention,
          .describe = [](const Call&) { return text("with a pass for each gradient"); }},
 
+        {.name = "sm90 latent decode",
+         .launch = sm90::plan_wide_decode,
+         .head_dims = kWideDims,
+         .takes = kWideCache,
+         .only_for = {"one head of keys that start with their values", holds_latents},
+         .describe = split_wide_cache,
+         .widths = wide_widths,
+         .unaligned = kCopied},
         {.name = "sm90 wide decode",
          .launch = sm90::plan_wide_decode,
          .head_dims = kWideDims,
@@ -414,6 +435,7 @@ constexpr auto kKernels =
          .launch = general::latent_forward,
          .head_dims = kAnyDims,
          .takes = kLayouts | named({"planned mask", "deterministic"}),
+ .only_for = {"no selection so sparse that it must be gathered", [](const Call& of) { return !is_too_sparse_for_tiles(of.problem); }},
          .describe =
              [](const Call&) {
                return text("absorbed latent attention in one launch, with fp32 arithmetic");

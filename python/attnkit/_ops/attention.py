@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Arrays, Framework, sum_dtype
-from attnkit._operation import FROM_HOST, OPERAND, Input, Result
+from attnkit._operation import FROM_HOST, OPERAND, Input, Result, is_integer
 from attnkit._ops.entry_point import entry_point
 from attnkit._ops.softmax import SoftmaxOperation
 from attnkit.masks import Mask
@@ -89,7 +89,7 @@ class Attention(SoftmaxOperation):
     def _find_values(self, inputs: Arrays) -> None:
         k, v_dim = inputs["k"], self.settings.get("v_dim")
         if v_dim is not None:
-            if isinstance(v_dim, bool) or not hasattr(v_dim, "__index__"):
+            if isinstance(v_dim, bool) or not is_integer(v_dim):
                 raise TypeError(f"v_dim: expected an integer, got {type(v_dim).__name__}")
         elif "v" not in inputs:
             raise TypeError("v: expected an array, or v_dim to take the values from k, got None")

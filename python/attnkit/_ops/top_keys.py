@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from attnkit._frameworks import Array, Arrays
-from attnkit._operation import CHECKED, OPERAND, Inference, Input, Result
+from attnkit._operation import CHECKED, OPERAND, Inference, Input, Result, is_integer
 from attnkit._ops.entry_point import entry_point
 
 _MOST_KEYS = 2**29
@@ -25,7 +25,7 @@ class TopKeys(Inference):
     def complete(self, inputs: Arrays) -> None:
         # The result is allocated before the native checks run.
         count = self.settings["count"]
-        if not hasattr(count, "__index__"):
+        if not is_integer(count):
             raise TypeError(f"count: expected an integer, got {type(count).__name__}")
         if not 0 <= count <= _MOST_KEYS:
             raise ValueError(f"count: expected 0 to {_MOST_KEYS}, got {count}")

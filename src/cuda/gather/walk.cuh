@@ -12,6 +12,8 @@ struct StepKeys {
   int of[2] = {-1, -1};
 };
 
+ATTNKIT_DEVICE Range in_uniform_registers(Range range) { return {uniform(range.begin), uniform(range.end)}; }
+
 ATTNKIT_DEVICE bool is_in_part(const MaskedRow& row, int leaf, int key) {
   if (key < 0) return false;
   if (leaf >= 0) return row.adds(leaf, key);
@@ -23,8 +25,9 @@ ATTNKIT_DEVICE bool is_in_part(const MaskedRow& row, int leaf, int key) {
 template <class Visit>
 ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visit visit) {
   const MaskedRow row{lists.mask, work.sequence, work.head, work.token};
-  const Range band = row.band();
-  if (band.size() == 0) return;
+  const Range band = in_uniform_registers(row.band());
+  const int part = uniform(work.part);
+ if (band.size() == 0) return;
   // One copy of the loop's code serves the regular keys, as leaf -1, and all selections.
 #pragma unroll 1
  for (int leaf = lists.has_regular_keys ? -1 : 0; leaf < lists.mask.leaf_count(); ++leaf) {
@@ -34,14 +37,13 @@ ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visi
     const int size = selection.block_size;
     Range places = band;
     if (!regular) {
-      places = {band.begin > 0 ? selection.blocks_before(band.begin) * size : 0,
-                selection.count * size};
+      places = in_uniform_registers({band.begin > 0 ? selection.blocks_before(band.begin) * size : 0, selection.count * size});
     }
 #pragma unroll 1
     for (int first = places.begin, number = 0;; first += kKeysPerStep) {
-      if (regular) first = row.next_regular(first);
+      if (regular) first = uniform(row.next_regular(first));
       if (first >= places.end) break;
-      if (number++ % lists.parts != work.part) continue;
+      if (number++ % lists.parts != part) continue;
 
       StepKeys keys;
 #pragma unroll

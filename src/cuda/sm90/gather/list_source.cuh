@@ -34,7 +34,9 @@ class ListSource {
       for (int number; (number = claim_work(params.next_work, total, gridDim.x)) < total;) {
         const ListWork work = params.lists.work(number);
         if (work.token >= 0) {
-          walk_list(params, steps, announce(work));
+          if (!(params.knob & 1)) { prefetch_rows(params.q, work);
+ if (kBackward) prefetch_rows(params.d_out, work); }
+ walk_list(params, steps, announce(work));
         }
       }
     });
@@ -53,13 +55,24 @@ class ListSource {
       for (bool last = false; !last; steps.release()) {
         const Step& step = queue.steps[steps.acquire()];
         last = uniform(step.last) != 0;
+        // The backward's only stage, and a loader that widens, wait for each trip to memory.
+        const bool widens = !kBackward && params.stored != Stored::kLikeQueries;
+        RingReader ahead = steps;
+        ahead.advance();
+        const bool looks_ahead = (kBackward || widens) && !last && ahead.try_acquire() && !(params.knob & 2);
         feed(Stay::kPassing, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
-          const RowGather<Element, NumberedRows> rows(
-              {step.rows, operand == kQk ? first_rows[0] : first_rows[1], params.numbering.bytes[operand]},
-              (operand == kQk ? params.k : params.v).columns);
-          if (kBackward || params.stored == Stored::kLikeQueries) {
-            return rows.template load<kFences>(tile, column, done);
+          const char* first_row = operand == kQk ? first_rows[0] : first_rows[1];
+          const int stride = params.numbering.bytes[operand];
+          const int columns = (operand == kQk ? params.k : params.v).columns;
+          const RowGather<Element, NumberedRows> rows({step.rows, first_row, stride}, columns);
+          if (!widens) rows.template load<kFences>(tile, column, done);
+          if (looks_ahead) {
+            const int size = widens ? 1 : 2, end = min_of<int>(column + sizeof(tile) / kPanelRowBytes, columns);
+            const bool has_rope = params.stored == Stored::kScaledRows && end == columns;
+            NumberedRows{queue.steps[ahead.stage()].rows, first_row, stride}.prefetch(
+                {column * size, has_rope ? ScaledRow::kBytes : end * size});
           }
+          if (!widens) return;
           if constexpr (kHasScaledRows) {
             if (params.stored == Stored::kScaledRows) return rows.load_scaled(tile, column);
           }
@@ -122,56 +135,41 @@ class ListSource {
   /// A step is handed on once it is known whether another follows.
   ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kStepsAhead>& steps,
                                 ListWork& work) {
-    StepKeys held;
-    int held_place = -1, saved = 0;
-    bool holds = false;
-    const auto hand_on = [&](bool last) {
+    
+ const int list = work.list - params.lists.range.begin;
+    int saved = 0;
+    bool holds_step = false;
+    const auto write = [&](StepKeys keys, int place) {
       Step& step = queue.steps[steps.acquire()];
+      step.last = 0, step.saved = place;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        step.rows[half * kWarpSize + lane_index()] = held.of[half];
-        const std::uint32_t visible = __ballot_sync(kAllLanes, held.of[half] >= 0);
-        if (lane_index() == 0) step.visible[half] = visible;
-      }
-      if (lane_index() == 0) step.last = last, step.saved = held_place;
-      steps.publish();
-    };
-    const int list = work.list - params.lists.range.begin;
-    for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
-      if (holds) hand_on(false);
-      holds = true;
-      held_place = kBackward && !regular ? list * params.saved.capacity + saved++ : -1;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int key = keys.of[half];
-        const int row = held.of[half] = key < 0 ? -1 : number_of(params, work.sequence, key);
+        const int key = keys.of[half], at = half * kWarpSize + lane_index();
+        const int row = step.rows[at] = key < 0 ? -1 : number_of(params, work.sequence, key);
+        step.visible[half] = __ballot_sync(kAllLanes, row >= 0);
         if (!kBackward && key >= 0 && row < 0) work.faulty = true;
-        if (held_place >= 0 && work.first_row == 0) {
-          params.saved.slots[std::int64_t{held_place} * kKeysPerStep + half * kWarpSize + lane_index()] = row;
-        }
-        if (!kBackward && params.stored != Stored::kLikeQueries && row >= 0) prefetch(params, work, row);
+        if (place >= 0 && work.first_row == 0) params.saved.slots[std::int64_t{place} * kKeysPerStep + at] = row;
       }
+    };
+    for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
+      if (holds_step) steps.publish();
+      holds_step = true;
+      write(keys, kBackward && !regular ? list * params.saved.capacity + saved++ : -1);
     });
+    if (!holds_step) write({}, -1);
     if (kBackward) params.saved.counts[list] = saved;
-    hand_on(true);
+    __syncwarp();
+    queue.steps[steps.stage()].last = 1;
+    steps.publish();
   }
 
-  /// The loaders wait for fp8 rows to land, so those had better be in L2.
-  ATTNKIT_DEVICE static void prefetch(const ListParams& params, const ListWork& work, int row) {
-    if (params.knob == 1) return;
-#pragma unroll
-    for (int operand = kQk; operand <= (kDims == Dims::kLatents ? kQk : kVo); ++operand) {
-      const char* first = first_row_of(params, work, static_cast<Operand>(operand)) +
-                          std::int64_t{row} * params.numbering.bytes[operand];
-      const int bytes = params.stored == Stored::kScaledRows ? ScaledRow::kBytes
-                                                             : (operand == kQk ? params.k : params.v).columns;
-      if (params.knob == 2) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
-        continue;
-      }
+  /// All blocks start their works at about one time, and would then wait for memory together.
+  ATTNKIT_DEVICE static void prefetch_rows(const Rows& array, const ListWork& work) {
+const Element* first = row_of(array, work, 0);
 #pragma unroll 1
-      for (int at = 0; at < bytes + 112; at += 128) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + min(at, bytes - 1)));
+    for (int column = 0; column < array.columns; column += kPanelColumns) {
+      for (const int row : {lane_index(), kWarpSize + lane_index()}) {
+        prefetch_to_l2(first + min(row, work.rows - 1) * array.head_stride + column);
       }
     }
   }

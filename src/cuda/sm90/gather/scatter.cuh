@@ -13,20 +13,15 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// Adds the first `kCount` of the `values` atomically, with no branch.
+/// Adds the first `kCount` of the `values` atomically.
 template <int kCount>
-ATTNKIT_DEVICE void add_if(bool adds, void* to, float4 values) {
-#define ATTNKIT_RED(vector)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.global.add." vector "; }"            \
-               :                                                                                  \
-               : "r"(static_cast<int>(adds)), "l"(to), "f"(values.x), "f"(values.y), "f"(values.z), \
-                 "f"(values.w))
+ATTNKIT_DEVICE void red_add(float* to, float4 values) {
+  const auto [x, y, z, w] = values;
   if constexpr (kCount == 4) {
-    ATTNKIT_RED("v4.f32 [%1], {%2, %3, %4, %5}");
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x), "f"(y), "f"(z), "f"(w));
   } else {
-    ATTNKIT_RED("v2.f32 [%1], {%2, %3}");
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x), "f"(y));
   }
-#undef ATTNKIT_RED
 }
 
 /// The rows past the list's last head are zeros.
@@ -178,12 +173,20 @@ class Scatter {
     const bool is_whole = column_ + kSlab <= to.width;
     if (to.mode == KeySums::Mode::kFloats) {
       float* own = static_cast<float*>(to.sums) + first_row * to.width + to.place_of(column);
-      const auto add_first = [&]<int kCount>() {
+      int signs = 0;
+      for_each_key(sums, slots, [&](int slot, float4) { signs |= slot; });
+      const bool has_all_keys = __all_sync(kAllLanes, signs >= 0);
+      const auto add_first = [&]<int kCount, bool kChecks>() {
         for_each_key(sums, slots, [&](int slot, float4 shares) {
-          add_if<kCount>(slot >= 0, reinterpret_cast<char*>(opaque(own)) + std::int64_t{slot} * (4 * to.width), shares);
+          if (!kChecks || slot >= 0) red_add<kCount>(indexed(own, slot, 4 * to.width), shares);
         });
       };
-      is_whole ? add_first.template operator()<4>() : add_first.template operator()<2>();
+      // Behind branches, each addition would wait for the registers of the one before.
+      if (is_whole) {
+        has_all_keys ? add_first.template operator()<4, false>() : add_first.template operator()<4, true>();
+      } else {
+        has_all_keys ? add_first.template operator()<2, false>() : add_first.template operator()<2, true>();
+      }
     } else if (to.mode == KeySums::Mode::kMeasure) {
       for_each_key(sums, slots, [&](int slot, float4 shares) {
         std::uint32_t largest = max(max(size_bits(shares.x), size_bits(shares.y)),

@@ -122,6 +122,7 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
       Accumulator<max_of(kBackValues, 8)> out{};
       if (has_steps) {
         Queries q = take_queries();
+ has_front_ = false;
         Weights weights;
         PerRow rescale;
         const auto take_step = [&](auto follows_a_step) {
@@ -130,6 +131,7 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
           const auto step = next();
           finish_scores(scores);
           rescale = absorb(scores, step);
+ has_front_ = kLoadersFence && fronts_.try_acquire();
           weights = narrow<Element>(scores);
           if constexpr (kBack == 0) hand_over(weights, rescale);
           return step.last;
@@ -164,18 +166,13 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
       for (int first = 0; first < kFront; first += kPerStage) {
         q.template columns<kPerStage>(first) =
             stages_.fronts[kQk][fronts_.acquire()].load_rows(first_row_);
-        if constexpr (kLatents) {
-          fronts_.release_in_cluster(sharers_);
-        } else {
-          fronts_.advance();
-          used_fronts_.release_in_cluster(sharers_);
-        }
+        if constexpr (!kLatents) fronts_.advance();
+ release_after_reading(kLatents ? fronts_ : used_fronts_, sharers_);
       }
       if constexpr (kBack > 0) {
         stages_.q.store(first_row_, stages_.backs[backs_.acquire()].load_rows(first_row_));
-        backs_.release_in_cluster(sharers_);
-        fence_proxy_async();
-        named_barrier_sync(kHasQueries, kThreadsPerGroup);
+        release_after_reading(backs_, sharers_);
+ named_barrier_sync(kHasQueries, kThreadsPerGroup);
       }
       return q;
     }
@@ -185,7 +182,8 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
     template <bool kFinishesLast, class Output>
     ATTNKIT_DEVICE void start_scores(Scores& scores, Queries& q, Output& out, Weights& weights,
                                      PerRow rescale) {
-      const Front* front = &acquire(fronts_, stages_.fronts[kQk]);
+      if (!has_front_) acquire(fronts_, stages_.fronts[kQk]);
+      const Front* front = &stages_.fronts[kQk][fronts_.stage()];
       fronts_.advance();
       // S = Q[front] K[front]ᵀ
       const auto multiply = [&]<int kFirst, int kEnd>() {
@@ -259,6 +257,7 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
 
     Stages& stages_;
     int first_row_, sharers_;
+ bool has_front_ = false;  // asking early hides the time that it takes
     RingReader<kFrontStages> fronts_, used_fronts_;
     RingReader<kBackStages> backs_;
     RingWriter<1> handover_;

@@ -31,6 +31,14 @@ ATTNKIT_DEVICE void lower_huge_rows(Scores& scores, const Statistics& statistics
   seldom();
 }
 
+/// Releases a stage that the warp has read into registers. Those reads queue behind the other
+/// consumer's products, where an arrival in the cluster would overtake them.
+template <int kStages>
+ATTNKIT_DEVICE void release_after_reading(RingReader<kStages>& ring, int sharers) {
+  fence_proxy_async();
+  ring.release_in_cluster(sharers);
+}
+
 /// Gives each warp its job: `produce(warp)`, or `consume(group, warp)` with a constant group.
 template <WideRegisters kRegisters = WideRegisters{}, class Produce, class Consume>
 ATTNKIT_DEVICE void take_roles(Produce produce, Consume consume) {

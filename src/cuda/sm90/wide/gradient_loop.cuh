@@ -204,8 +204,8 @@ class GradientLoop {
           held.template columns<kPanelColumns>(first) =
               stages_.vo_stage(vo_.acquire()).load_rows(first_row_);
           vo_.advance();
-          used_vo_.release_in_cluster(sharers_);
-        }
+ release_after_reading(used_vo_, sharers_);
+ }
       }
       kept_.acquire();
       return held;

@@ -2,11 +2,24 @@
 // shares a scheduler with the softmax, so it spends few instructions on each copy.
 #pragma once
 
+#include <climits>
+
 #include "core/cache/problem.h"
 #include "cuda/sm90/tile/cp_async.cuh"
 #include "cuda/sm90/wide/frame.cuh"
 
 namespace attnkit::gpu::sm90 {
+
+/// `first + index * stride` in one instruction, of which the compiler would make five.
+template <class T>
+ATTNKIT_DEVICE T* indexed(T* first, int index, int stride_in_bytes) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(stride_in_bytes));
+  return first;
+}
+
+ATTNKIT_DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 
 /// Rows of which each lane has worked out two addresses. Null reads as zeros.
 class LaneRows {
@@ -22,7 +35,8 @@ class LaneRows {
   ATTNKIT_DEVICE Handle find(int first, int offset) const {
     return __shfl_sync(kAllLanes, first < kWarpSize ? own_[0] : own_[1], first + offset);
   }
-  ATTNKIT_DEVICE static bool exists(Handle row) { return row != 0; }
+  /// Negative for a row of zeros.
+ ATTNKIT_DEVICE static int sign(Handle row) { return row != 0 ? 0 : -1; }
   ATTNKIT_DEVICE static const char* address(Handle row, int byte) {
     return reinterpret_cast<const char*>(row) + byte;
   }
@@ -40,9 +54,21 @@ struct NumberedRows {
   int stride;  ///< in bytes
 
   ATTNKIT_DEVICE Handle find(int first, int offset) const { return numbers[first + offset]; }
-  ATTNKIT_DEVICE static bool exists(Handle row) { return row >= 0; }
+  ATTNKIT_DEVICE static int sign(Handle row) { return row; }
   ATTNKIT_DEVICE const char* address(Handle row, int byte) const {
-    return opaque(first_row + byte) + std::int64_t{row} * stride;
+    return indexed(first_row + byte, row, stride);
+  }
+
+  /// Brings some bytes of each row into L2. There are at most 3 lines of them.
+  ATTNKIT_DEVICE void prefetch(Range bytes) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = numbers[half * kWarpSize + lane_index()];
+      if (row < 0 || bytes.size() == 0) continue;
+      for (const int byte : {bytes.begin, (bytes.begin + bytes.end) / 2, bytes.end - 1}) {
+        prefetch_to_l2(address(row, byte));
+      }
+    }
   }
 };
 
@@ -92,7 +118,7 @@ class RowGather {
     const bool ends_with_rope = column + 192 > ScaledRow::kRank;
     for_each_row<2>(tile, [&](auto row, uint4* to, uint4* gap) {
       const char* from = rows_.address(row, column + 16 * own_chunk<2>());
-      const bool exists = rows_.exists(row);
+      const bool exists = rows_.sign(row) >= 0;
       cp_async_or_zfill(to, from, exists);
       cp_async_or_zfill(to + kPanel, from + kPanelColumns, exists);
       if (!ends_with_rope) cp_async_or_zfill(to + 2 * kPanel, from + 2 * kPanelColumns, exists);
@@ -160,14 +186,14 @@ class RowGather {
   ATTNKIT_DEVICE void start(Tile& tile, int first, int end) const {
     constexpr int kStep = kPanelRowBytes / kSpread;
     const int byte = first + 16 * own_chunk<kSpread>();
-    bool inside[kPanels];
+    int least_sign[kPanels];  // so that one comparison decides each copy
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) inside[panel] = byte + panel * kStep < end;
+    for (int panel = 0; panel < kPanels; ++panel) { least_sign[panel] = opaque(byte + panel * kStep < end ? 0U : INT_MAX); }
     for_each_row<kSpread>(tile, [&](Handle row, uint4* to, uint4*) {
       const char* from = rows_.address(row, byte);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        cp_async_or_zfill(to + panel * kPanel, from + panel * kStep, rows_.exists(row) & inside[panel]);
+        cp_async_or_zfill(to + panel * kPanel, from + panel * kStep, rows_.sign(row) >= least_sign[panel]);
       }
     });
   }

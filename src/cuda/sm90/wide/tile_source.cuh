@@ -75,7 +75,8 @@ class TileSource {
             workload, pair, [&](const auto& tiles) {
               const int own = pair.first + blockIdx.x % kCluster * kWideRows;
               const Work& work = announce({pair.sequence, pair.head, own, tiles.count() * heads});
-              tiles.for_each([&](int first, bool partial) {
+              if (work.steps > 0 && elect_one()) prefetch_kept(params, work);
+ tiles.for_each([&](int first, bool partial) {
 #pragma unroll 1
                 for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
                   hand_on(params, steps, work.sequence, head, first, partial);
@@ -176,6 +177,16 @@ class TileSource {
     if (schedule.next_number == nullptr) return blockIdx.x / kCluster + round * clusters;
     const bool claims = blockIdx.x % kCluster == 0;
     return relay_.pass(claims ? claim_work(schedule.next_number, total, clusters) : 0, round);
+  }
+
+  ATTNKIT_DEVICE static void prefetch_kept(const WideParams& params, const Work& work) {
+    const Workload& workload = params.workload;
+    const int head = kKept == Axis::kKeys ? work.head * workload.heads_per_work / workload.group : work.head;
+#pragma unroll 1
+    for (const WideArray& array : params.kept) {
+      if (array.rows.data == nullptr) break;
+      TmaRows(array.map, work.sequence, kKept, head).prefetch<WideTile<Element, 512>>(work.first);
+    }
   }
 
   template <Axis kAxis>
