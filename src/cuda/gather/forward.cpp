@@ -89,6 +89,7 @@ GatherParams gather_params(int rows_per_work, const AttentionProblem& problem,
   params.modifiers = modifiers_of(problem, queue);
   params.next_work = queue.counters(1);
   lists.mask = selecting_program_for(problem, queue);
+  std::ranges::transform(lists.mask.leaves, lists.block_sizes.begin(), &MaskLeaf::rows_per_entry);
   return params;
 }
 

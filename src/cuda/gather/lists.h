@@ -26,7 +26,8 @@ struct ListWork {
 struct Lists {
   SequenceTable sequences;
   MaskProgram mask;
-  bool has_regular_keys = false;
+  std::array<Divisor, Mask::kMaxLeaves> block_sizes;  ///< of its selections, again
+ bool has_regular_keys = false;
   Divisor tokens, per_token;
   int heads_per_list = 1;
   Divisor group;

@@ -1,4 +1,5 @@
 // The keys of one list, a step at a time: first its regular keys, then what each selection adds.
+// A whole warp calls everything here.
 #pragma once
 
 #include "core/mask/selection.h"
@@ -10,60 +11,70 @@ namespace attnkit::gpu {
 /// A lane has keys number `lane` and `32 + lane` of a step. Those that the row does not see are -1.
 struct StepKeys {
   int of[2] = {-1, -1};
+
+  ATTNKIT_DEVICE bool any() const { return __any_sync(kAllLanes, (of[0] & of[1]) >= 0); }
+
+  /// One copy of the test's code serves both keys, which shift into their registers.
+  template <class Test>
+  ATTNKIT_DEVICE void keep_if(Test test) {
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) *this = {{of[1], of[0] >= 0 && test(of[0]) ? of[0] : -1}};
+  }
 };
 
-ATTNKIT_DEVICE Range in_uniform_registers(Range range) { return {uniform(range.begin), uniform(range.end)}; }
-
-ATTNKIT_DEVICE bool is_in_part(const MaskedRow& row, int leaf, int key) {
-  if (key < 0) return false;
-  if (leaf >= 0) return row.adds(leaf, key);
-  return (row.regular_bits(key / kKeysPerWord) >> key % kKeysPerWord & 1) != 0;
+/// Calls `visit(keys)` for every `parts`-th step of the selection's keys within `band`.
+template <class Visit>
+ATTNKIT_DEVICE void for_each_selected(const Selection& selection, const Divisor& block_size,
+                                      Range band, int part, int parts, Visit visit) {
+  const int end = selection.count * block_size, stride = parts * kKeysPerStep;
+  const auto fetch = [&](int at) { return at < end ? selection.ids[at / block_size] : -1; };
+  const int skipped = band.begin > 0 ? selection.blocks_before(band.begin) * block_size : 0;
+  int at = skipped + part * kKeysPerStep + lane_index();
+  // The next step's ids are on their way while this one is visited.
+  for (StepKeys ids{{fetch(at), fetch(at + kWarpSize)}};; at += stride) {
+    StepKeys keys = ids;
+    ids = {{fetch(at + stride), fetch(at + stride + kWarpSize)}};
+    bool any_before_end = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int key = keys.of[half] * block_size + (at + half * kWarpSize) % block_size;
+      any_before_end |= key >= 0 && key < band.end;
+      keys.of[half] = band.contains(key) ? key : -1;
+    }
+    if (!__any_sync(kAllLanes, any_before_end)) return;
+    visit(keys);
+  }
 }
 
-/// Calls `visit(keys, regular)` for each step of the work's part in which it sees a key. A whole
-/// warp calls it.
+/// Calls `visit(keys, regular)` for each step of the work's part in which it sees a key.
 template <class Visit>
 ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visit visit) {
   const MaskedRow row{lists.mask, work.sequence, work.head, work.token};
-  const Range band = in_uniform_registers(row.band());
-  const int part = uniform(work.part);
- if (band.size() == 0) return;
-  // One copy of the loop's code serves the regular keys, as leaf -1, and all selections.
-#pragma unroll 1
- for (int leaf = lists.has_regular_keys ? -1 : 0; leaf < lists.mask.leaf_count(); ++leaf) {
-    const bool regular = leaf < 0;
-    if (!regular && !lists.mask.leaves[leaf].is_selection()) continue;
-    const Selection selection = regular ? Selection{} : row.selection(leaf);
-    const int size = selection.block_size;
-    Range places = band;
-    if (!regular) {
-      places = in_uniform_registers({band.begin > 0 ? selection.blocks_before(band.begin) * size : 0, selection.count * size});
-    }
-#pragma unroll 1
-    for (int first = places.begin, number = 0;; first += kKeysPerStep) {
-      if (regular) first = uniform(row.next_regular(first));
-      if (first >= places.end) break;
-      if (number++ % lists.parts != part) continue;
+  if (row.band().size() == 0) return;
+  const auto visit_any = [&](StepKeys keys, bool regular) {
+    if (keys.any()) visit(keys, regular);
+  };
+  // A selection within a band is the usual mask, and its loop holds none of the others' code.
+  if (lists.mask.step_count == 1 && !lists.has_regular_keys) {
+    return for_each_selected(row.selection(0), lists.block_sizes[0], row.band(), work.part, lists.parts,
+                             [&](StepKeys keys) { visit_any(keys, false); });
+  }
 
-      StepKeys keys;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int at = first + half * kWarpSize + lane_index();
-        if (at >= places.end) continue;
-        keys.of[half] = regular ? at : size == 1 ? selection.ids[at] : selection.ids[at / size] * size + at % size;
-      }
-      if (uniform(keys.of[0]) >= band.end) break;
-      if (lists.mask.step_count <= 1 && !regular) {
-        for (int& key : keys.of) key = band.contains(key) ? key : -1;
-      } else {
+  int first = lists.has_regular_keys ? row.next_regular(0) : kMaxLength;
+  for (int number = 0; first < kMaxLength; first = row.next_regular(first + kKeysPerStep)) {
+    if (number++ % lists.parts != work.part) continue;
+    StepKeys keys{{first + lane_index(), first + kWarpSize + lane_index()}};
+    keys.keep_if([&](int key) { return (row.regular_bits(key / kKeysPerWord) >> key % kKeysPerWord & 1) != 0; });
+    visit_any(keys, true);
+  }
 #pragma unroll 1
-        for (int half = 0; half < 2; ++half) {
-          const int key = keys.of[0];
-          keys = {{keys.of[1], is_in_part(row, leaf, key) ? key : -1}};
-        }
-      }
-      if (__any_sync(kAllLanes, (keys.of[0] & keys.of[1]) >= 0)) visit(keys, regular);
-    }
+  for (int leaf = 0; leaf < lists.mask.leaf_count(); ++leaf) {
+    if (!lists.mask.leaves[leaf].is_selection()) continue;
+    for_each_selected(row.selection(leaf), lists.block_sizes[leaf], row.band(), work.part, lists.parts,
+                      [&](StepKeys keys) {
+                        keys.keep_if([&](int key) { return row.adds(leaf, key); });
+                        visit_any(keys, false);
+                      });
   }
 }
 

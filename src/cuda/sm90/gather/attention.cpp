@@ -60,7 +60,8 @@ Turns allocate_turns(const AttentionProblem& problem, const Lists& lists, Queue&
 void scatter(const GatherParams& params, DType dtype, const KeySums& sums,
              std::initializer_list<ScatterTerm> terms, Queue& queue) {
   ScatterParams scatter{params.lists, params.saved, sums, {}, static_cast<int>(terms.size())};
-  std::ranges::copy(terms, scatter.terms);
+  scatter.knob = knob("K_X", 0);
+ std::ranges::copy(terms, scatter.terms);
   const int sequences = params.lists.sequences.packed != nullptr ? params.lists.sequences.count : 1;
   const int bytes = sums.mode == KeySums::Mode::kFloats ? 4 : sums.mode == KeySums::Mode::kMeasure ? 0 : 8;
   scatter.ranges = scatter_ranges(std::int64_t{sums.keys / sequences} * sums.width * bytes,

@@ -33,6 +33,7 @@ struct ScatterParams {
   KeySums sums;
   ScatterTerm terms[2];
   int term_count = 1;
+ int knob = 0;
   int ranges = 1;  ///< into which each list's steps are cut
 };
 

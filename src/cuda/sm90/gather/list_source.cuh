@@ -20,59 +20,45 @@ class ListSource {
     std::uint32_t visible[2];
     int last;
     int saved;  ///< the backward's place for its scores, or -1
-    int rows[kKeysPerStep];  ///< see RowNumbering
+    const char* first_rows[2];  ///< of k and v
+ int rows[kKeysPerStep];  ///< see RowNumbering
   };
 
-  StepQueue<ListWork, Step> queue;
+  StepQueue<ListWork, Step, kListStepsAhead> queue;
 
   ATTNKIT_DEVICE void init(int reading_warps) { queue.init(reading_warps); }
 
   ATTNKIT_DEVICE void walk(const ListParams& params) {
     RingWriter steps(queue.ring);
+    for (Step& step : queue.steps) step.rows[lane_index()] = step.rows[kWarpSize + lane_index()] = -1;
     queue.deal([&](auto announce) {
       const int total = params.works();
       for (int number; (number = claim_work(params.next_work, total, gridDim.x)) < total;) {
         const ListWork work = params.lists.work(number);
         if (work.token >= 0) {
-          if (!(params.knob & 1)) { prefetch_rows(params.q, work);
- if (kBackward) prefetch_rows(params.d_out, work); }
+          
  walk_list(params, steps, announce(work));
         }
       }
     });
   }
 
-  template <bool kFences, class Feed>
+  template <class Feed>
  ATTNKIT_DEVICE void load(const ListParams& params, Feed feed) {
     RingReader steps(queue.ring);
     queue.take([&](const ListWork& work) {
       feed(Stay::kKept, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
         const Rows& array = operand == kQk ? params.q : params.d_out;
         const auto row_at = [&](int row) { return row_of(array, work, row); };
-        gather_rows<Element>(row_at, array.columns).template load<false>(tile, column, done);
+        gather_rows<Element>(row_at, array.columns).load(tile, column, done);
       });
-      const char* first_rows[] = {first_row_of(params, work, kQk), first_row_of(params, work, kVo)};
       for (bool last = false; !last; steps.release()) {
         const Step& step = queue.steps[steps.acquire()];
         last = uniform(step.last) != 0;
-        // The backward's only stage, and a loader that widens, wait for each trip to memory.
-        const bool widens = !kBackward && params.stored != Stored::kLikeQueries;
-        RingReader ahead = steps;
-        ahead.advance();
-        const bool looks_ahead = (kBackward || widens) && !last && ahead.try_acquire() && !(params.knob & 2);
         feed(Stay::kPassing, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
-          const char* first_row = operand == kQk ? first_rows[0] : first_rows[1];
-          const int stride = params.numbering.bytes[operand];
-          const int columns = (operand == kQk ? params.k : params.v).columns;
-          const RowGather<Element, NumberedRows> rows({step.rows, first_row, stride}, columns);
-          if (!widens) rows.template load<kFences>(tile, column, done);
-          if (looks_ahead) {
-            const int size = widens ? 1 : 2, end = min_of<int>(column + sizeof(tile) / kPanelRowBytes, columns);
-            const bool has_rope = params.stored == Stored::kScaledRows && end == columns;
-            NumberedRows{queue.steps[ahead.stage()].rows, first_row, stride}.prefetch(
-                {column * size, has_rope ? ScaledRow::kBytes : end * size});
-          }
-          if (!widens) return;
+          const RowGather<Element, NumberedRows> rows(rows_of(params, step, operand),
+                                                      (operand == kQk ? params.k : params.v).columns);
+          if (kBackward || params.stored == Stored::kLikeQueries) return rows.load(tile, column, done);
           if constexpr (kHasScaledRows) {
             if (params.stored == Stored::kScaledRows) return rows.load_scaled(tile, column);
           }
@@ -90,7 +76,7 @@ class ListSource {
     int saved;
   };
 
-  ATTNKIT_DEVICE Seen next(RingReader<kStepsAhead>& steps) const {
+  ATTNKIT_DEVICE Seen next(RingReader<kListStepsAhead>& steps) const {
     const Step& step = queue.steps[steps.acquire()];
     const std::uint32_t low = step.visible[0], high = step.visible[1];
     const Seen seen{{low, high}, uniform(step.last) != 0, uniform(low & high) != -1, step.saved};
@@ -133,15 +119,20 @@ class ListSource {
   }
 
   /// A step is handed on once it is known whether another follows.
-  ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kStepsAhead>& steps,
+  ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kListStepsAhead>& steps,
                                 ListWork& work) {
     
  const int list = work.list - params.lists.range.begin;
-    int saved = 0;
+    const char* first_row = opaque(first_row_of(params, work, static_cast<Operand>(lane_index() % 2)));
+ int saved = 0;
     bool holds_step = false;
     const auto write = [&](StepKeys keys, int place) {
       Step& step = queue.steps[steps.acquire()];
+      if ((kBackward || params.stored != Stored::kLikeQueries) && !(params.knob & 2)) {
+        prefetch(params, queue.steps[(steps.stage() + 2 + (params.knob & 1)) % kListStepsAhead]);
+      }
       step.last = 0, step.saved = place;
+      step.first_rows[lane_index() % 2] = first_row;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int key = keys.of[half], at = half * kWarpSize + lane_index();
@@ -163,15 +154,21 @@ class ListSource {
     steps.publish();
   }
 
-  /// All blocks start their works at about one time, and would then wait for memory together.
-  ATTNKIT_DEVICE static void prefetch_rows(const Rows& array, const ListWork& work) {
-const Element* first = row_of(array, work, 0);
-#pragma unroll 1
-    for (int column = 0; column < array.columns; column += kPanelColumns) {
-      for (const int row : {lane_index(), kWarpSize + lane_index()}) {
-        prefetch_to_l2(first + min(row, work.rows - 1) * array.head_stride + column);
-      }
+  /// The backward's only stage, and a loader that widens, would wait for each trip to memory. Rows
+  /// that came any earlier than a step ahead would push each other out of L2.
+  ATTNKIT_DEVICE static void prefetch(const ListParams& params, const Step& step) {
+#pragma unroll
+    for (int operand = kQk; operand <= (kDims == Dims::kLatents ? kQk : kVo); ++operand) {
+      const int columns = (operand == kQk ? params.k : params.v).columns;
+      const int bytes = params.stored == Stored::kScaledRows ? ScaledRow::kBytes
+                        : params.stored == Stored::kFp8      ? columns
+                                                             : 2 * columns;
+      rows_of(params, step, static_cast<Operand>(operand)).template prefetch<kBackward ? 2 * key_dim(kDims) : ScaledRow::kBytes>(bytes);
     }
+  }
+
+  ATTNKIT_DEVICE static NumberedRows rows_of(const ListParams& params, const Step& step, Operand operand) {
+    return {step.rows, step.first_rows[operand], params.numbering.bytes[operand]};
   }
 };
 

@@ -67,10 +67,11 @@ class Scatter {
   }
 
   ATTNKIT_DEVICE void run() {
-    const ListWork work = params_.lists.of_list(params_.lists.range.begin + list_);
+    const int counted = params_.saved.counts[list_];
+ const ListWork work = params_.lists.of_list(params_.lists.range.begin + list_);
     if (work.token < 0) return;
     start_rows(work);
-    const int count = uniform(params_.saved.counts[list_]), first = list_ * params_.saved.capacity;
+    const int count = uniform(counted), first = list_ * params_.saved.capacity;
     const int share = ceil_div(count, params_.ranges);
     steps_ = {first + range_ * share, first + min((range_ + 1) * share, count)};
     for (int stage = 0; stage < kStages; ++stage) request(stage);
@@ -113,9 +114,8 @@ class Scatter {
     if (elect_one()) {
       const int bytes = heads_ * kPanelRowBytes;
       landed.expect_tx(bytes);
-      tma_load_bulk(shared_.scores[number % kStages],
-                    static_cast<const char*>(params_.saved.scores) + row * kPanelRowBytes, landed, bytes);
-    }
+      tma_load_bulk(shared_.scores[number % kStages], static_cast<const char*>(params_.saved.scores) + row * kPanelRowBytes, landed, bytes);
+}
     landed.arrive();
   }
 

@@ -17,7 +17,7 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// Tiles that are `kGathered` arrive by cp.async, and someone must fence them for the tensor cores.
+/// Tiles that are `kGathered` arrive by cp.async, and nobody has fenced them for the tensor cores.
 template <class Element, Dims kDims, bool kGathered>
 class WideLoop {
   static constexpr bool kLatents = kDims == Dims::kLatents;
@@ -41,8 +41,7 @@ class WideLoop {
  public:
   static constexpr int kLoaders = kBack > 0 ? 3 : 2, kWarpsThatFollowSteps = kWarpsPerGroup;
 
-  /// A loader of latents has one piece a step, and so the time to wait for it.
-  static constexpr bool kLoadersFence = kLatents || !kGathered;
+  
 
   using Scores = Accumulator<kWideRows>;
 
@@ -129,9 +128,10 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
           Scores scores;
           start_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
           const auto step = next();
+ has_front_ = try_acquire(fronts_);
           finish_scores(scores);
           rescale = absorb(scores, step);
- has_front_ = kLoadersFence && fronts_.try_acquire();
+ 
           weights = narrow<Element>(scores);
           if constexpr (kBack == 0) hand_over(weights, rescale);
           return step.last;
@@ -205,7 +205,7 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
           front = &acquire(fronts_, stages_.fronts[kQk]);
           fronts_.advance();
         }
-        const bool has_back = backs_.try_acquire() && kLoadersFence;
+        const bool has_back = try_acquire(backs_);
         multiply.template operator()<kPiece, kFront>();
         release_front();
         if (!has_back) acquire(backs_, stages_.backs);
@@ -257,7 +257,7 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
 
     Stages& stages_;
     int first_row_, sharers_;
- bool has_front_ = false;  // asking early hides the time that it takes
+ bool has_front_ = false;  
     RingReader<kFrontStages> fronts_, used_fronts_;
     RingReader<kBackStages> backs_;
     RingWriter<1> handover_;
@@ -308,8 +308,16 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
   template <class Tile, int kStages>
   ATTNKIT_DEVICE static const Tile& acquire(RingReader<kStages>& ring, Tile (&tiles)[kStages]) {
     const Tile& tile = tiles[ring.acquire()];
-    if constexpr (!kLoadersFence) fence_proxy_async();
+    if constexpr (kGathered) fence_proxy_async();
     return tile;
+  }
+
+  /// Asking early, beside a product, hides the time that it takes.
+  template <int kStages>
+  ATTNKIT_DEVICE static bool try_acquire(RingReader<kStages>& ring) {
+    const bool is_full = ring.try_acquire();
+    if constexpr (kGathered) fence_proxy_async();
+    return is_full;
   }
 };
 

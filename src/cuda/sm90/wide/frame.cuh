@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
       [&](int warp) {
         if (warp == 0) return shared.source.walk(params);
         Kernel::Loop::with_feed(shared, warp - 1,
-                                [&](auto feed) { shared.source.template load<Kernel::Loop::kLoadersFence>(params, feed); });
+                                [&](auto feed) { shared.source.load(params, feed); });
       },
       [&](auto group, int warp) {
         Kernel::template consume<group()>(params, shared, shared.source, warp);
@@ -100,7 +100,7 @@ void launch_wide(const Params& params, std::int64_t works, Queue& queue) {
 }
 
 /// Carries works, and the steps of each, from the walker to the other warps.
-template <class Work, class Step>
+template <class Work, class Step, int kStepsAhead>
 class StepQueue {
  public:
   Step steps[kStepsAhead];

@@ -37,7 +37,7 @@ class GradientLoop {
                                               : kDims == Dims::k576 ? WideRegisters{40, 240, 224}
                                                                     : WideRegisters{56, 240, 208};
 
-  static constexpr bool kLoadersFence = !kGathered;
+  
 
   using Scores = Accumulator<kWideRows>;
 

@@ -10,7 +10,7 @@
 namespace attnkit::gpu::sm90 {
 
 /// Unless all rows are `kGathered`, TMA copies the runs of each tile whose keys are all seen.
-template <class Element, bool kGathered, bool kFences>
+template <class Element, bool kGathered>
 class PageLoader {
  public:
   ATTNKIT_DEVICE PageLoader(const WideDecodeParams& params, Segment& segment,
@@ -25,7 +25,7 @@ class PageLoader {
         const auto [token, head] = decode_.query_of(unit(), row);
         return decode_.q.at<const Element>(unit().sequence, Axis::kQueries, token, head);
       };
-      gather_rows<Element>(row_at, decode_.q.columns).template load<false>(tile, column, done);
+      gather_rows<Element>(row_at, decode_.q.columns).load(tile, column, done);
     });
 
     for (int at = tiles.begin; at < tiles.end; ++at) {
@@ -101,7 +101,7 @@ class PageLoader {
     };
     const auto rows = gather_rows<Element>(row_at, cache.columns);
     if (fp8) return rows.load_fp8(tile, column);
-    rows.template load<kFences>(tile, column, done);
+    kGathered ? rows.load(tile, column, done) : rows.load_and_fence(tile, column);
   }
 
   const WideDecodeParams& params_;

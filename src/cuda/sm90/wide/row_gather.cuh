@@ -17,6 +17,8 @@ ATTNKIT_DEVICE T* indexed(T* first, int index, int stride_in_bytes) {
   return first;
 }
 
+inline constexpr int kLineBytes = 128;
+
 ATTNKIT_DEVICE void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
@@ -59,15 +61,19 @@ struct NumberedRows {
     return indexed(first_row + byte, row, stride);
   }
 
-  /// Brings some bytes of each row into L2. There are at most 3 lines of them.
-  ATTNKIT_DEVICE void prefetch(Range bytes) const {
+  /// Brings the first `bytes` of each row into L2.
+  template <int kMostBytes>
+  ATTNKIT_DEVICE void prefetch(int bytes) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = numbers[half * kWarpSize + lane_index()];
-      if (row < 0 || bytes.size() == 0) continue;
-      for (const int byte : {bytes.begin, (bytes.begin + bytes.end) / 2, bytes.end - 1}) {
-        prefetch_to_l2(address(row, byte));
+      if (row < 0) continue;
+      const char* first = address(row, 0);
+#pragma unroll
+      for (int at = 0; at < kMostBytes; at += kLineBytes) {
+        if (at < bytes) prefetch_to_l2(first + at);
       }
+      prefetch_to_l2(first + bytes - 1);
     }
   }
 };
@@ -85,65 +91,54 @@ class RowGather {
     start<Tile::kPanels, 1>(tile, 2 * column, 2 * columns_);
   }
 
-  /// Unless the loader `kFences` the tile for the tensor cores, the consumers must.
-  template <bool kFences, class Tile>
+  /// The consumers must fence the tile for the tensor cores, as they must one of fp8.
+  template <class Tile>
   ATTNKIT_DEVICE void load(Tile& tile, int column, Mbarrier& done) const {
     load_async(tile, column);
-    if constexpr (kFences) {
-      cp_async_wait_all();
-      fence_proxy_async();
-    } else {
-      done.hold_until_copied();
-    }
+    done.hold_until_copied();
+  }
+
+  /// For the odd tile among those that TMA loads.
+  template <class Tile>
+  ATTNKIT_DEVICE void load_and_fence(Tile& tile, int column) const {
+    load_async(tile, column);
+    cp_async_wait_all();
+    fence_proxy_async();
   }
 
   template <class Tile>
   ATTNKIT_DEVICE void load_fp8(Tile& tile, int column) const {
     start<Tile::kPanels, 2>(tile, column, columns_);
-    for_each_landed_row(tile, [](uint4* landed, uint4* gap) {
-      uint4 bytes[Tile::kPanels];
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) bytes[panel] = landed[panel * kPanel];
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        widen_chunk<Element>(bytes[panel], landed[panel * kPanel], gap[panel * kPanel]);
-      }
-    });
+    widen<Tile::kPanels>(tile, [](const uint4*, int) { return 0.0F; },
+                         [](uint4 bytes, float, uint4& low, uint4& high) { widen_chunk<Element>(bytes, low, high); });
   }
 
-  /// Three panels of ScaledRows. A row's scales land in its first gap.
+  /// Three panels of ScaledRows. A row's scales land in its last gap.
   template <class Tile>
   ATTNKIT_DEVICE void load_scaled(Tile& tile, int column) const {
     static_assert(Tile::kPanels == 3);
     const bool ends_with_rope = column + 192 > ScaledRow::kRank;
-    for_each_row<2>(tile, [&](auto row, uint4* to, uint4* gap) {
+    const int last = ends_with_rope ? 1 : 2;
+ for_each_row<2>(tile, [&](auto row, uint4* to, uint4* gap) {
       const char* from = rows_.address(row, column + 16 * own_chunk<2>());
       const bool exists = rows_.sign(row) >= 0;
       cp_async_or_zfill(to, from, exists);
       cp_async_or_zfill(to + kPanel, from + kPanelColumns, exists);
       if (!ends_with_rope) cp_async_or_zfill(to + 2 * kPanel, from + 2 * kPanelColumns, exists);
-      cp_async<16, true>(gap, rows_.address(row, ScaledRow::kScalesAt), exists ? 16 : 0);
+      cp_async<16, true>(gap + last * kPanel, rows_.address(row, ScaledRow::kScalesAt), exists ? 16 : 0);
     });
     if (ends_with_rope) {
       start<1, 1>(tile.template part<kPanelColumns>(128), ScaledRow::kRopeAt, ScaledRow::kBytes);
     }
-    for_each_landed_row(tile, [&](uint4* landed, uint4* gap) {
-      uint4 bytes[3];
-      float scales[3];
-#pragma unroll
-      for (int panel = 0; panel < 3; ++panel) {
-        const int run = (column + panel * kPanelColumns) / ScaledRow::kColumnsPerScale;
-        bytes[panel] = landed[panel * kPanel];
-        scales[panel] = reinterpret_cast<const float*>(gap)[min(run, 3)];
-      }
-      asm volatile("" ::: "memory");  // the scales are read as floats, and overwritten as integers
-#pragma unroll
-      for (int panel = 0; panel < 3; ++panel) {
-        if (panel == 2 && ends_with_rope) break;
-        landed[panel * kPanel] = scaled(bytes[panel].x, bytes[panel].y, scales[panel]);
-        gap[panel * kPanel] = scaled(bytes[panel].z, bytes[panel].w, scales[panel]);
-      }
-    });
+    const auto scale_of = [&](const uint4* gap, int panel) {
+      const int run = (column + panel * kPanelColumns) / ScaledRow::kColumnsPerScale;
+      return reinterpret_cast<const float*>(gap + last * kPanel)[run];
+    };
+    const auto widen_scaled = [](uint4 bytes, float scale, uint4& low, uint4& high) {
+      low = scaled(bytes.x, bytes.y, scale);
+      high = scaled(bytes.z, bytes.w, scale);
+    };
+    ends_with_rope ? widen<2>(tile, scale_of, widen_scaled) : widen<3>(tile, scale_of, widen_scaled);
   }
 
  private:
@@ -177,6 +172,7 @@ class RowGather {
       for (int at = 0; at < kBatch; ++at) {
         const int row = first + at * kRowsPerTurn, below = row / 8 * kSwizzleBytes / sizeof(uint4);
         copy(rows[at], chunks[row % 8 / 4] + below, chunks[1] + below);
+ if (kSpread == 2 && row + kRowsPerTurn == kWideRows / 2) cp_async_commit();
       }
     }
   }
@@ -199,16 +195,32 @@ class RowGather {
   }
 
   /// Shared memory is full, so each lane widens its own chunks where they land.
-  template <class Tile, class Widen>
-  ATTNKIT_DEVICE static void for_each_landed_row(Tile& tile, Widen widen) {
-    cp_async_wait_all();
+  /// It reads one chunk ahead, as shared memory is slow to answer beside the products.
+  template <int kPanels, class Tile, class ScaleOf, class Widen>
+  ATTNKIT_DEVICE static void widen(Tile& tile, ScaleOf scale_of, Widen widen_one) {
+    constexpr int kTurn = kSwizzleBytes / sizeof(uint4);
     const int row = unhoisted_thread() % kWarpSize / kLanes<2>, column = 16 * own_chunk<2>();
     uint4 *landed = &tile.chunk(row, column), *gap = &tile.chunk(row, column + 8);
+    // The upper half is a group of its own, and has landed by now.
+ cp_async_commit();
+ cp_async_wait<1>();
+ uint4 next = *landed;
+    float next_scale = scale_of(gap, 0);
 #pragma unroll 1
-    for (int below = 0; below < kPanel; below += kSwizzleBytes / sizeof(uint4)) {
-      widen(landed + below, gap + below);
+    for (int below = 0; below < kPanel; below += kTurn) {
+ if (below + kTurn == kPanel / 2) cp_async_wait<0>();
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const uint4 bytes = next;
+        const float scale = next_scale;
+        const int next_panel = (panel + 1) % kPanels;
+        const int next_row = next_panel > 0 ? below : (below + kTurn) % kPanel;
+        next = landed[next_row + next_panel * kPanel];
+        next_scale = scale_of(gap + next_row, next_panel);
+        asm volatile("" ::: "memory");
+        widen_one(bytes, scale, landed[below + panel * kPanel], gap[below + panel * kPanel]);
+      }
     }
-    fence_proxy_async();
   }
 
   ATTNKIT_DEVICE static uint4 scaled(std::uint32_t first, std::uint32_t second, float scale) {

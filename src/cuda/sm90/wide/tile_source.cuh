@@ -55,7 +55,7 @@ class TileSource {
   };
 
   /// The `first` of each work is the block's own.
-  StepQueue<Work, Step> queue;
+  StepQueue<Work, Step, kTilesAhead> queue;
 
   ATTNKIT_DEVICE void init(int reading_warps) {
     queue.init(reading_warps);
@@ -87,7 +87,7 @@ class TileSource {
     });
   }
 
-  template <bool, class Feed>
+  template <class Feed>
  ATTNKIT_DEVICE void load(const WideParams& params, Feed feed) {
     const Workload& workload = params.workload;
     RingReader steps(queue.ring);
@@ -104,7 +104,7 @@ class TileSource {
               if ((row < kWarpSize ? low : high) >> lane_index() & 1) return nullptr;
               return array.rows.at<const Element>(work.sequence, axis, first + row, head);
             };
-            return gather_rows<Element>(row_at, array.rows.columns).template load<true>(tile, column, done);
+            return gather_rows<Element>(row_at, array.rows.columns).load_and_fence(tile, column);
           }
           const TmaRows rows(array.map, work.sequence, axis, head);
           if (!elect_one()) return;
@@ -125,7 +125,7 @@ class TileSource {
   }
 
   /// A consumer's way through the steps.
-  class Reader : public RingReader<kStepsAhead> {
+  class Reader : public RingReader<kTilesAhead> {
    public:
     struct Seen {
       bool last, partial;
@@ -200,7 +200,7 @@ class TileSource {
     return {word(first), word(first + kKeysPerWord)};
   }
 
-  ATTNKIT_DEVICE void hand_on(const WideParams& params, RingWriter<kStepsAhead>& steps,
+  ATTNKIT_DEVICE void hand_on(const WideParams& params, RingWriter<kTilesAhead>& steps,
                               const Sequence& sequence, int head, int first, bool partial) {
     constexpr bool kWithStatistics = kKept == Axis::kKeys;
     const uint2 unseen =

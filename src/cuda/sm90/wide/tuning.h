@@ -37,7 +37,8 @@ struct WideRegisters {
   int producer = 40, first = 240, second = 224;
 };
 
-/// How far a block's walker may run ahead of its consumers, in tiles.
-inline constexpr int kStepsAhead = 4;
+/// How many steps a block's walker may be ahead of its consumers. A list starts with three trips to
+/// memory, one after another.
+inline constexpr int kTilesAhead = 4, kListStepsAhead = 8;
 
 }  // namespace attnkit::gpu::sm90

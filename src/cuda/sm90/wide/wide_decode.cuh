@@ -46,7 +46,7 @@ struct WideDecode {
     const auto policy = l2_policy(read_again || share.quota * kTileBytes > kMostBytesEvictedFirst);
     Loop::with_feed(shared.stages, warp - 1, [&](auto feed) {
       shared.segments.take([&](Segment& segment, Range tiles) {
-        PageLoader<Element, kGathered, Loop::kLoadersFence>(params, segment, policy).load(tiles, feed);
+        PageLoader<Element, kGathered>(params, segment, policy).load(tiles, feed);
       });
     });
     cp_async_wait_all();
