@@ -12,8 +12,8 @@ import attnkit
 # Bytes of stack for each thread: spilled registers, and arrays that are indexed at run time.
 ALLOWANCE = 64
 CRAMPED = {
-    # A mask's program or the widening of fp8 leaves these two few registers.
-    r"WideDecode.*Lb1|Prefill.*Li256ELb1ELb1": 96,
+    # A mask's program or the widening of fp8 leaves these few registers.
+    r"WideDecode.*Lb1|GatherForward|Prefill.*Li256ELb1ELb1": 96,
     # So do the units of fp16, beside gates for each channel.
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
 }

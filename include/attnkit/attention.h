@@ -71,7 +71,8 @@ struct ResultGradients {
   OptionalTensor d_lse{};
 };
 
-/// Each has the shape and dtype of its input, and is overwritten.
+/// Each has the shape and dtype of its input, and is overwritten. If dv is a view of the first
+/// columns of dk, those get the sum of both.
 struct InputGradients {
   TensorView dq, dk, dv;
   OptionalTensor d_bias{}, d_sinks{};

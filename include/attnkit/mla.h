@@ -46,7 +46,8 @@ std::string explain_mla(const MlaInputs& inputs, const MlaOptions& options = {},
 struct LatentCache {
   /// [batch, capacity, rank + rope_dim], or [pages, page_size, rank + rope_dim] with a block table.
   /// A token's whole row is its key, and the first `rank` columns are its value.
-  /// It has the dtype of the queries, or is fp8 e4m3 under 16-bit queries.
+  /// It has the dtype of the queries, or is fp8 e4m3 under 16-bit queries. Under bf16 queries of
+  /// 512 + 64, an fp8 cache may instead have FlashMLA's rows of 656 bytes, which hold their scales.
   TensorView tokens;
   /// [batch]: how many tokens are there, the queries' own included.
   TensorView lengths;

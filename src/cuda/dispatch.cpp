@@ -36,7 +36,8 @@ const Kernel& Dispatch::best() const {
   for (const Kernel& kernel : kernels()) {
     if (serves(kernel) && obstacle_of(kernel) == Obstacle::kNone) return kernel;
   }
-  throw Unsupported("no GPU kernel fits, not even the general one: " + reason_against("general", false));
+  throw Unsupported("no GPU kernel fits, not even the general one: " +
+                    reason_against("general", false));
 }
 
 const Kernel& Dispatch::choose() const {
@@ -54,11 +55,11 @@ const Kernel& Dispatch::named(std::string_view name) const {
 
 /// Speaks for the family's kernel that comes closest.
 std::string Dispatch::reason_against(std::string_view family, bool gathering) const {
- 
   const Kernel* closest = nullptr;
   for (const Kernel& kernel : kernels()) {
     if (!serves(kernel) || kernel.family() != family) continue;
- if (kernel.gathers() != gathering && !std::holds_alternative<CacheGather>(kernel.launch)) continue;
+    if (kernel.gathers() != gathering && !std::holds_alternative<CacheGather>(kernel.launch))
+      continue;
     if (closest == nullptr || obstacle_of(kernel) >= obstacle_of(*closest)) closest = &kernel;
   }
   if (closest == nullptr) return "it has no kernel for this operation";
@@ -85,7 +86,9 @@ std::string Dispatch::reason_against(std::string_view family, bool gathering) co
 /// Why each family that lies wholly before the chosen kernel was not taken, starting `from` one.
 std::string Dispatch::passed_over(const Kernel& chosen, std::string_view from) const {
   const std::span earlier(kernels().data(), &chosen);
- const auto competes = [&](const Kernel& kernel) { return serves(kernel) && kernel.gathers() == chosen.gathers(); };
+  const auto competes = [&](const Kernel& kernel) {
+    return serves(kernel) && kernel.gathers() == chosen.gathers();
+  };
   std::string answer;
   std::string_view previous;
   for (const Kernel& kernel : earlier) {
@@ -95,7 +98,8 @@ std::string Dispatch::passed_over(const Kernel& chosen, std::string_view from) c
     };
     if (!competes(kernel) || family == previous || (previous.empty() && family != from)) continue;
     if (std::ranges::any_of(kernels().subspan(earlier.size()), is_kin)) continue;
-    answer += text("; not ", previous = family, ", because ", reason_against(family, chosen.gathers()));
+    answer +=
+        text("; not ", previous = family, ", because ", reason_against(family, chosen.gathers()));
   }
   return answer;
 }
@@ -108,7 +112,8 @@ std::string Dispatch::notes_on(const Kernel& kernel) const {
       answer += text("; the head dims are padded to ", qk, " and ", v);
     }
   }
-  if (!problem.mask.empty() && !call_.cached && !kernel.gathers()) answer += "; the mask's plan picks the tiles";
+  if (!problem.mask.empty() && !call_.cached && !kernel.gathers())
+    answer += "; the mask's plan picks the tiles";
   const auto note_layout = [&](std::string_view name, const TensorView& array) {
     if (kernel.unaligned.empty() || has_aligned_rows(array)) return;
     answer += text("; ", name, " ", kernel.unaligned,

@@ -64,7 +64,7 @@ TEST(Dispatch, GivesTheReasonOfTheKernelThatCameClosest) {
   TensorView v = k;
   v.shape[3] = 512;
   const AttentionInputs latents{tokens(2, 576), k, v};
-  EXPECT_EQ(names(describe(latents, {}), kHopper), "sm90 latent decode / general");
+  EXPECT_EQ(names(describe(latents, {}), kHopper), "sm90 latent decode / sm90 wide");
   EXPECT_EQ(explanation(describe(latents, {.softcap = 5}), kHopper),
             "general decode: forward with split-KV over all blocks, backward with a pass for each "
             "gradient; not sm90, because it lacks softcap");
@@ -75,6 +75,26 @@ TEST(Dispatch, ExplainsEachFamilyThatItPassesOver) {
             "sm80: forward in tiles of 128 x 64; the head dims are padded to 128 and 128; not "
             "sm90, because it needs compute capability 9.0 (H100, H200), and this GPU has 8.0; the "
             "backward is general; not sm80, because it lacks deterministic");
+}
+
+TEST(Dispatch, GathersASelectionOnlyWhereTilesWouldBeSlower) {
+  alignas(16) static int indices[1];
+  const auto selecting = [](int keys, int heads, DType dtype = DType::kBFloat16) {
+    const TensorView k = tokens(keys, 256, dtype, 1);
+    const Mask mask =
+        Mask::selected(TensorView::contiguous(indices, DType::kInt32, {1, 1, 200, 100}));
+    return describe({tokens(200, 256, dtype, heads), k, k}, {.mask = mask});
+  };
+  EXPECT_EQ(names(selecting(500, 8), kHopper), "sm90 / sm90");
+  EXPECT_EQ(names(selecting(1000, 8), kHopper), "sm90 gather / sm90");
+  EXPECT_EQ(names(selecting(2000, 8), kHopper), "sm90 gather / sm90 gather");
+  EXPECT_EQ(names(selecting(500, 64), kHopper), "sm90 gather / sm90 gather");
+  EXPECT_EQ(names(selecting(2000, 8), kAmpere), "sm80 / sm80");
+  EXPECT_EQ(names(selecting(5000, 8), kAmpere), "general gather / general gather");
+  EXPECT_EQ(names(selecting(5000, 8, DType::kFloat32), kHopper), "general gather / general gather");
+  EXPECT_EQ(explanation(selecting(1000, 8), kHopper),
+            "sm90 gather: forward that gathers each query's keys once for 8 of a tile's 64 heads, "
+            "backward in three passes");
 }
 
 TEST(Dispatch, RefusesWhatNoKernelSupports) {

@@ -209,7 +209,8 @@ SelectionSizes SelectionSizes::of(const AttentionProblem& problem) {
   const int group = problem.heads() / problem.kv_heads();
   SelectionSizes sizes;
   for (const SelectionJob& job : mask.selections) {
-    sizes.keys += std::int64_t{job.capacity()} * mask.program.leaves.at(job.leaf).rows_per_entry;
+    sizes.keys +=
+        std::min(job.capacity() * mask.program.leaves.at(job.leaf).rows_per_entry, problem.k_len());
   }
   sizes.has_regular_keys = mask.program.evaluate(1U, [](const MaskLeaf& leaf) {
     return leaf.is_selection() ? 0U : 1U;

@@ -120,7 +120,8 @@ void decode_with(DecodePlanner planner, const CacheProblem& problem, const Forwa
 void decode_with(DecodePlanner planner, const AttentionProblem& problem,
                  const ForwardArrays& arrays, Queue& queue);
 
-/// `prepare_forward` for a call on a cache, whose cu_seqlens_q is checked against the queries alone.
+/// `prepare_forward` for a call on a cache, whose cu_seqlens_q is checked against the queries
+/// alone.
 SequenceTable prepare_queries(AttentionProblem problem, const ForwardArrays& arrays,
                               const TensorView& out, Queue& queue);
 

@@ -7,7 +7,11 @@ namespace attnkit::gpu {
 
 GatherBackward::GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem,
                                const BackwardArrays& arrays, bool have_a_start, Queue& queue)
-    : problem_(problem), arrays_(arrays), used_(arrays), have_a_start_(have_a_start), queue_(queue) {
+    : problem_(problem),
+      arrays_(arrays),
+      used_(arrays),
+      have_a_start_(have_a_start),
+      queue_(queue) {
   if (problem.packing && !have_a_start) {
     // What `prepare_sequences` writes for malformed offsets must stay.
     fill(arrays.dk, 0.0F, queue);

@@ -14,7 +14,8 @@ int parts_for(const GatherKernel& kernel, const Lists& lists, std::int64_t keys,
               const DeviceInfo& device) {
   // Starting a work, and merging what it leaves, take as long as a few steps.
   constexpr int kStepsForAWork = 4, kStepsForTheMerge = 4, kMostParts = 64;
-  const std::int64_t at_once = std::int64_t{device.multiprocessors} * kernel.works_per_multiprocessor;
+  const std::int64_t at_once =
+      std::int64_t{device.multiprocessors} * kernel.works_per_multiprocessor;
   const std::int64_t steps = ceil_div(keys, kKeysPerStep);
   const auto time_of = [&](int parts) {
     return ceil_div(std::int64_t{lists.works()} * parts, at_once) *
@@ -22,7 +23,8 @@ int parts_for(const GatherKernel& kernel, const Lists& lists, std::int64_t keys,
            (parts > 1 ? kStepsForTheMerge : 0);
   };
   int best = 1;
-  for (int parts = 2; parts <= kMostParts && std::int64_t{lists.works()} * parts <= 4 * at_once; ++parts) {
+  for (int parts = 2; parts <= kMostParts && std::int64_t{lists.works()} * parts <= 4 * at_once;
+       ++parts) {
     if (time_of(parts) < time_of(best)) best = parts;
   }
   return best;

@@ -31,7 +31,7 @@ struct RowStatistics {
 struct GatherParams {
   Lists lists;
   Rows q, k, v;
-  Rows out;  ///< dq in the backward
+  Rows out;                             ///< dq in the backward
   std::int64_t k_step = 1, v_step = 1;  ///< between columns
   Stored stored = Stored::kLikeQueries;
   ScoreModifiers modifiers;
@@ -53,10 +53,12 @@ struct GatherParams {
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t partial_row(const ListWork& work, int row) const {
-    return (std::int64_t{work.list} * lists.parts + work.part) * partials.rows + work.first_row + row;
+    return (std::int64_t{work.list} * lists.parts + work.part) * partials.rows + work.first_row +
+           row;
   }
 
-  [[nodiscard]] ATTNKIT_HOST_DEVICE RowStatistics statistics_of(const ListWork& work, int row) const {
+  [[nodiscard]] ATTNKIT_HOST_DEVICE RowStatistics statistics_of(const ListWork& work,
+                                                                int row) const {
     const auto& tile = statistics.tile<kStatisticsRows>(
         statistics.index_of(work.sequence, work.head + row, work.token));
     const int at = work.token % kStatisticsRows;
@@ -71,7 +73,7 @@ struct GatherKernel {
   /// `k` and `v` are the arrays that `params` addresses.
   void (*forward)(const GatherParams& params, DType dtype, const TensorView& k, const TensorView& v,
                   Queue& queue);
-  bool any_layout = false;  ///< of k and v, or else they have aligned rows
+  bool any_layout = false;    ///< of k and v, or else they have aligned rows
   bool makes_logits = false;  ///< see `allocate_statistics`
 };
 

@@ -23,7 +23,8 @@ __global__ void round_kernel(const KeySums sums, const Strided gradient, bool ad
       const bool finite = sums.largest[row] < size_bits(kInfinity);
       const double unit = finite ? 1.0 / units_per_one(sums, row) : NAN;
 #pragma unroll
-      for (int i = 0; i < Run::kLength; ++i) run.values[i] += static_cast<float>(integers[i] * unit);
+      for (int i = 0; i < Run::kLength; ++i)
+        run.values[i] += static_cast<float>(integers[i] * unit);
     }
     gradient.write_run(index, run);
   });

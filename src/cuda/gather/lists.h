@@ -27,7 +27,7 @@ struct Lists {
   SequenceTable sequences;
   MaskProgram mask;
   std::array<Divisor, Mask::kMaxLeaves> block_sizes;  ///< of its selections, again
- bool has_regular_keys = false;
+  bool has_regular_keys = false;
   Divisor tokens, per_token;
   int heads_per_list = 1;
   Divisor group;
@@ -57,10 +57,11 @@ struct Lists {
   /// The whole list as one work.
   [[nodiscard]] ATTNKIT_HOST_DEVICE ListWork of_list(int list) const {
     const int line = list / tokens, token = list % tokens;
-    ListWork work{.sequence = sequences[sequences.packed != nullptr ? owner_of(token) : line / per_token],
-                  .list = list,
-                  .head = line % per_token * heads_per_list,
-                  .rows = heads_per_list};
+    ListWork work{
+        .sequence = sequences[sequences.packed != nullptr ? owner_of(token) : line / per_token],
+        .list = list,
+        .head = line % per_token * heads_per_list,
+        .rows = heads_per_list};
     work.kv_head = work.head / group;
     work.token = token - work.sequence.q_begin;
     if (work.token >= work.sequence.q_len) work.token = -1;

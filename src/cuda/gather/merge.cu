@@ -25,7 +25,8 @@ __global__ void merge_lists_kernel(const __grid_constant__ GatherParams params) 
     if (params.sinks.data != nullptr) merged.absorb(PartialRun::of(Run{}, params.sinks[head]));
     Element* out = params.out.at<Element>(list.sequence, Axis::kQueries, list.token, head);
     store_within(merged.out(), out + column, params.out.columns - column);
-    if (column == 0) params.results.store({merged.lse(), max_logit}, list.sequence, list.token, head);
+    if (column == 0)
+      params.results.store({merged.lse(), max_logit}, list.sequence, list.token, head);
   });
 }
 
@@ -33,8 +34,8 @@ __global__ void merge_lists_kernel(const __grid_constant__ GatherParams params) 
 
 void merge_lists(const GatherParams& params, DType dtype, Queue& queue) {
   const PartialResults& partials = params.partials;
-  Queue::Grid grid =
-      queue.grid_for(std::int64_t{params.lists.range.size()} * partials.rows * partials.runs_per_row);
+  Queue::Grid grid = queue.grid_for(std::int64_t{params.lists.range.size()} * partials.rows *
+                                    partials.runs_per_row);
   grid.pdl = true;
   with_element(dtype, [&]<class Element>(Element) {
     queue.launch(merge_lists_kernel<Element>, grid, params);

@@ -56,22 +56,24 @@ ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visi
   };
   // A selection within a band is the usual mask, and its loop holds none of the others' code.
   if (lists.mask.step_count == 1 && !lists.has_regular_keys) {
-    return for_each_selected(row.selection(0), lists.block_sizes[0], row.band(), work.part, lists.parts,
-                             [&](StepKeys keys) { visit_any(keys, false); });
+    return for_each_selected(row.selection(0), lists.block_sizes[0], row.band(), work.part,
+                             lists.parts, [&](StepKeys keys) { visit_any(keys, false); });
   }
 
   int first = lists.has_regular_keys ? row.next_regular(0) : kMaxLength;
   for (int number = 0; first < kMaxLength; first = row.next_regular(first + kKeysPerStep)) {
     if (number++ % lists.parts != work.part) continue;
     StepKeys keys{{first + lane_index(), first + kWarpSize + lane_index()}};
-    keys.keep_if([&](int key) { return (row.regular_bits(key / kKeysPerWord) >> key % kKeysPerWord & 1) != 0; });
+    keys.keep_if([&](int key) {
+      return (row.regular_bits(key / kKeysPerWord) >> key % kKeysPerWord & 1) != 0;
+    });
     visit_any(keys, true);
   }
 #pragma unroll 1
   for (int leaf = 0; leaf < lists.mask.leaf_count(); ++leaf) {
     if (!lists.mask.leaves[leaf].is_selection()) continue;
-    for_each_selected(row.selection(leaf), lists.block_sizes[leaf], row.band(), work.part, lists.parts,
-                      [&](StepKeys keys) {
+    for_each_selected(row.selection(leaf), lists.block_sizes[leaf], row.band(), work.part,
+                      lists.parts, [&](StepKeys keys) {
                         keys.keep_if([&](int key) { return row.adds(leaf, key); });
                         visit_any(keys, false);
                       });

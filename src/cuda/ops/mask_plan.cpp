@@ -80,7 +80,8 @@ class PlanLayout {
     const std::int64_t tokens = std::int64_t{std::max(problem_.q_len(), problem_.k_len())} *
                                 (mask_.varies_by_sequence ? problem_.batch() : 1);
     const auto has_bits = [](const TableJob& job) { return job.kind >= MaskLeaf::Kind::kBlocks; };
-    if (std::ranges::none_of(mask_.jobs, has_bits) && mask_.selections.empty()) return tokens / kTokensPerRun;
+    if (std::ranges::none_of(mask_.jobs, has_bits) && mask_.selections.empty())
+      return tokens / kTokensPerRun;
     return tokens * kRunsPerTokenUnderBits +
            static_cast<std::int64_t>(mask_.bytes / sizeof(TileRun)) / params_.heads;
   }

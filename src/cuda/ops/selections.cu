@@ -1,6 +1,6 @@
-// A block sorts a row's ids, and drops repeats, by finding each one's rank. Ids set the bit of their
-// leading digits in a bitmap, and the bits below it are their rank so far. In each further round,
-// that rank names a word and the next five bits a place in it.
+// A block sorts a row's ids, and drops repeats, by finding each one's rank. Ids set the bit of
+// their leading digits in a bitmap, and the bits below it are their rank so far. In each further
+// round, that rank names a word and the next five bits a place in it.
 #include "cuda/ops/selections.h"
 
 #include "cuda/runtime/divisor.h"
@@ -19,7 +19,7 @@ struct SortParams {
   int first_shift;  ///< leaves the digits that those words have a bit for
   int first_words;
   Divisor rows, heads;  ///< the job's, again
-  int* memory;      ///< 4 times `words` for each block, unless they fit on chip
+  int* memory;          ///< 4 times `words` for each block, unless they fit on chip
 };
 
 /// One value for each of a thread's ids.
@@ -34,7 +34,8 @@ struct Own {
 };
 
 template <bool kOnChip, class Index>
-__global__ void __launch_bounds__(kThreads, 6) sort_kernel(const __grid_constant__ SortParams params) {
+__global__ void __launch_bounds__(kThreads, 6)
+    sort_kernel(const __grid_constant__ SortParams params) {
   __shared__ int on_chip[kOnChip ? 2 * kMostIdsOnChip : 1];
   __shared__ BlockScan<int, kThreads> scan;
   pdl_launch_dependents();
@@ -50,7 +51,8 @@ __global__ void __launch_bounds__(kThreads, 6) sort_kernel(const __grid_constant
         if (turn < per_thread) visit(turn, turn * kThreads + static_cast<int>(threadIdx.x));
       }
     } else {
-      for (int turn = 0; turn < per_thread; ++turn) visit(turn, turn * kThreads + static_cast<int>(threadIdx.x));
+      for (int turn = 0; turn < per_thread; ++turn)
+        visit(turn, turn * kThreads + static_cast<int>(threadIdx.x));
     }
   };
   const auto for_each_id = [&](auto visit) {
@@ -62,8 +64,9 @@ __global__ void __launch_bounds__(kThreads, 6) sort_kernel(const __grid_constant
   for (int row = blockIdx.x; row < job.table_rows; row += gridDim.x) {
     const int slice = row / params.rows;
     const MaskArray& array = job.indices;
-    const Index* given = static_cast<const Index*>(array.data) + slice / params.heads * array.sequence_stride +
-                         slice % params.heads * array.head_stride + row % params.rows * array.row_stride;
+    const Index* given =
+        static_cast<const Index*>(array.data) + slice / params.heads * array.sequence_stride +
+        slice % params.heads * array.head_stride + row % params.rows * array.row_stride;
     // Nothing uses an id before all are on their way.
     for_each_turn([&](int turn, int at) {
       const Index id = at < job.size ? given[at * array.column_stride] : -1;
@@ -94,7 +97,9 @@ __global__ void __launch_bounds__(kThreads, 6) sort_kernel(const __grid_constant
         below += __popc(bitmap[at]);
       }
       __syncthreads();
-      for_each_id([&](int id, int& rank) { rank = before[rank] + __popc(bitmap[rank] & (bit_of(id) - 1)); });
+      for_each_id([&](int id, int& rank) {
+        rank = before[rank] + __popc(bitmap[rank] & (bit_of(id) - 1));
+      });
       __syncthreads();
     }
 
@@ -116,8 +121,11 @@ __global__ void bits_kernel(const SelectionBits bits) {
 }  // namespace
 
 void sort_selections(const SelectionJob& job, Queue& queue) {
-  SortParams params{job, round_up(max_of(job.size, 1), kThreads), 0, 0, job.rows, job.heads, nullptr};
-  const auto first_words = [&] { return (max_of(job.blocks - 1, 0) >> params.first_shift >> kDigitBits) + 1; };
+  SortParams params{job,    round_up(max_of(job.size, 1), kThreads), 0, 0, job.rows, job.heads,
+                    nullptr};
+  const auto first_words = [&] {
+    return (max_of(job.blocks - 1, 0) >> params.first_shift >> kDigitBits) + 1;
+  };
   while (first_words() > params.words) params.first_shift += kDigitBits;
   params.first_words = round_up(first_words(), kThreads);
   std::int64_t blocks = job.table_rows;

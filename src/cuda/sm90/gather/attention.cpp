@@ -11,7 +11,8 @@ namespace {
 
 void launch(bool backward, const GatherParams& given, DType dtype, const TensorView& k,
             const TensorView& v, Queue& queue) {
-  const ListParams params{given, RowNumbering::of(k, v, given.lists.cache.table.data != nullptr).value(), knob("K_X", 0)};
+  const ListParams params{given,
+                          RowNumbering::of(k, v, given.lists.cache.table.data != nullptr).value()};
   with_dims<Dims::k128, Dims::k256, Dims::k512, Dims::k576, Dims::kLatents>(
       dtype, dims_of(k, v), [&](auto constant, auto chosen) {
         launch_gather_attention<constant(), chosen()>(backward, params, queue);
@@ -30,7 +31,7 @@ int selected_steps(const AttentionProblem& problem) {
   std::int64_t steps = 0;
   for (const SelectionJob& job : mask.selections) {
     const int block_size = mask.program.leaves.at(job.leaf).rows_per_entry;
-    steps += ceil_div(std::min(job.capacity() * block_size, problem.k_len() + block_size), kKeysPerStep);
+    steps += ceil_div(std::min(job.capacity() * block_size, problem.k_len()), kKeysPerStep);
   }
   return static_cast<int>(std::max<std::int64_t>(steps, 1));
 }
@@ -49,8 +50,8 @@ Turns allocate_turns(const AttentionProblem& problem, const Lists& lists, Queue&
   const std::int64_t room = saved_bytes_for(problem.q) / (score_bytes + keys * 4);
   // Whole waves of works, if there is room for any.
   const int wave = ceil_div(queue.info().multiprocessors, int{lists.works_per_part});
-  const auto count = static_cast<int>(clamp_to<std::int64_t>(room >= wave ? room / wave * wave : room, 1,
-                                                             max_of(lists.range.size(), 1)));
+  const auto count = static_cast<int>(clamp_to<std::int64_t>(
+      room >= wave ? room / wave * wave : room, 1, max_of(lists.range.size(), 1)));
   saved.scores = queue.scratch<char>(count * score_bytes);
   saved.slots = queue.scratch<int>(count * (keys + 1));
   saved.counts = saved.slots + count * keys;
@@ -60,10 +61,12 @@ Turns allocate_turns(const AttentionProblem& problem, const Lists& lists, Queue&
 void scatter(const GatherParams& params, DType dtype, const KeySums& sums,
              std::initializer_list<ScatterTerm> terms, Queue& queue) {
   ScatterParams scatter{params.lists, params.saved, sums, {}, static_cast<int>(terms.size())};
-  scatter.knob = knob("K_X", 0);
- std::ranges::copy(terms, scatter.terms);
+
+  std::ranges::copy(terms, scatter.terms);
   const int sequences = params.lists.sequences.packed != nullptr ? params.lists.sequences.count : 1;
-  const int bytes = sums.mode == KeySums::Mode::kFloats ? 4 : sums.mode == KeySums::Mode::kMeasure ? 0 : 8;
+  const int bytes = sums.mode == KeySums::Mode::kFloats    ? 4
+                    : sums.mode == KeySums::Mode::kMeasure ? 0
+                                                           : 8;
   scatter.ranges = scatter_ranges(std::int64_t{sums.keys / sequences} * sums.width * bytes,
                                   params.saved.capacity, queue.info());
   with_constant<DType::kFloat16, DType::kBFloat16>(
@@ -78,7 +81,8 @@ std::optional<RowNumbering> RowNumbering::of(const TensorView& k, const TensorVi
   };
   const auto steps_of = [&](const TensorView& array) -> Steps {
     const Rows rows = Rows::of(array);
-    const std::int64_t unit = paged ? std::gcd(rows.batch_stride, rows.row_stride) : rows.row_stride;
+    const std::int64_t unit =
+        paged ? std::gcd(rows.batch_stride, rows.row_stride) : rows.row_stride;
     const std::int64_t bytes = unit * size_of(array.dtype);
     if (!paged || unit == 0) return {0, 1, bytes};
     return {rows.batch_stride / unit, rows.row_stride / unit, bytes};
@@ -89,7 +93,8 @@ std::optional<RowNumbering> RowNumbering::of(const TensorView& k, const TensorVi
       k.shape[0] * of_k.per_page + k.shape[1] * of_k.per_row > INT_MAX) {
     return std::nullopt;
   }
-  return RowNumbering{static_cast<int>(of_k.per_page), static_cast<int>(of_k.per_row),
+  return RowNumbering{static_cast<int>(of_k.per_page),
+                      static_cast<int>(of_k.per_row),
                       {static_cast<int>(of_k.bytes), static_cast<int>(of_v.bytes)}};
 }
 
@@ -113,25 +118,25 @@ void gather_backward(const AttentionProblem& problem, const BackwardArrays& arra
   }
 
   GatherBackward backward(kKernel, problem, arrays, has_regular_keys, queue);
-  
+
   const DType dtype = problem.q.dtype;
   const Turns turns = allocate_turns(problem, backward.lists(), queue);
-  backward.run(KeySums::Layout::kByThread, [&](GatherParams params, const KeySums& dk,
-                                               const KeySums& dv) {
-    const ScatterTerm to_keys{params.q, 0, params.modifiers.scale}, to_values{params.d_out, 1};
-    params.saved = turns.saved;
-    const Range all = params.lists.range;
-    for (int first = all.begin; first < all.end; first += turns.lists) {
-      params.lists.range = {first, min_of(first + turns.lists, all.end)};
-      launch(true, params, dtype, backward.problem().k, backward.problem().v, queue);
-      if (dk.sums == dv.sums) {
-        scatter(params, dtype, dk, {to_keys, to_values}, queue);
-      } else {
-        scatter(params, dtype, dk, {to_keys}, queue);
-        scatter(params, dtype, dv, {to_values}, queue);
-      }
-    }
-  });
+  backward.run(
+      KeySums::Layout::kByThread, [&](GatherParams params, const KeySums& dk, const KeySums& dv) {
+        const ScatterTerm to_keys{params.q, 0, params.modifiers.scale}, to_values{params.d_out, 1};
+        params.saved = turns.saved;
+        const Range all = params.lists.range;
+        for (int first = all.begin; first < all.end; first += turns.lists) {
+          params.lists.range = {first, min_of(first + turns.lists, all.end)};
+          launch(true, params, dtype, backward.problem().k, backward.problem().v, queue);
+          if (dk.sums == dv.sums) {
+            scatter(params, dtype, dk, {to_keys, to_values}, queue);
+          } else {
+            scatter(params, dtype, dk, {to_keys}, queue);
+            scatter(params, dtype, dv, {to_values}, queue);
+          }
+        }
+      });
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -21,8 +21,8 @@ struct GatherForward {
   template <int kGroup>
   ATTNKIT_DEVICE static void consume(const ListParams& params, typename Loop::Stages& stages,
                                      Source& source, int warp) {
-    if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
-    typename Loop::Leader leader(stages, warp, Source::kCluster);
+    if constexpr (kGroup == 1) return Loop::follow(stages, Source::kCluster);
+    typename Loop::Leader leader(stages, Source::kCluster);
     RingReader steps(source.queue.ring);
     source.queue.take([&](const ListWork& work) {
       const float scale = params.modifiers.scale * params.k_scale[work.kv_head];
@@ -31,8 +31,10 @@ struct GatherForward {
         Source::hide(scores, step);
         return softmax.absorb_quickly(scores);
       };
-      leader.attend(true, [&] { return source.next(steps); }, absorb,
-                    [&] { return conclude(params, work, softmax, warp * kRowsPerWarp + thread_row()); });
+      leader.attend(
+          true, [&] { return source.next(steps); }, absorb,
+          [&] { return conclude(params, work, softmax, warp * kRowsPerWarp + thread_row()); },
+          Maybe<Source::kHasScaledRows, ScaledRows>{params.stored == Stored::kScaledRows});
     });
     leader.close();
   }
@@ -56,7 +58,8 @@ struct GatherForward {
       } else {
         // The merge compares logits.
         const auto [max, rest] = half == 0 ? result.terms[0] : result.terms[1];
-        params.partials.lse[params.partial_row(work, row + 8 * half)] = {max * softmax.scale().of[0], rest};
+        params.partials.lse[params.partial_row(work, row + 8 * half)] = {
+            max * softmax.scale().of[0], rest};
       }
     }
     const PartialResults& partials = params.partials;
@@ -64,7 +67,10 @@ struct GatherForward {
       if (whole || at >= work.rows) return Source::row_of(params.out, work, at);
       return partials.out + params.partial_row(work, at) * partials.width;
     };
-    return {result.normaliser, {row_at(row), row_at(row + 8)}, whole ? params.out.columns : partials.width, whole};
+    return {result.normaliser,
+            {row_at(row), row_at(row + 8)},
+            whole ? params.out.columns : partials.width,
+            whole};
   }
 };
 
@@ -73,8 +79,7 @@ struct GatherGradient {
   using Loop = GradientLoop<Element, kDims, true>;
   using Source = ListSource<Element, kDims, true>;
 
-  static constexpr WideRegisters kRegisters =
-      Loop::kRegisters;
+  static constexpr WideRegisters kRegisters = Loop::kRegisters;
 
   template <int kGroup>
   ATTNKIT_DEVICE static void consume(const ListParams& params, typename Loop::Stages& stages,
@@ -99,13 +104,17 @@ struct GatherGradient {
         return statistics;
       };
       const int list_row = work.first_row + row;
-      const auto done = [&](const RegisterOperand<Element, kKeysPerStep>& scores, const auto& step) {
+      const auto done = [&](const RegisterOperand<Element, kKeysPerStep>& scores,
+                            const auto& step) {
         if (step.saved >= 0) save(params.saved, 2 * step.saved + 1 - kGroup, list_row, scores);
       };
-      consumer.run(true, scale, [&] { return source.next(steps); }, reveal, done, [&] {
-        const auto row_at = [&](int at) { return Source::row_of(params.out, work, at); };
-        return OutputRows<Element>{{scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};
-      });
+      consumer.run(
+          true, scale, [&] { return source.next(steps); }, reveal, done,
+          [&] {
+            const auto row_at = [&](int at) { return Source::row_of(params.out, work, at); };
+            return OutputRows<Element>{
+                {scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};
+          });
     });
   }
 
@@ -113,12 +122,14 @@ struct GatherGradient {
   ATTNKIT_DEVICE static void save(const SavedSteps& saved, int tile, int row,
                                   const RegisterOperand<Element, kKeysPerStep>& scores) {
     if (row >= saved.rows) return;
-    char* first = static_cast<char*>(saved.scores) + std::int64_t{tile} * saved.rows * kPanelRowBytes;
+    char* first =
+        static_cast<char*>(saved.scores) + std::int64_t{tile} * saved.rows * kPanelRowBytes;
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       const int half = at % 2, column = at / 2 * 32;
       const std::uint32_t* pairs = &scores.pairs[column / 4 + half];
-      const int offset = SwizzledLayout<kWideRows>::offset(row + 8 * half, column + 4 * thread_column());
+      const int offset =
+          SwizzledLayout<kWideRows>::offset(row + 8 * half, column + 4 * thread_column());
       __stcs(reinterpret_cast<uint4*>(first + offset), {pairs[0], pairs[2], pairs[4], pairs[6]});
     }
   }

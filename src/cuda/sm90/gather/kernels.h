@@ -17,12 +17,11 @@ struct RowNumbering {
 
 struct ListParams : GatherParams {
   RowNumbering numbering;
-  int knob;
 };
 
 /// Adds `factor` times the product of one kind of saved scores, transposed, with `rows`.
 struct ScatterTerm {
-  Rows rows;  ///< q or d_out
+  Rows rows;       ///< q or d_out
   int scores = 0;  ///< 0 for dS and 1 for P
   float factor = 1.0F;
 };
@@ -33,7 +32,7 @@ struct ScatterParams {
   KeySums sums;
   ScatterTerm terms[2];
   int term_count = 1;
- int knob = 0;
+
   int ranges = 1;  ///< into which each list's steps are cut
 };
 

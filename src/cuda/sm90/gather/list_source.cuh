@@ -2,11 +2,10 @@
 // 64 keys of their list.
 #pragma once
 
-
 #include "cuda/gather/walk.cuh"
 #include "cuda/sm90/attention/persistent.cuh"
 #include "cuda/sm90/gather/kernels.h"
-#include "cuda/sm90/wide/row_gather.cuh"
+#include "cuda/sm90/gather/scaled_rows.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -14,14 +13,16 @@ template <class Element, Dims kDims, bool kBackward>
 class ListSource {
  public:
   static constexpr int kCluster = 1;
+  static constexpr bool kHasScaledRows =
+      !kBackward && kDims == Dims::kLatents && std::is_same_v<Element, __nv_bfloat16>;
 
   /// A work has at least one.
   struct alignas(16) Step {
     std::uint32_t visible[2];
     int last;
-    int saved;  ///< the backward's place for its scores, or -1
+    int saved;                  ///< the backward's place for its scores, or -1
     const char* first_rows[2];  ///< of k and v
- int rows[kKeysPerStep];  ///< see RowNumbering
+    int rows[kKeysPerStep];     ///< see RowNumbering
   };
 
   StepQueue<ListWork, Step, kListStepsAhead> queue;
@@ -30,21 +31,21 @@ class ListSource {
 
   ATTNKIT_DEVICE void walk(const ListParams& params) {
     RingWriter steps(queue.ring);
-    for (Step& step : queue.steps) step.rows[lane_index()] = step.rows[kWarpSize + lane_index()] = -1;
+    for (Step& step : queue.steps)
+      step.rows[lane_index()] = step.rows[kWarpSize + lane_index()] = -1;
     queue.deal([&](auto announce) {
       const int total = params.works();
       for (int number; (number = claim_work(params.next_work, total, gridDim.x)) < total;) {
         const ListWork work = params.lists.work(number);
         if (work.token >= 0) {
-          
- walk_list(params, steps, announce(work));
+          walk_list(params, steps, announce(work));
         }
       }
     });
   }
 
   template <class Feed>
- ATTNKIT_DEVICE void load(const ListParams& params, Feed feed) {
+  ATTNKIT_DEVICE void load(const ListParams& params, Feed feed) {
     RingReader steps(queue.ring);
     queue.take([&](const ListWork& work) {
       feed(Stay::kKept, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
@@ -56,11 +57,14 @@ class ListSource {
         const Step& step = queue.steps[steps.acquire()];
         last = uniform(step.last) != 0;
         feed(Stay::kPassing, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
-          const RowGather<Element, NumberedRows> rows(rows_of(params, step, operand),
-                                                      (operand == kQk ? params.k : params.v).columns);
-          if (kBackward || params.stored == Stored::kLikeQueries) return rows.load(tile, column, done);
+          const RowGather<Element, NumberedRows> rows(
+              rows_of(params, step, operand), (operand == kQk ? params.k : params.v).columns);
+          if (kBackward || params.stored == Stored::kLikeQueries)
+            return rows.load(tile, column, done);
           if constexpr (kHasScaledRows) {
-            if (params.stored == Stored::kScaledRows) return rows.load_scaled(tile, column);
+            if (params.stored == Stored::kScaledRows) {
+              return ScaledRows::load(rows_of(params, step, operand), tile, column, done);
+            }
           }
           rows.load_fp8(tile, column);
         });
@@ -99,9 +103,6 @@ class ListSource {
   }
 
  private:
-  static constexpr bool kHasScaledRows =
-      !kBackward && kDims == Dims::kLatents && std::is_same_v<Element, __nv_bfloat16>;
-
   ATTNKIT_DEVICE static const char* first_row_of(const ListParams& params, const ListWork& work,
                                                  Operand operand) {
     const Rows& array = operand == kQk ? params.k : params.v;
@@ -121,16 +122,14 @@ class ListSource {
   /// A step is handed on once it is known whether another follows.
   ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kListStepsAhead>& steps,
                                 ListWork& work) {
-    
- const int list = work.list - params.lists.range.begin;
-    const char* first_row = opaque(first_row_of(params, work, static_cast<Operand>(lane_index() % 2)));
- int saved = 0;
+    const int list = work.list - params.lists.range.begin;
+    const char* first_row =
+        opaque(first_row_of(params, work, static_cast<Operand>(lane_index() % 2)));
+    int saved = 0;
     bool holds_step = false;
     const auto write = [&](StepKeys keys, int place) {
       Step& step = queue.steps[steps.acquire()];
-      if ((kBackward || params.stored != Stored::kLikeQueries) && !(params.knob & 2)) {
-        prefetch(params, queue.steps[(steps.stage() + 2 + (params.knob & 1)) % kListStepsAhead]);
-      }
+      if constexpr (kBackward) prefetch(params, queue.steps[(steps.stage() + 2) % kListStepsAhead]);
       step.last = 0, step.saved = place;
       step.first_rows[lane_index() % 2] = first_row;
 #pragma unroll
@@ -139,7 +138,8 @@ class ListSource {
         const int row = step.rows[at] = key < 0 ? -1 : number_of(params, work.sequence, key);
         step.visible[half] = __ballot_sync(kAllLanes, row >= 0);
         if (!kBackward && key >= 0 && row < 0) work.faulty = true;
-        if (place >= 0 && work.first_row == 0) params.saved.slots[std::int64_t{place} * kKeysPerStep + at] = row;
+        if (place >= 0 && work.first_row == 0)
+          params.saved.slots[std::int64_t{place} * kKeysPerStep + at] = row;
       }
     };
     for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
@@ -154,20 +154,16 @@ class ListSource {
     steps.publish();
   }
 
-  /// The backward's only stage, and a loader that widens, would wait for each trip to memory. Rows
-  /// that came any earlier than a step ahead would push each other out of L2.
+  /// The backward's only stage would wait for each trip to memory. Rows that came much earlier than
+  /// a step ahead would push each other out of L2.
   ATTNKIT_DEVICE static void prefetch(const ListParams& params, const Step& step) {
-#pragma unroll
-    for (int operand = kQk; operand <= (kDims == Dims::kLatents ? kQk : kVo); ++operand) {
-      const int columns = (operand == kQk ? params.k : params.v).columns;
-      const int bytes = params.stored == Stored::kScaledRows ? ScaledRow::kBytes
-                        : params.stored == Stored::kFp8      ? columns
-                                                             : 2 * columns;
-      rows_of(params, step, static_cast<Operand>(operand)).template prefetch<kBackward ? 2 * key_dim(kDims) : ScaledRow::kBytes>(bytes);
-    }
+    rows_of(params, step, kQk).template prefetch<2 * key_dim(kDims)>(2 * params.k.columns);
+    if constexpr (kDims == Dims::kLatents) return;
+    rows_of(params, step, kVo).template prefetch<2 * value_dim(kDims)>(2 * params.v.columns);
   }
 
-  ATTNKIT_DEVICE static NumberedRows rows_of(const ListParams& params, const Step& step, Operand operand) {
+  ATTNKIT_DEVICE static NumberedRows rows_of(const ListParams& params, const Step& step,
+                                             Operand operand) {
     return {step.rows, step.first_rows[operand], params.numbering.bytes[operand]};
   }
 };

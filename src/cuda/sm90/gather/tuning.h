@@ -2,14 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 
 #include "core/host_device.h"
 #include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu::sm90 {
-
-inline int knob(const char* name, int value) { const char* s = std::getenv(name); return s ? std::atoi(s) : value; }
 
 /// One product sums over 16 heads.
 inline constexpr int kDepthOfSavedRows = 16;
@@ -17,7 +14,6 @@ inline constexpr int kDepthOfSavedRows = 16;
 /// Each turn takes all sums of dk and dv through L2 once, so it pays to have few.
 inline std::int64_t saved_bytes_for(const TensorView& q) {
   constexpr std::int64_t kFewest = std::int64_t{300} << 20, kMost = std::int64_t{1200} << 20;
-  if (knob("K_MB", 0)) return std::int64_t{knob("K_MB", 0)} << 20;
   return clamp_to(q.elements() * size_of(q.dtype), kFewest, kMost);
 }
 
@@ -25,7 +21,6 @@ inline std::int64_t saved_bytes_for(const TensorView& q) {
 /// their steps meets about the same keys. A range must outlast the loading of its q and d_out.
 inline int scatter_ranges(std::int64_t bytes_of_sums, int steps, const DeviceInfo& device) {
   constexpr int kFewestSteps = 4;
-  if (knob("K_RANGES", 0)) return knob("K_RANGES", 0);
   const std::int64_t wanted = ceil_div(bytes_of_sums, device.l2_bytes * 2 / 5);
   return static_cast<int>(clamp_to<std::int64_t>(wanted, 1, max_of(steps / kFewestSteps, 1)));
 }

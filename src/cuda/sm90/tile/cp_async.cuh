@@ -42,15 +42,11 @@ class GatheredRows {
     }
   }
 
-  /// The address of row `32 * at + lane`.
-  ATTNKIT_DEVICE const void* own(int at) const { return reinterpret_cast<const void*>(rows_[at]); }
-
   /// Fills `kPanels` panels from `first_panel` on with the rows' `bytes`, and zeros after them.
-  /// With a `kSpread` of 2, each 16 bytes are followed by a gap into which they can be widened.
   /// Neighbours in the warp share out the chunks of each one's rows in turn.
-  template <int kPanels, int kSpread = 1, class Tile>
+  template <int kPanels, class Tile>
   ATTNKIT_DEVICE void load_async(Tile& tile, int first_panel, Range bytes) const {
-    constexpr int kLanes = kPanelRowBytes / 16 / kSpread;
+    constexpr int kLanes = kPanelRowBytes / 16;
     const int lane = unhoisted_thread() % kWarpSize, chunk = lane % kLanes;
     const int first_row = lane / kLanes * kLanes;
 #pragma unroll
@@ -59,7 +55,7 @@ class GatheredRows {
       for (int neighbour = 0; neighbour < kLanes; ++neighbour) {
         const std::uintptr_t source = __shfl_sync(kAllLanes, rows_[at], neighbour, kLanes);
         uint4* to = &tile.chunk(at * kWarpSize + first_row + neighbour,
-                                first_panel * kPanelColumns + chunk * 8 * kSpread);
+                                first_panel * kPanelColumns + chunk * 8);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
           const int byte = bytes.begin + 16 * chunk + 16 * kLanes * panel;

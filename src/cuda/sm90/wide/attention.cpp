@@ -70,12 +70,15 @@ void wide_backward(const AttentionProblem& problem, const BackwardArrays& arrays
     }
     std::copy_n(keeps_keys ? keys : queries, 2, params.kept);
     std::copy_n(keeps_keys ? queries : keys, 2, params.passing);
-    params.out = Rows::of(pass == Pass::kQueries ? used.dq : pass == Pass::kKeys ? used.dk : used.dv);
+    params.out = Rows::of(pass == Pass::kQueries ? used.dq
+                          : pass == Pass::kKeys  ? used.dk
+                                                 : used.dv);
     schedule(params, problem, kept_axis(pass), queue);
     with_variant<Dims::k576, Dims::k512>(problem, problem.qk_dim() > 512 ? Dims::k576 : Dims::k512,
                                          [&](auto dtype, auto dims, auto features) {
-      launch_wide_backward<dtype(), dims(), features()>(pass, params, queue);
-    });
+                                           launch_wide_backward<dtype(), dims(), features()>(
+                                               pass, params, queue);
+                                         });
   }
   finish_gradients(problem, arrays, used, params.statistics, queue);
 }

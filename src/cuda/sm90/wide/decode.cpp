@@ -8,8 +8,9 @@ DecodePlanning plan_wide_decode(const AttentionProblem& problem, Queue& queue) {
   const bool has_one_kv_head = problem.kv_heads() == 1;
   const auto launch = [&, has_one_kv_head](const DecodeParams& decode, const TensorView& k,
                                            const TensorView& v) {
-    WideDecodeParams params{
-        .plain = decode.schedule.is_plain(), .fp8 = k.dtype == DType::kFloat8E4M3, .decode = decode};
+    WideDecodeParams params{.plain = decode.schedule.is_plain(),
+                            .fp8 = k.dtype == DType::kFloat8E4M3,
+                            .decode = decode};
     if (!params.fp8 && decode.mask.step_count == 0 && k.elements() > 0) {
       params.run_length = run_length_for(decode.schedule.cache, kDecodeKeys);
     }

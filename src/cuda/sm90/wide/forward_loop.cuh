@@ -36,12 +36,10 @@ class WideLoop {
   using Weights = RegisterOperand<Element, kWideRows>;
 
   enum Message : int { kWeights, kOutput, kEnd };
-  enum Barrier : int { kHasQueries, kFollowersTurn };
+  enum Barrier : int { kLeaderHasWritten, kFollowersTurn };
 
  public:
   static constexpr int kLoaders = kBack > 0 ? 3 : 2, kWarpsThatFollowSteps = kWarpsPerGroup;
-
-  
 
   using Scores = Accumulator<kWideRows>;
 
@@ -96,17 +94,20 @@ class WideLoop {
         load(kQk, keys, kFront, ring.barrier());
         ring.publish();
         if constexpr (!kLatents) {
-if (stay == Stay::kKept) return;
-Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBackValues>(0), kFront, ring.barrier()); ring.publish(); }
+          if (stay == Stay::kKept) return;
+          Back& values = stages.backs[ring.acquire()];
+          load(kVo, values.template part<kBackValues>(0), kFront, ring.barrier());
+          ring.publish();
+        }
       });
     }
   }
 
   class Leader {
    public:
-    ATTNKIT_DEVICE Leader(Stages& stages, int warp, int sharers)
+    ATTNKIT_DEVICE Leader(Stages& stages, int sharers)
         : stages_(stages),
-          first_row_(warp * kRowsPerWarp),
+
           sharers_(sharers),
           fronts_(stages.front_rings[kQk]),
           used_fronts_(stages.front_rings[kQk]),
@@ -116,22 +117,28 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
     /// Does one work. `next()` says what there is to know of a step, such as whether it is the
     /// `last`, and runs beside its product. `absorb(scores, step)` makes the scores weights, and
     /// returns the rescale of all earlier ones. At the end, `conclude()` gives OutputRows.
-    template <class Next, class Absorb, class Conclude>
-    ATTNKIT_DEVICE void attend(bool has_steps, Next next, Absorb absorb, Conclude conclude) {
+    /// Latents may have a `widening`. If it `is_needed`, the leader first calls it on each step's
+    /// tiles.
+    template <class Next, class Absorb, class Conclude, class Widening = Absent>
+    ATTNKIT_DEVICE void attend(bool has_steps, Next next, Absorb absorb, Conclude conclude,
+                               Widening widening = Absent()) {
       Accumulator<max_of(kBackValues, 8)> out{};
       if (has_steps) {
         Queries q = take_queries();
- has_front_ = false;
+        has_front_ = false;
         Weights weights;
         PerRow rescale;
         const auto take_step = [&](auto follows_a_step) {
+          if constexpr (!std::is_same_v<Widening, Absent>) {
+            if (widening.is_needed) widen_tiles(follows_a_step(), widening);
+          }
           Scores scores;
           start_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
           const auto step = next();
- has_front_ = try_acquire(fronts_);
+          has_front_ = try_acquire(fronts_);
           finish_scores(scores);
           rescale = absorb(scores, step);
- 
+
           weights = narrow<Element>(scores);
           if constexpr (kBack == 0) hand_over(weights, rescale);
           return step.last;
@@ -160,21 +167,39 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
    private:
     using Queries = RegisterOperand<Element, kFront>;
 
+    // Addresses that were made from these once and for all would spill.
+    ATTNKIT_DEVICE unsigned thread() const { return unhoisted(thread_); }
+    ATTNKIT_DEVICE int own_rows() const { return thread() / kLanesPerRow; }
+    ATTNKIT_DEVICE int own_warp() const { return thread() / kWarpSize; }
+    ATTNKIT_DEVICE int own_first_row() const { return own_warp() * kRowsPerWarp; }
+
     ATTNKIT_DEVICE Queries take_queries() {
       Queries q;
 #pragma unroll
       for (int first = 0; first < kFront; first += kPerStage) {
         q.template columns<kPerStage>(first) =
-            stages_.fronts[kQk][fronts_.acquire()].load_rows(first_row_);
+            stages_.fronts[kQk][fronts_.acquire()].load_rows(own_first_row());
         if constexpr (!kLatents) fronts_.advance();
- release_after_reading(kLatents ? fronts_ : used_fronts_, sharers_);
+        release_after_reading(kLatents ? fronts_ : used_fronts_, sharers_);
       }
       if constexpr (kBack > 0) {
-        stages_.q.store(first_row_, stages_.backs[backs_.acquire()].load_rows(first_row_));
+        stages_.q.store(own_first_row(),
+                        stages_.backs[backs_.acquire()].load_rows(own_first_row()));
         release_after_reading(backs_, sharers_);
- named_barrier_sync(kHasQueries, kThreadsPerGroup);
+        named_barrier_sync(kLeaderHasWritten, kThreadsPerGroup);
       }
       return q;
+    }
+
+    template <class Widening>
+    ATTNKIT_DEVICE void widen_tiles(bool holds_a_back, Widening widening) {
+      RingReader backs = backs_;
+      if (holds_a_back) backs.advance();
+      widening.widen(stages_.fronts[kQk][fronts_.acquire()], own_first_row());
+      widening.widen(stages_.backs[backs.acquire()], own_first_row());
+      fence_proxy_async();
+      named_barrier_sync(kLeaderHasWritten, kThreadsPerGroup);
+      has_front_ = true;
     }
 
     /// The leader's own chain of scores and softmax sets the pace, so all that the last step left
@@ -241,7 +266,7 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
     ATTNKIT_DEVICE void hand_over(const Weights& weights, PerRow rescale) {
       tell(kWeights);
       if (thread_column() == 0) stages_.rescales[own_rows()] = rescale;
-      stages_.weights.store(first_row_, weights);
+      stages_.weights.store(own_first_row(), weights);
       handover_.publish();
     }
 
@@ -252,24 +277,26 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
 
     ATTNKIT_DEVICE void tell(Message message) {
       handover_.acquire();
-      if (lane_index() == 0) stages_.messages[first_row_ / kRowsPerWarp] = message;
+      if (lane_index() == 0) stages_.messages[own_warp()] = message;
     }
 
     Stages& stages_;
-    int first_row_, sharers_;
- bool has_front_ = false;  
+    int thread_ = threadIdx.x % kThreadsPerGroup;
+    int sharers_;
+    bool has_front_ = false;
     RingReader<kFrontStages> fronts_, used_fronts_;
     RingReader<kBackStages> backs_;
     RingWriter<1> handover_;
   };
 
   /// Does what the leader tells it, until that closes.
-  ATTNKIT_DEVICE static void follow(Stages& stages, int warp, int sharers) {
+  ATTNKIT_DEVICE static void follow(Stages& stages, int sharers) {
     RingReader fronts(stages.front_rings[kValues]), used_fronts(stages.front_rings[kValues]);
     RingReader handover(stages.handover);
+    const int own_rows = unhoisted_thread() % kThreadsPerGroup / kLanesPerRow;
     const auto next_message = [&] {
       handover.acquire();
-      return uniform(stages.messages[warp]);
+      return uniform(stages.messages[own_rows / 8]);
     };
 
     for (int message = next_message(); message != kEnd; message = next_message()) {
@@ -277,13 +304,13 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
       if (kLatents && message == kWeights) used_fronts.advance();  // past the queries
       for (; message == kWeights; message = next_message()) {
         fence_proxy_async();  // here, where the wait for it does not hold the leader up
-        rescale_if_needed(out, stages.rescales[own_rows()]);
+        rescale_if_needed(out, stages.rescales[own_rows]);
 #pragma unroll
         for (int first = 0; first < kFront; first += kPiece) {
           const Front& front = kLatents ? stages.fronts[kValues][used_fronts.stage()]
                                         : acquire(fronts, stages.fronts[kValues]);
           if constexpr (!kLatents) fronts.advance();
- if (kBack > 0 && first == 0) named_barrier_sync(kFollowersTurn, 2 * kThreadsPerGroup);
+          if (kBack > 0 && first == 0) named_barrier_sync(kFollowersTurn, 2 * kThreadsPerGroup);
           // O[front] += P V[front]
           wgmma_add(out.template columns<kPiece>(first), stages.weights.rows(),
                     front.template columns<kPiece>(first % kPerStage));
@@ -296,15 +323,13 @@ Back& values = stages.backs[ring.acquire()]; load(kVo, values.template part<kBac
         handover.release();
         used_fronts.release_in_cluster(sharers);
       }
-      const OutputRows<Element> output = stages.outputs[own_rows()];
+      const OutputRows<Element> output = stages.outputs[own_rows];
       handover.release();
       output.write(out, 0);
     }
   }
 
  private:
-  ATTNKIT_DEVICE static int own_rows() { return threadIdx.x % kThreadsPerGroup / kLanesPerRow; }
-
   template <class Tile, int kStages>
   ATTNKIT_DEVICE static const Tile& acquire(RingReader<kStages>& ring, Tile (&tiles)[kStages]) {
     const Tile& tile = tiles[ring.acquire()];

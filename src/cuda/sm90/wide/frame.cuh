@@ -42,16 +42,18 @@ ATTNKIT_DEVICE void release_after_reading(RingReader<kStages>& ring, int sharers
 /// Gives each warp its job: `produce(warp)`, or `consume(group, warp)` with a constant group.
 template <WideRegisters kRegisters = WideRegisters{}, class Produce, class Consume>
 ATTNKIT_DEVICE void take_roles(Produce produce, Consume consume) {
+  // Each role reads it anew, so that a spill among the producers does not reach the consumers.
+  const auto own_warp = [] { return uniform(unhoisted_thread() % kThreadsPerGroup / kWarpSize); };
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp < kWarpsPerGroup) {
     setmaxnreg_dec<kRegisters.producer>();
     produce(warp);
   } else if (warp < 2 * kWarpsPerGroup) {
     setmaxnreg_inc<kRegisters.first>();
-    consume(std::integral_constant<int, 0>{}, warp % kWarpsPerGroup);
+    consume(std::integral_constant<int, 0>{}, own_warp());
   } else {
     setmaxnreg_inc<kRegisters.second>();
-    consume(std::integral_constant<int, 1>{}, warp % kWarpsPerGroup);
+    consume(std::integral_constant<int, 1>{}, own_warp());
   }
 }
 
@@ -116,7 +118,7 @@ class StepQueue {
   ATTNKIT_DEVICE void deal(List list) {
     RingWriter slots(works_ring_);
     list([&](const Work& work) -> Work& {
- Work& copy = works_[slots.stage()];
+      Work& copy = works_[slots.stage()];
       slots.fill(0, [&](int stage, Mbarrier&) { works_[stage] = work, exists_[stage] = 1; });
       __syncwarp();
       return copy;

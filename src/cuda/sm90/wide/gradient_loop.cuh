@@ -37,8 +37,6 @@ class GradientLoop {
                                               : kDims == Dims::k576 ? WideRegisters{40, 240, 224}
                                                                     : WideRegisters{56, 240, 208};
 
-  
-
   using Scores = Accumulator<kWideRows>;
 
   struct Tiles {
@@ -122,9 +120,9 @@ class GradientLoop {
           used_vo_(stages.vo_ring) {}
 
     /// Does one work. `next()` says what there is to know of a step, such as whether it is the
-    /// `last`. The first consumer calls `reveal(scores, step)`, which hides what it must and returns
-    /// the scores' statistics. Both then call `done(tile, step)`, with P or with dS. At the end,
-    /// `conclude()` gives OutputRows.
+    /// `last`. The first consumer calls `reveal(scores, step)`, which hides what it must and
+    /// returns the scores' statistics. Both then call `done(tile, step)`, with P or with dS. At the
+    /// end, `conclude()` gives OutputRows.
     template <class Next, class Reveal, class Done, class Conclude>
     ATTNKIT_DEVICE void run(bool has_steps, float scale, Next next, Reveal reveal, Done done,
                             Conclude conclude) {
@@ -133,9 +131,9 @@ class GradientLoop {
       if (has_steps) {
         Held held = take_kept();
         for (bool last = false; !last; parity_ ^= 1) {
- const auto step = next();
- last = step.last;
- Operand16 ds, p;
+          const auto step = next();
+          last = step.last;
+          Operand16 ds, p;
           if constexpr (kGroup == 0) {
             Scores weights;
             multiply<kDim>(weights, stages_.kept_qk);  // S = Q Kᵀ
@@ -165,8 +163,8 @@ class GradientLoop {
           if constexpr (kHasRope) {
             wgmma_wait<0>(rope_sums);
             release(kParts);
- }
- done(kGroup == 0 ? p : ds, step);
+          }
+          done(kGroup == 0 ? p : ds, step);
         }
       }
       const OutputRows<Element> output = conclude();
@@ -198,14 +196,14 @@ class GradientLoop {
 
     ATTNKIT_DEVICE Held take_kept() {
       Held held{};
- if constexpr (kGroup == 1 && kHeld > 0) {
+      if constexpr (kGroup == 1 && kHeld > 0) {
 #pragma unroll
         for (int first = 0; first < kHeld; first += kPanelColumns) {
           held.template columns<kPanelColumns>(first) =
               stages_.vo_stage(vo_.acquire()).load_rows(first_row_);
           vo_.advance();
- release_after_reading(used_vo_, sharers_);
- }
+          release_after_reading(used_vo_, sharers_);
+        }
       }
       kept_.acquire();
       return held;
@@ -260,7 +258,7 @@ class GradientLoop {
 #pragma unroll
       for (int at = 0; at < Scores::kSize / 4; ++at) {
         const float* four = &gradients.values[4 * at];
- exchanged(at) = {four[0], four[1], four[2], four[3]};
+        exchanged(at) = {four[0], four[1], four[2], four[3]};
       }
       named_barrier_arrive(kHasDp, 2 * kThreadsPerGroup);
       // The twin has waited for the parts that this one multiplies next.

@@ -4,7 +4,6 @@
 
 #include <climits>
 
-#include "core/cache/problem.h"
 #include "cuda/sm90/tile/cp_async.cuh"
 #include "cuda/sm90/wide/frame.cuh"
 
@@ -15,6 +14,19 @@ template <class T>
 ATTNKIT_DEVICE T* indexed(T* first, int index, int stride_in_bytes) {
   asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(stride_in_bytes));
   return first;
+}
+
+/// `cp_async_or_zfill`. Two halves of a sector that land apart make a request to L2 each, unless
+/// they go `kThroughL1`.
+template <bool kThroughL1>
+ATTNKIT_DEVICE void copy_chunk(uint4* to, const void* from, bool copies) {
+  if constexpr (!kThroughL1) return cp_async_or_zfill(to, from, copies);
+  asm volatile(
+      "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;"
+      "  cp.async.ca.shared.global [%0], [%1], 16, clears; }"
+      :
+      : "r"(shared_address(to)), "l"(from), "r"(static_cast<int>(copies))
+      : "memory");
 }
 
 inline constexpr int kLineBytes = 128;
@@ -38,7 +50,7 @@ class LaneRows {
     return __shfl_sync(kAllLanes, first < kWarpSize ? own_[0] : own_[1], first + offset);
   }
   /// Negative for a row of zeros.
- ATTNKIT_DEVICE static int sign(Handle row) { return row != 0 ? 0 : -1; }
+  ATTNKIT_DEVICE static int sign(Handle row) { return row != 0 ? 0 : -1; }
   ATTNKIT_DEVICE static const char* address(Handle row, int byte) {
     return reinterpret_cast<const char*>(row) + byte;
   }
@@ -106,130 +118,74 @@ class RowGather {
     fence_proxy_async();
   }
 
+  /// Shared memory is full, so each lane widens its own chunks where they land.
   template <class Tile>
   ATTNKIT_DEVICE void load_fp8(Tile& tile, int column) const {
     start<Tile::kPanels, 2>(tile, column, columns_);
-    widen<Tile::kPanels>(tile, [](const uint4*, int) { return 0.0F; },
-                         [](uint4 bytes, float, uint4& low, uint4& high) { widen_chunk<Element>(bytes, low, high); });
+    const int row = unhoisted_thread() % kWarpSize / kLanes<2>, own = 16 * own_chunk<2>();
+    uint4 *landed = &tile.chunk(row, own), *gap = &tile.chunk(row, own + 8);
+    cp_async_wait_all();
+#pragma unroll 1
+    for (int below = 0; below < kPanel; below += kEightRows) {
+      uint4 bytes[Tile::kPanels];
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel)
+        bytes[panel] = landed[below + panel * kPanel];
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        widen_chunk<Element>(bytes[panel], landed[below + panel * kPanel],
+                             gap[below + panel * kPanel]);
+      }
+    }
   }
 
-  /// Three panels of ScaledRows. A row's scales land in its last gap.
-  template <class Tile>
-  ATTNKIT_DEVICE void load_scaled(Tile& tile, int column) const {
-    static_assert(Tile::kPanels == 3);
-    const bool ends_with_rope = column + 192 > ScaledRow::kRank;
-    const int last = ends_with_rope ? 1 : 2;
- for_each_row<2>(tile, [&](auto row, uint4* to, uint4* gap) {
-      const char* from = rows_.address(row, column + 16 * own_chunk<2>());
-      const bool exists = rows_.sign(row) >= 0;
-      cp_async_or_zfill(to, from, exists);
-      cp_async_or_zfill(to + kPanel, from + kPanelColumns, exists);
-      if (!ends_with_rope) cp_async_or_zfill(to + 2 * kPanel, from + 2 * kPanelColumns, exists);
-      cp_async<16, true>(gap + last * kPanel, rows_.address(row, ScaledRow::kScalesAt), exists ? 16 : 0);
-    });
-    if (ends_with_rope) {
-      start<1, 1>(tile.template part<kPanelColumns>(128), ScaledRow::kRopeAt, ScaledRow::kBytes);
+  /// Starts to copy the rows' bytes from `first` up to `end`. With a `kSpread` of 2, each chunk is
+  /// followed by a gap into which it can be widened.
+  template <int kPanels, int kSpread, bool kThroughL1 = kSpread == 2, class Tile>
+  ATTNKIT_DEVICE void start(Tile& tile, int first, int end) const {
+    constexpr int kRowsPerTurn = kWarpSize / kLanes<kSpread>, kBatch = 32 / sizeof(Handle);
+    constexpr int kBytesPerPanel = kPanelRowBytes / kSpread;
+    const int offset = unhoisted_thread() % kWarpSize / kLanes<kSpread>;
+    const int byte = first + 16 * own_chunk<kSpread>(), column = 8 * kSpread * own_chunk<kSpread>();
+    int least_sign[kPanels];  // so that one comparison decides each copy
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      least_sign[panel] = opaque(byte + panel * kBytesPerPanel < end ? 0U : INT_MAX);
     }
-    const auto scale_of = [&](const uint4* gap, int panel) {
-      const int run = (column + panel * kPanelColumns) / ScaledRow::kColumnsPerScale;
-      return reinterpret_cast<const float*>(gap + last * kPanel)[run];
-    };
-    const auto widen_scaled = [](uint4 bytes, float scale, uint4& low, uint4& high) {
-      low = scaled(bytes.x, bytes.y, scale);
-      high = scaled(bytes.z, bytes.w, scale);
-    };
-    ends_with_rope ? widen<2>(tile, scale_of, widen_scaled) : widen<3>(tile, scale_of, widen_scaled);
+    // The swizzle repeats after 8 rows.
+    uint4* chunks[]{&tile.chunk(offset, column), &tile.chunk(offset + 4, column)};
+#pragma unroll
+    for (int batch = 0; batch < kWideRows; batch += kBatch * kRowsPerTurn) {
+      Handle rows[kBatch];
+#pragma unroll
+      for (int at = 0; at < kBatch; ++at) rows[at] = rows_.find(batch + at * kRowsPerTurn, offset);
+#pragma unroll
+      for (int at = 0; at < kBatch; ++at) {
+        const int row = batch + at * kRowsPerTurn;
+        const char* from = rows_.address(rows[at], byte);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          copy_chunk<kThroughL1>(chunks[row % 8 / 4] + row / 8 * kEightRows + panel * kPanel,
+                                 from + panel * kBytesPerPanel,
+                                 rows_.sign(rows[at]) >= least_sign[panel]);
+        }
+      }
+    }
   }
 
  private:
   /// From a chunk to the same one of the next panel.
   static constexpr int kPanel = SwizzledLayout<kWideRows>::kPanelBytes / sizeof(uint4);
 
-  /// With a `kSpread` of 2, each chunk is followed by a gap into which it can be widened.
+  static constexpr int kEightRows = kSwizzleBytes / sizeof(uint4);
+
+  /// Those that share a row.
   template <int kSpread>
   static constexpr int kLanes = kPanelRowBytes / sizeof(uint4) / kSpread;
 
   template <int kSpread>
   ATTNKIT_DEVICE static int own_chunk() {
     return unhoisted_thread() % kLanes<kSpread>;
-  }
-
-  /// Calls `copy(row, chunk, gap)` for each row in which the lane has a chunk.
-  template <int kSpread, class Tile, class Copy>
-  ATTNKIT_DEVICE void for_each_row(Tile& tile, Copy copy) const {
-    constexpr int kRowsPerTurn = kWarpSize / kLanes<kSpread>, kBatch = 32 / sizeof(Handle);
-    const int offset = unhoisted_thread() % kWarpSize / kLanes<kSpread>;
-    const int column = 8 * kSpread * own_chunk<kSpread>();
-    // The swizzle repeats after 8 rows.
-    uint4* chunks[]{&tile.chunk(offset, column),
-                    kSpread == 1 ? &tile.chunk(offset + 4, column) : &tile.chunk(offset, column + 8)};
-#pragma unroll
-    for (int first = 0; first < kWideRows; first += kBatch * kRowsPerTurn) {
-      Handle rows[kBatch];
-#pragma unroll
-      for (int at = 0; at < kBatch; ++at) rows[at] = rows_.find(first + at * kRowsPerTurn, offset);
-#pragma unroll
-      for (int at = 0; at < kBatch; ++at) {
-        const int row = first + at * kRowsPerTurn, below = row / 8 * kSwizzleBytes / sizeof(uint4);
-        copy(rows[at], chunks[row % 8 / 4] + below, chunks[1] + below);
- if (kSpread == 2 && row + kRowsPerTurn == kWideRows / 2) cp_async_commit();
-      }
-    }
-  }
-
-  /// Starts to copy the rows' bytes from `first` up to `end`.
-  template <int kPanels, int kSpread, class Tile>
-  ATTNKIT_DEVICE void start(Tile& tile, int first, int end) const {
-    constexpr int kStep = kPanelRowBytes / kSpread;
-    const int byte = first + 16 * own_chunk<kSpread>();
-    int least_sign[kPanels];  // so that one comparison decides each copy
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) { least_sign[panel] = opaque(byte + panel * kStep < end ? 0U : INT_MAX); }
-    for_each_row<kSpread>(tile, [&](Handle row, uint4* to, uint4*) {
-      const char* from = rows_.address(row, byte);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        cp_async_or_zfill(to + panel * kPanel, from + panel * kStep, rows_.sign(row) >= least_sign[panel]);
-      }
-    });
-  }
-
-  /// Shared memory is full, so each lane widens its own chunks where they land.
-  /// It reads one chunk ahead, as shared memory is slow to answer beside the products.
-  template <int kPanels, class Tile, class ScaleOf, class Widen>
-  ATTNKIT_DEVICE static void widen(Tile& tile, ScaleOf scale_of, Widen widen_one) {
-    constexpr int kTurn = kSwizzleBytes / sizeof(uint4);
-    const int row = unhoisted_thread() % kWarpSize / kLanes<2>, column = 16 * own_chunk<2>();
-    uint4 *landed = &tile.chunk(row, column), *gap = &tile.chunk(row, column + 8);
-    // The upper half is a group of its own, and has landed by now.
- cp_async_commit();
- cp_async_wait<1>();
- uint4 next = *landed;
-    float next_scale = scale_of(gap, 0);
-#pragma unroll 1
-    for (int below = 0; below < kPanel; below += kTurn) {
- if (below + kTurn == kPanel / 2) cp_async_wait<0>();
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const uint4 bytes = next;
-        const float scale = next_scale;
-        const int next_panel = (panel + 1) % kPanels;
-        const int next_row = next_panel > 0 ? below : (below + kTurn) % kPanel;
-        next = landed[next_row + next_panel * kPanel];
-        next_scale = scale_of(gap + next_row, next_panel);
-        asm volatile("" ::: "memory");
-        widen_one(bytes, scale, landed[below + panel * kPanel], gap[below + panel * kPanel]);
-      }
-    }
-  }
-
-  ATTNKIT_DEVICE static uint4 scaled(std::uint32_t first, std::uint32_t second, float scale) {
-    const auto times = [&](std::uint32_t halves) {
-      const float2 pair = unpack<__half>(halves);
-      return pack<Element>(pair.x * scale, pair.y * scale);
-    };
-    const uint2 a = widen_fp8<__half>(first), b = widen_fp8<__half>(second);
-    return {times(a.x), times(a.y), times(b.x), times(b.y)};
   }
 
   Source rows_;

@@ -7,7 +7,6 @@
 #include "cuda/sm90/wide/kernels.h"
 #include "cuda/sm90/wide/row_gather.cuh"
 
-
 namespace attnkit::gpu::sm90 {
 
 /// Gives both blocks of a pair the first one's number. As each also sends one, neither can get more
@@ -76,7 +75,7 @@ class TileSource {
               const int own = pair.first + blockIdx.x % kCluster * kWideRows;
               const Work& work = announce({pair.sequence, pair.head, own, tiles.count() * heads});
               if (work.steps > 0 && elect_one()) prefetch_kept(params, work);
- tiles.for_each([&](int first, bool partial) {
+              tiles.for_each([&](int first, bool partial) {
 #pragma unroll 1
                 for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
                   hand_on(params, steps, work.sequence, head, first, partial);
@@ -88,13 +87,14 @@ class TileSource {
   }
 
   template <class Feed>
- ATTNKIT_DEVICE void load(const WideParams& params, Feed feed) {
+  ATTNKIT_DEVICE void load(const WideParams& params, Feed feed) {
     const Workload& workload = params.workload;
     RingReader steps(queue.ring);
     queue.take([&](const Work& work) {
       if (work.steps == 0) return;
       const int first_head = work.head * workload.heads_per_work;
-      const auto loader = [&](Stay stay, int head, int first, std::uint32_t low, std::uint32_t high) {
+      const auto loader = [&](Stay stay, int head, int first, std::uint32_t low,
+                              std::uint32_t high) {
         const Axis axis = stay == Stay::kKept ? kKept : other(kKept);
         if (axis == Axis::kKeys) head /= workload.group;
         return [=, &params, &work](Operand operand, auto& tile, int column, Mbarrier& done) {
@@ -117,7 +117,8 @@ class TileSource {
       feed(Stay::kKept, loader(Stay::kKept, first_head, work.first, low, high));
       for (int left = work.steps; left > 0; --left) {
         const Step& step = queue.steps[steps.acquire()];
-        const auto load = loader(Stay::kPassing, step.head, step.first, step.unseen[0], step.unseen[1]);
+        const auto load =
+            loader(Stay::kPassing, step.head, step.first, step.unseen[0], step.unseen[1]);
         steps.release();
         feed(Stay::kPassing, load);
       }
@@ -141,7 +142,9 @@ class TileSource {
       return {--left == 0, uniform(step.partial) != 0, step.first, step.head};
     }
 
-    ATTNKIT_DEVICE StatisticsByColumn<kWideRows> statistics() const { return {steps_[stage()].statistics}; }
+    ATTNKIT_DEVICE StatisticsByColumn<kWideRows> statistics() const {
+      return {steps_[stage()].statistics};
+    }
 
    private:
     const Step* steps_;
@@ -152,7 +155,7 @@ class TileSource {
   ATTNKIT_DEVICE static void hide(Accumulator<kWideRows>& scores, const Workload& workload,
                                   const Work& work, const Seen& step, int warp) {
     if (!step.partial) return;
-    
+
     const ScoreTile<kKept> tile{work.sequence, step.head, first_row(work, warp), step.first};
     visibility_of<kWideRows, kFeatures>(workload, tile).apply(scores);
     seldom();
@@ -181,7 +184,8 @@ class TileSource {
 
   ATTNKIT_DEVICE static void prefetch_kept(const WideParams& params, const Work& work) {
     const Workload& workload = params.workload;
-    const int head = kKept == Axis::kKeys ? work.head * workload.heads_per_work / workload.group : work.head;
+    const int head =
+        kKept == Axis::kKeys ? work.head * workload.heads_per_work / workload.group : work.head;
 #pragma unroll 1
     for (const WideArray& array : params.kept) {
       if (array.rows.data == nullptr) break;
@@ -211,8 +215,8 @@ class TileSource {
       step.unseen[0] = unseen.x, step.unseen[1] = unseen.y;
       if constexpr (kWithStatistics) {
         const StatisticsTable& table = params.statistics;
-        tma_load_bulk(step.statistics, &table.tile<kWideRows>(table.index_of(sequence, head, first)),
-                      done);
+        tma_load_bulk(step.statistics,
+                      &table.tile<kWideRows>(table.index_of(sequence, head, first)), done);
       }
     });
   }

@@ -14,7 +14,7 @@ struct WideGradient {
   using Loop = GradientLoop<Element, kDims, false>;
   using Source = TileSource<Element, kKept, kFeatures>;
 
- static constexpr WideRegisters kRegisters = Loop::kRegisters;
+  static constexpr WideRegisters kRegisters = Loop::kRegisters;
 
   template <int kGroup>
   ATTNKIT_DEVICE static void consume(const WideParams& params, typename Loop::Stages& stages,
@@ -43,9 +43,12 @@ struct WideGradient {
         return statistics;
       };
       int left = uniform(work.steps);
-      consumer.run(left > 0, scale, [&] { return steps.next(left); }, reveal,
-                   [&](const auto&, const auto&) { steps.release(); },
-                   [&] { return Source::output(params, work, warp, {scale, scale}); });
+      consumer.run(
+          left > 0, scale, [&] { return steps.next(left); }, reveal,
+          [&](const auto&, const auto&) { steps.release(); },
+          [&] {
+            return Source::output(params, work, warp, {scale, scale});
+          });
     });
   }
 };
@@ -61,9 +64,9 @@ struct WideValueGradient {
   template <int kGroup>
   ATTNKIT_DEVICE static void consume(const WideParams& params, typename Loop::Stages& stages,
                                      Source& source, int warp) {
-    if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
+    if constexpr (kGroup == 1) return Loop::follow(stages, Source::kCluster);
     constexpr PerRow kOnes{1.0F, 1.0F};
-    typename Loop::Leader leader(stages, warp, Source::kCluster);
+    typename Loop::Leader leader(stages, Source::kCluster);
     typename Source::Reader steps(source);
     source.queue.take([&](const Work& work) {
       const auto absorb = [&](typename Loop::Scores& scores, const auto& step) {
@@ -75,8 +78,9 @@ struct WideValueGradient {
         return kOnes;
       };
       int left = uniform(work.steps);
-      leader.attend(left > 0, [&] { return steps.next(left); }, absorb,
-                    [&] { return Source::output(params, work, warp, kOnes); });
+      leader.attend(
+          left > 0, [&] { return steps.next(left); }, absorb,
+          [&] { return Source::output(params, work, warp, kOnes); });
     });
     leader.close();
   }

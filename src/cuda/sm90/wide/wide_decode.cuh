@@ -16,9 +16,9 @@ struct WideDecode {
       kDecodeKeys * sizeof(Element) * (key_dim(kDims) + (kDims == Dims::kLatents ? 0 : 512));
 
   struct Step {
- int first_key;
- bool last;
- };
+    int first_key;
+    bool last;
+  };
 
   struct Shared {
     typename Loop::Stages stages;
@@ -53,7 +53,7 @@ struct WideDecode {
   }
 
   ATTNKIT_DEVICE static void lead(const WideDecodeParams& params, Shared& shared, int warp) {
-    typename Loop::Leader leader(shared.stages, warp, params.sharers);
+    typename Loop::Leader leader(shared.stages, params.sharers);
     shared.segments.take([&](const Segment& segment, Range tiles) {
       const DecodeRows<> rows(params.decode, segment, warp * kRowsPerWarp);
       OnlineSoftmax softmax =
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
                if constexpr (group() == 0) {
                  Kernel::lead(params, shared, warp);
                } else {
-                 Kernel::Loop::follow(shared.stages, warp, params.sharers);
+                 Kernel::Loop::follow(shared.stages, params.sharers);
                }
              });
   if (params.sharers > 1) cluster_sync();

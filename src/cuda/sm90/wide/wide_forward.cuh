@@ -17,8 +17,8 @@ struct WideForward {
   template <int kGroup>
   ATTNKIT_DEVICE static void consume(const WideParams& params, typename Loop::Stages& stages,
                                      Source& source, int warp) {
-    if constexpr (kGroup == 1) return Loop::follow(stages, warp, Source::kCluster);
-    typename Loop::Leader leader(stages, warp, Source::kCluster);
+    if constexpr (kGroup == 1) return Loop::follow(stages, Source::kCluster);
+    typename Loop::Leader leader(stages, Source::kCluster);
     typename Source::Reader steps(source);
     source.queue.take([&](const Work& work) {
       OnlineSoftmax softmax(params.workload.modifiers.scale);

@@ -1,0 +1,115 @@
+// What `explain` says of each kernel in the table.
+#pragma once
+
+#include "core/checks.h"
+#include "core/mask/lowering.h"
+#include "cuda/kernels.h"
+#include "cuda/ops/arrays.h"
+#include "cuda/sm80/kernels.h"
+#include "cuda/sm90/wide/kernels.h"
+
+namespace attnkit::gpu {
+
+inline constexpr std::string_view kCopied = "is copied first";
+inline constexpr std::string_view kByElement = "is read element by element";
+
+inline Widths sm90_widths(const Call& of) {
+  return {sm90::kernel_dim(of.problem), sm90::value_dim(sm90::kernel_dim(of.problem))};
+}
+
+inline Widths sm90_decode_widths(const Call& of) {
+  return {sm90::decode_dim(sm90::kernel_dim(of.problem)),
+          sm90::decode_dim(sm90::kernel_dim(of.problem))};
+}
+
+inline Widths sm90_prefill_widths(const Call& of) {
+  return {sm90::prefill_dim(of.problem), sm90::value_dim(sm90::prefill_dim(of.problem))};
+}
+
+inline Widths sm80_widths(const Call& of) {
+  return {sm80::padded_dim(of.problem), sm80::padded_dim(of.problem)};
+}
+
+inline std::string in_tiles(int queries, int keys) {
+  return text("forward in tiles of ", queries, " x ", keys);
+}
+
+inline std::string sm90_tiles(const Call& of) {
+  const Features features = features_of(of.problem);
+  const auto tuning = sm90::forward_tuning(sm90::kernel_dim(of.problem), features);
+  return in_tiles(tuning.queries(), tuning.keys) +
+         (features == Features::kModified ? " in the slower variant for score modifiers" : "");
+}
+
+inline std::string sm80_tiles(const Call& of) {
+  const auto tuning =
+      sm80::forward_tuning(sm80::element_bytes(of.problem), sm80::padded_dim(of.problem));
+  return in_tiles(tuning.queries(), tuning.keys);
+}
+
+inline int sm90_passes(const AttentionProblem& of) {
+  return sm90::backward_tuning(sm90::kernel_dim(of), features_of(of)).pass_count;
+}
+
+inline std::string split_forward(const Call& /*call*/) {
+  return "forward with split-KV over all blocks";
+}
+
+inline std::string split_cache(const Call& of) {
+  std::string answer = "split-KV over all blocks";
+  if (of.cached->batch_invariant) answer += " at fixed places, which is slower for small batches";
+  return answer;
+}
+
+inline std::string small_pages(const Call& of) {
+  const bool gathers =
+      of.cached && of.cached->cache.block_table && of.k().shape[1] % sm90::kShortestRun != 0;
+  return gathers ? "; pages of a multiple of 8 tokens are faster" : "";
+}
+
+inline std::string split_wide_cache(const Call& of) {
+  return split_cache(of) +
+         (of.k().dtype == DType::kFloat8E4M3 ? "; a 16-bit cache is faster" : small_pages(of));
+}
+
+inline Widths wide_widths(const Call& of) {
+  const sm90::Dims dims = sm90::dims_of(of.k(), of.v());
+  return {sm90::key_dim(dims), sm90::value_dim(dims)};
+}
+
+inline std::string gathered_tiles(const Call& of) {
+  return text("forward that gathers each query's keys once for ",
+              min_of(SelectionSizes::of(of.problem).heads_per_list, sm90::kWideRows),
+              " of a tile's ", sm90::kWideRows, " heads");
+}
+
+inline std::string gathered_rows(const Call& /*call*/) {
+  return "forward that gathers the keys of each head, without tensor cores";
+}
+
+inline std::string scattered(const Call& of) {
+  return of.problem.deterministic ? "that gathers and scatters twice, to be deterministic"
+                                  : "that gathers, and scatters dk and dv";
+}
+
+inline std::string packed_tiles(const Call& of) {
+  const auto tuning = sm90::prefill_tuning(of.problem);
+  return in_tiles(tuning.queries(), tuning.keys) + " that hold a group's heads" + small_pages(of);
+}
+
+inline std::string packed_and_split(const Call& of) {
+  return packed_tiles(of) + "; split-KV where tiles are few";
+}
+
+inline std::string describe_chunked_scan(const Call& of) {
+  std::string answer = text("a scan in chunks of ", linear::kChunkTokens, " tokens");
+  if (of.linear == nullptr || !of.linear->gates_channels()) return answer;
+  answer += of.problem.q.dtype == DType::kFloat16
+                ? ", each in 7 passes, as float16 has no range for a channel's decay"
+                : ", each in up to 7 passes where a channel decays steeply";
+  const TensorView& gate = *of.linear->log_gate;
+  const bool is_copied = gate.dtype == DType::kFloat64 || !has_aligned_rows(gate);
+  return is_copied ? answer + "; log_gate is copied first" : answer;
+}
+
+}  // namespace attnkit::gpu
