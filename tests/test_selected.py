@@ -15,6 +15,7 @@ from selected_cases import (
     EVERY,
     EVERY_GPU,
     GROUPS_OF_8,
+    GROUPS_OF_16,
     LATENTS,
     ONE_CPU,
     SPARSE,
@@ -228,6 +229,40 @@ def test_huge_scores_scatter_d_out(target, heads, spread, deterministic):
     assert_near(results["d_v"], (0 * v.double()).index_add(1, chosen, by_kv_head), v.dtype)
     assert results["d_q"].isfinite().all()
     assert results["d_k"].isfinite().all()
+
+
+@on_heads(USUAL)
+def test_huge_scores_that_tie_across_a_window_and_a_selection(target, heads):
+    call = Selecting(heads.but(values="own"), SPARSE, q_len=9, batch=1)
+    (q, k, v), case = call.qkv(), call.case() | window(40)
+    q, k, d_out = torch.full_like(q, 256), torch.full_like(k, 256), random_d_out(q, v)
+    results = run_attention(q, k, v, d_out, mask=case.mask)
+    # Each query's weights add up to 1.
+    expected = d_out.double().unflatten(2, (heads.kv_heads, -1)).sum((1, 3))
+    assert (results["d_v"].double().sum(1) - expected).norm() < 0.02 * expected.norm()
+
+
+@on_heads([GROUPS_OF_16.but(count=4, kv_heads=4, block_size=512)])
+def test_tiles_take_a_bit_for_each_large_block(target, heads):
+    q, k, v = heads.qkv(16384, 16384, batch=1)
+    mask = attnkit.masks.selected(target.randint(0, 32, 1, 4, 16384, 8), 512)
+    assert "gather" not in attnkit.explain(q, k, v, mask=mask)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attnkit.attention(q, k, v, mask=mask)
+    assert torch.cuda.max_memory_allocated() - before < 2 * q.nbytes
+
+
+@on_heads(USUAL)
+def test_a_window_within_one_huge_block(target, heads):
+    q, k, v = heads.qkv(5, 3000, batch=None)
+    offsets = {"cu_seqlens_q": target.offsets([5]), "cu_seqlens_k": target.offsets([3000])}
+    whole = attnkit.masks.selected(target.indices([[[0]] * 5]), 1 << 40)
+    results = run_attention(
+        q, k, v, d_out := random_d_out(q, v), mask=whole & window(99).mask, **offsets
+    )
+    for name, expected in run_attention(q, k, v, d_out, mask=window(99).mask, **offsets).items():
+        assert (results[name] - expected).float().norm() <= 0.02 * expected.float().norm(), name
 
 
 @on_heads(EVERY)

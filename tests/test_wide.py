@@ -102,6 +102,16 @@ def test_modifiers_take_the_general_kernels(target, heads):
     check_attention(q, k, v, **options)
 
 
+@on_heads([D512])
+@pytest.mark.parametrize("q_len", [2, 100])
+@pytest.mark.parametrize("shared", ["k", "v"])
+def test_one_array_is_broadcast_over_the_heads(target, heads, q_len, shared):
+    arrays = dict(zip("qkv", heads.qkv(q_len, 500), strict=True))
+    arrays[shared] = arrays[shared][:, :, :1].expand_as(arrays[shared])
+    copies = {name: array.contiguous() for name, array in arrays.items()}
+    assert_same_bits(attnkit.attention(**arrays), attnkit.attention(**copies))
+
+
 @on_heads(EVERY_GPU)
 @pytest.mark.parametrize("q_len", [1, 3, 130])
 def test_caches(target, heads, q_len):

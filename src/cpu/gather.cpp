@@ -25,7 +25,7 @@ int most_visible_keys(const AttentionProblem& problem) {
   const auto of_leaf = [&](const MaskLeaf& leaf) -> Width {
     if (leaf.kind <= MaskLeaf::Kind::kTopLeftBand) return width_of(leaf.band);
     if (!leaf.is_selection()) return {kMaxLength};
-    return {clamp_index(std::int64_t{job++->capacity()} * leaf.rows_per_entry, kMaxLength)};
+    return {clamp_index(std::int64_t{job++->capacity()} * leaf.keys_per_block, kMaxLength)};
   };
   return mask.program.evaluate(width_of(problem.band) & Width{problem.k_len()}, of_leaf).keys;
 }

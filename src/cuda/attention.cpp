@@ -13,10 +13,13 @@ void run_backward(const AttentionProblem& problem, const BackwardArrays& given, 
   const Dispatch forwards = Dispatch::of<Forward>({problem}, queue.info());
   if (problem.q.elements() == 0 || problem.sequences() == 0) return clear_gradients(given, queue);
   BackwardArrays arrays = given;
-  arrays.lse_rounds_otherwise = forwards.best().name != kernel.name;
-  if (!arrays.lse_terms || arrays.lse_rounds_otherwise) {
-    const auto forward = std::get<Forward>(forwards.named(kernel.name).launch);
-    arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue);
+  // The terms of the regular keys alone would give those all of a huge row's weight.
+  if (!problem.regular_keys_only) {
+    arrays.lse_rounds_otherwise = forwards.best().name != kernel.name;
+    if (!arrays.lse_terms || arrays.lse_rounds_otherwise) {
+      const auto forward = std::get<Forward>(forwards.named(kernel.name).launch);
+      arrays.lse_terms = recover_lse_terms(forward, problem, arrays, queue);
+    }
   }
 
   // Latent attention saves memory by passing k as dk, and v as dv.

@@ -214,10 +214,9 @@ def _attend_to_slots(q: Tensor, pool: Tensor, slots: Tensor, options: dict[str, 
 
 def _finished(out: Tensor, lse: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
     """attnkit's own sinks would join lse, which could not be taken back exactly."""
-    is_empty = lse == -torch.inf
     if sink is not None:
         check_axes("attn_sink", sink, lse.shape[-1])
         check_device("attn_sink", sink, out)
-        share = torch.sigmoid(lse.masked_fill(is_empty, 0) - sink)[..., None]
+        share = torch.sigmoid(lse.masked_fill(lse == -torch.inf, 0) - sink)[..., None]
         out = (out.clone() if out.requires_grad else out).mul_(share)
-    return out, lse.masked_fill(is_empty, torch.inf)
+    return out, lse.nan_to_num(torch.nan, posinf=torch.inf, neginf=torch.inf)

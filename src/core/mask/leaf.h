@@ -21,8 +21,8 @@ struct MaskLeaf {
     kRanges,     ///< a Range for each query token, within [0, kMaxLength]
     kPrefix,     ///< a Range for each sequence; a row also sees the keys up to its own position
     kDocuments,  ///< a Document for each key token
-    kSelected,   ///< read only through selection.h; its blocks have `rows_per_entry` keys
-    kBlocks,     ///< as kBits, with a bit for every `rows_per_entry` keys
+    kSelected,   ///< read only through selection.h; its ids name blocks of keys
+    kBlocks,     ///< as kBits, with a bit for each block of keys
     kBits,       ///< `row_words` words for every `rows_per_entry` rows of a sequence
     kTree        ///< as kBits, from the first query's position on; all earlier keys are visible
   };
@@ -31,7 +31,7 @@ struct MaskLeaf {
   std::uint8_t head_shift = 0;  ///< 2 to this power of neighbouring heads share a row of bits
   int heads_per_entry = 1;      ///< kSelected
   Band band;
-  int rows_per_entry = 1;
+  int rows_per_entry = 1, keys_per_block = 1;
   int row_stride = 0;  ///< Strides count table entries and are 0 along broadcast axes.
   int row_words = 0;
   std::int64_t sequence_stride = 0, head_stride = 0;
@@ -90,11 +90,11 @@ struct MaskLeaf {
     // A few words, or else a union would search the same ones again at each step of its other side.
     constexpr int kMostWords = 8;
     const std::uint32_t* words = bit_row(sequence, head, row);
-    int word = key / rows_per_entry / kKeysPerWord;
+    int word = key / keys_per_block / kKeysPerWord;
     for (const int end = min_of(word + kMostWords, row_words); word < end && words[word] == 0;) {
       ++word;
     }
-    return word < row_words ? max_of(key, word * kKeysPerWord * rows_per_entry) : kMaxLength;
+    return word < row_words ? max_of(key, word * kKeysPerWord * keys_per_block) : kMaxLength;
   }
 
  private:
@@ -131,9 +131,9 @@ struct MaskLeaf {
     }
     const std::uint32_t* words = bit_row(sequence, head, row);
     ATTNKIT_DO_NOT_UNROLL
-    for (int block = key / rows_per_entry; key < end; key = ++block * rows_per_entry) {
+    for (int block = key / keys_per_block; key < end; key = ++block * keys_per_block) {
       const int word = block / kKeysPerWord;
-      visit(Range{key, (block + 1) * rows_per_entry},
+      visit(Range{key, (block + 1) * keys_per_block},
             word < row_words && (words[word] >> block % kKeysPerWord & 1) != 0);
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 #include <utility>
 
 namespace attnkit {
@@ -106,7 +107,7 @@ MaskLeaf table_leaf(const Mask::Node& node, const TableJob& job) {
   const std::int64_t per_sequence = per_head * job.heads;
   MaskLeaf leaf;
   leaf.kind = job.kind;
-  leaf.rows_per_entry = clamp_index(node.block_size, kMaxLength);
+  leaf.rows_per_entry = leaf.keys_per_block = clamp_index(node.block_size, kMaxLength);
   leaf.row_words = job.row_entries;
   leaf.row_stride = job.rows > 1 ? job.row_entries : 0;
   leaf.head_stride = job.heads > 1 ? per_head : 0;
@@ -145,7 +146,7 @@ MaskLeaf selection_leaf(const Mask::Node& node, const SelectionJob& job, int hea
   MaskLeaf leaf;
   leaf.kind = MaskLeaf::Kind::kSelected;
   leaf.heads_per_entry = std::max(heads / std::max(job.heads, 1), 1);
-  leaf.rows_per_entry = static_cast<int>(node.block_size);
+  leaf.keys_per_block = static_cast<int>(node.block_size);
   leaf.row_stride = job.rows > 1 ? per_row : 0;
   leaf.head_stride = job.heads > 1 ? per_head : 0;
   leaf.sequence_stride =
@@ -187,13 +188,17 @@ std::vector<SelectionBits> LoweredMask::turn_selections_into_bits(
     SelectionBits bits{.selection = leaf, .rows = job.rows};
     bits.head_shift = std::countr_zero(static_cast<unsigned>(leaf.heads_per_entry));
     bits.heads = job.heads > 1 ? problem.heads() >> bits.head_shift : 1;
-    bits.row_words = ceil_div(problem.k_len(), kKeysPerWord);
+    // As for a mask of blocks, a bit for each key would outgrow the indices of large ones.
+    const int keys_per_bit = leaf.keys_per_block >= kKeysPerWord ? leaf.keys_per_block : 1;
+    bits.selection.keys_per_block /= keys_per_bit;
+    bits.row_words = ceil_div(ceil_div(problem.k_len(), keys_per_bit), kKeysPerWord);
     const std::int64_t per_head = std::int64_t{bits.rows} * bits.row_words;
     bits.entries = job.table_rows / job.heads * bits.heads * bits.row_words;
     bits.words = allocate(bits.entries);
-    leaf = {.kind = MaskLeaf::Kind::kBits,
+    leaf = {.kind = keys_per_bit > 1 ? MaskLeaf::Kind::kBlocks : MaskLeaf::Kind::kBits,
             .head_shift = static_cast<std::uint8_t>(bits.head_shift),
             .band = {},
+            .keys_per_block = keys_per_bit,
             .row_stride = bits.rows > 1 ? bits.row_words : 0,
             .row_words = bits.row_words,
             .sequence_stride = leaf.sequence_stride != 0 ? per_head * bits.heads : 0,
@@ -210,11 +215,15 @@ SelectionSizes SelectionSizes::of(const AttentionProblem& problem) {
   SelectionSizes sizes;
   for (const SelectionJob& job : mask.selections) {
     sizes.keys +=
-        std::min(job.capacity() * mask.program.leaves.at(job.leaf).rows_per_entry, problem.k_len());
+        std::min(job.capacity() * mask.program.leaves.at(job.leaf).keys_per_block, problem.k_len());
   }
   sizes.has_regular_keys = mask.program.evaluate(1U, [](const MaskLeaf& leaf) {
     return leaf.is_selection() ? 0U : 1U;
   }) != 0;
+  for (const MaskLeaf& leaf : std::span(mask.program.leaves).first(mask.program.leaf_count())) {
+    if (leaf.kind > MaskLeaf::Kind::kTopLeftBand) continue;
+    sizes.keys_in_windows += std::clamp(leaf.band.high - leaf.band.low + 1, 0, problem.k_len());
+  }
   const bool groups_agree = std::ranges::all_of(mask.program.leaves, [&](const MaskLeaf& leaf) {
     return leaf.head_stride == 0 || leaf.heads_per_entry == group;
   });

@@ -18,7 +18,7 @@ struct LoweredMask {
   std::vector<SelectionJob> selections;
   /// The tables' size, a multiple of 64.
   std::size_t bytes = 0;
-  /// Whether two sequences, or two heads, may see different keys. Packed sequences always may.
+  /// Whether two sequences may see different keys. Packed sequences always may.
   bool varies_by_sequence = false;
 
   /// Says where the tables are. They hold no address, so they may have been moved.
@@ -32,9 +32,10 @@ struct LoweredMask {
 
 /// What the shapes alone tell of a problem's selections.
 struct SelectionSizes {
-  std::int64_t keys = 0;          ///< the most that a row selects
-  bool has_regular_keys = false;  ///< see selection.h
-  int heads_per_list = 1;         ///< so many neighbouring heads see the same keys of one KV head
+  std::int64_t keys = 0;             ///< the most that a row selects
+  std::int64_t keys_in_windows = 0;  ///< of those that do not fold into the band
+  bool has_regular_keys = false;     ///< see selection.h
+  int heads_per_list = 1;  ///< so many neighbouring heads see the same keys of one KV head
 
   static SelectionSizes of(const AttentionProblem& problem);
 };

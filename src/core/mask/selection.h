@@ -18,7 +18,7 @@ struct Selection {
     const int* entry = static_cast<const int*>(leaf.table) + sequence.index * leaf.sequence_stride +
                        head / leaf.heads_per_entry * leaf.head_stride +
                        std::int64_t{sequence.q_begin + row} * leaf.row_stride;
-    return {entry + 1, *entry, leaf.rows_per_entry};
+    return {entry + 1, *entry, leaf.keys_per_block};
   }
 
   /// How many blocks lie wholly before `key`.

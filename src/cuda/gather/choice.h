@@ -5,8 +5,8 @@
 
 namespace attnkit::gpu {
 
-/// Tiles read a selection as a bit for each key, which past this many keys for each selected one
-/// would outgrow its indices. It is also about where a gather without tensor cores draws level.
+/// Past this many keys for each selected one, even a gather without tensor cores is about as fast.
+/// It also bounds the bits that tiles read a selection as.
 inline constexpr int kMostKeysPerSelected = 48;
 
 /// Packed sequences have no length that the host could judge by.

@@ -33,7 +33,9 @@ int parts_for(const GatherKernel& kernel, const Lists& lists, std::int64_t keys,
 void split(const GatherKernel& kernel, const AttentionProblem& problem, GatherParams& params,
            Queue& queue) {
   Lists& lists = params.lists;
-  const std::int64_t keys = problem.selects() ? SelectionSizes::of(problem).keys : problem.k_len();
+  const SelectionSizes sizes = SelectionSizes::of(problem);
+  const std::int64_t keys =
+      problem.selects() ? sizes.keys + sizes.keys_in_windows : problem.k_len();
   lists.parts = parts_for(kernel, lists, keys, queue.info());
   if (lists.parts == 1) return;
   PartialResults& partials = params.partials;
@@ -91,7 +93,7 @@ GatherParams gather_params(int rows_per_work, const AttentionProblem& problem,
   params.modifiers = modifiers_of(problem, queue);
   params.next_work = queue.counters(1);
   lists.mask = selecting_program_for(problem, queue);
-  std::ranges::transform(lists.mask.leaves, lists.block_sizes.begin(), &MaskLeaf::rows_per_entry);
+  std::ranges::transform(lists.mask.leaves, lists.block_sizes.begin(), &MaskLeaf::keys_per_block);
   return params;
 }
 

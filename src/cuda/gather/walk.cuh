@@ -26,9 +26,13 @@ struct StepKeys {
 template <class Visit>
 ATTNKIT_DEVICE void for_each_selected(const Selection& selection, const Divisor& block_size,
                                       Range band, int part, int parts, Visit visit) {
-  const int end = selection.count * block_size, stride = parts * kKeysPerStep;
+  const int end = band.size() > 0 ? selection.count * block_size : 0, stride = parts * kKeysPerStep;
   const auto fetch = [&](int at) { return at < end ? selection.ids[at / block_size] : -1; };
-  const int skipped = band.begin > 0 ? selection.blocks_before(band.begin) * block_size : 0;
+  int skipped = 0;
+  if (band.begin > 0) {
+    skipped = selection.blocks_before(band.begin) * block_size;
+    if (fetch(skipped) == band.begin / block_size) skipped += band.begin % block_size;
+  }
   int at = skipped + part * kKeysPerStep + lane_index();
   // The next step's ids are on their way while this one is visited.
   for (StepKeys ids{{fetch(at), fetch(at + kWarpSize)}};; at += stride) {
@@ -46,6 +50,30 @@ ATTNKIT_DEVICE void for_each_selected(const Selection& selection, const Divisor&
   }
 }
 
+/// A row under one selection, alone or joined with one range of keys.
+struct SimpleRow {
+  int leaf = -1;  ///< the selection's, if the row is simple
+  Range band;     ///< its keys outside this are hidden
+  Range regular;
+
+  ATTNKIT_DEVICE SimpleRow(const MaskedRow& row, bool has_regular_keys) : band(row.band()) {
+    const MaskProgram& mask = row.mask;
+    const int own = mask.leaves[0].is_selection() ? 0 : 1;
+    if (mask.step_count == 1 && own == 0) leaf = 0;
+    if (mask.step_count != 3 || !mask.leaves[own].is_selection() ||
+        mask.leaves[1 - own].is_selection())
+      return;
+    const Reach other = mask.reach(1 - own, row.sequence, row.head, row.row);
+    if (other.has_gaps) return;
+    leaf = own;
+    if (has_regular_keys) {
+      regular = other.keys;
+    } else {
+      band = other.keys;
+    }
+  }
+};
+
 /// Calls `visit(keys, regular)` for each step of the work's part in which it sees a key.
 template <class Visit>
 ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visit visit) {
@@ -54,10 +82,21 @@ ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visi
   const auto visit_any = [&](StepKeys keys, bool regular) {
     if (keys.any()) visit(keys, regular);
   };
-  // A selection within a band is the usual mask, and its loop holds none of the others' code.
-  if (lists.mask.step_count == 1 && !lists.has_regular_keys) {
-    return for_each_selected(row.selection(0), lists.block_sizes[0], row.band(), work.part,
-                             lists.parts, [&](StepKeys keys) { visit_any(keys, false); });
+  // The loops for the usual masks hold none of the others' code.
+  if (const SimpleRow simple(row, lists.has_regular_keys); simple.leaf >= 0) {
+    const int stride = lists.parts * kKeysPerStep;
+    for (int first = simple.regular.begin + work.part * kKeysPerStep; first < simple.regular.end;
+         first += stride) {
+      StepKeys keys{{first + lane_index(), first + kWarpSize + lane_index()}};
+      for (int& key : keys.of) key = key < simple.regular.end ? key : -1;
+      visit(keys, true);
+    }
+    return for_each_selected(row.selection(simple.leaf), lists.block_sizes[simple.leaf],
+                             simple.band, work.part, lists.parts, [&](StepKeys keys) {
+                               for (int& key : keys.of)
+                                 key = simple.regular.contains(key) ? -1 : key;
+                               visit_any(keys, false);
+                             });
   }
 
   int first = lists.has_regular_keys ? row.next_regular(0) : kMaxLength;

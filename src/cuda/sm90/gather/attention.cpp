@@ -30,7 +30,7 @@ int selected_steps(const AttentionProblem& problem) {
   const LoweredMask mask = lower_mask(problem);
   std::int64_t steps = 0;
   for (const SelectionJob& job : mask.selections) {
-    const int block_size = mask.program.leaves.at(job.leaf).rows_per_entry;
+    const int block_size = mask.program.leaves.at(job.leaf).keys_per_block;
     steps += ceil_div(std::min(job.capacity() * block_size, problem.k_len()), kKeysPerStep);
   }
   return static_cast<int>(std::max<std::int64_t>(steps, 1));

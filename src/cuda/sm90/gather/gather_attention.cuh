@@ -22,7 +22,7 @@ struct GatherForward {
   ATTNKIT_DEVICE static void consume(const ListParams& params, typename Loop::Stages& stages,
                                      Source& source, int warp) {
     if constexpr (kGroup == 1) return Loop::follow(stages, Source::kCluster);
-    typename Loop::Leader leader(stages, Source::kCluster);
+    typename Loop::Leader leader(stages, Source::kCluster, params.stored == Stored::kLikeQueries);
     RingReader steps(source.queue.ring);
     source.queue.take([&](const ListWork& work) {
       const float scale = params.modifiers.scale * params.k_scale[work.kv_head];

@@ -35,7 +35,9 @@ class ListSource {
       step.rows[lane_index()] = step.rows[kWarpSize + lane_index()] = -1;
     queue.deal([&](auto announce) {
       const int total = params.works();
-      for (int number; (number = claim_work(params.next_work, total, gridDim.x)) < total;) {
+      // A block's first work is its own, which spares a short call a trip to memory.
+      for (int number = blockIdx.x; number < total;
+           number = gridDim.x + claim_work(params.next_work, total, 0)) {
         const ListWork work = params.lists.work(number);
         if (work.token >= 0) {
           walk_list(params, steps, announce(work));

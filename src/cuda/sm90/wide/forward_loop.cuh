@@ -105,8 +105,11 @@ class WideLoop {
 
   class Leader {
    public:
-    ATTNKIT_DEVICE Leader(Stages& stages, int sharers)
+    /// The follower `lags` by a step, unless the tiles come so slowly that it is better to free
+    /// their stages at once.
+    ATTNKIT_DEVICE Leader(Stages& stages, int sharers, bool lags = true)
         : stages_(stages),
+          lags_(lags),
 
           sharers_(sharers),
           fronts_(stages.front_rings[kQk]),
@@ -117,8 +120,8 @@ class WideLoop {
     /// Does one work. `next()` says what there is to know of a step, such as whether it is the
     /// `last`, and runs beside its product. `absorb(scores, step)` makes the scores weights, and
     /// returns the rescale of all earlier ones. At the end, `conclude()` gives OutputRows.
-    /// Latents may have a `widening`. If it `is_needed`, the leader first calls it on each step's
-    /// tiles.
+    /// Latents whose follower does not lag may have a `widening`. If it `is_needed`, the leader
+    /// first calls it on each step's tiles.
     template <class Next, class Absorb, class Conclude, class Widening = Absent>
     ATTNKIT_DEVICE void attend(bool has_steps, Next next, Absorb absorb, Conclude conclude,
                                Widening widening = Absent()) {
@@ -129,9 +132,7 @@ class WideLoop {
         Weights weights;
         PerRow rescale;
         const auto take_step = [&](auto follows_a_step) {
-          if constexpr (!std::is_same_v<Widening, Absent>) {
-            if (widening.is_needed) widen_tiles(follows_a_step(), widening);
-          }
+          if constexpr (!follows_a_step()) widen_tiles(widening);
           Scores scores;
           start_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
           const auto step = next();
@@ -143,12 +144,15 @@ class WideLoop {
           if constexpr (kBack == 0) hand_over(weights, rescale);
           return step.last;
         };
-        for (bool last = take_step(std::false_type{}); !last;) last = take_step(std::true_type{});
-        if constexpr (kBack > 0) {
-          start_values(out, weights, rescale);
-          give_turn();
-          wgmma_wait<0>(out);
-          backs_.release_in_cluster(sharers_);
+        for (bool last = false; !last;) {
+          last = take_step(std::false_type{});
+          while (!last && (lags_ || kBack == 0)) last = take_step(std::true_type{});
+          if constexpr (kBack > 0) {
+            start_values(out, weights, rescale);
+            give_turn();
+            wgmma_wait<0>(out);
+            backs_.release_in_cluster(sharers_);
+          }
         }
       }
 
@@ -191,12 +195,13 @@ class WideLoop {
       return q;
     }
 
+    ATTNKIT_DEVICE static void widen_tiles(Absent) {}
+
     template <class Widening>
-    ATTNKIT_DEVICE void widen_tiles(bool holds_a_back, Widening widening) {
-      RingReader backs = backs_;
-      if (holds_a_back) backs.advance();
+    ATTNKIT_DEVICE void widen_tiles(Widening widening) {
+      if (!widening.is_needed) return;
       widening.widen(stages_.fronts[kQk][fronts_.acquire()], own_first_row());
-      widening.widen(stages_.backs[backs.acquire()], own_first_row());
+      widening.widen(stages_.backs[backs_.acquire()], own_first_row());
       fence_proxy_async();
       named_barrier_sync(kLeaderHasWritten, kThreadsPerGroup);
       has_front_ = true;
@@ -281,6 +286,7 @@ class WideLoop {
     }
 
     Stages& stages_;
+    bool lags_;
     int thread_ = threadIdx.x % kThreadsPerGroup;
     int sharers_;
     bool has_front_ = false;

@@ -25,6 +25,7 @@ struct WideDecodeParams {
   int sharers = 1;      ///< the blocks of a cluster, which load each tile together
   bool plain = false;   ///< whether the schedule is
   bool fp8 = false;
+  bool is_bound_by_arithmetic = false;
   DecodeParams decode;
 };
 

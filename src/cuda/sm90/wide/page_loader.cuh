@@ -76,7 +76,8 @@ class PageLoader {
   template <class Tile>
   ATTNKIT_DEVICE void copy_runs(Operand operand, Place place, int row, Tile& tile, int column,
                                 Mbarrier& done) const {
-    const int head = decode_.k.head_stride != 0 ? unit().kv_head : 0, sharers = params_.sharers;
+    const Rows& cache = operand == kQk ? decode_.k : decode_.v;
+    const int head = cache.head_stride != 0 ? unit().kv_head : 0, sharers = params_.sharers;
     const TmaPageRows run(params_.maps[operand], place.page, place.row, head, policy_);
     if (row == 0) done.expect_tx(sizeof(Tile));
     if (row >= kDecodeKeys) return;

@@ -53,7 +53,7 @@ struct WideDecode {
   }
 
   ATTNKIT_DEVICE static void lead(const WideDecodeParams& params, Shared& shared, int warp) {
-    typename Loop::Leader leader(shared.stages, params.sharers);
+    typename Loop::Leader leader(shared.stages, params.sharers, params.is_bound_by_arithmetic);
     shared.segments.take([&](const Segment& segment, Range tiles) {
       const DecodeRows<> rows(params.decode, segment, warp * kRowsPerWarp);
       OnlineSoftmax softmax =
