@@ -12,8 +12,8 @@ namespace attnkit::gpu::sm90 {
 
 template <class Element, Dims kDims>
 struct GatherForward {
-  using Loop = WideLoop<Element, kDims, true>;
   using Source = ListSource<Element, kDims, false>;
+  using Loop = WideLoop<Element, kDims, !Source::kFences>;
 
   static constexpr WideRegisters kRegisters =
       key_dim(kDims) > 256 ? WideRegisters{} : WideRegisters{104, 200, 200};

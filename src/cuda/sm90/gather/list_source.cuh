@@ -13,6 +13,8 @@ template <class Element, Dims kDims, bool kBackward>
 class ListSource {
  public:
   static constexpr int kCluster = 1;
+  /// The forward's loaders of latents have one piece a step, and so the time to wait for it.
+  static constexpr bool kFences = !kBackward && kDims == Dims::kLatents;
   static constexpr bool kHasScaledRows =
       !kBackward && kDims == Dims::kLatents && std::is_same_v<Element, __nv_bfloat16>;
 
@@ -61,8 +63,9 @@ class ListSource {
         feed(Stay::kPassing, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
           const RowGather<Element, NumberedRows> rows(
               rows_of(params, step, operand), (operand == kQk ? params.k : params.v).columns);
-          if (kBackward || params.stored == Stored::kLikeQueries)
-            return rows.load(tile, column, done);
+          if (kBackward || params.stored == Stored::kLikeQueries) {
+            return kFences ? rows.load_and_fence(tile, column) : rows.load(tile, column, done);
+          }
           if constexpr (kHasScaledRows) {
             if (params.stored == Stored::kScaledRows) {
               return ScaledRows::load(rows_of(params, step, operand), tile, column, done);

@@ -1,5 +1,9 @@
-// Latents in FlashMLA's fp8 rows. The loaders leave each chunk of fp8 before a gap, and the leader
-// widens it there, as the loaders have too few registers to do that quickly.
+// Latents in FlashMLA's fp8 rows. They land at the start of their piece of the tile, and are
+// widened there. That takes as long as the products, so the leader and the loaders share it:
+//
+//   panel of a piece    0                        1                            2
+//   in the front        128 columns, leader's    64, loader's; the scales
+//   in the back         128 columns, leader's    the scales                   RoPE
 #pragma once
 
 #include "core/cache/problem.h"
@@ -9,62 +13,72 @@ namespace attnkit::gpu::sm90 {
 
 class ScaledRows {
   using Element = __nv_bfloat16;
-  using Gather = RowGather<Element, NumberedRows>;
 
-  static constexpr int kFront = 384, kBack = ScaledRow::kRank - kFront;
+  static constexpr int kFront = 384, kPiece = kFront / 2;
+  static constexpr int kScalesChunk = 7;
+
+  using Piece = WideTile<Element, kPiece>;
 
  public:
   bool is_needed;
 
-  /// Three panels, from `column` on. A row's scales land in the first gap of its front and of its
-  /// back.
-  ATTNKIT_DEVICE static void load(const NumberedRows& rows, WideTile<Element, 192>& tile,
-                                  int column, Mbarrier& done) {
-    const Gather gather(rows, ScaledRow::kBytes / 2);
-    if (column < kFront) {
-      gather.start<3, 2>(tile, column, ScaledRow::kRank);
-    } else {
-      gather.start<2, 2>(tile, kFront, ScaledRow::kRank);
-      gather.start<1, 1, true>(tile.part<ScaledRow::kRope>(kBack), ScaledRow::kRopeAt,
-                               ScaledRow::kBytes);
-    }
-    for (int first = 0; column % kFront == 0 && first < kWideRows; first += kWarpSize) {
-      const int row = rows.find(first, lane_index());
-      copy_chunk<true>(&tile.chunk(first + lane_index(), 8),
-                       rows.address(row, ScaledRow::kScalesAt), row >= 0);
-    }
-    done.hold_until_copied();
+  /// The piece from `column` on.
+  ATTNKIT_DEVICE static void load(const NumberedRows& rows, Piece& piece, int column,
+                                  Mbarrier& done) {
+    const RowGather<Element, NumberedRows> gather(rows, ScaledRow::kBytes / 2);
+    const bool is_front = column < kFront;
+    const int chunk = unhoisted_thread() % 8;
+    const bool has_scales = chunk == kScalesChunk;
+    const int first = column + 16 * chunk;
+    const int second = has_scales ? ScaledRow::kScalesAt : first + kPanelRowBytes;
+    const int least_row = opaque(has_scales || (is_front && chunk < 4) ? 0U : INT_MAX);
+    gather.copy_rows(piece, [&](int row, auto copy) {
+      const char* from = rows.address(row, first);
+      copy(0, from, row >= 0);
+      copy(1, from + (second - first), row >= least_row);
+      if (!is_front) copy(2, from + (ScaledRow::kRopeAt - kFront), row >= 0);
+    });
+    if (!is_front) return done.hold_until_copied();
+    cp_async_wait_all();
+    __syncwarp();
+#pragma unroll 1
+    for (int row = 0; row < kWideRows; row += kRowsPerWarp) widen_panels<2, 3>(piece, column, row);
   }
 
-  /// A warp's 16 rows of the front or of the back.
-  template <int kColumns>
-  ATTNKIT_DEVICE static void widen(WideTile<Element, kColumns>& tile, int first_row) {
-    constexpr int kFirst = kColumns == kFront ? 0 : kFront;
-    constexpr int kPanels = (kColumns == kFront ? kFront : kBack) / kPanelColumns;
-    const int lane = unhoisted_thread() % kWarpSize, column = lane % 4 * 16;
-#pragma unroll 1
-    for (int row = first_row + lane / 4; row < first_row + kRowsPerWarp; row += 8) {
-      const auto chunk = [&](int panel, int half) -> uint4& {
-        return tile.template part<kPanelColumns>(panel * kPanelColumns)
-            .chunk(row, column + 8 * half);
-      };
-      const auto [a, b, c, d] = tile.chunk(row, 8);
-      const std::uint32_t scales[]{a, b, c, d};
-      uint4 next = chunk(0, 0);
-      __syncwarp();
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const uint4 bytes = next;
-        if (panel + 1 < kPanels) next = chunk(panel + 1, 0);
-        const float scale =
-            __uint_as_float(scales[(kFirst + panel * kPanelColumns) / ScaledRow::kColumnsPerScale]);
-        chunk(panel, 0) = scaled(bytes.x, bytes.y, scale);
-        chunk(panel, 1) = scaled(bytes.z, bytes.w, scale);
-      }
-    }
+  /// What the loaders have left of a warp's 16 rows.
+  ATTNKIT_DEVICE static void widen(Piece& piece, int column, int first_row) {
+    widen_panels<0, 2>(piece, column, first_row);
   }
 
  private:
+  /// Makes some panels of 16 rows. All is read before anything is overwritten.
+  template <int kFirst, int kEnd>
+  ATTNKIT_DEVICE static void widen_panels(Piece& piece, int column, int first_row) {
+    constexpr int kCount = 2 * (kEnd - kFirst);
+    // Neighbouring rows of this order share no bank, in the reads or in the writes.
+    const int lane = unhoisted_thread() % kWarpSize, row = first_row + ((lane / 4) ^ (lane & 4));
+    const auto chunk = [&](int half, int panel, int own_column) -> uint4& {
+      const int offset = panel * Piece::Layout::kPanelBytes + half * kSwizzleBytes;
+      return (&piece.chunk(row, own_column))[offset / sizeof(uint4)];
+    };
+    uint4 bytes[kCount];
+    float scales[kCount];
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) {
+      const int panel = kFirst + at / 2;
+      const int run = (column + panel * kPanelColumns) / ScaledRow::kColumnsPerScale;
+      bytes[at] = chunk(at % 2, panel / 2, panel % 2 * 32 + lane % 4 * 8);
+      scales[at] = reinterpret_cast<const float*>(&chunk(at % 2, 1, 8 * kScalesChunk))[run];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int at = 0; at < kCount; ++at) {
+      const auto [a, b, c, d] = bytes[at];
+      chunk(at % 2, kFirst + at / 2, lane % 4 * 16) = scaled(a, b, scales[at]);
+      chunk(at % 2, kFirst + at / 2, lane % 4 * 16 + 8) = scaled(c, d, scales[at]);
+    }
+  }
+
   ATTNKIT_DEVICE static uint4 scaled(std::uint32_t first, std::uint32_t second, float scale) {
     const auto times = [&](std::uint32_t halves) {
       const float2 pair = unpack<__half>(halves);

@@ -136,7 +136,7 @@ class WideLoop {
           Scores scores;
           start_scores<follows_a_step() && kBack != 0>(scores, q, out, weights, rescale);
           const auto step = next();
-          has_front_ = try_acquire(fronts_);
+          has_front_ = lags_ && try_acquire(fronts_);
           finish_scores(scores);
           rescale = absorb(scores, step);
 
@@ -200,8 +200,12 @@ class WideLoop {
     template <class Widening>
     ATTNKIT_DEVICE void widen_tiles(Widening widening) {
       if (!widening.is_needed) return;
-      widening.widen(stages_.fronts[kQk][fronts_.acquire()], own_first_row());
-      widening.widen(stages_.backs[backs_.acquire()], own_first_row());
+      auto* piece = &stages_.fronts[kQk][fronts_.acquire()].template part<kPiece>(0);
+#pragma unroll 1
+      for (int column = 0; column <= kFront; column += kPiece, ++piece) {
+        if (column == kFront) piece = &stages_.backs[backs_.acquire()];
+        widening.widen(*piece, column, own_first_row());
+      }
       fence_proxy_async();
       named_barrier_sync(kLeaderHasWritten, kThreadsPerGroup);
       has_front_ = true;

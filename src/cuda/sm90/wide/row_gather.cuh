@@ -16,17 +16,23 @@ ATTNKIT_DEVICE T* indexed(T* first, int index, int stride_in_bytes) {
   return first;
 }
 
-/// `cp_async_or_zfill`. Two halves of a sector that land apart make a request to L2 each, unless
-/// they go `kThroughL1`.
+/// `cp_async_or_zfill` to an address in shared memory. Two halves of a sector that land apart make
+/// a request to L2 each, unless they go `kThroughL1`.
 template <bool kThroughL1>
-ATTNKIT_DEVICE void copy_chunk(uint4* to, const void* from, bool copies) {
-  if constexpr (!kThroughL1) return cp_async_or_zfill(to, from, copies);
-  asm volatile(
-      "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;"
-      "  cp.async.ca.shared.global [%0], [%1], 16, clears; }"
-      :
-      : "r"(shared_address(to)), "l"(from), "r"(static_cast<int>(copies))
-      : "memory");
+ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const void* from, bool copies) {
+#define ATTNKIT_COPY(cache)                                          \
+  asm volatile(                                                      \
+      "{ .reg .pred clears; setp.eq.u32 clears, %2, 0;"              \
+      "  cp.async." cache ".shared.global [%0], [%1], 16, clears; }" \
+      :                                                              \
+      : "r"(to), "l"(from), "r"(static_cast<int>(copies))            \
+      : "memory")
+  if constexpr (kThroughL1) {
+    ATTNKIT_COPY("ca");
+  } else {
+    ATTNKIT_COPY("cg");
+  }
+#undef ATTNKIT_COPY
 }
 
 inline constexpr int kLineBytes = 128;
@@ -103,7 +109,7 @@ class RowGather {
     start<Tile::kPanels, 1>(tile, 2 * column, 2 * columns_);
   }
 
-  /// The consumers must fence the tile for the tensor cores, as they must one of fp8.
+  /// The consumers must fence the tile for the tensor cores.
   template <class Tile>
   ATTNKIT_DEVICE void load(Tile& tile, int column, Mbarrier& done) const {
     load_async(tile, column);
@@ -137,43 +143,55 @@ class RowGather {
                              gap[below + panel * kPanel]);
       }
     }
+    fence_proxy_async();
   }
 
-  /// Starts to copy the rows' bytes from `first` up to `end`. With a `kSpread` of 2, each chunk is
-  /// followed by a gap into which it can be widened.
-  template <int kPanels, int kSpread, bool kThroughL1 = kSpread == 2, class Tile>
-  ATTNKIT_DEVICE void start(Tile& tile, int first, int end) const {
+  /// Calls `copy_row(row, copy)` for each row in which the lane has a chunk, where `copy(panel,
+  /// from, exists)` fills that. With a `kSpread` of 2, each is followed by a gap for widening it.
+  template <int kSpread = 1, class Tile, class CopyRow>
+  ATTNKIT_DEVICE void copy_rows(Tile& tile, CopyRow copy_row) const {
     constexpr int kRowsPerTurn = kWarpSize / kLanes<kSpread>, kBatch = 32 / sizeof(Handle);
-    constexpr int kBytesPerPanel = kPanelRowBytes / kSpread;
     const int offset = unhoisted_thread() % kWarpSize / kLanes<kSpread>;
-    const int byte = first + 16 * own_chunk<kSpread>(), column = 8 * kSpread * own_chunk<kSpread>();
-    int least_sign[kPanels];  // so that one comparison decides each copy
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      least_sign[panel] = opaque(byte + panel * kBytesPerPanel < end ? 0U : INT_MAX);
-    }
-    // The swizzle repeats after 8 rows.
-    uint4* chunks[]{&tile.chunk(offset, column), &tile.chunk(offset + 4, column)};
-#pragma unroll
+    const int column = 8 * kSpread * own_chunk<kSpread>();
+    const std::uint32_t first = shared_address(&tile.chunk(offset, column));
+// Unrolled, the loops of all roles together would outgrow the instruction cache.
+#pragma unroll 1
     for (int batch = 0; batch < kWideRows; batch += kBatch * kRowsPerTurn) {
       Handle rows[kBatch];
 #pragma unroll
       for (int at = 0; at < kBatch; ++at) rows[at] = rows_.find(batch + at * kRowsPerTurn, offset);
 #pragma unroll
       for (int at = 0; at < kBatch; ++at) {
-        const int row = batch + at * kRowsPerTurn;
-        const char* from = rows_.address(rows[at], byte);
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          copy_chunk<kThroughL1>(chunks[row % 8 / 4] + row / 8 * kEightRows + panel * kPanel,
-                                 from + panel * kBytesPerPanel,
-                                 rows_.sign(rows[at]) >= least_sign[panel]);
-        }
+        // Four rows down, the swizzle swaps the halves of a row.
+        const int row = at * kRowsPerTurn;
+        const std::uint32_t to = (first ^ (row % 8 * 16)) + (batch + row) * kPanelRowBytes;
+        copy_row(rows[at], [&](int panel, const char* from, bool exists) {
+          copy_chunk<kSpread == 2>(to + panel * Tile::Layout::kPanelBytes, from, exists);
+        });
       }
     }
   }
 
  private:
+  /// Starts to copy the rows' bytes from `first` up to `end`.
+  template <int kPanels, int kSpread, class Tile>
+  ATTNKIT_DEVICE void start(Tile& tile, int first, int end) const {
+    constexpr int kBytesPerPanel = kPanelRowBytes / kSpread;
+    const int byte = first + 16 * own_chunk<kSpread>();
+    int least_sign[kPanels];  // so that one comparison decides each copy
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      least_sign[panel] = opaque(byte + panel * kBytesPerPanel < end ? 0U : INT_MAX);
+    }
+    copy_rows<kSpread>(tile, [&](Handle row, auto copy) {
+      const char* from = rows_.address(row, byte);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        copy(panel, from + panel * kBytesPerPanel, rows_.sign(row) >= least_sign[panel]);
+      }
+    });
+  }
+
   /// From a chunk to the same one of the next panel.
   static constexpr int kPanel = SwizzledLayout<kWideRows>::kPanelBytes / sizeof(uint4);
 

@@ -67,11 +67,17 @@ struct WideDecode {
         rows.hide<!kGathered>(scores, step.first_key);
         return softmax.absorb_quickly(scores);
       };
+      // The loop has no registers for what only the epilogue needs.
+      const auto rows_again = [&] {
+        return DecodeRows<>(params.decode, segment, unhoisted(warp) * kRowsPerWarp);
+      };
+      OnlineSoftmax::Result result;
       leader.attend(tiles.size() > 0, next, absorb, [&] {
-        const OnlineSoftmax::Result result = rows.conclude(softmax);
-        rows.write_row_results(result);
-        return rows.output<Element>(result.normaliser);
+        const DecodeRows<> own = rows_again();
+        result = own.conclude(softmax);
+        return own.output<Element>(result.normaliser);
       });
+      rows_again().write_row_results(result);
     });
     leader.close();
   }
