@@ -83,7 +83,7 @@ TEST(Dispatch, GathersASelectionOnlyWhereTilesWouldBeSlower) {
     const TensorView k = tokens(keys, 256, dtype, 1);
     const Mask mask =
         Mask::selected(TensorView::contiguous(indices, DType::kInt32, {1, 1, 200, 100}));
-    return describe({tokens(200, 256, dtype, heads), k, k}, {.mask = mask});
+    return describe(AttentionInputs{tokens(200, 256, dtype, heads), k, k}, {.mask = mask});
   };
   EXPECT_EQ(names(selecting(500, 8), kHopper), "sm90 / sm90");
   EXPECT_EQ(names(selecting(1000, 8), kHopper), "sm90 gather / sm90");

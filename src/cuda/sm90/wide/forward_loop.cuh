@@ -219,6 +219,10 @@ class WideLoop {
       if (!has_front_) acquire(fronts_, stages_.fronts[kQk]);
       const Front* front = &stages_.fronts[kQk][fronts_.stage()];
       fronts_.advance();
+      // Between two products, a look at a barrier would leave the tensor cores idle.
+      constexpr bool kAsksEarly = kFinishesLast && !kLatents && !kGathered;
+      const bool has_values = kAsksEarly && backs_.try_acquire();
+      const bool has_second_half = kAsksEarly && fronts_.try_acquire();
       // S = Q[front] K[front]ᵀ
       const auto multiply = [&]<int kFirst, int kEnd>() {
         auto& left = q.template columns<kEnd - kFirst>(kFirst);
@@ -227,7 +231,7 @@ class WideLoop {
       };
       if constexpr (kFinishesLast) {
         multiply.template operator()<0, kPanelColumns>();
-        start_values(out, weights, rescale);
+        start_values(out, weights, rescale, has_values);
         multiply.template operator()<kPanelColumns, kPiece>();
         wgmma_wait<1>(out);
         backs_.release_in_cluster(sharers_);
@@ -236,7 +240,8 @@ class WideLoop {
       }
       if constexpr (kBack > 0) {
         if constexpr (!kLatents) {
-          front = &acquire(fronts_, stages_.fronts[kQk]);
+          if (!has_second_half) acquire(fronts_, stages_.fronts[kQk]);
+          front = &stages_.fronts[kQk][fronts_.stage()];
           fronts_.advance();
         }
         const bool has_back = try_acquire(backs_);
@@ -264,8 +269,10 @@ class WideLoop {
 
     /// O[back] += P V[back]
     template <class Output>
-    ATTNKIT_DEVICE void start_values(Output& out, Weights& weights, PerRow rescale) {
-      const Back& back = kLatents ? stages_.backs[backs_.stage()] : acquire(backs_, stages_.backs);
+    ATTNKIT_DEVICE void start_values(Output& out, Weights& weights, PerRow rescale,
+                                     bool has_values = false) {
+      if (!kLatents && !has_values) acquire(backs_, stages_.backs);
+      const Back& back = stages_.backs[backs_.stage()];
       pin(out);  // or the compiler may move the rescale ahead of the scores' product
       rescale_if_needed(out, rescale);
       wgmma_add(out, weights, back.template columns<kBackValues>());
