@@ -51,13 +51,7 @@ struct SelectionCursor {
 
   /// As `Selection::bits`, for the keys from the last `advance` on.
   [[nodiscard]] std::uint32_t bits(int word) const {
-    const int first = word * kKeysPerWord, size = left.block_size;
-    std::uint32_t keys = 0;
-    for (const int id : std::span(left.ids, left.count)) {
-      if (id * size >= first + kKeysPerWord) break;
-      keys |= bits_of({id * size, (id + 1) * size}, first);
-    }
-    return keys;
+    return left.bits_from(0, word);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "core/checks.h"
 #include "core/mask/lowering.h"
+#include "cuda/gather/choice.h"
 #include "cuda/kernels.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/sm80/kernels.h"
@@ -78,9 +79,12 @@ inline Widths wide_widths(const Call& of) {
 }
 
 inline std::string gathered_tiles(const Call& of) {
-  return text("forward that gathers each query's keys once for ",
-              min_of(SelectionSizes::of(of.problem).heads_per_list, sm90::kWideRows),
-              " of a tile's ", sm90::kWideRows, " heads");
+  const SelectionSizes sizes = SelectionSizes::of(of.problem);
+  const bool alone = of.cached != nullptr && of.cached->batch_invariant;
+  const int tokens = alone ? 1 : tokens_per_list(of.problem, sizes, sm90::kWideRows);
+  return text("forward that gathers the keys of ",
+              tokens > 1 ? text(tokens, " queries") : "each query", " once for ",
+              min_of(tokens * sizes.heads_per_list, sm90::kWideRows), " of a tile's ", sm90::kWideRows, " rows");
 }
 
 inline std::string gathered_rows(const Call& /*call*/) {

@@ -126,11 +126,11 @@ inline bool is_wide_step(const Call& of) {
 
 /// The scatter makes a gathered step of the backward cost as much as two tiles.
 inline constexpr Rule kFewSelected{"selections of few keys", [](const Call& of) {
-                                     return gathers_faster(of.problem, 64) && has_numbered_rows(of);
+                                     return gathers_faster(of.problem, sm90::kWideRows, 1.0) && has_numbered_rows(of);
                                    }};
 inline constexpr Rule kFewerSelected{
     "selections of fewer keys than the forward",
-    [](const Call& of) { return gathers_faster(of.problem, 128) && has_numbered_rows(of); }};
+    [](const Call& of) { return gathers_faster(of.problem, sm90::kWideRows, 2.0) && has_numbered_rows(of); }};
 inline constexpr Rule kVeryFewSelected{
     "selections of under 1 key in 48, or packed",
     [](const Call& of) { return is_too_sparse_for_tiles(of.problem); }};

@@ -214,9 +214,11 @@ SelectionSizes SelectionSizes::of(const AttentionProblem& problem) {
   const int group = problem.heads() / problem.kv_heads();
   SelectionSizes sizes;
   for (const SelectionJob& job : mask.selections) {
-    sizes.keys +=
-        std::min(job.capacity() * mask.program.leaves.at(job.leaf).keys_per_block, problem.k_len());
+    const int keys = std::min(job.capacity() * mask.program.leaves.at(job.leaf).keys_per_block, problem.k_len());
+    sizes.keys += keys;
+    sizes.steps += ceil_div(keys, kKeysPerStep);
   }
+  sizes.is_one_selection = mask.program.step_count == 1 && !mask.selections.empty();
   sizes.has_regular_keys = mask.program.evaluate(1U, [](const MaskLeaf& leaf) {
     return leaf.is_selection() ? 0U : 1U;
   }) != 0;

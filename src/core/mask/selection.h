@@ -38,10 +38,15 @@ struct Selection {
 
   /// Bit n says whether it holds key `32 * word + n`.
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t bits(int word) const {
+    return bits_from(blocks_before(word * kKeysPerWord), word);
+  }
+
+  /// The same, if the blocks before number `at` end before that word.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t bits_from(int at, int word) const {
     const int first = word * kKeysPerWord;
     std::uint32_t keys = 0;
     ATTNKIT_DO_NOT_UNROLL
-    for (int at = blocks_before(first); at < count; ++at) {
+    for (; at < count; ++at) {
       const int begin = ids[at] * block_size;
       if (begin >= first + kKeysPerWord) break;
       keys |= bits_of({begin, begin + block_size}, first);

@@ -30,10 +30,10 @@ int parts_for(const GatherKernel& kernel, const Lists& lists, std::int64_t keys,
   return best;
 }
 
-void split(const GatherKernel& kernel, const AttentionProblem& problem, GatherParams& params,
+void split(const GatherKernel& kernel, const AttentionProblem& problem, const SelectionSizes& sizes, GatherParams& params,
            Queue& queue) {
   Lists& lists = params.lists;
-  const SelectionSizes sizes = SelectionSizes::of(problem);
+  if (lists.token_shift > 0) return;
   const std::int64_t keys =
       problem.selects() ? sizes.keys + sizes.keys_in_windows : problem.k_len();
   lists.parts = parts_for(kernel, lists, keys, queue.info());
@@ -48,11 +48,10 @@ void split(const GatherKernel& kernel, const AttentionProblem& problem, GatherPa
   partials.lse = reinterpret_cast<LseTerms<float>*>(partials.out + rows * partials.width);
 }
 
-GatherParams forward_params(const GatherKernel& kernel, AttentionProblem problem,
-                            const SequenceTable& sequences, const ForwardArrays& arrays,
+GatherParams forward_params(const GatherKernel& kernel, AttentionProblem problem, const SelectionSizes& sizes, const SequenceTable& sequences, const ForwardArrays& arrays,
                             const TensorView& out, Queue& queue) {
   problem.q = readable(problem.q, queue);
-  GatherParams params = gather_params(kernel.rows_per_work, problem, sequences, queue);
+  GatherParams params = gather_params(kernel.rows_per_work, problem, sizes, sequences, queue);
   params.out = Rows::of(out);
   params.results = RowResults::of(arrays);
   params.terms = TermRows::of(arrays.lse, arrays.lse_terms, out.dtype);
@@ -71,41 +70,17 @@ void launch(const GatherKernel& kernel, GatherParams& params, DType dtype, const
 
 }  // namespace
 
-GatherParams gather_params(int rows_per_work, const AttentionProblem& problem,
-                           const SequenceTable& sequences, Queue& queue) {
-  if (std::int64_t{problem.batch()} * problem.q_len() * problem.heads() > kMaxLength) {
-    throw Unsupported("the GPU gathers for at most 2^29 query tokens times heads at once");
-  }
-  const SelectionSizes sizes = SelectionSizes::of(problem);
-  GatherParams params;
-  Lists& lists = params.lists;
-  lists.sequences = sequences;
-  lists.has_regular_keys = sizes.has_regular_keys;
-  lists.tokens = problem.q_len();
-  lists.per_token = problem.heads() / sizes.heads_per_list;
-  lists.heads_per_list = sizes.heads_per_list;
-  lists.group = problem.heads() / problem.kv_heads();
-  lists.range = {0, sequences.count > 0 ? problem.batch() * problem.q_len() * lists.per_token : 0};
-  lists.rows_per_work = rows_per_work;
-  lists.works_per_part = ceil_div(sizes.heads_per_list, rows_per_work);
-  params.q = Rows::of(problem.q), params.k = Rows::of(problem.k), params.v = Rows::of(problem.v);
-  params.k_step = problem.k.strides[3], params.v_step = problem.v.strides[3];
-  params.modifiers = modifiers_of(problem, queue);
-  params.next_work = queue.counters(1);
-  lists.mask = selecting_program_for(problem, queue);
-  std::ranges::transform(lists.mask.leaves, lists.block_sizes.begin(), &MaskLeaf::keys_per_block);
-  return params;
-}
-
 void gather_forward(const GatherKernel& kernel, const AttentionProblem& problem,
                     const ForwardArrays& arrays, Queue& queue) {
   const TensorView k = kernel.any_layout ? problem.k : readable(problem.k, queue);
   const TensorView v = kernel.any_layout ? problem.v : readable(problem.v, queue);
   const TensorView out = writable(arrays.out, queue);
   const SequenceTable sequences = prepare_forward(problem, arrays, out, queue);
-  GatherParams params = forward_params(kernel, problem, sequences, arrays, out, queue);
+  const SelectionSizes sizes = SelectionSizes::of(problem);
+  GatherParams params = forward_params(kernel, problem, sizes, sequences, arrays, out, queue);
+  share_lists(problem, sizes, params.lists, queue);
   // The merge does not keep the bits of a maximum.
-  if (!arrays.lse_terms) split(kernel, problem, params, queue);
+  if (!arrays.lse_terms) split(kernel, problem, sizes, params, queue);
   launch(kernel, params, out.dtype, k, v, queue);
   deliver(arrays.out, out, queue);
 }
@@ -120,8 +95,9 @@ void gather_forward(const GatherKernel& kernel, const CacheProblem& problem,
   const TensorView out = writable(arrays.out, queue);
   const SequenceTable queries = prepare_queries(attention, arrays, out, queue);
   if (queries.count > 0) {
-    // All memory is in hand before the cache changes.
-    GatherParams params = forward_params(kernel, attention, queries, arrays, out, queue);
+    const SelectionSizes sizes = SelectionSizes::of(attention);
+// All memory is in hand before the cache changes.
+ GatherParams params = forward_params(kernel, attention, sizes, queries, arrays, out, queue);
     Lists& lists = params.lists;
     lists.cache = CacheIndex::of(problem);
     if (cache.block_table) lists.slots_per_page = lists.cache.page_size;
@@ -130,7 +106,10 @@ void gather_forward(const GatherKernel& kernel, const CacheProblem& problem,
     if (cache.k.dtype == DType::kFloat8E4M3) {
       params.stored = problem.scaled_rows ? Stored::kScaledRows : Stored::kFp8;
     }
-    if (!problem.batch_invariant) split(kernel, attention, params, queue);
+    if (!problem.batch_invariant) {
+share_lists(attention, sizes, lists, queue);
+split(kernel, attention, sizes, params, queue);
+}
 
     // A sequence's only list finds a missing page by itself.
     const bool lists_differ = attention.q_len() > 1 || lists.mask.varies_by_head();

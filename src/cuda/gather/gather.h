@@ -36,7 +36,10 @@ struct GatherParams {
   Stored stored = Stored::kLikeQueries;
   ScoreModifiers modifiers;
   const int* only_if = nullptr;  ///< see ForwardArrays
-  int* next_work = nullptr;      ///< a counter at 0, which the kernel leaves so
+  int* next_work = nullptr;  ///< a counter at 0, which the kernel leaves so
+  int* running = nullptr;  ///< two more, if the works are to start in waves
+
+  int quorum = 0, x = getenv("K_X") ? atoi(getenv("K_X")) : 0;
 
   RowResults results;
   TermRows terms;
@@ -57,11 +60,9 @@ struct GatherParams {
            row;
   }
 
-  [[nodiscard]] ATTNKIT_HOST_DEVICE RowStatistics statistics_of(const ListWork& work,
-                                                                int row) const {
-    const auto& tile = statistics.tile<kStatisticsRows>(
-        statistics.index_of(work.sequence, work.head + row, work.token));
-    const int at = work.token % kStatisticsRows;
+  [[nodiscard]] ATTNKIT_HOST_DEVICE RowStatistics statistics_of(const Sequence& sequence, int token, int head) const {
+    const auto& tile = statistics.tile<kStatisticsRows>(statistics.index_of(sequence, head, token));
+    const int at = token % kStatisticsRows;
     return {tile.lse[at], tile.delta[at], tile.maxima.exist != 0 ? tile.maxima.values[at] : 0.0F};
   }
 };
@@ -85,14 +86,19 @@ void gather_forward(const GatherKernel& kernel, const CacheProblem& problem,
                     const ForwardArrays& arrays, Queue& queue);
 
 /// The lists of a call, in one part each, and its arrays. The rows of q are contiguous.
-GatherParams gather_params(int rows_per_work, const AttentionProblem& problem,
+GatherParams gather_params(int rows_per_work, const AttentionProblem& problem, const SelectionSizes& sizes,
                            const SequenceTable& sequences, Queue& queue);
+
+/// Lets neighbouring tokens share their lists, where that pays.
+void share_lists(const AttentionProblem& problem, const SelectionSizes& sizes, Lists& lists, Queue& queue);
+
+void unite_selections(const Lists& lists, Queue& queue);
 
 /// What both families' backwards do before and after their kernels.
 class GatherBackward {
  public:
   /// If dk and dv `have_a_start`, the kernels' sums are added to what they hold.
-  GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem,
+  GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem, const SelectionSizes& sizes,
                  const BackwardArrays& arrays, bool have_a_start, Queue& queue);
 
   /// `add(params, dk, dv)` writes dq and adds to the sums, which are the same if the call wants dv

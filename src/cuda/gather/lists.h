@@ -1,20 +1,31 @@
 // The work of a kernel that gathers. The heads of one token that see the same keys have one list of
-// them. A work is some of those heads and, where lists are too few for the GPU, a part of the list.
+// them. Where those heads are few, neighbouring tokens share a list, the union of their selections.
+// A work is some of a list's heads and, where lists are too few for the GPU, a part of its keys.
 #pragma once
 
 #include "core/cache/problem.h"
-#include "core/mask/program.h"
+#include "core/mask/lowering.h"
 #include "cuda/runtime/divisor.h"
 #include "cuda/runtime/rows.h"
 
 namespace attnkit::gpu {
 
-/// A list is walked in steps of so many keys.
-inline constexpr int kKeysPerStep = 64;
+inline constexpr int kMostTokensPerList = 8;
+
+/// A union is a count and then, for each of its blocks, the id above a bit for each token that
+/// selects it. The ids ascend only roughly.
+struct Unions {
+  static constexpr int kMostBlocks = 1 << (31 - kMostTokensPerList);
+
+  int* table = nullptr;
+  int capacity = 0;
+  Divisor sharers;  ///< so many neighbouring lines have the same unions
+};
 
 struct ListWork {
   Sequence sequence;
-  int token = 0;  ///< within the sequence; negative if it belongs to none
+  int token = 0;  ///< the first, within the sequence; negative if it belongs to none
+  int tokens = 1;
   int kv_head = 0;
   int list = 0, part = 0;
   int first_row = 0;  ///< among the list's heads
@@ -28,8 +39,10 @@ struct Lists {
   MaskProgram mask;
   std::array<Divisor, Mask::kMaxLeaves> block_sizes;  ///< of its selections, again
   bool has_regular_keys = false;
-  Divisor tokens, per_token;
+  Divisor per_line, per_token;  ///< a line is the lists of one batch entry and set of heads
   int heads_per_list = 1;
+  int token_shift = 0;  ///< a list has 2 to this power of tokens
+  Unions unions;  ///< if that is more than one
   Divisor group;
   Range range;  ///< the lists of this launch
   Divisor works_per_part, parts;
@@ -39,6 +52,8 @@ struct Lists {
   const int* faulty = nullptr;  ///< for each sequence, if they were checked beforehand
   /// A key's slot counts the rows of all pages, or else those of its batch entry.
   Divisor slots_per_page = 2 * kMaxLength;
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int tokens_per_list() const { return 1 << token_shift; }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int works() const {
     return range.size() * parts * works_per_part;
@@ -56,15 +71,16 @@ struct Lists {
 
   /// The whole list as one work.
   [[nodiscard]] ATTNKIT_HOST_DEVICE ListWork of_list(int list) const {
-    const int line = list / tokens, token = list % tokens;
+    const int line = list / per_line, in_line = list % per_line;
     ListWork work{
-        .sequence = sequences[sequences.packed != nullptr ? owner_of(token) : line / per_token],
+        .sequence = sequences[sequences.packed != nullptr ? owner_of(in_line) : line / per_token],
         .list = list,
         .head = line % per_token * heads_per_list,
         .rows = heads_per_list};
     work.kv_head = work.head / group;
-    work.token = token - work.sequence.q_begin;
-    if (work.token >= work.sequence.q_len) work.token = -1;
+    work.token = (in_line - first_list_of(work.sequence)) * tokens_per_list();
+    work.tokens = min_of(work.sequence.q_len - work.token, tokens_per_list());
+    if (work.tokens <= 0) work.token = -1;
     if (cache.lengths.data != nullptr) {
       const CacheIndex::Entry entry = cache.entry(work.sequence);
       work.sequence = entry.sequence;
@@ -72,6 +88,11 @@ struct Lists {
       if (work.faulty) work.sequence.k_len = 0;
     }
     return work;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int* union_of(int list) const {
+    const std::int64_t number = list / per_line / unions.sharers * per_line + list % per_line;
+    return unions.table + number * (1 + unions.capacity);
   }
 
   /// Negative if the block table names no page for the key.
@@ -89,12 +110,18 @@ struct Lists {
   }
 
  private:
-  /// The last packed sequence that starts at or before `token`, or else the first.
-  [[nodiscard]] ATTNKIT_HOST_DEVICE int owner_of(int token) const {
+  /// Within its line. Each packed sequence may end in a list that lacks some tokens.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int first_list_of(const Sequence& sequence) const {
+    const bool rounds = token_shift > 0 && sequences.packed != nullptr;
+    return (sequence.q_begin >> token_shift) + (rounds ? sequence.index : 0);
+  }
+
+  /// The last packed sequence that starts at or before a list of the line, or else the first.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int owner_of(int list) const {
     int index = 0;
     for (int end = sequences.count; end - index > 1;) {
       const int middle = (index + end) / 2;
-      (sequences.packed[middle].q_begin <= token ? index : end) = middle;
+      (first_list_of(sequences.packed[middle]) <= list ? index : end) = middle;
     }
     return index;
   }

@@ -50,6 +50,31 @@ ATTNKIT_DEVICE void for_each_selected(const Selection& selection, const Divisor&
   }
 }
 
+/// Calls `visit(keys, viewers)` for each step of the union of a list's tokens. `viewers` has a bit
+/// for each token that sees the key.
+template <class Visit>
+ATTNKIT_DEVICE void for_each_united_step(const Lists& lists, const ListWork& work, Visit visit) {
+  const Divisor& block_size = lists.block_sizes[0];
+  const int* entry = lists.union_of(work.list);
+  const int end = *entry * block_size;
+  const auto fetch = [&](int at) { return at < end ? entry[1 + at / block_size] : 0; };
+  StepKeys next{{fetch(lane_index()), fetch(lane_index() + kWarpSize)}};
+  for (int first = 0; first < end; first += kKeysPerStep) {
+    StepKeys keys = next;
+    unsigned viewers[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int at = first + half * kWarpSize + lane_index(), block = keys.of[half];
+      next.of[half] = fetch(at + kKeysPerStep);
+      const int key = (block >> kMostTokensPerList) * block_size + at % block_size;
+      const unsigned in_band = bits_of(lists.mask.band.rows_of(work.sequence, key), work.token);
+      viewers[half] = key < work.sequence.k_len ? block & in_band & low_bits(kMostTokensPerList) : 0;
+      keys.of[half] = viewers[half] != 0 ? key : -1;
+    }
+    if (keys.any()) visit(keys, viewers);
+  }
+}
+
 /// A row under one selection, alone or joined with one range of keys.
 struct SimpleRow {
   int leaf = -1;  ///< the selection's, if the row is simple

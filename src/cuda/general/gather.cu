@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   row.load(q, params.q);
   row.load(d_out, params.d_out);
   row.for_each_column(params.q, [&](int column) { dq[column] = 0.0F; });
-  const RowStatistics statistics = params.statistics_of(work, 0);
+  const RowStatistics statistics = params.statistics_of(work.sequence, work.token, work.head);
 
   row.for_each_key([&](const auto& key) {
     const auto score = row.score(q, key);
@@ -131,7 +131,7 @@ void gather_from_cache(const CacheProblem& problem, const ForwardArrays& arrays,
 }
 
 void gather_backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
-  GatherBackward(kKernel, problem, arrays, false, queue)
+  GatherBackward(kKernel, problem, SelectionSizes::of(problem), arrays, false, queue)
       .run(KeySums::Layout::kInOrder,
            [&](const GatherParams& params, const KeySums& dk, const KeySums& dv) {
              with_element(problem.q.dtype, [&]<class Element>(Element) {

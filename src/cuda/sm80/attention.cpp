@@ -36,11 +36,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   const int parts = parts_of_group(problem, queue.info());
   BackwardArrays used = arrays;
   used.d_out = readable(arrays.d_out, queue);
-  used.dq = writable(arrays.dq, queue);
-  used.dk = key_gradient(arrays.dk, problem.kv_heads() * parts, queue);
-  used.dv = key_gradient(arrays.dv, problem.kv_heads() * parts, queue);
-  const SequenceTable sequences = prepare_sequences(
-      problem, {{used.dq}, {used.dk, Axis::kKeys}, {used.dv, Axis::kKeys}}, queue);
+  const SequenceTable sequences = prepare_gradients(problem, used, problem.kv_heads() * parts, queue);
 
   const TileSlots slots = TileSlots::of(sequences.count, problem.packing.has_value(),
                                         Axis::kQueries, problem.q_len(), kQueriesPerSlot);

@@ -1,6 +1,9 @@
 #include "cuda/softmax/backward.h"
 
+#include <utility>
+
 #include "cuda/ops/arrays.h"
+#include "cuda/ops/packing.h"
 
 namespace attnkit::gpu {
 
@@ -31,10 +34,13 @@ StatisticsTable allocate_statistics(const AttentionProblem& problem, int tile_ro
           logits ? 1.0F : static_cast<float>(problem.scale)};
 }
 
-TensorView key_gradient(TensorView gradient, int heads, Queue& queue) {
-  if (gradient.shape[2] == heads) return writable(gradient, queue);
-  gradient.shape[2] = heads;
-  return queue.scratch_like(gradient, gradient.dtype);
+SequenceTable prepare_gradients(const AttentionProblem& problem, BackwardArrays& written, int key_heads, Queue& queue) {
+  written.dq = writable(written.dq, queue);
+  for (TensorView* gradient : {&written.dk, &written.dv}) {
+    const bool is_summed = std::exchange(gradient->shape[2], key_heads) != key_heads;
+    *gradient = is_summed ? queue.scratch_like(*gradient, gradient->dtype) : writable(*gradient, queue);
+  }
+  return prepare_sequences(problem, {{written.dq}, {written.dk, Axis::kKeys}, {written.dv, Axis::kKeys}}, queue);
 }
 
 void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,

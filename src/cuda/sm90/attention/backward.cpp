@@ -35,11 +35,7 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
 
   const int heads_per_work = heads_per_key_tile(problem, queue.info());
   BackwardArrays used = arrays;
-  used.dq = writable(arrays.dq, queue);
-  used.dk = key_gradient(arrays.dk, problem.heads() / heads_per_work, queue);
-  used.dv = key_gradient(arrays.dv, problem.heads() / heads_per_work, queue);
-  const SequenceTable sequences = prepare_sequences(
-      problem, {{used.dq}, {used.dk, Axis::kKeys}, {used.dv, Axis::kKeys}}, queue);
+  const SequenceTable sequences = prepare_gradients(problem, used, problem.heads() / heads_per_work, queue);
 
   BackwardParams params{};
   params.dq = Rows::of(used.dq), params.dk = Rows::of(used.dk), params.dv = Rows::of(used.dv);

@@ -25,33 +25,23 @@ constexpr GatherKernel kKernel{
     .forward = [](const GatherParams& params, DType dtype, const TensorView& k, const TensorView& v,
                   Queue& queue) { launch(false, params, dtype, k, v, queue); }};
 
-/// The most steps that a list's selections take.
-int selected_steps(const AttentionProblem& problem) {
-  const LoweredMask mask = lower_mask(problem);
-  std::int64_t steps = 0;
-  for (const SelectionJob& job : mask.selections) {
-    const int block_size = mask.program.leaves.at(job.leaf).keys_per_block;
-    steps += ceil_div(std::min(job.capacity() * block_size, problem.k_len()), kKeysPerStep);
-  }
-  return static_cast<int>(std::max<std::int64_t>(steps, 1));
-}
-
 /// The lists of a backward take turns at this memory.
 struct Turns {
   SavedSteps saved;
   int lists = 0;  ///< in each
 };
 
-Turns allocate_turns(const AttentionProblem& problem, const Lists& lists, Queue& queue) {
-  SavedSteps saved{.capacity = selected_steps(problem),
+Turns allocate_turns(const AttentionProblem& problem, const SelectionSizes& sizes, const Lists& lists, Queue& queue) {
+  SavedSteps saved{.capacity = static_cast<int>(max_of<std::int64_t>(sizes.steps, 1)),
                    .rows = round_up(lists.heads_per_list, kDepthOfSavedRows)};
+  if (lists.token_shift > 0) {
+    saved.capacity = max_of(ceil_div(lists.unions.capacity * lists.block_sizes[0], kKeysPerStep), 1);
+    saved.rows = kWideRows;
+  }
   const std::int64_t keys = std::int64_t{saved.capacity} * kKeysPerStep;
   const std::int64_t score_bytes = keys * 2 * saved.rows * size_of(problem.q.dtype);
-  const std::int64_t room = saved_bytes_for(problem.q) / (score_bytes + keys * 4);
-  // Whole waves of works, if there is room for any.
   const int wave = ceil_div(queue.info().multiprocessors, int{lists.works_per_part});
-  const auto count = static_cast<int>(clamp_to<std::int64_t>(
-      room >= wave ? room / wave * wave : room, 1, max_of(lists.range.size(), 1)));
+  const int count = min_of(lists_per_turn(problem.q, score_bytes + keys * 4, wave), max_of(lists.range.size(), 1));
   saved.scores = queue.scratch<char>(count * score_bytes);
   saved.slots = queue.scratch<int>(count * (keys + 1));
   saved.counts = saved.slots + count * keys;
@@ -61,7 +51,6 @@ Turns allocate_turns(const AttentionProblem& problem, const Lists& lists, Queue&
 void scatter(const GatherParams& params, DType dtype, const KeySums& sums,
              std::initializer_list<ScatterTerm> terms, Queue& queue) {
   ScatterParams scatter{params.lists, params.saved, sums, {}, static_cast<int>(terms.size())};
-
   std::ranges::copy(terms, scatter.terms);
   const int sequences = params.lists.sequences.packed != nullptr ? params.lists.sequences.count : 1;
   const int bytes = sums.mode == KeySums::Mode::kFloats    ? 4
@@ -107,9 +96,9 @@ void gather_from_cache(const CacheProblem& problem, const ForwardArrays& arrays,
 }
 
 void gather_backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
+  const SelectionSizes sizes = SelectionSizes::of(problem);
   // Neighbouring queries share their regular keys, so tiles sum those gradients on chip.
-  const bool has_regular_keys = SelectionSizes::of(problem).has_regular_keys;
-  if (has_regular_keys) {
+  if (sizes.has_regular_keys) {
     AttentionProblem regular = problem;
     regular.regular_keys_only = true;
     BackwardArrays of_keys = arrays;
@@ -117,10 +106,9 @@ void gather_backward(const AttentionProblem& problem, const BackwardArrays& arra
     run_backward(regular, of_keys, queue);
   }
 
-  GatherBackward backward(kKernel, problem, arrays, has_regular_keys, queue);
-
+  GatherBackward backward(kKernel, problem, sizes, arrays, sizes.has_regular_keys, queue);
   const DType dtype = problem.q.dtype;
-  const Turns turns = allocate_turns(problem, backward.lists(), queue);
+  const Turns turns = allocate_turns(problem, sizes, backward.lists(), queue);
   backward.run(
       KeySums::Layout::kByThread, [&](GatherParams params, const KeySums& dk, const KeySums& dv) {
         const ScatterTerm to_keys{params.q, 0, params.modifiers.scale}, to_values{params.d_out, 1};

@@ -32,7 +32,7 @@ struct GatherForward {
         return softmax.absorb_quickly(scores);
       };
       leader.attend(
-          true, [&] { return source.next(steps); }, absorb,
+          true, [&] { return source.next(params.lists, steps); }, absorb,
           [&] { return conclude(params, work, softmax, warp * kRowsPerWarp + thread_row()); },
           Maybe<Source::kHasScaledRows, ScaledRows>{params.stored == Stored::kScaledRows});
     });
@@ -43,32 +43,33 @@ struct GatherForward {
   ATTNKIT_DEVICE static OutputRows<Element> conclude(const ListParams& params, const ListWork& work,
                                                      const OnlineSoftmax& softmax, int row) {
     const bool whole = params.lists.parts == 1;
-    const auto sink = [&](int at) {
-      const bool has_one = whole && params.sinks.data != nullptr && at < work.rows;
-      return has_one ? params.sinks[work.head + at] : -kInfinity;
+    const WorkRow rows[2] = {{params.lists, work, row}, {params.lists, work, row + 8}};
+    const auto sink = [&](const WorkRow& at) {
+      const bool has_one = whole && params.sinks.data != nullptr && at.exists();
+      return has_one ? params.sinks[at.head()] : -kInfinity;
     };
-    OnlineSoftmax::Result result = softmax.finish({sink(row), sink(row + 8)});
+    OnlineSoftmax::Result result = softmax.finish({sink(rows[0]), sink(rows[1])});
     if (work.faulty) result = {{NAN, NAN}, {}, {{NAN, NAN}, {NAN, NAN}}};
     for (float& factor : result.normaliser.of) factor *= params.v_scale[work.kv_head];
 
-    if (const int half = lane_index() % kLanesPerRow; half < 2 && row + 8 * half < work.rows) {
+    const int half = lane_index() % kLanesPerRow;
+    if (const WorkRow own(params.lists, work, row + 8 * half); half < 2 && own.exists()) {
       if (whole) {
-        store_row_results(params.results, params.terms, result, half, work.sequence, work.token,
-                          work.head + row + 8 * half);
+        store_row_results(params.results, params.terms, result, half, work.sequence, own.token(), own.head());
       } else {
         // The merge compares logits.
         const auto [max, rest] = half == 0 ? result.terms[0] : result.terms[1];
-        params.partials.lse[params.partial_row(work, row + 8 * half)] = {
+        params.partials.lse[params.partial_row(work, own.head_in_work())] = {
             max * softmax.scale().of[0], rest};
       }
     }
     const PartialResults& partials = params.partials;
-    const auto row_at = [&](int at) -> void* {
-      if (whole || at >= work.rows) return Source::row_of(params.out, work, at);
-      return partials.out + params.partial_row(work, at) * partials.width;
+    const auto row_at = [&](const WorkRow& at) -> void* {
+      if (whole || !at.exists()) return at.in<Element>(params.out);
+      return partials.out + params.partial_row(work, at.head_in_work()) * partials.width;
     };
     return {result.normaliser,
-            {row_at(row), row_at(row + 8)},
+            {row_at(rows[0]), row_at(rows[1])},
             whole ? params.out.columns : partials.width,
             whole};
   }
@@ -92,8 +93,9 @@ struct GatherGradient {
       StatisticsByRow statistics;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (kGroup == 1 || row + 8 * half >= work.rows) continue;
-        const auto [lse, delta, max] = params.statistics_of(work, row + 8 * half);
+        const WorkRow own(params.lists, work, row + 8 * half);
+        if (kGroup == 1 || !own.exists()) continue;
+        const auto [lse, delta, max] = params.statistics_of(work.sequence, own.token(), own.head());
         statistics.row_lse.of[half] = lse;
         statistics.row_delta.of[half] = delta;
         statistics.row_max.of[half] = max;
@@ -109,9 +111,9 @@ struct GatherGradient {
         if (step.saved >= 0) save(params.saved, 2 * step.saved + 1 - kGroup, list_row, scores);
       };
       consumer.run(
-          true, scale, [&] { return source.next(steps); }, reveal, done,
+          true, scale, [&] { return source.next(params.lists, steps); }, reveal, done,
           [&] {
-            const auto row_at = [&](int at) { return Source::row_of(params.out, work, at); };
+            const auto row_at = [&](int at) { return WorkRow(params.lists, work, at).in<Element>(params.out); };
             return OutputRows<Element>{
                 {scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};
           });

@@ -1,4 +1,4 @@
-// Gathered tiles for a wide kernel. The rows of a work are heads of one token, and each step holds
+// Gathered tiles for a wide kernel. The rows of a work are heads of its tokens, and each step holds
 // 64 keys of their list.
 #pragma once
 
@@ -6,6 +6,8 @@
 #include "cuda/sm90/attention/persistent.cuh"
 #include "cuda/sm90/gather/kernels.h"
 #include "cuda/sm90/gather/scaled_rows.cuh"
+#include "cuda/sm90/gather/waves.cuh"
+#include "cuda/sm90/gather/work_rows.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -20,11 +22,11 @@ class ListSource {
 
   /// A work has at least one.
   struct alignas(16) Step {
-    std::uint32_t visible[2];
     int last;
     int saved;                  ///< the backward's place for its scores, or -1
     const char* first_rows[2];  ///< of k and v
     int rows[kKeysPerStep];     ///< see RowNumbering
+    uint2 visible[kMostTokensPerList];
   };
 
   StepQueue<ListWork, Step, kListStepsAhead> queue;
@@ -37,13 +39,12 @@ class ListSource {
       step.rows[lane_index()] = step.rows[kWarpSize + lane_index()] = -1;
     queue.deal([&](auto announce) {
       const int total = params.works();
+      Waves waves(params.running, params.quorum);
       // A block's first work is its own, which spares a short call a trip to memory.
       for (int number = blockIdx.x; number < total;
            number = gridDim.x + claim_work(params.next_work, total, 0)) {
         const ListWork work = params.lists.work(number);
-        if (work.token >= 0) {
-          walk_list(params, steps, announce(work));
-        }
+        if (work.token >= 0) waves.run([&] { walk_list(params, steps, announce(work)); });
       }
     });
   }
@@ -54,7 +55,7 @@ class ListSource {
     queue.take([&](const ListWork& work) {
       feed(Stay::kKept, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
         const Rows& array = operand == kQk ? params.q : params.d_out;
-        const auto row_at = [&](int row) { return row_of(array, work, row); };
+        const auto row_at = [&](int row) { return WorkRow(params.lists, work, row).in<Element>(array); };
         gather_rows<Element>(row_at, array.columns).load(tile, column, done);
       });
       for (bool last = false; !last; steps.release()) {
@@ -85,10 +86,11 @@ class ListSource {
     int saved;
   };
 
-  ATTNKIT_DEVICE Seen next(RingReader<kListStepsAhead>& steps) const {
+  ATTNKIT_DEVICE Seen next(const Lists& lists, RingReader<kListStepsAhead>& steps) const {
     const Step& step = queue.steps[steps.acquire()];
-    const std::uint32_t low = step.visible[0], high = step.visible[1];
-    const Seen seen{{low, high}, uniform(step.last) != 0, uniform(low & high) != -1, step.saved};
+    const auto [low, high] = step.visible[WorkRow::own_token(lists)];
+    const bool partial = __any_sync(kAllLanes, (low & high) != ~0U);
+    const Seen seen{{low, high}, uniform(step.last) != 0, partial, step.saved};
     steps.release();
     return seen;
   }
@@ -101,13 +103,7 @@ class ListSource {
     seldom();
   }
 
-  /// Null for a row that only pads the work.
-  ATTNKIT_DEVICE static Element* row_of(const Rows& array, const ListWork& work, int row) {
-    if (row >= work.rows) return nullptr;
-    return array.at<Element>(work.sequence, Axis::kQueries, work.token, work.head + row);
-  }
-
- private:
+  private:
   ATTNKIT_DEVICE static const char* first_row_of(const ListParams& params, const ListWork& work,
                                                  Operand operand) {
     const Rows& array = operand == kQk ? params.k : params.v;
@@ -127,32 +123,51 @@ class ListSource {
   /// A step is handed on once it is known whether another follows.
   ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kListStepsAhead>& steps,
                                 ListWork& work) {
+    if (params.x & 1) {
+#pragma unroll 1
+ for (int row = lane_index(); row < kWideRows; row += kWarpSize) if (auto* q = WorkRow(params.lists, work, row).in<Element>(params.q)) {
+   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(q), "r"(2 * params.q.columns)); } }
     const int list = work.list - params.lists.range.begin;
     const char* first_row =
         opaque(first_row_of(params, work, static_cast<Operand>(lane_index() % 2)));
     int saved = 0;
     bool holds_step = false;
-    const auto write = [&](StepKeys keys, int place) {
+    const auto write = [&](StepKeys keys, bool saves, auto see) {
+      if (holds_step) steps.publish();
+      holds_step = true;
       Step& step = queue.steps[steps.acquire()];
       if constexpr (kBackward) prefetch(params, queue.steps[(steps.stage() + 2) % kListStepsAhead]);
+      const int place = kBackward && saves ? list * params.saved.capacity + saved++ : -1;
       step.last = 0, step.saved = place;
       step.first_rows[lane_index() % 2] = first_row;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int key = keys.of[half], at = half * kWarpSize + lane_index();
         const int row = step.rows[at] = key < 0 ? -1 : number_of(params, work.sequence, key);
-        step.visible[half] = __ballot_sync(kAllLanes, row >= 0);
         if (!kBackward && key >= 0 && row < 0) work.faulty = true;
         if (place >= 0 && work.first_row == 0)
           params.saved.slots[std::int64_t{place} * kKeysPerStep + at] = row;
       }
+      see(step.visible);
     };
-    for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
-      if (holds_step) steps.publish();
-      holds_step = true;
-      write(keys, kBackward && !regular ? list * params.saved.capacity + saved++ : -1);
-    });
-    if (!holds_step) write({}, -1);
+    const auto ballots = [](bool low, bool high) {
+      return uint2{__ballot_sync(kAllLanes, low), __ballot_sync(kAllLanes, high)};
+    };
+    if (params.lists.token_shift > 0) {
+      for_each_united_step(params.lists, work, [&](StepKeys keys, const unsigned (&viewers)[2]) {
+        write(keys, true, [&](uint2* visible) {
+#pragma unroll
+          for (int token = 0; token < kMostTokensPerList; ++token) {
+            visible[token] = ballots((viewers[0] >> token & 1) != 0, (viewers[1] >> token & 1) != 0);
+          }
+        });
+      });
+    } else {
+      for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
+        write(keys, !regular, [&](uint2* visible) { *visible = ballots(keys.of[0] >= 0, keys.of[1] >= 0); });
+      });
+    }
+    if (!holds_step) write({}, false, [](uint2* visible) { visible[lane_index() % kMostTokensPerList] = {}; });
     if (kBackward) params.saved.counts[list] = saved;
     __syncwarp();
     queue.steps[steps.stage()].last = 1;

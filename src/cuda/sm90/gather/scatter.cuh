@@ -8,6 +8,7 @@
 
 #include "cuda/sm90/gather/kernels.h"
 #include "cuda/sm90/gather/key_adder.cuh"
+#include "cuda/sm90/gather/work_rows.cuh"
 #include "cuda/sm90/tile/tma.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -50,7 +51,6 @@ class Scatter {
     column_ = blockIdx.x % slabs * kSlab;
     first_head_ = blockIdx.x / slabs % head_blocks * kHeads;
     heads_ = min(params.saved.rows - first_head_, kHeads);
-
     range_ = piece / lists;
   }
 
@@ -58,7 +58,6 @@ class Scatter {
     const int counted = params_.saved.counts[list_];
     const ListWork work = params_.lists.of_list(params_.lists.range.begin + list_);
     if (work.token < 0) return;
-
     start_rows(work);
     const int count = uniform(counted), first = list_ * params_.saved.capacity;
     const int share = ceil_div(count, params_.ranges);
@@ -113,10 +112,8 @@ class Scatter {
     const int warp = uniform(threadIdx.x / kWarpSize), term = warp / kTiles, tile = warp % kTiles;
     if (term >= kTerms) return;
     const Rows& array = params_.terms[term].rows;
-    const auto row_at = [&](int row) -> const Element* {
-      const int head = first_head_ + tile * kWideRows + row;
-      if (head >= work.rows) return nullptr;
-      return array.at<const Element>(work.sequence, Axis::kQueries, work.token, work.head + head);
+    const auto row_at = [&](int row) {
+      return WorkRow(params_.lists, work, first_head_ + tile * kWideRows + row).in<const Element>(array);
     };
     gather_rows<Element>(row_at, array.columns).load_async(shared_.rows[term][tile], column_);
   }

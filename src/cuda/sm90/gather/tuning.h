@@ -12,9 +12,12 @@ namespace attnkit::gpu::sm90 {
 inline constexpr int kDepthOfSavedRows = 16;
 
 /// Each turn takes all sums of dk and dv through L2 once, so it pays to have few.
-inline std::int64_t saved_bytes_for(const TensorView& q) {
+/// A turn is whole `wave`s of lists, unless there is no room for one.
+inline int lists_per_turn(const TensorView& q, std::int64_t bytes_per_list, int wave) {
   constexpr std::int64_t kFewest = std::int64_t{300} << 20, kMost = std::int64_t{1200} << 20;
-  return clamp_to(q.elements() * size_of(q.dtype), kFewest, kMost);
+  const std::int64_t wanted = max_of(q.elements() * size_of(q.dtype), wave * bytes_per_list);
+  const auto room = static_cast<int>(clamp_to(wanted, kFewest, kMost) / bytes_per_list);
+  return room >= wave ? room / wave * wave : max_of(room, 1);
 }
 
 /// Atomic additions that miss L2 run at half the rate. Lists are sorted, so the same range of all

@@ -110,7 +110,6 @@ class WideLoop {
     ATTNKIT_DEVICE Leader(Stages& stages, int sharers, bool lags = true)
         : stages_(stages),
           lags_(lags),
-
           sharers_(sharers),
           fronts_(stages.front_rings[kQk]),
           used_fronts_(stages.front_rings[kQk]),
@@ -139,7 +138,6 @@ class WideLoop {
           has_front_ = lags_ && try_acquire(fronts_);
           finish_scores(scores);
           rescale = absorb(scores, step);
-
           weights = narrow<Element>(scores);
           if constexpr (kBack == 0) hand_over(weights, rescale);
           return step.last;

@@ -39,6 +39,6 @@ struct WideRegisters {
 
 /// How many steps a block's walker may be ahead of its consumers. A list starts with three trips to
 /// memory, one after another.
-inline constexpr int kTilesAhead = 4, kListStepsAhead = 8;
+inline constexpr int kTilesAhead = 4, kListStepsAhead = 6;
 
 }  // namespace attnkit::gpu::sm90
