@@ -16,7 +16,7 @@ from bench.results import OURS
 from bench.runner import run
 from bench.sparse.cases import DENSE_MASK, also_for_each_query, sparse_case
 from bench.sparse.decode import fp8_step_case
-from bench.sparse.problem import Selected, Selection, distinct_indices
+from bench.sparse.problem import Selected, Selection, alike_indices, distinct_indices
 from bench.suites import sparse
 from bench_cases import CPU, SETTINGS, measure
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("short_benchmark_rounds")
 LATENTS = Selection(Shape(1, 40, 300, 4, 1, 48, v_dim=32), top=24, values="v a view of k")
 GROUPS = Selection(Shape(1, 150, 150, 16, 2, 32, causal=True), top=32, block=4)
 WINDOWED = Selection(Shape(1, 80, 100, 4, 1, 32, causal=True), top=8, values="k is v", window=16)
-SELECTIONS = [LATENTS, GROUPS, replace(GROUPS, each_kv_head=True), WINDOWED]
+SELECTIONS = [LATENTS, GROUPS, replace(GROUPS, each_kv_head=True, alike=True), WINDOWED]
 
 
 def test_indices_are_distinct_shuffled_and_spread_over_their_reach():
@@ -38,6 +38,15 @@ def test_indices_are_distinct_shuffled_and_spread_over_their_reach():
         assert row[len(used) :] == [-1] * (64 - len(used))
     assert used != sorted(used)
     assert min(used) < 30_000 < 70_000 < max(used)
+
+
+def test_alike_neighbours_have_most_keys_in_common():
+    first, neighbour, stranger = (
+        set(row) for row in alike_indices(torch.full((70,), 100_000), 400)[[0, 63, 64]].tolist()
+    )
+    assert len(first) == len(neighbour) == 400
+    assert 300 <= len(first & neighbour) < 350
+    assert len(first & stranger) < 20
 
 
 @pytest.mark.parametrize("selection", SELECTIONS, ids=str)

@@ -55,6 +55,13 @@ def test_few_and_many_queries_and_keys(target, heads, q_len, keys):
     check_seen(*call.qkv(), call.case())
 
 
+@on_heads([LATENTS.but(count=16), GROUPS_OF_8])
+def test_long_lists_for_a_few_waves_of_works_and_a_rest(target, heads):
+    call = Selecting(heads, q_len=405, keys=1100, batch=1)
+    sinks = target.randn(heads.count, dtype=target.lse_dtype) + 6
+    check_seen(*call.qkv(), call.case(call.indices(1)), sinks=sinks)
+
+
 @on_heads(USUAL)
 @pytest.mark.parametrize("keys", [64, 128, 257])
 def test_lists_without_repeats_that_fill_their_tiles(target, heads, keys):

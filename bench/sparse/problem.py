@@ -28,6 +28,15 @@ def distinct_indices(reach: Tensor, count: int) -> Tensor:
     return rising.masked_fill(unused, -1).gather(-1, order).int()
 
 
+def alike_indices(reach: Tensor, count: int) -> Tensor:
+    """The same, where each 64 neighbours draw from a quarter more indices than one needs."""
+    neighbours, rows = 64, reach.shape[-1]
+    pools = distinct_indices(reach[..., ::neighbours], count + count // 4)
+    pools = pools.repeat_interleave(neighbours, -2)[..., :rows, :]
+    places = distinct_indices((pools >= 0).sum(-1), count).long()
+    return pools.gather(-1, places.clamp_min(0)).masked_fill(places < 0, -1)
+
+
 @dataclass(frozen=True)
 class Selection:
     """One sequence, whose last query is at its last key."""
@@ -40,6 +49,8 @@ class Selection:
     # A query also sees this many keys up to its own. It then selects among the keys before the
     # first query's, which stand for the compressed sequence, as far as its own share of them.
     window: int = 0
+    # As in a trained model, neighbouring queries have most of their keys in common.
+    alike: bool = False
 
     def __str__(self) -> str:
         parts = {
@@ -47,6 +58,7 @@ class Selection:
             f"window {self.window} or": self.window,
             f"top {self.top}": True,
             f"in blocks of {self.block}": self.block > 1,
+            "(neighbours alike)": self.alike,
             f"({self.values})": self.values not in ("own", "v_dim"),
         }
         return " ".join(part for part, applies in parts.items() if applies)
@@ -73,7 +85,8 @@ class Selected:
         blocks = -(-reach // selection.block)
         heads = shape.kv_heads if selection.each_kv_head else 1
         count = selection.top // selection.block
-        self.indices = distinct_indices(blocks.expand(1, heads, -1), count)
+        draw = alike_indices if selection.alike else distinct_indices
+        self.indices = draw(blocks.expand(1, heads, -1), count)
 
     def mask(self) -> masks.Mask:
         selection = self.selection

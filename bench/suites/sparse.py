@@ -28,8 +28,9 @@ def qwen4(tokens: int) -> Selection:
     return Selection(Shape(1, tokens, tokens, 16, 2, 256, causal=True), TOP, block=4)
 
 
-def qwen4_case(tokens: int) -> Case:
-    case = sparse_case(qwen4(tokens), "Qwen4", dense_mask=tokens <= _LONGEST_DENSE_MASK)
+def qwen4_case(tokens: int, alike: bool = False) -> Case:
+    selection = replace(qwen4(tokens), alike=alike)
+    case = sparse_case(selection, "Qwen4", dense_mask=tokens <= _LONGEST_DENSE_MASK)
     return also_for_each_query(case, tokens).in_table("groups")
 
 
@@ -51,9 +52,11 @@ GPU = [
     two_gradients(128),
     two_gradients(64),
     sparse_case(latents(16), "latents", LATENT_PEERS).in_table("other"),
+    sparse_case(replace(latents(16), alike=True), "latents", LATENT_PEERS).in_table("other"),
     sparse_case(deepseek_v4(8192), "DeepSeek-V4", LATENT_PEERS).in_table("other"),
     sparse_case(latents(128), "latents", ["cudnn"], deterministic=True).in_table("other"),
-    *map(qwen4_case, (4096, 8192, 32768, 262144)),
+    *map(qwen4_case, (4096, 8192, 32768, 65536, 131072, 262144)),
+    *(qwen4_case(tokens, alike=True) for tokens in (32768, 262144)),
     sparse_case(qwen4(32768), "Qwen4", deterministic=True).in_table("other groups"),
     sparse_case(LARGE_BLOCKS, "MiniMax-M3").in_table("other groups"),
 ]
@@ -62,7 +65,8 @@ CPU = [sparse_case(latents(16, queries=128), "latents", dense_mask=True)]
 SPARSE = Suite(
     "sparse",
     "Each query has its own random keys, unsorted and without repeats; under `causal` they are "
-    "among its past. attnkit plans inside the timing. `latents` are `attention(q, kv, None, "
+    "among its past. Where neighbours are alike, any two of 64 have four fifths of them in common. "
+    "attnkit plans inside the timing. `latents` are `attention(q, kv, None, "
     "v_dim=512)` unless the row says that v is a view of k, whose two gradients autograd adds. "
     "DeepSeek-V4 selects among a quarter as many compressed keys. Tables of `groups` count the "
     "selected rows of K and V once for each query, in either pass. `dense mask` is attnkit with "

@@ -50,9 +50,7 @@ struct SelectionCursor {
   }
 
   /// As `Selection::bits`, for the keys from the last `advance` on.
-  [[nodiscard]] std::uint32_t bits(int word) const {
-    return left.bits_from(0, word);
-  }
+  [[nodiscard]] std::uint32_t bits(int word) const { return left.bits_from(0, word); }
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "cuda/kernels.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/sm80/kernels.h"
+#include "cuda/sm90/gather/tuning.h"
 #include "cuda/sm90/wide/kernels.h"
 
 namespace attnkit::gpu {
@@ -81,10 +82,11 @@ inline Widths wide_widths(const Call& of) {
 inline std::string gathered_tiles(const Call& of) {
   const SelectionSizes sizes = SelectionSizes::of(of.problem);
   const bool alone = of.cached != nullptr && of.cached->batch_invariant;
-  const int tokens = alone ? 1 : tokens_per_list(of.problem, sizes, sm90::kWideRows);
+  const int tokens = alone ? 1 : tokens_per_list(of.problem, sizes, sm90::kForwardStep);
   return text("forward that gathers the keys of ",
               tokens > 1 ? text(tokens, " queries") : "each query", " once for ",
-              min_of(tokens * sizes.heads_per_list, sm90::kWideRows), " of a tile's ", sm90::kWideRows, " rows");
+              min_of(tokens * sizes.heads_per_list, sm90::kWideRows), " of a tile's ",
+              sm90::kWideRows, " rows");
 }
 
 inline std::string gathered_rows(const Call& /*call*/) {

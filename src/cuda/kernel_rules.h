@@ -8,6 +8,7 @@
 #include "cuda/ops/arrays.h"
 #include "cuda/sm80/kernels.h"
 #include "cuda/sm90/gather/kernels.h"
+#include "cuda/sm90/gather/tuning.h"
 
 namespace attnkit::gpu {
 
@@ -124,13 +125,15 @@ inline bool is_wide_step(const Call& of) {
   return of.problem.q_len() <= kMostDecodedQueries && of.problem.k_len() > 0;
 }
 
-/// The scatter makes a gathered step of the backward cost as much as two tiles.
 inline constexpr Rule kFewSelected{"selections of few keys", [](const Call& of) {
-                                     return gathers_faster(of.problem, sm90::kWideRows, 1.0) && has_numbered_rows(of);
+                                     return gathers_faster(of.problem, sm90::kForwardStep) &&
+                                            has_numbered_rows(of);
                                    }};
 inline constexpr Rule kFewerSelected{
-    "selections of fewer keys than the forward",
-    [](const Call& of) { return gathers_faster(of.problem, sm90::kWideRows, 2.0) && has_numbered_rows(of); }};
+    "selections of fewer keys than the forward", [](const Call& of) {
+      return gathers_faster(of.problem, sm90::backward_step(sm90::dims_of(of.k(), of.v()))) &&
+             has_numbered_rows(of);
+    }};
 inline constexpr Rule kVeryFewSelected{
     "selections of under 1 key in 48, or packed",
     [](const Call& of) { return is_too_sparse_for_tiles(of.problem); }};

@@ -92,9 +92,28 @@ TEST(Dispatch, GathersASelectionOnlyWhereTilesWouldBeSlower) {
   EXPECT_EQ(names(selecting(2000, 8), kAmpere), "sm80 / sm80");
   EXPECT_EQ(names(selecting(5000, 8), kAmpere), "general gather / general gather");
   EXPECT_EQ(names(selecting(5000, 8, DType::kFloat32), kHopper), "general gather / general gather");
-  EXPECT_EQ(explanation(selecting(1000, 8), kHopper),
-            "sm90 gather: forward that gathers each query's keys once for 8 of a tile's 64 heads, "
-            "backward in three passes");
+  EXPECT_EQ(
+      explanation(selecting(1000, 8), kHopper),
+      "sm90 gather: forward that gathers the keys of each query once for 8 of a tile's 64 rows, "
+      "backward in three passes");
+}
+
+TEST(Dispatch, LetsNeighboursShareTheirKeysWhereQueriesAreMany) {
+  alignas(16) static int indices[1];
+  const auto shares = [](int queries, int heads, const std::string& how, const Mask& other = {}) {
+    const TensorView k = tokens(100000, 256, DType::kBFloat16, 1);
+    const Mask mask =
+        Mask::selected(TensorView::contiguous(indices, DType::kInt32, {1, 1, queries, 100}));
+    const AttentionInputs inputs{tokens(queries, 256, DType::kBFloat16, heads), k, k};
+    const AttentionProblem problem =
+        describe(inputs, {.mask = other.nodes().empty() ? mask : mask | other});
+    return explanation(problem, kHopper).find("keys of " + how) != std::string::npos;
+  };
+  EXPECT_TRUE(shares(5000, 8, "8 queries once for 64"));
+  EXPECT_TRUE(shares(5000, 12, "4 queries once for 48"));
+  EXPECT_TRUE(shares(1500, 8, "2 queries once for 16"));
+  EXPECT_TRUE(shares(5000, 40, "each query once for 40"));
+  EXPECT_TRUE(shares(5000, 8, "each query once for 8", Mask::window(9, 0)));
 }
 
 TEST(Dispatch, RefusesWhatNoKernelSupports) {

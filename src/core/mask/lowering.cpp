@@ -214,7 +214,8 @@ SelectionSizes SelectionSizes::of(const AttentionProblem& problem) {
   const int group = problem.heads() / problem.kv_heads();
   SelectionSizes sizes;
   for (const SelectionJob& job : mask.selections) {
-    const int keys = std::min(job.capacity() * mask.program.leaves.at(job.leaf).keys_per_block, problem.k_len());
+    const int keys =
+        std::min(job.capacity() * mask.program.leaves.at(job.leaf).keys_per_block, problem.k_len());
     sizes.keys += keys;
     sizes.steps += ceil_div(keys, kKeysPerStep);
   }

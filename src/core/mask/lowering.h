@@ -35,12 +35,12 @@ inline constexpr int kKeysPerStep = 64;
 
 /// What the shapes alone tell of a problem's selections.
 struct SelectionSizes {
-  std::int64_t keys = 0;             ///< the most that a row selects
-  
-  std::int64_t steps = 0;  ///< the same in steps, of which none has two selections
+  std::int64_t keys = 0;  ///< the most that a row selects
+
+  std::int64_t steps = 0;            ///< the same in steps, of which none has two selections
   std::int64_t keys_in_windows = 0;  ///< of those that do not fold into the band
-  bool has_regular_keys = false; ///< see selection.h
-  bool is_one_selection = false;  ///< and nothing else but the band
+  bool has_regular_keys = false;     ///< see selection.h
+  bool is_one_selection = false;     ///< and nothing else but the band
   int heads_per_list = 1;  ///< so many neighbouring heads see the same keys of one KV head
 
   static SelectionSizes of(const AttentionProblem& problem);

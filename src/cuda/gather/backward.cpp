@@ -5,8 +5,9 @@
 
 namespace attnkit::gpu {
 
-GatherBackward::GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem, const SelectionSizes& sizes,
-                               const BackwardArrays& arrays, bool have_a_start, Queue& queue)
+GatherBackward::GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem,
+                               const SelectionSizes& sizes, const BackwardArrays& arrays,
+                               bool have_a_start, Queue& queue)
     : problem_(problem),
       arrays_(arrays),
       used_(arrays),
@@ -30,8 +31,8 @@ GatherBackward::GatherBackward(const GatherKernel& kernel, const AttentionProble
   used_.d_out = readable(arrays.d_out, queue);
   if (arrays.d_bias) used_.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
 
-  params_ = gather_params(kernel.rows_per_work, problem_, sizes, sequences, queue);
-  share_lists(problem, sizes, params_.lists, queue);
+  params_ = gather_params(kernel.step.rows, problem_, sizes, sequences, queue);
+  share_lists(kernel.step, problem, sizes, params_.lists, queue);
   params_.out = Rows::of(used_.dq);
   params_.d_out = Rows::of(used_.d_out);
   params_.statistics = allocate_statistics(problem, kStatisticsRows, kernel.makes_logits, queue);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/decode/decode.h"
+#include "cuda/gather/choice.h"
 #include "cuda/gather/key_sums.h"
 #include "cuda/gather/lists.h"
 #include "cuda/softmax/statistics.h"
@@ -36,10 +37,7 @@ struct GatherParams {
   Stored stored = Stored::kLikeQueries;
   ScoreModifiers modifiers;
   const int* only_if = nullptr;  ///< see ForwardArrays
-  int* next_work = nullptr;  ///< a counter at 0, which the kernel leaves so
-  int* running = nullptr;  ///< two more, if the works are to start in waves
-
-  int quorum = 0, x = getenv("K_X") ? atoi(getenv("K_X")) : 0;
+  int* next_work = nullptr;      ///< the first of three counters at 0, which the kernel leaves so
 
   RowResults results;
   TermRows terms;
@@ -56,11 +54,12 @@ struct GatherParams {
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t partial_row(const ListWork& work, int row) const {
-    return (std::int64_t{work.list} * lists.parts + work.part) * partials.rows + work.first_row +
-           row;
+    return (std::int64_t{work.list - lists.range.begin} * lists.parts + work.part) * partials.rows +
+           work.first_row + row;
   }
 
-  [[nodiscard]] ATTNKIT_HOST_DEVICE RowStatistics statistics_of(const Sequence& sequence, int token, int head) const {
+  [[nodiscard]] ATTNKIT_HOST_DEVICE RowStatistics statistics_of(const Sequence& sequence, int token,
+                                                                int head) const {
     const auto& tile = statistics.tile<kStatisticsRows>(statistics.index_of(sequence, head, token));
     const int at = token % kStatisticsRows;
     return {tile.lse[at], tile.delta[at], tile.maxima.exist != 0 ? tile.maxima.values[at] : 0.0F};
@@ -69,7 +68,7 @@ struct GatherParams {
 
 /// All that the set-up needs to know about a family's kernels.
 struct GatherKernel {
-  int rows_per_work;
+  GatherStep step;
   int works_per_multiprocessor;
   /// `k` and `v` are the arrays that `params` addresses.
   void (*forward)(const GatherParams& params, DType dtype, const TensorView& k, const TensorView& v,
@@ -86,11 +85,13 @@ void gather_forward(const GatherKernel& kernel, const CacheProblem& problem,
                     const ForwardArrays& arrays, Queue& queue);
 
 /// The lists of a call, in one part each, and its arrays. The rows of q are contiguous.
-GatherParams gather_params(int rows_per_work, const AttentionProblem& problem, const SelectionSizes& sizes,
-                           const SequenceTable& sequences, Queue& queue);
+GatherParams gather_params(int rows_per_work, const AttentionProblem& problem,
+                           const SelectionSizes& sizes, const SequenceTable& sequences,
+                           Queue& queue);
 
 /// Lets neighbouring tokens share their lists, where that pays.
-void share_lists(const AttentionProblem& problem, const SelectionSizes& sizes, Lists& lists, Queue& queue);
+void share_lists(const GatherStep& step, const AttentionProblem& problem,
+                 const SelectionSizes& sizes, Lists& lists, Queue& queue);
 
 void unite_selections(const Lists& lists, Queue& queue);
 
@@ -98,8 +99,9 @@ void unite_selections(const Lists& lists, Queue& queue);
 class GatherBackward {
  public:
   /// If dk and dv `have_a_start`, the kernels' sums are added to what they hold.
-  GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem, const SelectionSizes& sizes,
-                 const BackwardArrays& arrays, bool have_a_start, Queue& queue);
+  GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem,
+                 const SelectionSizes& sizes, const BackwardArrays& arrays, bool have_a_start,
+                 Queue& queue);
 
   /// `add(params, dk, dv)` writes dq and adds to the sums, which are the same if the call wants dv
   /// in dk. A deterministic call takes it twice.

@@ -42,7 +42,7 @@ struct Lists {
   Divisor per_line, per_token;  ///< a line is the lists of one batch entry and set of heads
   int heads_per_list = 1;
   int token_shift = 0;  ///< a list has 2 to this power of tokens
-  Unions unions;  ///< if that is more than one
+  Unions unions;        ///< if that is more than one
   Divisor group;
   Range range;  ///< the lists of this launch
   Divisor works_per_part, parts;

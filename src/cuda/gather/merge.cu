@@ -14,11 +14,11 @@ __global__ void merge_lists_kernel(const __grid_constant__ GatherParams params) 
   const int runs = partials.rows * partials.runs_per_row;
   pdl_wait();
   for_each_item(std::int64_t{lists.range.size()} * runs, [&](int item) {
-    const ListWork list = lists.of_list(item / runs);
+    const ListWork list = lists.of_list(lists.range.begin + item / runs);
     const int row = item % runs / partials.runs_per_row, head = list.head + row;
     const int column = item % partials.runs_per_row * Run::kLength;
     if (list.token < 0) return;
-    const int slot = list.list * lists.parts;
+    const int slot = item / runs * lists.parts;
     const UnitParts parts{.count = lists.parts, .first_slot = slot, .second_slot = slot + 1};
     PartialRun merged = merge_run<4>(partials, parts, row, column, 1);
     const float max_logit = max_logit_of(merged.max, merged.sum);

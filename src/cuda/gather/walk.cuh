@@ -68,7 +68,8 @@ ATTNKIT_DEVICE void for_each_united_step(const Lists& lists, const ListWork& wor
       next.of[half] = fetch(at + kKeysPerStep);
       const int key = (block >> kMostTokensPerList) * block_size + at % block_size;
       const unsigned in_band = bits_of(lists.mask.band.rows_of(work.sequence, key), work.token);
-      viewers[half] = key < work.sequence.k_len ? block & in_band & low_bits(kMostTokensPerList) : 0;
+      viewers[half] =
+          key < work.sequence.k_len ? block & in_band & low_bits(kMostTokensPerList) : 0;
       keys.of[half] = viewers[half] != 0 ? key : -1;
     }
     if (keys.any()) visit(keys, viewers);

@@ -114,7 +114,7 @@ void launch_forward(const GatherParams& params, DType dtype, const TensorView&, 
   });
 }
 
-constexpr GatherKernel kKernel{.rows_per_work = 1,
+constexpr GatherKernel kKernel{.step = {.rows = 1},
                                .works_per_multiprocessor = 32,
                                .forward = launch_forward,
                                .any_layout = true,

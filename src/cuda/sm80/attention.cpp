@@ -36,7 +36,8 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
   const int parts = parts_of_group(problem, queue.info());
   BackwardArrays used = arrays;
   used.d_out = readable(arrays.d_out, queue);
-  const SequenceTable sequences = prepare_gradients(problem, used, problem.kv_heads() * parts, queue);
+  const SequenceTable sequences =
+      prepare_gradients(problem, used, problem.kv_heads() * parts, queue);
 
   const TileSlots slots = TileSlots::of(sequences.count, problem.packing.has_value(),
                                         Axis::kQueries, problem.q_len(), kQueriesPerSlot);

@@ -34,13 +34,16 @@ StatisticsTable allocate_statistics(const AttentionProblem& problem, int tile_ro
           logits ? 1.0F : static_cast<float>(problem.scale)};
 }
 
-SequenceTable prepare_gradients(const AttentionProblem& problem, BackwardArrays& written, int key_heads, Queue& queue) {
+SequenceTable prepare_gradients(const AttentionProblem& problem, BackwardArrays& written,
+                                int key_heads, Queue& queue) {
   written.dq = writable(written.dq, queue);
   for (TensorView* gradient : {&written.dk, &written.dv}) {
     const bool is_summed = std::exchange(gradient->shape[2], key_heads) != key_heads;
-    *gradient = is_summed ? queue.scratch_like(*gradient, gradient->dtype) : writable(*gradient, queue);
+    *gradient =
+        is_summed ? queue.scratch_like(*gradient, gradient->dtype) : writable(*gradient, queue);
   }
-  return prepare_sequences(problem, {{written.dq}, {written.dk, Axis::kKeys}, {written.dv, Axis::kKeys}}, queue);
+  return prepare_sequences(
+      problem, {{written.dq}, {written.dk, Axis::kKeys}, {written.dv, Axis::kKeys}}, queue);
 }
 
 void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,

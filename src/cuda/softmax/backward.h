@@ -20,9 +20,10 @@ TensorView recover_lse_terms(Forward forward, AttentionProblem problem,
 StatisticsTable allocate_statistics(const AttentionProblem& problem, int tile_rows, bool logits,
                                     Queue& queue);
 
-/// Points the gradients of `written` at arrays that a kernel can write, with `key_heads` heads of dk
-/// and dv for `finish_gradients` to sum by group. Returns what `prepare_sequences` does.
-SequenceTable prepare_gradients(const AttentionProblem& problem, BackwardArrays& written, int key_heads, Queue& queue);
+/// Points the gradients of `written` at arrays that a kernel can write, with `key_heads` heads of
+/// dk and dv for `finish_gradients` to sum by group. Returns what `prepare_sequences` does.
+SequenceTable prepare_gradients(const AttentionProblem& problem, BackwardArrays& written,
+                                int key_heads, Queue& queue);
 
 /// Moves each gradient that was `written` elsewhere into the caller's `arrays`, and makes the
 /// sinks'.

@@ -35,7 +35,8 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Que
 
   const int heads_per_work = heads_per_key_tile(problem, queue.info());
   BackwardArrays used = arrays;
-  const SequenceTable sequences = prepare_gradients(problem, used, problem.heads() / heads_per_work, queue);
+  const SequenceTable sequences =
+      prepare_gradients(problem, used, problem.heads() / heads_per_work, queue);
 
   BackwardParams params{};
   params.dq = Rows::of(used.dq), params.dk = Rows::of(used.dk), params.dv = Rows::of(used.dv);

@@ -12,7 +12,8 @@ namespace {
 void launch(bool backward, const GatherParams& given, DType dtype, const TensorView& k,
             const TensorView& v, Queue& queue) {
   const ListParams params{given,
-                          RowNumbering::of(k, v, given.lists.cache.table.data != nullptr).value()};
+                          RowNumbering::of(k, v, given.lists.cache.table.data != nullptr).value(),
+                          starts_in_waves(given.lists, k, v, queue.info())};
   with_dims<Dims::k128, Dims::k256, Dims::k512, Dims::k576, Dims::kLatents>(
       dtype, dims_of(k, v), [&](auto constant, auto chosen) {
         launch_gather_attention<constant(), chosen()>(backward, params, queue);
@@ -20,7 +21,7 @@ void launch(bool backward, const GatherParams& given, DType dtype, const TensorV
 }
 
 constexpr GatherKernel kKernel{
-    .rows_per_work = kWideRows,
+    .step = kForwardStep,
     .works_per_multiprocessor = 1,
     .forward = [](const GatherParams& params, DType dtype, const TensorView& k, const TensorView& v,
                   Queue& queue) { launch(false, params, dtype, k, v, queue); }};
@@ -31,17 +32,20 @@ struct Turns {
   int lists = 0;  ///< in each
 };
 
-Turns allocate_turns(const AttentionProblem& problem, const SelectionSizes& sizes, const Lists& lists, Queue& queue) {
+Turns allocate_turns(const AttentionProblem& problem, const SelectionSizes& sizes,
+                     const Lists& lists, Queue& queue) {
   SavedSteps saved{.capacity = static_cast<int>(max_of<std::int64_t>(sizes.steps, 1)),
                    .rows = round_up(lists.heads_per_list, kDepthOfSavedRows)};
   if (lists.token_shift > 0) {
-    saved.capacity = max_of(ceil_div(lists.unions.capacity * lists.block_sizes[0], kKeysPerStep), 1);
+    saved.capacity =
+        max_of(ceil_div(lists.unions.capacity * lists.block_sizes[0], kKeysPerStep), 1);
     saved.rows = kWideRows;
   }
   const std::int64_t keys = std::int64_t{saved.capacity} * kKeysPerStep;
   const std::int64_t score_bytes = keys * 2 * saved.rows * size_of(problem.q.dtype);
   const int wave = ceil_div(queue.info().multiprocessors, int{lists.works_per_part});
-  const int count = min_of(lists_per_turn(problem.q, score_bytes + keys * 4, wave), max_of(lists.range.size(), 1));
+  const int count = min_of(lists_per_turn(problem.q, score_bytes + keys * 4, wave),
+                           max_of(lists.range.size(), 1));
   saved.scores = queue.scratch<char>(count * score_bytes);
   saved.slots = queue.scratch<int>(count * (keys + 1));
   saved.counts = saved.slots + count * keys;
@@ -106,7 +110,9 @@ void gather_backward(const AttentionProblem& problem, const BackwardArrays& arra
     run_backward(regular, of_keys, queue);
   }
 
-  GatherBackward backward(kKernel, problem, sizes, arrays, sizes.has_regular_keys, queue);
+  GatherKernel kernel = kKernel;
+  kernel.step = backward_step(dims_of(problem.k, problem.v));
+  GatherBackward backward(kernel, problem, sizes, arrays, sizes.has_regular_keys, queue);
   const DType dtype = problem.q.dtype;
   const Turns turns = allocate_turns(problem, sizes, backward.lists(), queue);
   backward.run(

@@ -55,7 +55,8 @@ struct GatherForward {
     const int half = lane_index() % kLanesPerRow;
     if (const WorkRow own(params.lists, work, row + 8 * half); half < 2 && own.exists()) {
       if (whole) {
-        store_row_results(params.results, params.terms, result, half, work.sequence, own.token(), own.head());
+        store_row_results(params.results, params.terms, result, half, work.sequence, own.token(),
+                          own.head());
       } else {
         // The merge compares logits.
         const auto [max, rest] = half == 0 ? result.terms[0] : result.terms[1];
@@ -113,7 +114,9 @@ struct GatherGradient {
       consumer.run(
           true, scale, [&] { return source.next(params.lists, steps); }, reveal, done,
           [&] {
-            const auto row_at = [&](int at) { return WorkRow(params.lists, work, at).in<Element>(params.out); };
+            const auto row_at = [&](int at) {
+              return WorkRow(params.lists, work, at).in<Element>(params.out);
+            };
             return OutputRows<Element>{
                 {scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};
           });

@@ -17,6 +17,7 @@ struct RowNumbering {
 
 struct ListParams : GatherParams {
   RowNumbering numbering;
+  bool in_waves = false;  ///< see waves.cuh
 };
 
 /// Adds `factor` times the product of one kind of saved scores, transposed, with `rows`.

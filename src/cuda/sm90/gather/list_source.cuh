@@ -6,6 +6,7 @@
 #include "cuda/sm90/attention/persistent.cuh"
 #include "cuda/sm90/gather/kernels.h"
 #include "cuda/sm90/gather/scaled_rows.cuh"
+#include "cuda/sm90/gather/tuning.h"
 #include "cuda/sm90/gather/waves.cuh"
 #include "cuda/sm90/gather/work_rows.cuh"
 
@@ -19,6 +20,8 @@ class ListSource {
   static constexpr bool kFences = !kBackward && kDims == Dims::kLatents;
   static constexpr bool kHasScaledRows =
       !kBackward && kDims == Dims::kLatents && std::is_same_v<Element, __nv_bfloat16>;
+
+  static constexpr bool kUnites = !kBackward || backward_step(kDims).most_tokens > 1;
 
   /// A work has at least one.
   struct alignas(16) Step {
@@ -39,7 +42,8 @@ class ListSource {
       step.rows[lane_index()] = step.rows[kWarpSize + lane_index()] = -1;
     queue.deal([&](auto announce) {
       const int total = params.works();
-      Waves waves(params.running, params.quorum);
+      Waves waves(!kBackward && key_dim(kDims) <= 256 && params.in_waves ? params.next_work + 1
+                                                                         : nullptr);
       // A block's first work is its own, which spares a short call a trip to memory.
       for (int number = blockIdx.x; number < total;
            number = gridDim.x + claim_work(params.next_work, total, 0)) {
@@ -55,7 +59,9 @@ class ListSource {
     queue.take([&](const ListWork& work) {
       feed(Stay::kKept, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
         const Rows& array = operand == kQk ? params.q : params.d_out;
-        const auto row_at = [&](int row) { return WorkRow(params.lists, work, row).in<Element>(array); };
+        const auto row_at = [&](int row) {
+          return WorkRow(params.lists, work, row).in<Element>(array);
+        };
         gather_rows<Element>(row_at, array.columns).load(tile, column, done);
       });
       for (bool last = false; !last; steps.release()) {
@@ -88,7 +94,7 @@ class ListSource {
 
   ATTNKIT_DEVICE Seen next(const Lists& lists, RingReader<kListStepsAhead>& steps) const {
     const Step& step = queue.steps[steps.acquire()];
-    const auto [low, high] = step.visible[WorkRow::own_token(lists)];
+    const auto [low, high] = step.visible[kUnites ? WorkRow::own_token(lists) : 0];
     const bool partial = __any_sync(kAllLanes, (low & high) != ~0U);
     const Seen seen{{low, high}, uniform(step.last) != 0, partial, step.saved};
     steps.release();
@@ -103,7 +109,7 @@ class ListSource {
     seldom();
   }
 
-  private:
+ private:
   ATTNKIT_DEVICE static const char* first_row_of(const ListParams& params, const ListWork& work,
                                                  Operand operand) {
     const Rows& array = operand == kQk ? params.k : params.v;
@@ -123,10 +129,6 @@ class ListSource {
   /// A step is handed on once it is known whether another follows.
   ATTNKIT_DEVICE void walk_list(const ListParams& params, RingWriter<kListStepsAhead>& steps,
                                 ListWork& work) {
-    if (params.x & 1) {
-#pragma unroll 1
- for (int row = lane_index(); row < kWideRows; row += kWarpSize) if (auto* q = WorkRow(params.lists, work, row).in<Element>(params.q)) {
-   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(q), "r"(2 * params.q.columns)); } }
     const int list = work.list - params.lists.range.begin;
     const char* first_row =
         opaque(first_row_of(params, work, static_cast<Operand>(lane_index() % 2)));
@@ -153,21 +155,24 @@ class ListSource {
     const auto ballots = [](bool low, bool high) {
       return uint2{__ballot_sync(kAllLanes, low), __ballot_sync(kAllLanes, high)};
     };
-    if (params.lists.token_shift > 0) {
-      for_each_united_step(params.lists, work, [&](StepKeys keys, const unsigned (&viewers)[2]) {
+    if (kUnites && params.lists.token_shift > 0) {
+      for_each_united_step(params.lists, work, [&](StepKeys keys, const unsigned(&viewers)[2]) {
         write(keys, true, [&](uint2* visible) {
 #pragma unroll
           for (int token = 0; token < kMostTokensPerList; ++token) {
-            visible[token] = ballots((viewers[0] >> token & 1) != 0, (viewers[1] >> token & 1) != 0);
+            visible[token] =
+                ballots((viewers[0] >> token & 1) != 0, (viewers[1] >> token & 1) != 0);
           }
         });
       });
     } else {
       for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
-        write(keys, !regular, [&](uint2* visible) { *visible = ballots(keys.of[0] >= 0, keys.of[1] >= 0); });
+        write(keys, !regular,
+              [&](uint2* visible) { *visible = ballots(keys.of[0] >= 0, keys.of[1] >= 0); });
       });
     }
-    if (!holds_step) write({}, false, [](uint2* visible) { visible[lane_index() % kMostTokensPerList] = {}; });
+    if (!holds_step)
+      write({}, false, [](uint2* visible) { visible[lane_index() % kMostTokensPerList] = {}; });
     if (kBackward) params.saved.counts[list] = saved;
     __syncwarp();
     queue.steps[steps.stage()].last = 1;

@@ -113,7 +113,8 @@ class Scatter {
     if (term >= kTerms) return;
     const Rows& array = params_.terms[term].rows;
     const auto row_at = [&](int row) {
-      return WorkRow(params_.lists, work, first_head_ + tile * kWideRows + row).in<const Element>(array);
+      return WorkRow(params_.lists, work, first_head_ + tile * kWideRows + row)
+          .in<const Element>(array);
     };
     gather_rows<Element>(row_at, array.columns).load_async(shared_.rows[term][tile], column_);
   }

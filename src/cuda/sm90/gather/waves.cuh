@@ -12,7 +12,7 @@ namespace attnkit::gpu::sm90 {
 class Waves {
  public:
   /// `running` is two counters at 0, which successive waves take in turn. Null does nothing.
-  ATTNKIT_DEVICE Waves(int* running, int stragglers) : running_(running), stragglers_(stragglers) {}
+  ATTNKIT_DEVICE explicit Waves(int* running) : running_(running) {}
 
   /// For a whole warp.
   template <class Work>
@@ -23,7 +23,8 @@ class Waves {
     if (counts) {
       const cuda::atomic_ref<int, cuda::thread_scope_device> running(running_[turn_]);
       running.fetch_sub(1, cuda::memory_order_relaxed);
-      while (running.load(cuda::memory_order_relaxed) > stragglers_) __nanosleep(200);
+      // Lists differ in length, so a few blocks may straggle.
+      while (running.load(cuda::memory_order_relaxed) > gridDim.x / 8) __nanosleep(200);
     }
     __syncwarp();
     turn_ ^= 1;
@@ -31,7 +32,7 @@ class Waves {
 
  private:
   int* running_;
-  int stragglers_, turn_ = 0;
+  int turn_ = 0;
 };
 
 }  // namespace attnkit::gpu::sm90

@@ -166,21 +166,23 @@ class RingCursor {
  public:
   ATTNKIT_DEVICE explicit RingCursor(Ring<kStages>& ring) : ring_(ring) {}
 
-  ATTNKIT_DEVICE int stage() const { return position_ % kStages; }
+  ATTNKIT_DEVICE int stage() const { return kCountsLaps ? position_ % kStages : position_; }
 
  protected:
-  ATTNKIT_DEVICE std::uint32_t lap() const { return position_ / kStages % 2; }
+  ATTNKIT_DEVICE std::uint32_t lap() const { return kCountsLaps ? position_ / kStages % 2 : lap_; }
 
   ATTNKIT_DEVICE void advance() {
     ++position_;
-    constexpr bool kWrapsByItself = (kStages & (kStages - 1)) == 0;
-    if (!kWrapsByItself && position_ == 2 * kStages) position_ = 0;
+    if (!kCountsLaps && position_ == kStages) position_ = 0, lap_ ^= 1;
   }
 
   Ring<kStages>& ring_;
 
  private:
-  std::uint32_t position_ = 0;
+  /// Or else the position is the stage, which spares each look at a barrier a division.
+  static constexpr bool kCountsLaps = (kStages & (kStages - 1)) == 0;
+
+  std::uint32_t position_ = 0, lap_ = 0;
 };
 
 template <int kStages>
@@ -223,6 +225,11 @@ class RingWriter : public RingCursor<kStages> {
   ATTNKIT_DEVICE int acquire() {
     this->ring_.empty[this->stage()].wait(this->lap() ^ 1);
     return this->stage();
+  }
+
+  /// As a reader's.
+  ATTNKIT_DEVICE bool try_acquire() {
+    return this->ring_.empty[this->stage()].test_wait(this->lap() ^ 1);
   }
 
   /// Copies into the acquired stage complete on this.

@@ -45,7 +45,8 @@ void wide_forward(const AttentionProblem& problem, const ForwardArrays& arrays, 
 void wide_backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
   const int heads_per_work = heads_per_key_tile(problem, queue.info());
   BackwardArrays used = arrays;
-  const SequenceTable sequences = prepare_gradients(problem, used, problem.heads() / heads_per_work, queue);
+  const SequenceTable sequences =
+      prepare_gradients(problem, used, problem.heads() / heads_per_work, queue);
   used.out = readable(arrays.out, queue);
   used.d_out = readable(arrays.d_out, queue);
   const WideArray queries[]{array_of(readable(problem.q, queue), problem),

@@ -147,6 +147,7 @@ class WideLoop {
           while (!last && (lags_ || kBack == 0)) last = take_step(std::true_type{});
           if constexpr (kBack > 0) {
             start_values(out, weights, rescale);
+            hand_over(weights, rescale);
             give_turn();
             wgmma_wait<0>(out);
             backs_.release_in_cluster(sharers_);
@@ -228,9 +229,12 @@ class WideLoop {
         kFirst == 0 ? wgmma(scores, left, right) : wgmma_add(scores, left, right);
       };
       if constexpr (kFinishesLast) {
-        multiply.template operator()<0, kPanelColumns>();
+        // Enough is queued to outlast the rescale, and then the handover.
+        multiply.template operator()<0, 2 * kPanelColumns>();
         start_values(out, weights, rescale, has_values);
-        multiply.template operator()<kPanelColumns, kPiece>();
+        const bool has_room = handover_.try_acquire();
+        multiply.template operator()<2 * kPanelColumns, kPiece>();
+        hand_over(weights, rescale, has_room);
         wgmma_wait<1>(out);
         backs_.release_in_cluster(sharers_);
       } else {
@@ -274,11 +278,10 @@ class WideLoop {
       pin(out);  // or the compiler may move the rescale ahead of the scores' product
       rescale_if_needed(out, rescale);
       wgmma_add(out, weights, back.template columns<kBackValues>());
-      hand_over(weights, rescale);
     }
 
-    ATTNKIT_DEVICE void hand_over(const Weights& weights, PerRow rescale) {
-      tell(kWeights);
+    ATTNKIT_DEVICE void hand_over(const Weights& weights, PerRow rescale, bool has_room = false) {
+      tell(kWeights, has_room);
       if (thread_column() == 0) stages_.rescales[own_rows()] = rescale;
       stages_.weights.store(own_first_row(), weights);
       handover_.publish();
@@ -289,8 +292,8 @@ class WideLoop {
       named_barrier_arrive(kFollowersTurn, 2 * kThreadsPerGroup);
     }
 
-    ATTNKIT_DEVICE void tell(Message message) {
-      handover_.acquire();
+    ATTNKIT_DEVICE void tell(Message message, bool has_room = false) {
+      if (!has_room) handover_.acquire();
       if (lane_index() == 0) stages_.messages[own_warp()] = message;
     }
 

@@ -33,7 +33,8 @@ class GradientLoop {
  public:
   static constexpr int kLoaders = 3, kWarpsThatFollowSteps = 2 * kWarpsPerGroup;
 
-  static constexpr WideRegisters kRegisters = kDim <= 256 ? WideRegisters{104, 200, 200} : kDims == Dims::k512 ? WideRegisters{40, 224, 240}
+  static constexpr WideRegisters kRegisters = kDim <= 256           ? WideRegisters{104, 200, 200}
+                                              : kDims == Dims::k512 ? WideRegisters{40, 224, 240}
                                               : kDims == Dims::k576 ? WideRegisters{40, 240, 224}
                                                                     : WideRegisters{56, 240, 208};
 

@@ -9,10 +9,15 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// `first + index * stride` in one instruction, of which the compiler would make five.
+/// `first + index * stride` in one instruction, of which the compiler would make five, and of
+/// `mad.wide` three.
 template <class T>
 ATTNKIT_DEVICE T* indexed(T* first, int index, int stride_in_bytes) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(stride_in_bytes));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0;"
+      "  mad.lo.cc.s32 low, %1, %2, low; madc.hi.s32 high, %1, %2, high;"
+      "  mov.b64 %0, {low, high}; }"
+      : "+l"(first)
+      : "r"(index), "r"(stride_in_bytes));
   return first;
 }
 
