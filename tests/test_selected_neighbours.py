@@ -75,6 +75,13 @@ def test_neighbours_with_nothing_in_common(target, heads):
     check_seen(*call.qkv(), call.case(indices[None, None]))
 
 
+@on_heads([Heads(gpu("bf16", 64), 3, 3)])
+def test_keys_a_power_of_two_apart(target, heads):
+    q, k, v = heads.qkv(tokens_for(heads), 1 << 15, batch=1)
+    indices = target.randint(0, 32, 1, 1, q.shape[1], 6) * 1024
+    check_seen(q, k, v, selected(indices))
+
+
 @on_heads(SOME)
 def test_max_logit(target, heads):
     call = long_call(heads, keys=8)

@@ -9,30 +9,37 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 
-/// Lanes take the tokens in turn, so this turns a set of lanes into the set of their tokens.
-ATTNKIT_DEVICE unsigned tokens_of(unsigned lanes, int tokens) {
-  for (int half = kWarpSize / 2; half >= tokens; half /= 2) lanes |= lanes >> half;
-  return lanes & low_bits(tokens);
-}
+/// The tokens that select each of a run of ids, as a byte. Shared memory finds them several times
+/// as fast as `match.any`. They are zeros between two rounds.
+constexpr int kWindow = 2048;
+using Window = std::uint32_t[kWindow / 4];
 
-/// Writes the union of `ids[places]` of all tokens, and returns its size. The lanes look at the
-/// next few ids of each token. No id still to come is below the smallest of the last of those.
-ATTNKIT_DEVICE int merge(const int* ids, Range places, int tokens, int* united) {
+/// Writes the union of `ids[places]` of all tokens, and returns its size. Lanes take the tokens in
+/// turn, and look at the next few ids of each. None still to come is below the least of the last.
+ATTNKIT_DEVICE int merge(const int* ids, Range places, int tokens, Window& window, int* united) {
+  const int token = lane_index() % tokens;
   const bool is_last = lane_index() >= kWarpSize - tokens;
-  const unsigned own_lanes = __match_any_sync(kAllLanes, lane_index() % tokens);
-  const unsigned below = low_bits(lane_index());
+  const unsigned own_lanes = __match_any_sync(kAllLanes, token), below = low_bits(lane_index());
+  for (int at = lane_index(); at < kWindow / 4; at += kWarpSize) window[at] = 0;
   int count = 0;
   for (int at = places.begin + lane_index() / tokens; __any_sync(kAllLanes, at < places.end);) {
     const int id = at < places.end ? ids[at] : kMaxLength;
-    const int limit = __reduce_min_sync(kAllLanes, is_last ? id : kMaxLength);
+    const int limit = __reduce_min_sync(kAllLanes, is_last ? id : id + kWindow - 1);
     const bool takes = at < places.end && id <= limit;
     at += __popc(__ballot_sync(kAllLanes, takes) & own_lanes);
 
-    const unsigned same = __match_any_sync(kAllLanes, takes ? id : -1);
-    const bool writes = takes && (same & below) == 0;
+    std::uint32_t& word = window[id % kWindow / 4];
+    const int shift = id % 4 * 8;
+    __syncwarp();
+    if (takes) atomicOr(&word, 1U << token << shift);
+    __syncwarp();
+    const unsigned selectors = word >> shift & 0xFF;
+    __syncwarp();
+    const bool writes = takes && (selectors & low_bits(token)) == 0;
+    if (writes) reinterpret_cast<std::uint8_t*>(&word)[id % 4] = 0;
     const unsigned writers = __ballot_sync(kAllLanes, writes);
     if (writes) {
-      united[count + __popc(writers & below)] = id << kMostTokensPerList | tokens_of(same, tokens);
+      united[count + __popc(writers & below)] = id << kMostTokensPerList | selectors;
     }
     count += __popc(writers);
   }
@@ -56,6 +63,7 @@ ATTNKIT_DEVICE int close_gaps(const Range (&pieces)[kWarps], int* united) {
 
 __global__ void __launch_bounds__(kThreads) unite_kernel(const __grid_constant__ Lists lists) {
   __shared__ Range pieces[kWarps];
+  __shared__ Window windows[kWarps];
   pdl_launch_dependents();
   const int number = blockIdx.x, line = number / lists.per_line * lists.unions.sharers;
   const ListWork work = lists.of_list(line * lists.per_line + number % lists.per_line);
@@ -80,7 +88,7 @@ __global__ void __launch_bounds__(kThreads) unite_kernel(const __grid_constant__
   const int before = __reduce_add_sync(kAllLanes, lane_index() < tokens ? places.begin : 0);
   const int begin = min(before, start / first.block_size);
   int* entry = lists.union_of(work.list);
-  const int size = merge(own.ids, places, tokens, entry + 1 + begin);
+  const int size = merge(own.ids, places, tokens, windows[warp], entry + 1 + begin);
   if (lane_index() == 0) pieces[warp] = {begin, begin + size};
   __syncthreads();
   const int count = close_gaps(pieces, entry + 1);

@@ -47,7 +47,7 @@ inline int lists_per_turn(const TensorView& q, std::int64_t bytes_per_list, int 
 /// their steps meets about the same keys. A range must outlast the loading of its q and d_out,
 /// and long ones would leave the last blocks of a turn running alone.
 inline int scatter_ranges(std::int64_t bytes_of_sums, int steps, const DeviceInfo& device) {
-  constexpr int kFewestSteps = 4, kMostSteps = 32;
+  constexpr int kFewestSteps = 4, kMostSteps = 48;
   const std::int64_t wanted =
       max_of<std::int64_t>(ceil_div(bytes_of_sums, device.l2_bytes * 2 / 5), steps / kMostSteps);
   return static_cast<int>(clamp_to<std::int64_t>(wanted, 1, max_of(steps / kFewestSteps, 1)));
