@@ -191,6 +191,12 @@ class GradientLoop {
       stages_.parts[part].empty[0].arrive_in_cluster(sharers_);
     }
 
+    /// Racecheck does not see that an arrival orders the trade.
+    ATTNKIT_DEVICE static void announce(Barrier barrier) {
+      if constexpr (kForRacecheck) return named_barrier_sync(barrier, 2 * kThreadsPerGroup);
+      named_barrier_arrive(barrier, 2 * kThreadsPerGroup);
+    }
+
     ATTNKIT_DEVICE float4& exchanged(int at) {
       return stages_.exchange[at][threadIdx.x % kThreadsPerGroup];
     }
@@ -261,7 +267,7 @@ class GradientLoop {
         const float* four = &gradients.values[4 * at];
         exchanged(at) = {four[0], four[1], four[2], four[3]};
       }
-      named_barrier_arrive(kHasDp, 2 * kThreadsPerGroup);
+      announce(kHasDp);
       // The twin has waited for the parts that this one multiplies next.
       named_barrier_sync(kHasDs, 2 * kThreadsPerGroup);
       if constexpr (!kLatents) fence_gathered();
@@ -287,7 +293,7 @@ class GradientLoop {
         const auto [pairs] = ds.template columns<16>(16 * at) = narrow<Element>(gradients);
         reinterpret_cast<uint4&>(exchanged(at)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
-      named_barrier_arrive(kHasDs, 2 * kThreadsPerGroup);
+      announce(kHasDs);
       return ds;
     }
 
