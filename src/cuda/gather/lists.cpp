@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "attnkit/error.h"
-
 #include "cuda/gather/gather.h"
 #include "cuda/ops/mask_plan.h"
 
