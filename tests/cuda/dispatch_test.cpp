@@ -111,7 +111,7 @@ TEST(Dispatch, LetsNeighboursShareTheirKeysWhereQueriesAreMany) {
   };
   EXPECT_TRUE(shares(5000, 8, "8 queries once for 64"));
   EXPECT_TRUE(shares(5000, 12, "4 queries once for 48"));
-  EXPECT_TRUE(shares(1500, 8, "2 queries once for 16"));
+  EXPECT_TRUE(shares(700, 8, "2 queries once for 16"));
   EXPECT_TRUE(shares(5000, 40, "each query once for 40"));
   EXPECT_TRUE(shares(5000, 8, "each query once for 8", Mask::window(9, 0)));
 }
