@@ -49,7 +49,7 @@ class Selection:
     # A query also sees this many keys up to its own. It then selects among the keys before the
     # first query's, which stand for the compressed sequence, as far as its own share of them.
     window: int = 0
-    # As in a trained model, neighbouring queries have most of their keys in common.
+    # Neighbouring queries have most of their keys in common.
     alike: bool = False
 
     def __str__(self) -> str:

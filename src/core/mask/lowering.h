@@ -35,8 +35,7 @@ inline constexpr int kKeysPerStep = 64;
 
 /// What the shapes alone tell of a problem's selections.
 struct SelectionSizes {
-  std::int64_t keys = 0;  ///< the most that a row selects
-
+  std::int64_t keys = 0;             ///< the most that a row selects
   std::int64_t steps = 0;            ///< the same in steps, of which none has two selections
   std::int64_t keys_in_windows = 0;  ///< of those that do not fold into the band
   bool has_regular_keys = false;     ///< see selection.h

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 
-/// The tokens that select each of a run of ids, as a byte. Shared memory finds them several times
-/// as fast as `match.any`. They are zeros between two rounds.
+/// The tokens that select each of a run of ids, as a byte. Shared memory finds them faster
+/// than `match.any` does. They are zeros between two rounds.
 constexpr int kWindow = 2048;
 using Window = std::uint32_t[kWindow / 4];
 
