@@ -29,11 +29,12 @@ def small_groups(monkeypatch):
     """Holds small problems to the same share of their expanded size as large ones."""
     monkeypatch.setattr(budget, "LEAST_BYTES", 0)
     monkeypatch.setattr(budget, "LEAST_STRIP_TOKENS", 9)
-    for name in ("choose_forward", "choose_backward"):
-        getattr(cost, name).cache_clear()
+    cached = cost.choose_forward, cost.choose_backward, budget.room_in_backward
+    for function in cached:
+        function.cache_clear()
     yield
-    for name in ("choose_forward", "choose_backward"):
-        getattr(cost, name).cache_clear()
+    for function in cached:
+        function.cache_clear()
 
 
 def draw(target, q_len, k_len=None, *, batch=2, heads=3, rank=24, dim=None, v_dim=None, rope_dim=0):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._ops.mla import call, cost
+from attnkit._ops.mla import budget, call, cost
+from attnkit._ops.mla.operands import HeadGroup
 from attnkit._torch import copies
 from checking import assert_zero
 from graphs import capture
@@ -74,6 +75,25 @@ def test_deepseek_widths(target, form, q_len):
 def test_gradients_take_the_place_of_keys_and_values(target, form, scale):
     # A negative scale takes three passes, the last of which would find the keys overwritten.
     check_mla(draw(target, 700, heads=5, **DEEPSEEK), scale=scale)
+
+
+@on(EACH_DEVICE)
+@in_forms("expanded")
+@pytest.mark.parametrize("batch", [2, None])
+@pytest.mark.parametrize(("rope_dim", "shares"), [(0, False), (8, False), (8, True)])
+@pytest.mark.parametrize(("overwrites", "keeps"), [(False, False), (True, False), (True, True)])
+def test_each_way_to_hold_the_gradients(
+    target, form, batch, rope_dim, shares, overwrites, keeps, monkeypatch
+):
+    def from_copies(group, qkv, *others, differentiate=HeadGroup.differentiate):
+        differentiate(group, [x.clone() for x in qkv], *others)
+
+    if target.device == "cpu":  # whose kernels cannot overwrite keys
+        monkeypatch.setattr(HeadGroup, "differentiate", from_copies)
+    room = budget.Room(overwrites, keeps, shares, None)
+    monkeypatch.setattr(budget, "room_in_backward", lambda *_: room)
+    options = {} if batch else {"cu_seqlens_q": [0, 20, 65], "cu_seqlens_k": [2, 50, 130]}
+    check_mla(draw(target, 70, 131, batch=batch, heads=5, rope_dim=rope_dim), **options)
 
 
 @on([GPU_BF16])

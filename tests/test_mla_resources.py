@@ -8,7 +8,7 @@ import torch
 
 import attnkit
 from attnkit import masks
-from attnkit._ops.mla import kernels
+from attnkit._ops.mla import budget, kernels
 from attnkit._ops.mla.cost import choose_backward, choose_forward
 from attnkit._ops.mla.kernels import Kernel
 from attnkit._ops.mla.operands import HeadGroup
@@ -107,6 +107,21 @@ def test_a_small_problem_is_expanded_in_halves():
     assert (choose_forward(sizes, "").groups, choose_backward(sizes, "").groups) == (2, 2)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "keeps", "shares"),
+    [
+        (on_hopper(8, 1024, 1024, 16), True, True),
+        (on_hopper(4, 1024, 1024, 16, rope_dim=64), True, True),
+        (on_hopper(8, 1024, 1024, 16, rope_dim=64), False, True),
+        (on_hopper(1, 8192, 8192, 128, rope_dim=64), False, False),
+    ],
+)
+@pytest.mark.usefixtures("hopper_kernels")
+def test_a_short_backward_spends_spare_memory_on_fewer_steps(sizes, keeps, shares):
+    room = budget.room_in_backward(sizes, choose_backward(sizes, "").groups, False)
+    assert (room.keeps_key_gradients, room.shares_query_gradients) == (keeps, shares)
+
+
 @pytest.mark.usefixtures("hopper_kernels")
 def test_a_selection_keeps_the_heads_that_share_it_together():
     def cuts(**selection):
@@ -166,8 +181,12 @@ def test_checkpointing_can_release_the_inputs(target, form):
 
 @on(ONE_GPU)
 @pytest.mark.parametrize("rope_dim", [0, 64])
-def test_gpu_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target, rope_dim):
-    leaves = leaves_of(draw(target, 8192, batch=1, heads=128, rank=512, rope_dim=rope_dim))
+@pytest.mark.parametrize(("batch", "heads"), [(1, 128), (8, 16)])
+def test_gpu_memory_is_within_a_quarter_of_the_expanded_keys_and_values_or_100_mib(
+    target, batch, heads, rope_dim
+):
+    shape = {"batch": batch, "heads": heads, "rank": 512, "rope_dim": rope_dim}
+    leaves = leaves_of(draw(target, 8192 // batch, **shape))
     d_out = random_d_out(leaves)
 
     def peak_beyond_results():
@@ -180,7 +199,7 @@ def test_gpu_memory_is_within_a_quarter_of_the_expanded_keys_and_values(target, 
         return max(forward, torch.cuda.max_memory_allocated() - before - results)
 
     peak_beyond_results()  # cuBLAS allocates its workspaces.
-    assert peak_beyond_results() <= 8192 * 128 * (256 + rope_dim) * 2 / 4
+    assert peak_beyond_results() <= max(8192 * heads * (256 + rope_dim) * 2 / 4, 100 << 20)
 
 
 @on([Target("cpu", "fp32", 64), Target("cpu", "fp16", 64)])

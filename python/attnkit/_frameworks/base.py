@@ -198,6 +198,10 @@ class MutableFramework(Framework):
         """Views of consecutive parts, which carry no gradient. `axis` counts from the end."""
 
     @abstractmethod
+    def view(self, array: Array, shape: Shape, strides: Shape, offset: int) -> Array:
+        """Of an array from `empty`, and within it. Strides and the offset count elements."""
+
+    @abstractmethod
     def wide_sum(self, array: Array, axis: int) -> Array:
         """In fp32, or in fp64 for fp64."""
 

@@ -112,6 +112,10 @@ class NumPyFramework(MutableFramework):
         for ends in pairwise(accumulate(sizes, initial=0)):
             yield array[(..., slice(*ends), *later_axes)]
 
+    def view(self, array: Array, shape: Shape, strides: Shape, offset: int) -> Array:
+        size = array.itemsize
+        return np.ndarray(shape, array.dtype, array, offset * size, [x * size for x in strides])
+
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=f"f{max(array.itemsize, 4)}")
 

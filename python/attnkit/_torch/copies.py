@@ -32,7 +32,9 @@ def copy(source: Tensor, out: Tensor) -> None:
     out.copy_(source)
 
 
-def join_columns(parts: Sequence[Tensor], out: Tensor) -> None:
+def join_columns(parts: list[Tensor], out: Tensor) -> None:
+    # PyTorch joins contiguous tensors by wide loads itself.
+    if not all(map(Tensor.is_contiguous, parts)):
+        out, *parts = _in_words((out, *parts))
     # Autocast leaves alone a call that is given its output.
-    out, *sources = _in_words((out, *parts))
-    torch.cat(sources, -1, out=out)
+    torch.cat(parts, -1, out=out)

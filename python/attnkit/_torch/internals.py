@@ -29,6 +29,8 @@ _dispatch_mode_count, _is_jit_tracing = _CORE._len_torch_dispatch_stack, _CORE._
 _INDUCTOR = getattr(getattr(_CORE, "_dynamo", None), "guards", None)
 empty_on_cpu = getattr(_INDUCTOR, "_empty_strided_cpu", None)
 empty_on_current_gpu = getattr(_INDUCTOR, "_empty_strided_cuda", None)
+# And it makes views with this, whose offset counts from the tensor's own.
+reinterpret = getattr(_INDUCTOR, "_reinterpret_tensor", None)
 
 DisableTorchFunctionSubclass = _CORE.DisableTorchFunctionSubclass
 is_alias_of = _CORE._is_alias_of

@@ -20,7 +20,7 @@ def working_dtype(like: Tensor) -> torch.dtype:
     return like.dtype if precision in ("none", "ieee") else torch.float64
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+def matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
     dtype = working_dtype(a)
     if dtype != a.dtype:
         a, b = a.to(dtype), b.to(dtype)

@@ -1,7 +1,7 @@
 """PyTorch tensors. tvm-ffi hands their stream and allocator to the native library."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from attnkit import _threads
 from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
 from attnkit._library import address_of, native
-from attnkit._torch import copies, products
+from attnkit._torch import copies, internals, products
 
 _AUTOCAST_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -58,6 +58,12 @@ def _continues(first: Tensor, second: Tensor) -> bool:
 
 class TorchFramework(MutableFramework):
     """What eager calls and operators share. Sizes may be symbolic."""
+
+    matmul = staticmethod(products.matmul)
+    copy = staticmethod(copies.copy)
+    # "Unsafe" views are only those that autograd does not track.
+    split: Any = staticmethod(Tensor.unsafe_split_with_sizes)
+    view: Any = staticmethod(internals.reinterpret or Tensor.as_strided)
 
     def adopt(self, name: str, value: object) -> Array:
         if not isinstance(value, Tensor):
@@ -116,28 +122,17 @@ class TorchFramework(MutableFramework):
     def empty_bytes(self, like: Array, count: int) -> Array:
         return like.new_empty(count, dtype=torch.bool)
 
-    def matmul(self, a: Array, b: Array, out: Array, add: bool = False) -> None:
-        products.matmul(a, b, out, add)
-
     def product_itemsize(self, like: Array) -> int:
         return products.working_dtype(like).itemsize
 
     def side_by_side(self, arrays: Sequence[Array], may_share: bool) -> Array:
         first = arrays[0]
-        shape = (*tuple(first.shape)[:-1], sum([array.shape[-1] for array in arrays]))
+        shape = (*first.shape[:-1], sum([array.shape[-1] for array in arrays]))
         if may_share and all(map(_continues, arrays, arrays[1:])):
             return first.as_strided(shape, first.stride())
         joined = self.empty(first, shape)
-        copies.join_columns(arrays, joined)
+        copies.join_columns([*arrays], joined)
         return joined
-
-    def copy(self, source: Array, out: Array) -> None:
-        copies.copy(source, out)
-
-    def split(self, array: Array, sizes: Sequence[int], axis: int) -> Iterable[Array]:
-        # "Unsafe" views are only those that autograd does not track.
-        parts: Sequence[Array] = array.unsafe_split_with_sizes(sizes, axis)
-        return parts
 
     def wide_sum(self, array: Array, axis: int) -> Array:
         return array.sum(axis, dtype=torch.promote_types(array.dtype, torch.float32))
@@ -164,4 +159,4 @@ class TorchFramework(MutableFramework):
         return torch.are_deterministic_algorithms_enabled()
 
     def without_gradients(self) -> AbstractContextManager[object]:
-        return torch.no_grad()
+        return torch.no_grad() if torch.is_grad_enabled() else nullcontext()

@@ -1,5 +1,8 @@
 """How many heads, or queries, a form may work on at once."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 from attnkit._ops.mla.sizes import Sizes
 
 # Working memory may take this share of the whole expanded K and V. The rest of a quarter is left
@@ -11,6 +14,17 @@ LEAST_BYTES = 100 << 20
 MOST_NARROW_TERMS = 4
 # Each strip of queries pays for a gradient of all the keys and weights, which this many repay.
 LEAST_STRIP_TOKENS = 2048
+
+
+class Room(NamedTuple):
+    """How the expanded backward holds its gradients."""
+
+    overwrites_keys: bool
+    # Whether each group's dk and dv stay, so that one product takes all heads' to the latents.
+    keeps_key_gradients: bool
+    # Whether those of q and q_rope are columns of one array, as the weights' are.
+    shares_query_gradients: bool
+    sum_dtype: str | None  # of the latents' gradient, if it is wider than they are
 
 
 def working_bytes(sizes: Sizes) -> float:
@@ -30,6 +44,31 @@ def fused_bytes(sizes: Sizes) -> int:
 
 
 def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
+    per_head, shared = _expanded_bytes(sizes, backward, repeats_forward)
+    count = _groups(sizes, per_head, shared)
+    if backward and sizes.itemsize == 2 and count > MOST_NARROW_TERMS:
+        # fp32 sums stand in for 16-bit gradients, which are made when the groups' arrays are gone.
+        count = _groups(sizes, per_head, shared + sizes.k_tokens * sizes.latent_width * (4 - 2))
+    # One group would be the whole expanded K and V.
+    return max(count, min(2, sizes.heads))
+
+
+@lru_cache(maxsize=256)
+def room_in_backward(sizes: Sizes, groups: int, repeats_forward: bool) -> Room:
+    per_head, shared = _expanded_bytes(sizes, True, repeats_forward)
+    most, kv_width = -(-sizes.heads // groups), sizes.qk_dim + sizes.v_dim
+    kept = (sizes.heads - most) * sizes.k_tokens * kv_width * sizes.itemsize
+    keeps = sizes.overwrites_keys and most * per_head + shared + kept <= working_bytes(sizes)
+    # An operator copies apart the gradients that share an array, when the groups' arrays are gone.
+    copied = (sizes.q_tokens * sizes.qk_dim + sizes.rank * kv_width) * sizes.heads * sizes.itemsize
+    is_wide = sizes.itemsize == 2 and groups > MOST_NARROW_TERMS and not keeps
+    return Room(
+        sizes.overwrites_keys, keeps, copied <= working_bytes(sizes), "float32" if is_wide else None
+    )
+
+
+def _expanded_bytes(sizes: Sizes, backward: bool, repeats_forward: bool) -> tuple[int, int]:
+    """For each head, and for all together."""
     kv_width = sizes.qk_dim + sizes.v_dim
     kv, weights = sizes.k_tokens * kv_width, sizes.rank * kv_width
     q = sizes.q_tokens * sizes.qk_dim
@@ -47,13 +86,7 @@ def expanded_groups(sizes: Sizes, backward: bool, repeats_forward: bool) -> int:
     # The backward's copy of the weights becomes their gradient, but for its RoPE columns.
     copied_weights = sizes.rank * sizes.heads * (sizes.rope_dim if backward else kv_width)
     shared = copied_weights * sizes.itemsize
-    shared += sizes.k_tokens * sizes.rank * _widened_itemsize(sizes)
-    count = _groups(sizes, per_head, shared)
-    if backward and sizes.itemsize == 2 and count > MOST_NARROW_TERMS:
-        # fp32 sums stand in for 16-bit gradients, which are made when the groups' arrays are gone.
-        count = _groups(sizes, per_head, shared + sizes.k_tokens * sizes.latent_width * (4 - 2))
-    # One group would be the whole expanded K and V.
-    return max(count, min(2, sizes.heads))
+    return per_head, shared + sizes.k_tokens * sizes.rank * _widened_itemsize(sizes)
 
 
 def absorbed_groups(sizes: Sizes, backward: bool) -> int:

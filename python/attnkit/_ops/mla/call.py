@@ -21,6 +21,7 @@ from attnkit.masks._mask import causal_by_default
 
 _WEIGHTS = Input(autocast=True, batch="shared")
 _ROPE = Input(autocast=True, batch="leading")
+_OFFSETS: tuple[str, ...] = "cu_seqlens_q", "cu_seqlens_k"
 
 
 @lru_cache(maxsize=256)
@@ -157,7 +158,7 @@ class MlaAttention(SoftmaxOperation):
         settings = {name: x for name, x in self.settings.items() if name in Attention.SETTINGS}
         if settings.get("scale") is None:
             settings["scale"] = self.sizes.qk_dim**-0.5
-        offsets = {name: inputs.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+        offsets = {name: inputs[name] for name in _OFFSETS if name in inputs}
         return HeadGroup(heads, Attention(self.framework, settings, ("out", "lse"), mask), offsets)
 
     @property
@@ -190,17 +191,18 @@ class MlaAttention(SoftmaxOperation):
         operands, groups = Operands.among(inputs), self._groups(choice, inputs, with_plan)
         if choice.form == ABSORBED:
             return Absorbed(self._mutable, operands, groups)
-        return Expanded(self._mutable, operands, groups, self.sizes.overwrites_keys)
+        return Expanded(self._mutable, operands, groups, self.sizes)
 
     def _groups(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> list[HeadGroup]:
+        """All groups share one call and one mask plan, if the mask allows."""
         runs = _runs_of(self.sizes.heads, choice.groups)
-        return [self._group(heads, inputs, with_plan) for heads in runs]
+        if self.mask is not None and self.mask.has_heads:
+            return [self._group(heads, inputs, with_plan) for heads in runs]
+        _, call, layout = self._group(slice(0, self.sizes.heads), inputs, with_plan)
+        return [HeadGroup(heads, call, layout) for heads in runs]
 
     def _group(self, heads: slice, inputs: Arrays, with_plan: bool = True) -> HeadGroup:
-        """All groups share one call and one mask plan, if the mask allows."""
         mask, first, end = self.mask, heads.start, heads.stop
-        if mask is None or not mask.has_heads:
-            first, end = 0, self.sizes.heads
         group = self._by_heads.get((first, end))
         if group is None:
             own_mask = None if mask is None else mask.for_heads(first, end)
@@ -208,7 +210,7 @@ class MlaAttention(SoftmaxOperation):
             if with_plan and mask is not None and not mask.is_band and self.framework.is_mutable:
                 q, k = inputs["q"][..., first:end, :1], inputs["kv_latent"][..., None, :1]
                 group.plan_mask(self._mutable, q, k)
-        return HeadGroup(heads, group.call, group.layout)
+        return group
 
     def _strips(self, choice: Choice, inputs: Arrays, with_plan: bool = True) -> list[Strip]:
         if self._by_queries or self.mask is None:

@@ -1,142 +1,199 @@
-"""The expanded form: make one group of heads' keys and values, attend to them, and go on."""
+"""The expanded form: make one group of heads' keys and values, attend to them, and go on.
+
+The host can take longer over a short prefill than a GPU does, and every view and Python call
+counts. So what follows from the shapes is worked out once, and each pass is one plain loop.
+"""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
-from attnkit._frameworks import Array, MutableFramework, sum_dtype
-from attnkit._frameworks.base import Pair
+from attnkit._frameworks import Array, MutableFramework
+from attnkit._frameworks.base import Shape
 from attnkit._ops.mla import budget
-from attnkit._ops.mla.operands import HeadGroup, Operands, Results, by_token, zeros
+from attnkit._ops.mla.operands import HeadGroup, Operands, Results, zeros
+from attnkit._ops.mla.sizes import Sizes
+
+# What `MutableFramework.view` takes.
+_View = tuple[Shape, Shape, int]
 
 
-class _KeysAndValues(NamedTuple):
-    """Views of one array, which holds each head's key, RoPE key and value side by side."""
+class _Views(NamedTuple):
+    """Of an array that holds each head's key, RoPE key and value side by side."""
 
-    flat: Array  # [tokens, heads * width]
-    k: Array
-    v: Array
-    k_rope: Array  # the last columns of k, or None
+    flat: _View  # [tokens, heads * width]
+    k: _View
+    v: _View
+    k_rope: _View  # the last columns of k
+
+
+class _Plan(NamedTuple):
+    memory: Shape
+    # These are by group.
+    heads: Sequence[int]
+    columns: Sequence[int]
+    views: Sequence[_Views]
+    # Of all heads, if the groups lie side by side. Otherwise they take turns with the memory.
+    whole: _Views | None
+
+
+@lru_cache(maxsize=256)
+def _plan(sizes: Sizes, latents: Shape, side_by_side: bool, *heads: int) -> _Plan:
+    width, tokens = sizes.qk_dim + sizes.v_dim, tuple(latents)[:-1]
+
+    def views(count: int, first: int) -> _Views:
+        row, at = (sizes.heads * width, first * width) if side_by_side else (count * width, 0)
+        strides = (max(tokens[-1], 1) * row, row, width, 1)[-len(tokens) - 2 :]
+        ends = (0, sizes.qk_dim), (sizes.qk_dim, width), (sizes.dim, sizes.qk_dim)
+        parts = (((*tokens, count, end - start), strides, at + start) for start, end in ends)
+        return _Views(((sizes.k_tokens, count * width), (row, 1), at), *parts)
+
+    columns = [count * width for count in heads]
+    # Even with no tokens, the views must start within it.
+    memory = max(sizes.k_tokens, 1), sum(columns) if side_by_side else max(columns)
+    by_group = list(map(views, heads, accumulate(heads, initial=0)))
+    return _Plan(memory, heads, columns, by_group, views(sizes.heads, 0) if side_by_side else None)
 
 
 class Expanded:
-    """Groups take turns with one array of keys and values, which a single product fills.
-
-    Views take most of the host's time, so each array is cut for all groups at once.
-    """
+    """A single product fills a group's keys and values."""
 
     def __init__(
         self,
         framework: MutableFramework,
         inputs: Operands,
         groups: Sequence[HeadGroup],
-        overwrites_keys: bool,
+        sizes: Sizes,
     ) -> None:
-        self._backward_arrays = 1 if overwrites_keys else 2
-        self._framework, self._inputs, self._groups = framework, inputs, groups
-        self._sizes = [group.size for group in groups]
-        self._latents = by_token(inputs.kv_latent, 1)
-        self._rank, self._heads, self._dim = inputs.w_up_k.shape
-        self._rope_dim = 0 if inputs.q_rope is None else inputs.q_rope.shape[-1]
-        self._rope_keys = inputs.k_rope[..., None, :] if self._rope_dim else None
-        self._v_dim = inputs.w_up_v.shape[-1]
-        self._width = self._dim + self._rope_dim + self._v_dim
-        self._arrays: dict[int, list[_KeysAndValues]] = {}
+        self._framework, self._inputs, self._groups, self._sizes = framework, inputs, groups, sizes
+        self._latents = inputs.kv_latent.reshape(sizes.k_tokens, sizes.rank)
+        self._rope_keys = inputs.k_rope[..., None, :] if sizes.rope_dim else None
 
     def forward(self, results: Results) -> None:
-        weights = self._columns(self._joined_weights())
-        parts = self._queries_of(self._inputs), self._results_of(results)
-        for arguments in zip(self._groups, weights, *parts, strict=True):
-            self._write_results(*arguments)
+        inputs, (plan, memory) = self._inputs, self._allocate()
+        columns = self._framework.split(self._joined_weights()[1], plan.columns, -1)
+        parts = self._by_group(plan, inputs.q, inputs.q_rope, *results)
+        for group, views, weights, q, q_rope, out, lse in zip(
+            self._groups, plan.views, columns, *parts, strict=True
+        ):
+            group.attend(self._expand(memory, views, weights, q, q_rope), (out, lse))
 
     def backward(self, results: Results | None, upstream: Results, wanted: Operands) -> Operands:
         """Without `results`, it makes them again."""
+        framework, inputs, sizes, like = self._framework, self._inputs, self._sizes, self._latents
+        room = budget.room_in_backward(sizes, len(self._groups), results is None)
+        plan, memory = self._allocate(room.keeps_key_gradients)
+        d_memory = memory if room.overwrites_keys else framework.empty_like(memory)
         trains_weights = wanted.w_up_k or wanted.w_up_v
-        joined, sums = self._joined_weights(trains_weights), self._empty_sums(wanted)
-        d_latents = None if sums.kv_latent is None else by_token(sums.kv_latent, 1)
-        latents_by_column = self._latents.T if trains_weights else None
-        parts = (
-            self._queries_of(self._inputs),
-            self._results_of(results or Results(None, None)),
-            self._results_of(upstream),
-            self._queries_of(sums),
-        )
-        matmul = self._framework.matmul
-        for group, weights, *rows in zip(self._groups, self._columns(joined), *parts, strict=True):
-            d_kv = self._differentiate(group, weights, sums.k_rope, *rows)
-            if d_latents is not None:
-                matmul(d_kv, weights.T, d_latents, add=group.heads.start > 0)
+        joined, all_weights = self._joined_weights(writable=trains_weights)
+        # The kernels write q's gradient in any case, side by side with that of its RoPE part.
+        shares_dq = wanted.q_rope and room.shares_query_gradients
+        d_q = framework.empty(like, (*inputs.q.shape[:-1], sizes.dim + shares_dq * sizes.rope_dim))
+        latents_by_column, d_latent, d_q_rope, d_k_rope = like.T, None, None, None
+        if wanted.q_rope and not shares_dq:
+            d_q_rope = framework.empty(like, inputs.q_rope.shape)
+        if wanted.kv_latent:
+            d_latent = framework.empty(like, inputs.kv_latent.shape, room.sum_dtype)
+            d_by_token = framework.view(d_latent, (sizes.k_tokens, sizes.rank), (sizes.rank, 1), 0)
+
+        columns = framework.split(all_weights, plan.columns, -1)
+        parts = self._by_group(plan, inputs.q, inputs.q_rope, *(results or (None, None)))
+        parts += self._by_group(plan, d_q, d_q_rope, *upstream)
+        for group, views, weights, q, q_rope, *rows in zip(
+            self._groups, plan.views, columns, *parts, strict=True
+        ):
+            d_k, d_v = framework.view(d_memory, *views.k), framework.view(d_memory, *views.v)
+            qkv = self._expand(memory, views, weights, q, q_rope)
+            self._differentiate(group, qkv, d_k, d_v, *rows)
+            del qkv, d_k, d_v
+            adds = group.heads.start > 0
+            if plan.whole:
+                if group.heads.stop < sizes.heads:
+                    continue
+                views, weights, adds = plan.whole, all_weights, False
+            d_kv = framework.view(d_memory, *views.flat)
+            if wanted.kv_latent:
+                framework.matmul(d_kv, weights.T, d_by_token, adds)
             if trains_weights:
                 # Their gradient takes their place.
-                matmul(latents_by_column, d_kv, weights)
-            del d_kv
-        self._arrays.clear()
-        widths = self._dim, self._rope_dim, self._v_dim
-        d_w_up_k, _, d_w_up_v = self._framework.split(joined, widths, -1)
+                framework.matmul(latents_by_column, d_kv, weights)
+            if wanted.k_rope and adds:
+                d_k_rope += framework.wide_sum(framework.view(d_memory, *views.k_rope), axis=-2)
+            elif wanted.k_rope:
+                d_k_rope = framework.wide_sum(framework.view(d_memory, *views.k_rope), axis=-2)
+        del memory, d_memory, d_kv  # to make room for the narrowed sums
+
+        if shares_dq:
+            d_q, d_q_rope = framework.split(d_q, (sizes.dim, sizes.rope_dim), -1)
+        widths = sizes.dim, sizes.rope_dim, sizes.v_dim
+        d_w_up_k, _, d_w_up_v = framework.split(joined, widths, -1)
         return Operands(
-            sums.q,
-            self._narrowed(sums.kv_latent),
+            d_q,
+            self._narrowed(d_latent),
             d_w_up_k if wanted.w_up_k else None,
             d_w_up_v if wanted.w_up_v else None,
-            sums.q_rope,
-            self._narrowed(sums.k_rope),
+            d_q_rope,
+            self._narrowed(d_k_rope),
         )
 
     def explain(self) -> str:
-        group, queries = self._groups[0], next(iter(self._queries_of(self._inputs)))
-        (kv,) = self._arrays_for(group, 1)
-        return group.explain((self._joined_queries(*queries), kv.k, kv.v))
+        framework, inputs, group = self._framework, self._inputs, self._groups[0]
+        plan, memory = self._allocate()
+        queries = [x[..., group.heads, :] for x in (inputs.q, inputs.q_rope) if x is not None]
+        k, v = (framework.view(memory, *x) for x in (plan.views[0].k, plan.views[0].v))
+        return group.explain((framework.side_by_side(queries, may_share=True), k, v))
 
-    def _write_results(
-        self, group: HeadGroup, weights: Array, queries: Pair, results: Pair
-    ) -> None:
-        (kv,) = self._arrays_for(group, 1)
-        self._expand(weights, kv)
-        group.attend((self._joined_queries(*queries), kv.k, kv.v), results)
+    def _allocate(self, side_by_side: bool = False) -> tuple[_Plan, Array]:
+        heads = [group.size for group in self._groups]
+        plan = _plan(self._sizes, self._inputs.kv_latent.shape, side_by_side, *heads)
+        return plan, self._framework.empty(self._latents, plan.memory)
 
-    def _differentiate(
-        self,
-        group: HeadGroup,
-        weights: Array,
-        d_k_rope: Array,
-        queries: Pair,
-        results: Pair,
-        upstream: Pair,
-        d_queries: Pair,
-    ) -> Array:
-        """Writes `d_queries`, adds to `d_k_rope`, and returns the gradient of the expansion."""
-        framework = self._framework
-        arrays = self._arrays_for(group, self._backward_arrays)
-        kv, d_kv = arrays[0], arrays[-1]
-        self._expand(weights, kv)
-        q = self._joined_queries(*queries)
-        dq = framework.empty(q, q.shape) if self._rope_dim else d_queries[0]
-        qkv = q, kv.k, kv.v
-        if results[0] is None:
-            results = group.attend_afresh(qkv)
-        group.differentiate(qkv, results, upstream, (dq, d_kv.k, d_kv.v))
-        if self._rope_dim:
-            parts = framework.split(dq, (self._dim, self._rope_dim), -1)
-            for gradient, part in zip(d_queries, parts, strict=True):
-                if gradient is not None:
-                    framework.copy(part, gradient)
-            if d_k_rope is not None:
-                d_k_rope += framework.wide_sum(d_kv.k_rope, axis=-2)
-        return d_kv.flat
+    def _expand(
+        self, memory: Array, views: _Views, weights: Array, q: Array, q_rope: Array
+    ) -> Sequence[Array]:
+        """A group's q, k and v."""
+        framework, view = self._framework, self._framework.view
+        framework.matmul(self._latents, weights, view(memory, *views.flat))
+        if q_rope is not None:
+            framework.copy(self._rope_keys, view(memory, *views.k_rope))
+            q = framework.side_by_side([q, q_rope], may_share=True)
+        return q, view(memory, *views.k), view(memory, *views.v)
 
-    def _empty_sums(self, wanted: Operands) -> Operands:
-        """The gradients but the weights', with a wider array for each that sums many terms."""
-        framework, inputs, like = self._framework, self._inputs, self._latents
-        d_latent = d_q_rope = d_k_rope = None
-        if wanted.kv_latent:
-            is_wide = like.itemsize == 2 and len(self._groups) > budget.MOST_NARROW_TERMS
-            d_latent = framework.empty(like, inputs.kv_latent.shape, "float32" if is_wide else None)
-        if wanted.q_rope:
-            d_q_rope = framework.empty(like, inputs.q_rope.shape)
-        if wanted.k_rope:
-            d_k_rope = zeros(framework, like, inputs.k_rope.shape, sum_dtype(like))
-        # The kernels write q's in any case.
-        dq = framework.empty(like, inputs.q.shape)
-        return Operands(dq, d_latent, None, None, d_q_rope, d_k_rope)
+    def _differentiate(self, group: HeadGroup, qkv: Sequence[Array], *arrays: Array) -> None:
+        framework, sizes = self._framework, self._sizes
+        d_k, d_v, out, lse, d_q, d_q_rope, d_out, d_lse = arrays
+        is_apart = sizes.rope_dim and d_q.shape[-1] == sizes.dim
+        dq = framework.empty(d_q, qkv[0].shape) if is_apart else d_q
+        results = group.attend_afresh(qkv) if out is None else (out, lse)
+        group.differentiate(qkv, results, (d_out, d_lse), (dq, d_k, d_v))
+        if is_apart:
+            plain, rope = framework.split(dq, (sizes.dim, sizes.rope_dim), -1)
+            framework.copy(plain, d_q)
+            if d_q_rope is not None:
+                framework.copy(rope, d_q_rope)
+
+    def _joined_weights(self, writable: bool = False) -> tuple[Array, Array]:
+        """[rank, heads, width], with zeros where the RoPE keys go, and the same as a matrix."""
+        framework, sizes = self._framework, self._sizes
+        parts = [self._inputs.w_up_k, self._inputs.w_up_v]
+        if sizes.rope_dim:
+            parts.insert(1, zeros(framework, parts[0], (sizes.rank, sizes.heads, sizes.rope_dim)))
+        joined = framework.side_by_side(parts, may_share=not writable)
+        return joined, joined.reshape(sizes.rank, -1)
+
+    def _by_group(
+        self, plan: _Plan, q: Array, q_rope: Array, out: Array, lse: Array
+    ) -> list[Iterable[Array]]:
+        """The parts of these arrays, or of their gradients. All but `q` may be None."""
+        split, heads, absent = self._framework.split, plan.heads, [None] * len(plan.heads)
+        return [
+            split(q, heads, -2),
+            absent if q_rope is None else split(q_rope, heads, -2),
+            absent if out is None else split(out, heads, -2),
+            # It may have a last axis of terms.
+            absent if lse is None else split(lse, heads, -2 if lse.ndim == q.ndim else -1),
+        ]
 
     def _narrowed(self, total: Array) -> Array:
         if total is None or total.dtype == self._latents.dtype:
@@ -144,51 +201,3 @@ class Expanded:
         gradient = self._framework.empty(self._latents, total.shape)
         gradient[...] = total
         return gradient
-
-    def _joined_weights(self, writable: bool = False) -> Array:
-        """[rank, heads, width], with zeros where the RoPE keys go."""
-        framework, w_up_k = self._framework, self._inputs.w_up_k
-        parts = [w_up_k, self._inputs.w_up_v]
-        if self._rope_dim:
-            parts.insert(1, zeros(framework, w_up_k, (self._rank, self._heads, self._rope_dim)))
-        return framework.side_by_side(parts, may_share=not writable)
-
-    def _joined_queries(self, q: Array, q_rope: Array) -> Array:
-        return q if q_rope is None else self._framework.side_by_side([q, q_rope], may_share=True)
-
-    def _columns(self, weights: Array) -> Iterable[Array]:
-        """Each group's matrix."""
-        flat = weights.reshape(self._rank, self._heads * self._width)
-        return self._framework.split(flat, [size * self._width for size in self._sizes], -1)
-
-    def _queries_of(self, operands: Operands) -> Iterable[Pair]:
-        return zip(self._by_group(operands.q, -2), self._by_group(operands.q_rope, -2), strict=True)
-
-    def _results_of(self, results: Results) -> Iterable[Pair]:
-        lses = self._by_group(results.lse, -2 if results.has_lse_terms else -1)
-        return zip(self._by_group(results.out, -2), lses, strict=True)
-
-    def _by_group(self, array: Array, head_axis: int) -> Iterable[Array]:
-        if array is None:
-            return [None] * len(self._sizes)
-        return self._framework.split(array, self._sizes, head_axis)
-
-    def _expand(self, weights: Array, kv: _KeysAndValues) -> None:
-        self._framework.matmul(self._latents, weights, kv.flat)
-        if self._rope_dim:
-            self._framework.copy(self._rope_keys, kv.k_rope)
-
-    def _arrays_for(self, group: HeadGroup, count: int) -> list[_KeysAndValues]:
-        """Those of the previous group, if it had as many heads."""
-        heads = group.size
-        if heads not in self._arrays:
-            self._arrays.clear()
-            self._arrays[heads] = [self._allocate(heads) for _ in range(count)]
-        return self._arrays[heads]
-
-    def _allocate(self, heads: int) -> _KeysAndValues:
-        framework, latents, width = self._framework, self._latents, self._width
-        flat = framework.empty(latents, (latents.shape[0], heads * width))
-        kv = flat.reshape(*tuple(self._inputs.kv_latent.shape)[:-1], heads, width)
-        k, v = framework.split(kv, (width - self._v_dim, self._v_dim), -1)
-        return _KeysAndValues(flat, k, v, k[..., self._dim :] if self._rope_dim else None)

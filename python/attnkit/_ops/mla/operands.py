@@ -59,8 +59,8 @@ class HeadGroup(NamedTuple):
         return int(self.heads.stop - self.heads.start)
 
     def attend(self, qkv: Sequence[Array], results: Sequence[Array]) -> None:
-        out, lse = results
-        self.call.invoke("attention", self.inputs(qkv), {"out": out, "lse": lse})
+        (q, k, v), (out, lse) = qkv, results
+        self.call.invoke("attention", {"q": q, "k": k, "v": v, "out": out, "lse": lse}, self.layout)
 
     def attend_afresh(self, qkv: Sequence[Array]) -> Results:
         return Results(**self.call.forward(self.inputs(qkv)))
