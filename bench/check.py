@@ -56,7 +56,8 @@ class Check:
         self, candidate: Pass, results: Results, dtype: torch.dtype, witness: Witness | None
     ) -> Measurement:
         probed = candidate.probe() if candidate.probe else results
-        found = [(name, self.reference, self.error(name, x)) for name, x in probed.items()]
+        error_of = candidate.error or self.error
+        found = [(name, self.reference, error_of(name, x)) for name, x in probed.items()]
         if self.from_peer and witness:
             peer, theirs = witness
             found += [(n, peer, self.from_peer(n, x, theirs[n])) for n, x in results.items()]

@@ -24,6 +24,7 @@ class Pass:
     run: Call  # what is timed
     results: Callable[[], Results]  # runs it and names what it gave
     probe: Callable[[], Results] | None = None  # for a reference that needs other results
+    error: Callable[[str, Tensor], float] | None = None  # in place of the check's own
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Inputs:
     def pass_of(self, function: Function, stage: str, probe_d_out: Tensor | None = None) -> Pass:
         if stage == "fwd":
             forward = partial(function, **self.trained, **self.fixed)
-            return Pass(forward, lambda: {"out": forward()})
+            return Pass(forward, lambda: {"out": forward().detach()})
         leaves = {name: x.detach().requires_grad_() for name, x in self.trained.items()}
         out = function(**leaves, **self.fixed)
         backward = partial(torch.autograd.grad, out, list(leaves.values()), retain_graph=True)

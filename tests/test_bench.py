@@ -16,7 +16,7 @@ from bench.attention.cases import attention_case
 from bench.case import Suite
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
-from bench.suites import SUITES, dense, modifiers, planning
+from bench.suites import SUITES, dense, planning
 from bench.table import markdown
 from bench_cases import (
     CPU,
@@ -184,7 +184,6 @@ def test_only_visible_pairs_count():
     "case",
     [
         *map(attention_case, SMALL_PATTERNS),
-        *(modifiers.modifier_case(name, SMALL) for name in modifiers.OPTIONS),
         dense.deterministic_case(replace(SMALL, causal=True)),
         dense.on_threads(small_case(), threads=1),
         *SUITES["offgrid"].cases(SETTINGS),

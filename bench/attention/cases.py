@@ -21,7 +21,7 @@ from bench.passes import Function
 Modifier = Callable[[Shape, torch.dtype, torch.device], dict[str, Any]]
 
 
-def _ours(problem: Problem) -> Function:
+def ours_for(problem: Problem) -> Function:
     options = problem.options()
     attend = partial(attnkit.attention, **options, **problem.modifiers)
     return on_packed_tokens(attend) if "cu_seqlens_q" in options else attend
@@ -59,9 +59,9 @@ def attention_case(
             Work.flops(problem.forward_operations(device), trial.settings),
             check,
             inputs.pass_of,
-            ours=partial(_ours, problem),
+            ours=partial(ours_for, problem),
             peers={name: partial(peer_for, name, problem, dtype, device) for name in names},
-            baselines={baseline: partial(_ours, plain)} if baseline else {},
+            baselines={baseline: partial(ours_for, plain)} if baseline else {},
         )
 
     return Case(f"{label} {plain.name}".strip(), contest, passes)

@@ -37,6 +37,16 @@ def block_mask(visible: Visible, shape: Shape, device: torch.device) -> BlockMas
     )
 
 
+def _alibi(slopes: Tensor, shape: Shape) -> Function:
+    cached, causal = shape.k_len - shape.q_len, shape.causal
+
+    def score_mod(score: Tensor, batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        behind = i + cached - j
+        return score - slopes[head] * (behind if causal else behind.abs())
+
+    return score_mod
+
+
 def flex(visible: Visible, shape: Shape, device: torch.device) -> Function:
     from torch._functorch import config as autograd_config
     from torch._inductor import config as inductor_config
@@ -51,9 +61,10 @@ def flex(visible: Visible, shape: Shape, device: torch.device) -> Function:
     mask = block_mask(visible, shape, device)
     grouped = shape.heads != shape.kv_heads
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None = None) -> Tensor:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = compiled(q, k, v, block_mask=mask, enable_gqa=grouped)
+        score_mod = None if alibi_slopes is None else _alibi(alibi_slopes, shape)
+        out = compiled(q, k, v, score_mod, block_mask=mask, enable_gqa=grouped)
         assert isinstance(out, Tensor)
         return out.transpose(1, 2)
 

@@ -1,8 +1,10 @@
 """Other libraries' attention, as functions of q, k and v in [batch, seq, heads, dim]."""
 
 import importlib
+from functools import partial
 from itertools import pairwise
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +15,24 @@ from bench.attention.problem import Problem, Shape, Visible
 from bench.passes import Function
 
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+_MODIFIERS_TAKEN = {
+    "fa3": {"softcap"},
+    "flex": {"alibi_slopes"},
+    **{name: {"dropout_p"} for name in ("sdpa", "efficient", *BACKENDS)},
+}
 
 
 def peer_for(name: str, problem: Problem, dtype: torch.dtype, device: torch.device) -> Function:
     """Refuses what it does not pass on, as the check could miss a softcap of 50 that is ignored."""
+    if refused := sorted(problem.modifiers.keys() - _MODIFIERS_TAKEN.get(name, set())):
+        raise NotImplementedError(f"{name} is not given {', '.join(refused)}")
+    return partial(_under_the_mask(name, problem, dtype, device), **problem.modifiers)
+
+
+def _under_the_mask(
+    name: str, problem: Problem, dtype: torch.dtype, device: torch.device
+) -> Function:
     shape, visible = problem.shape, problem.visible
-    if problem.modifiers:
-        raise NotImplementedError(f"{name} is not given {', '.join(problem.modifiers)}")
     if name == "fa3" and problem.fa3:
         return problem.fa3()
     if name == "flex" and visible:
@@ -42,14 +55,13 @@ def peer_for(name: str, problem: Problem, dtype: torch.dtype, device: torch.devi
     raise NotImplementedError(f"{name} is not given {problem.name}")
 
 
-def sdpa(causal: bool = False, bias: Tensor | None = None) -> Function:
-    """PyTorch's attention, on whichever backend it picks."""
+def sdpa(causal: bool = False, function: Function = scaled_dot_product_attention) -> Function:
+    """PyTorch's attention on whichever backend it picks, or a stand-in for it."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         grouped = q.shape[2] != k.shape[2]
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = scaled_dot_product_attention(q, k, v, bias, is_causal=causal, enable_gqa=grouped)
-        return out.transpose(1, 2)
+        return function(q, k, v, is_causal=causal, enable_gqa=grouped, **options).transpose(1, 2)
 
     return attend
 
@@ -57,9 +69,9 @@ def sdpa(causal: bool = False, bias: Tensor | None = None) -> Function:
 def sdpa_on(backend: SDPBackend, causal: bool) -> Function:
     unrestricted = sdpa(causal)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(backend):
-            return unrestricted(q, k, v)
+            return unrestricted(q, k, v, **options)
 
     return attend
 
@@ -70,7 +82,9 @@ def efficient(shape: Shape) -> Function:
     group = shape.heads // shape.kv_heads
     if group == 1:
         return attend
-    return lambda q, k, v: attend(q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2))
+    return lambda q, k, v, **options: attend(
+        q, k.repeat_interleave(group, 2), v.repeat_interleave(group, 2), **options
+    )
 
 
 def masked_sdpa(
@@ -79,7 +93,8 @@ def masked_sdpa(
     # SDPA would convert a boolean mask to this form on every call.
     rows, keys = (torch.arange(length, device=device) for length in (shape.q_len, shape.k_len))
     hidden = ~visible(rows[:, None], keys)
-    return sdpa(bias=torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf))
+    bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)
+    return partial(sdpa(), attn_mask=bias)
 
 
 def flash_attention_3() -> ModuleType:
@@ -88,16 +103,18 @@ def flash_attention_3() -> ModuleType:
 
 def fa3(causal: bool, window_size: tuple[int, int] = (-1, -1)) -> Function:
     function = flash_attention_3().flash_attn_func
-    return lambda q, k, v: function(q, k, v, causal=causal, window_size=window_size)
+    return lambda q, k, v, softcap=0.0: function(
+        q, k, v, causal=causal, window_size=window_size, softcap=softcap
+    )
 
 
-def fa3_packed(offsets: list[int], device: torch.device) -> Function:
-    """Causal attention within each of the sequences that a batch of one holds."""
+def fa3_packed(offsets: list[int], device: torch.device, causal: bool = True) -> Function:
+    """Attention within each of the sequences that a batch of one holds."""
     function = flash_attention_3().flash_attn_varlen_func
     cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
     longest = max(end - start for start, end in pairwise(offsets))
     return on_packed_tokens(
-        lambda q, k, v: function(q, k, v, cu_seqlens, cu_seqlens, longest, longest, causal=True)
+        lambda q, k, v: function(q, k, v, cu_seqlens, cu_seqlens, longest, longest, causal=causal)
     )
 
 
