@@ -11,7 +11,7 @@ from typing import Any, Literal
 OURS = "attnkit"
 
 Status = Literal["ok", "mismatch", "failed", "unsupported", "not installed"]
-Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us", "ns a query", "MiB"]
+Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "us", "ns a query", "MiB", "times as long"]
 
 _OPERATIONS_PER_MS = {"TFLOP/s": 1e9, "GFLOP/s": 1e6, "GB/s": 1e6}
 
@@ -27,6 +27,7 @@ class Measurement:
     form: str = ""  # how it was called, if several ways were tried
     operations: float | None = None  # if its work is not the row's
     mebibytes: float | None = None  # on a row that measures memory
+    alone_ms: float | None = None  # on a row that measures a slowdown
 
     @property
     def ms(self) -> float | None:
@@ -54,6 +55,9 @@ class Row:
             return None
         if self.unit == "us":
             return ms * 1e3
+        if self.unit == "times as long":
+            alone_ms = self.measurements[name].alone_ms
+            return ms / alone_ms if alone_ms else None
         if self.unit == "ns a query":
             return ms * 1e6 / self.operations
         operations = self.measurements[name].operations or self.operations
@@ -61,6 +65,8 @@ class Row:
 
     def speedup(self) -> float | None:
         """Our speed over that of the fastest other implementation in the same run."""
+        if self.unit == "times as long":
+            return None
         times = {name: m.ms for name, m in self.measurements.items() if m.ms is not None}
         ours = times.pop(OURS, None)
         return min(times.values()) / ours if ours and times else None

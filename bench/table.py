@@ -46,7 +46,7 @@ def _columns(rows: list[Row]) -> list[_Column]:
         _Column(name, partial(Row.figure, name=name), _figure, partial(_status, name=name))
         for name in installed_names(rows)
     ]
-    if len(columns) > 1 and rows[0].unit != "MiB":
+    if len(columns) > 1 and rows[0].unit not in ("MiB", "times as long"):
         columns.append(_Column("vs fastest", Row.speedup, _ratio))
     return columns
 

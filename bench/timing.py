@@ -4,6 +4,7 @@ import importlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -18,6 +19,8 @@ GPU_TIMED_MS = 25
 CPU_TIMED_MS = 150
 HOST_CALLS = 50
 CALLS_IN_A_ROW = 300
+# What do_bench writes to flush L2, and about how long that takes.
+_FLUSH_BYTES, _FLUSH_MS = 256 << 20, 0.1
 
 Call = Callable[[], object]
 # One round: the milliseconds that a call takes.
@@ -72,6 +75,29 @@ def wall_clock_burst_ms(call: Call, device: torch.device) -> float:
     return _cpu_ms(call)
 
 
+def flushed_ms(
+    call: Call, device: torch.device, during: Callable[[], AbstractContextManager[object]]
+) -> float:
+    """Like `burst_ms` on a GPU, but inside `during` it waits for no stream but its own."""
+    filler = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+
+    def median_ms(calls: int) -> float:
+        spans = [(_event(), _event()) for _ in range(calls)]
+        for start, end in spans:
+            filler.zero_()
+            start.record()
+            call()
+            end.record()
+        spans[-1][1].synchronize()
+        return float(statistics.median(start.elapsed_time(end) for start, end in spans))
+
+    _pause(device)
+    # A first call may load a kernel or allocate, and either may wait for the whole device.
+    calls = round(GPU_TIMED_MS / (median_ms(2) + _FLUSH_MS))
+    with during():
+        return median_ms(max(calls, 3))
+
+
 def host_ms(call: Call, device: torch.device) -> float:
     """How long `call` keeps the host busy, when no earlier GPU work holds it up."""
     times = []
@@ -124,6 +150,10 @@ def _capture(call: Callable[[], Result]) -> _Replay[Result]:
             graph.capture_end()
     torch.cuda.synchronize()
     return _Replay(graph, result, call)
+
+
+def _event() -> torch.cuda.Event:
+    return torch.cuda.Event(enable_timing=True)
 
 
 def _pause(device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 from bench.suites import (
     cache,
+    contention,
     delta,
     dense,
     host,
@@ -35,6 +36,7 @@ _IN_ORDER = (
     wide.WIDE,
     linear.LINEAR,
     delta.DELTA,
+    contention.CONTENTION,
     host.HOST,
     dense.JAX,
     dense.THREADS,

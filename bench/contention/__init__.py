@@ -1,0 +1,1 @@
+"""Kernels beside another one that holds some of the SMs."""
