@@ -34,7 +34,7 @@ def test_elements_are_dropped_independently_at_the_asked_rate(probability, seed)
     limit = 6 * (2 / kept.numel()) ** 0.5
     assert standard.mean().abs() < limit
     assert (standard * other).mean().abs() < limit
-    for axis, shift in [(0, 1), (1, 1), (2, 1), (2, 8), (2, 16), (3, 1), (3, 8), (3, 16)]:
+    for axis, shift in [(0, 1), (1, 1), (2, 1), (2, 8), (2, 16), (3, 1), (3, 2), (3, 8), (3, 16)]:
         assert (standard * standard.roll(shift, axis)).mean().abs() < limit, (axis, shift)
 
 

@@ -11,9 +11,19 @@ from targets import Target, on
 
 TARGETS = [Target("cpu", "fp32", 0), Target("cuda", "bf16", 0), Target("cuda", "fp16", 0)]
 # Latent attention expands to the first pair.
-DIMS = [(192, 128), (8, 40), (72, 72), (80, 80), (96, 96), (160, 160), (136, 56), (24, 200)]
+DIMS = [
+    (192, 128),
+    (32, 32),
+    (8, 40),
+    (72, 72),
+    (80, 80),
+    (96, 96),
+    (160, 160),
+    (136, 56),
+    (24, 200),
+]
 each_pair = pytest.mark.parametrize(("dim", "v_dim"), DIMS)
-some_pairs = pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (72, 72), (160, 160)])
+some_pairs = pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (24, 24), (72, 72), (160, 160)])
 
 
 def qkv(target, dim, v_dim, q_len, k_len, batch=2):
@@ -82,5 +92,7 @@ def test_explain_counts_the_passes_of_the_backward(target):
 
 @on(TARGETS[1:2])
 def test_explain_tells_of_the_padding(target):
-    assert "padded to 128 and 128" in attnkit.explain(*qkv(target, 80, 80, 100, 100))
+    assert "padded to 96 and 96" in attnkit.explain(*qkv(target, 80, 80, 100, 100))
+    assert "padded to 192 and 192" in attnkit.explain(*qkv(target, 160, 160, 100, 100))
+    assert "padded" not in attnkit.explain(*qkv(target, 32, 32, 100, 100))
     assert "padded" not in attnkit.explain(*qkv(target, 192, 128, 100, 100))

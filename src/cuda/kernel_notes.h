@@ -8,6 +8,7 @@
 #include "cuda/ops/arrays.h"
 #include "cuda/sm80/kernels.h"
 #include "cuda/sm90/gather/tuning.h"
+#include "cuda/sm90/short/tuning.h"
 #include "cuda/sm90/wide/kernels.h"
 
 namespace attnkit::gpu {
@@ -16,16 +17,18 @@ inline constexpr std::string_view kCopied = "is copied first";
 inline constexpr std::string_view kByElement = "is read element by element";
 
 inline Widths sm90_widths(const Call& of) {
-  return {sm90::kernel_dim(of.problem), sm90::value_dim(sm90::kernel_dim(of.problem))};
+  const auto [qk, v] = sm90::kernel_dims(of.problem);
+  return {qk, v};
 }
 
 inline Widths sm90_decode_widths(const Call& of) {
-  return {sm90::decode_dim(sm90::kernel_dim(of.problem)),
-          sm90::decode_dim(sm90::kernel_dim(of.problem))};
+  return {sm90::decode_dim(sm90::cache_dim(of.problem)),
+          sm90::decode_dim(sm90::cache_dim(of.problem))};
 }
 
 inline Widths sm90_prefill_widths(const Call& of) {
-  return {sm90::prefill_dim(of.problem), sm90::value_dim(sm90::prefill_dim(of.problem))};
+  const auto [qk, v] = sm90::cache_dims(sm90::prefill_dim(of.problem));
+  return {qk, v};
 }
 
 inline Widths sm80_widths(const Call& of) {
@@ -36,11 +39,27 @@ inline std::string in_tiles(int queries, int keys) {
   return text("forward in tiles of ", queries, " x ", keys);
 }
 
+inline std::string short_sequences(const AttentionProblem& of, bool backward) {
+  const int limit = sm90::short_limit(of, backward);
+  if (limit == 0) return "";
+  return text("with a block for each head of a short sequence",
+              of.packing ? text(" of up to ", limit, " tokens") : "");
+}
+
 inline std::string sm90_tiles(const Call& of) {
-  const Features features = features_of(of.problem);
-  const auto tuning = sm90::forward_tuning(sm90::kernel_dim(of.problem), features);
-  return in_tiles(tuning.queries(), tuning.keys) +
-         (features == Features::kModified ? " in the slower variant for score modifiers" : "");
+  const std::string slabs = short_sequences(of.problem, /*backward=*/false);
+  if (!slabs.empty() && !of.problem.packing) return "forward " + slabs;
+  const sm90::HeadDims dims = sm90::kernel_dims(of.problem);
+  const Features features = features_of(of.problem), variant = sm90::variant_for(of.problem);
+  const auto tuning = sm90::forward_tuning(dims, variant);
+  std::string answer = in_tiles(tuning.queries(), tuning.keys);
+  if (variant == Features::kGeneral) answer += " in the slower variant for any modifiers";
+  if (of.problem.bias && !sm90::stages_bias(dims, features)) {
+    answer += ", which reads the bias score by score";
+  } else if (has_any(features, Features::kBias) && !has_aligned_rows(*of.problem.bias)) {
+    answer += ", on a copy of the bias with aligned rows";
+  }
+  return slabs.empty() ? answer : text(answer, ", or ", slabs);
 }
 
 inline std::string sm80_tiles(const Call& of) {
@@ -50,7 +69,14 @@ inline std::string sm80_tiles(const Call& of) {
 }
 
 inline int sm90_passes(const AttentionProblem& of) {
-  return sm90::backward_tuning(sm90::kernel_dim(of), features_of(of)).pass_count;
+  return sm90::backward_tuning(sm90::kernel_dims(of), sm90::variant_for(of)).pass_count;
+}
+
+inline std::string sm90_backward(const Call& of) {
+  constexpr std::array kPasses{"in one pass", "in two passes", "in three passes"};
+  const std::string tiles = kPasses.at(sm90_passes(of.problem) - 1);
+  const std::string slabs = short_sequences(of.problem, /*backward=*/true);
+  return slabs.empty() ? tiles : of.problem.packing ? text(tiles, ", or ", slabs) : slabs;
 }
 
 inline std::string split_forward(const Call& /*call*/) {

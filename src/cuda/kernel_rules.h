@@ -20,7 +20,7 @@ inline constexpr auto kOptions = std::to_array<Rule>({
     {"ALiBi", [](const Call& of) { return of.problem.alibi_slopes.has_value(); }},
     {"bias", [](const Call& of) { return of.problem.bias.has_value(); }},
     {"dropout", [](const Call& of) { return of.problem.dropout.probability != 0.0; }},
-    {"scale of 0 or less", [](const Call& of) { return of.problem.scale < kSmallestPlainScale; }},
+    {"scale of 0 or less", [](const Call& of) { return of.problem.scale < kSmallestUnit; }},
     {"deterministic", [](const Call& of) { return of.problem.deterministic; }},
     {"appending", [](const Call& of) { return of.cached && of.cached->new_k; }},
     {"batch invariance", [](const Call& of) { return of.cached && of.cached->batch_invariant; }},

@@ -129,12 +129,8 @@ constexpr auto kKernels =
          .launch = sm90::backward,
          .head_dims = kTiledDims,
          .takes = kAttention,
-         .describe =
-             [](const Call& of) {
-               constexpr std::array kPasses{"one pass", "two passes", "three passes"};
-               return text("in ", kPasses.at(sm90_passes(of.problem) - 1));
-             },
-         .can_overwrite_keys = [](const AttentionProblem& of) { return sm90_passes(of) < 3; }},
+         .describe = sm90_backward,
+.can_overwrite_keys = [](const AttentionProblem& of) { return sm90_passes(of) < 3; }},
         {.name = "sm80",
          .launch = sm80::backward,
          .head_dims = kTiledDims,

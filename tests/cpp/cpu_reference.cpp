@@ -110,9 +110,8 @@ class Reference {
       term.score += bias_[term.bias_at];
     }
     if (options_.dropout_p > 0) {
-      const DropoutPatch patch = dropout_patch(options_.seed, sequence, head, token & ~8, key & ~8);
-      const bool dropped =
-          patch.draws[token / 8 % 2][key / 8 % 2] < dropout_threshold(options_.dropout_p);
+      const DropoutPatch patch = DropoutStream(options_.seed, sequence, head).patch(token, key);
+      const bool dropped = patch.draw(token, key) < dropout_threshold(options_.dropout_p);
       term.kept = dropped ? 0 : 1 / (1 - options_.dropout_p);
     }
     return term;

@@ -7,35 +7,53 @@
 
 namespace attnkit {
 
-/// One Philox-4x32-7 block serves rows {r, r + 8} by keys {j, j + 8}, where r % 16 and j % 16 are
-/// below 8. A GPU thread holds such a patch of the scores and of their transpose alike.
+/// A weight is dropped when its draw, of 16 bits, is below this. `probability` is in [0, 1).
+ATTNKIT_HOST_DEVICE std::uint32_t dropout_threshold(double probability) {
+  constexpr std::uint32_t kDraws = 1U << 16;
+  const auto nearest = static_cast<std::uint32_t>(probability * 2 * kDraws + 1) / 2;
+  return min_of(nearest, kDraws - 1);
+}
+
+/// The draws of rows {r, r + 8} by keys {j, j + 1, j + 8, j + 9}, which is what a GPU thread holds
+/// of 16 x 16 scores.
 struct DropoutPatch {
-  std::uint32_t draws[2][2];  ///< [row is r + 8][key is j + 8]
+  std::uint32_t pairs[2][2];  ///< [key is past j + 1][row is r + 8], the even key in the low half
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t draw(std::uint32_t row, std::uint32_t key) const {
+    const auto of_row = [&](int far) { return (row & 8) != 0 ? pairs[far][1] : pairs[far][0]; };
+    return ((key & 8) != 0 ? of_row(1) : of_row(0)) >> key % 2 * 16 & 0xFFFF;
+  }
 };
 
-/// An element is dropped when its draw is below this. `probability` is in [0, 1).
-ATTNKIT_HOST_DEVICE std::uint32_t dropout_threshold(double probability) {
-  return static_cast<std::uint32_t>(probability * 4294967296.0);
-}
+/// The draws of one head of one sequence, by Philox-4x32-7. The seed is part of the counter, so
+/// that the round keys are constants and take no registers.
+class DropoutStream {
+ public:
+  DropoutStream() = default;
 
-/// `row` and `key` name the patch's first element and count from the start of their sequence.
-ATTNKIT_HOST_DEVICE DropoutPatch dropout_patch(std::uint64_t seed, std::uint32_t sequence,
-                                               std::uint32_t head, std::uint32_t row,
-                                               std::uint32_t key) {
-  std::uint32_t a = key, b = row, c = head, d = sequence;
-  auto key_low = static_cast<std::uint32_t>(seed);
-  auto key_high = static_cast<std::uint32_t>(seed >> 32);
-  for (int round = 0; round < 7; ++round) {
-    const std::uint64_t from_a = std::uint64_t{0xD2511F53} * a;
-    const std::uint64_t from_c = std::uint64_t{0xCD9E8D57} * c;
-    a = static_cast<std::uint32_t>(from_c >> 32) ^ b ^ key_low;
-    b = static_cast<std::uint32_t>(from_c);
-    c = static_cast<std::uint32_t>(from_a >> 32) ^ d ^ key_high;
-    d = static_cast<std::uint32_t>(from_a);
-    key_low += 0x9E3779B9;
-    key_high += 0xBB67AE85;
+  ATTNKIT_HOST_DEVICE DropoutStream(std::uint64_t seed, std::uint32_t sequence, std::uint32_t head)
+      : id_(seed + (std::uint64_t{sequence} << 32 | head) * kScatter) {}
+
+  /// The patch that holds this element. Both count from the start of their sequence.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE DropoutPatch patch(std::uint32_t row, std::uint32_t key) const {
+    std::uint32_t a = key & ~9U, b = row & ~8U;
+    auto c = static_cast<std::uint32_t>(id_), d = static_cast<std::uint32_t>(id_ >> 32);
+    for (std::uint32_t round = 0; round < 7; ++round) {
+      const std::uint64_t from_a = std::uint64_t{0xD2511F53} * a;
+      const std::uint64_t from_c = std::uint64_t{0xCD9E8D57} * c;
+      a = static_cast<std::uint32_t>(from_c >> 32) ^ b ^ round * 0x9E3779B9;
+      b = static_cast<std::uint32_t>(from_c);
+      c = static_cast<std::uint32_t>(from_a >> 32) ^ d ^ round * 0xBB67AE85;
+      d = static_cast<std::uint32_t>(from_a);
+    }
+    return {{{a, b}, {c, d}}};
   }
-  return {{{a, b}, {c, d}}};
-}
+
+ private:
+  /// Odd and without pattern, so that the heads of nearby seeds do not meet.
+  static constexpr std::uint64_t kScatter = 0xD1342543DE82EF95;
+
+  std::uint64_t id_ = 0;
+};
 
 }  // namespace attnkit

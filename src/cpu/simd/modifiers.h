@@ -38,23 +38,21 @@ void alibi(Tile<T>& scores, const Extent& extent, const PerRow<T>& slopes,
 template <class T>
 void draw_dropout(const DropoutTile& dropout, const RowPlaces& places, const Extent& extent,
                   Tile<T>& factors) {
-  constexpr int kApart = 8;  // the distance between a patch's two rows, and its two keys
   const auto [seed, probability, sequence, first_key] = dropout;
   const std::uint32_t threshold = dropout_threshold(probability);
   const auto kept = static_cast<T>(1 / (1 - probability));
   const int rows = round_up(extent.rows, kLanes<T>), end = extent.keys.end;
-  for (int key = extent.keys.begin / (2 * kApart) * (2 * kApart); key < end; ++key) {
-    if ((key & kApart) != 0) continue;
+  for (int key = extent.keys.begin / 16 * 16; key < end; key += 2) {
+    if ((key & 8) != 0) continue;
     // The compiler vectorises this loop, Philox included.
     for (int row = 0; row < rows; ++row) {
       const int token = places.token.at[row];
       const DropoutPatch patch =
-          dropout_patch(seed, sequence, places.head.at[row], token & ~kApart, first_key + key);
-      const bool second_row = (token & kApart) != 0;
-      const std::uint32_t near = second_row ? patch.draws[1][0] : patch.draws[0][0];
-      const std::uint32_t far = second_row ? patch.draws[1][1] : patch.draws[0][1];
-      factors.at[key][row] = near < threshold ? 0 : kept;
-      factors.at[key + kApart][row] = far < threshold ? 0 : kept;
+          DropoutStream(seed, sequence, places.head.at[row]).patch(token, first_key + key);
+      const auto draw = [&](int offset) {
+        factors.at[key + offset][row] = patch.draw(token, offset) < threshold ? 0 : kept;
+      };
+      draw(0), draw(1), draw(8), draw(9);
     }
   }
 }

@@ -63,7 +63,7 @@ class DecodeRows {
   /// For a softmax that scales the products itself, which hidden scores of -inf must survive.
   ATTNKIT_DEVICE OnlineSoftmax scaling_softmax(PerRow factor = {1.0F, 1.0F}) const {
     for (float& scale : factor.of) {
-      scale = max_of<float>(scale * scaling().scale, kSmallestPlainScale);  // keeps a NaN
+      scale = max_of<float>(scale * scaling().scale, kSmallestUnit);  // keeps a NaN
     }
     return OnlineSoftmax(factor);
   }
@@ -87,15 +87,18 @@ class DecodeRows {
   template <bool kExact = false, int kKeys>
   ATTNKIT_DEVICE void to_logits(Accumulator<kKeys>& scores, const Scaling& scaling,
                                 int first_key) const {
-    Accumulator<kKeys> unused_slopes;
-    scale_and_cap<kExact>(scores, unused_slopes, scaling.scale,
-                          kPlain ? 0.0F : params_.modifiers.softcap);
+    const float softcap = kPlain ? 0.0F : params_.modifiers.softcap;
+    if (softcap != 0.0F) cap<kExact>(scores, scaling.scale, softcap);
+    scale_by(scores, softcap != 0.0F ? softcap : scaling.scale);
     if (kPlain || params_.modifiers.alibi_slopes.data == nullptr) return;
     const auto lead = [&](int half) {
       return static_cast<float>(sequence().position(queries_[half].token) - first_key -
                                 thread_column());
     };
-    subtract_distances(scores, scaling.slopes, {lead(0), lead(1)});
+    const PerRow leads{lead(0), lead(1)};
+    scores.for_each([&](float& score, int half, int column) {
+      score -= scaling.slopes.of[half] * fabsf(leads.of[half] - static_cast<float>(column));
+    });
   }
 
   /// `first_key` is a multiple of `kKeys`.

@@ -31,6 +31,34 @@ ATTNKIT_DEVICE auto statistics_of(const StatisticsTable& table, const ScoreTile<
   }
 }
 
+/// Turns S into P and dP into dS. It goes a few columns at a time, as there are no registers for a
+/// whole tile of softcap derivatives.
+template <class Element, Axis kKept>
+ATTNKIT_DEVICE void differentiate(Scores& scores, Scores& d_weights, const BackwardParams& params,
+                                  const ScoreTile<kKept>& tile, bool partial,
+                                  const Visibility<kTileRows>& visible) {
+  constexpr int kWidth = 16;
+  const ScoreModifiers& all = params.workload.modifiers;
+  const HeadModifiers<Element, Features::kGeneral> modifiers(all, tile.sequence, tile.head);
+  const auto statistics = statistics_of(params.statistics, tile);
+#pragma unroll
+  for (int first = 0; first < kTileRows; first += kWidth) {
+    auto &weights = scores.columns<kWidth>(first), &gradients = d_weights.columns<kWidth>(first);
+    const ScoreTile<kKept> part = tile.shifted(first);
+    const auto cap_slopes = modifiers.apply(weights, part);
+    if (partial | (statistics.has_maxima() != 0)) {
+      subtract_maxima(weights, statistics, first);
+      visible.apply(weights, first);
+    }
+    weights.for_each([&](float& weight, int half, int column) {
+      weight = fast_exp2((weight - statistics.lse(half, first + column)) * kLog2E);
+    });
+    to_logit_gradients(gradients, weights, statistics, first, part, modifiers);
+    if constexpr (kKept == Axis::kQueries) add_to_bias_gradient(gradients, part, all.d_bias);
+    gradients *= cap_slopes;
+  }
+}
+
 template <class Element, Axis kKept>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     backward_kernel(const __grid_constant__ BackwardParams params, Range slab) {
@@ -48,15 +76,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     stream.template add_product<kKept == Axis::kKeys ? Terms::kTransposed : Terms::kUsual>(weights,
                                                                                            0);
     stream.add_product(gradients, 1);  // dP = dO Vᵀ
-    const ScoreTile<kKept> tile = route.tile_of(step);
-    to_modified_weights_and_gradients<Element, kKept == Axis::kQueries>(
-        weights, gradients, tile, step.partial, route.visibility_of(step), modifiers,
-        statistics_of(params.statistics, tile));
+    differentiate<Element>(weights, gradients, params, route.tile_of(step), step.partial,
+                           route.visibility_of(step));
     if (makes_dv) gradients = weights;
     stream.accumulate(sums, gradients);  // dQ += dS K, dK += dS Q or dV += P dO
   }
 
-  if (!makes_dv) sums *= PerRow{modifiers.scale, modifiers.scale};
+  const float factor = makes_dv ? modifiers.dropout_rescale : modifiers.scale;
+  sums *= PerRow{factor, factor};
   Workspace<Element>::of_block().store(sums, params.gradient,
                                        params.gradient.row(route.result_place()), slab);
 }

@@ -16,7 +16,6 @@ struct Params : ForwardParams {
 template <class Element>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     forward_kernel(const __grid_constant__ Params params, Range slab) {
-  const ScoreModifiers& modifiers = params.workload.modifiers;
   const Work work = params.tiles.work(params.workload.sequences, blockIdx.x);
   if (work.first >= work.sequence.q_len || !params.workload.is_wanted()) return;
 
@@ -24,15 +23,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   OnlineSoftmax softmax(1.0F);
   auto out = attend<Element>(params.operands, route, slab, [&](Scores& scores, auto step) {
     const ScoreTile<Axis::kQueries> tile = route.tile_of(step);
-    Scores unused_slopes;
-    modify<Element>(scores, unused_slopes, tile, modifiers);
+    const HeadModifiers<Element, Features::kGeneral> modifiers(params.workload.modifiers,
+                                                               tile.sequence, tile.head);
+    modifiers.apply(scores, tile);
     if (step.partial) route.visibility_of(step).apply(scores);
     const PerRow rescale = softmax.absorb<std::is_same_v<Element, float>>(scores);
-    drop_weights(scores, tile, modifiers);
+    modifiers.drop(scores, tile);
     return rescale;
   });
 
-  forward_epilogue<Features::kModified>(out, softmax, params, work, work.first + warp_row(), [&] {
+  forward_epilogue<Features::kGeneral>(out, softmax, params, work, work.first + warp_row(), [&] {
     Workspace<Element>::of_block().store(out, params.out, params.out.row(route.result_place()),
                                          slab);
   });

@@ -128,13 +128,10 @@ class GatheredRow {
     if (const ScoreArray& bias = modifiers.bias; bias.data != nullptr) {
       score.logit += read_real<float>(bias.data, bias.dtype, offset_in(bias, key));
     }
-    if (modifiers.dropout_threshold != 0) {
-      const std::uint64_t seed =
-          modifiers.seed + (modifiers.seed_offset != nullptr ? *modifiers.seed_offset : 0);
-      const auto [draws] =
-          dropout_patch(seed, sequence, work_.head, work_.token & ~8, key.index & ~8);
-      const auto of_row = [&](int far) { return work_.token & 8 ? draws[1][far] : draws[0][far]; };
-      const bool dropped = (key.index & 8 ? of_row(1) : of_row(0)) < modifiers.dropout_threshold;
+    if (has_any(modifiers.features, Features::kDropout)) {
+      const DropoutPatch patch =
+          modifiers.dropout_stream(sequence, work_.head).patch(work_.token, key.index);
+      const bool dropped = patch.draw(work_.token, key.index) < modifiers.dropout_threshold;
       score.kept = dropped ? 0.0F : modifiers.dropout_rescale;
     }
     return score;

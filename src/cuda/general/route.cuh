@@ -72,7 +72,7 @@ class TileRoute {
   }
 
  private:
-  static constexpr Features kFeatures = Features::kModified;
+  static constexpr Features kFeatures = Features::kGeneral;
 
   ATTNKIT_DEVICE int heads() const { return kKept == Axis::kKeys ? workload_.group : 1; }
 

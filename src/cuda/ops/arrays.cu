@@ -11,6 +11,8 @@
 namespace attnkit::gpu {
 namespace {
 
+constexpr int kAlignment = 16;
+
 /// Each element of `to` is the sum of `terms` elements of `from`, `term_stride` apart.
 __global__ void sum_kernel(Strided to, Strided from, std::int64_t terms, std::int64_t term_stride) {
   for_each_element(to, [&](const Strided::Index& index) {
@@ -94,7 +96,6 @@ void sum_along(int axis, const TensorView& to, TensorView from, Queue& queue) {
 }  // namespace
 
 bool has_aligned_rows(const TensorView& array) {
-  constexpr int kAlignment = 16;
   constexpr std::int64_t kLargestStride = std::int64_t{1} << 40;
   if (array.elements() == 0) return true;
   const int last = array.rank - 1;
@@ -140,7 +141,11 @@ TensorView readable(const TensorView& input, Queue& queue) {
   for (int axis = 0; axis < input.rank - 1; ++axis) {
     if (input.strides[axis] == 0) distinct.shape[axis] = 1;
   }
-  TensorView copy = queue.scratch_like(distinct, input.dtype);
+  TensorView copy = distinct;
+  const int last = input.rank - 1;
+  copy.shape[last] = round_up(input.shape[last], std::int64_t{kAlignment / size_of(input.dtype)});
+  copy = queue.scratch_like(copy, input.dtype);
+  copy.shape = distinct.shape;
   copy_or_sum(copy, distinct, queue);
   copy.shape = input.shape;
   return copy;

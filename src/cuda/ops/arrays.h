@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "attnkit/tensor.h"
+#include "core/attention/problem.h"
 #include "cuda/runtime/queue.h"
 
 namespace attnkit::gpu {
@@ -24,6 +25,12 @@ void fill(const TensorView& array, float value, Queue& queue);
 
 /// `input` itself if it has aligned rows, or else a copy that has.
 TensorView readable(const TensorView& input, Queue& queue);
+
+/// The same for q, k and v.
+inline AttentionProblem with_readable_inputs(AttentionProblem problem, Queue& queue) {
+  for (TensorView* input : {&problem.q, &problem.k, &problem.v}) *input = readable(*input, queue);
+  return problem;
+}
 
 /// `output` itself if it has aligned rows, or else scratch memory to pass to `deliver`.
 TensorView writable(const TensorView& output, Queue& queue);

@@ -47,14 +47,24 @@ ATTNKIT_DEVICE void salvage(const Sequences& given, Sequence* table) {
 
 __global__ void __launch_bounds__(kThreads, 1)
     check_kernel(Sequences given, Sequence* table, const __grid_constant__ Gaps gaps) {
+  __shared__ int longest;
+  if (threadIdx.x == 0) longest = 0;
+  __syncthreads();
   bool malformed = false;
+  int own_longest = 0;
+#pragma unroll 4
   for (int index = threadIdx.x; index < given.count; index += kThreads) {
     const Sequence sequence = given[index];
     malformed |= !given.well_formed(sequence);
+    own_longest = max(own_longest, longer_side(sequence));
     if (blockIdx.x == 0) table[index] = sequence;
   }
+  atomicMax(&longest, own_longest);
   malformed = __syncthreads_or(malformed);
-  if (malformed && blockIdx.x == 0 && threadIdx.x == 0) salvage(given, table);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    if (malformed) salvage(given, table);
+    table[given.count] = {.q_len = longest};
+  }
 
   const Sequence first = given.count > 0 ? given[0] : Sequence{};
   const Sequence last = given.count > 0 ? given[given.count - 1] : Sequence{};
@@ -78,8 +88,10 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ int starts[kThreads];
   __shared__ BlockScan<int, kThreads> scan;
   const auto for_each_sequence = [&](auto visit) {
+    if (sequences.has_no_tiles()) return;
     for (int index = threadIdx.x; index < sequences.count; index += kThreads) {
       const Sequence sequence = sequences[index];
+      if (!sequences.has_tiles(sequence)) continue;
       const int bucket = kThreads - 1 - min(length_of(sequence, other(axis)) / 128, kThreads - 1);
       const int tiles = ceil_div(length_of(sequence, axis), tile_rows);
       visit(index, tiles, atomicAdd(&starts[bucket], tiles));
@@ -111,7 +123,7 @@ SequenceTable checked_sequences(const AttentionProblem& problem, Queue& queue, L
 
   Gaps gaps;
   list_gaps(gaps);
-  auto* table = queue.scratch<Sequence>(sequences.count);
+  auto* table = queue.scratch<Sequence>(sequences.count + 1);
   queue.launch(check_kernel, {gaps.count > 0 ? queue.info().multiprocessors : 1, kThreads},
                sequences_of(problem), table, gaps);
   sequences.packed = table;

@@ -14,6 +14,12 @@ inline constexpr int kLanesPerRow = 4;
 ATTNKIT_DEVICE int thread_row() { return lane_index() / kLanesPerRow; }
 ATTNKIT_DEVICE int thread_column() { return 2 * (lane_index() % kLanesPerRow); }
 
+/// Of one value for each column, that of `thread_column() + column`. Two columns share a read.
+ATTNKIT_DEVICE float value_of_column(const float* values, int column) {
+  const float2 pair = reinterpret_cast<const float2*>(values + thread_column())[column / 2];
+  return column % 2 == 0 ? pair.x : pair.y;
+}
+
 /// One value for each of a thread's two rows.
 struct PerRow {
   float of[2];
@@ -45,6 +51,11 @@ struct Accumulator {
 
   ATTNKIT_DEVICE void operator*=(PerRow factor) {
     for_each([&](float& value, int half, int) { value *= factor.of[half]; });
+  }
+
+  ATTNKIT_DEVICE void operator*=(const Accumulator& factors) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] *= factors.values[i];
   }
 };
 

@@ -85,6 +85,12 @@ ATTNKIT_DEVICE void ldmatrix(std::uint32_t (&blocks)[4], const uint4& row) {
   }
 }
 
+/// Transposes the 8 x 8 elements of 16 bits of which each lane holds a pair.
+ATTNKIT_DEVICE std::uint32_t transpose_pairs(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 /// Adds the product of `a`, 16 rows by 32 bytes, and `b`, 32 bytes by 8 columns, to the four floats
 /// at `sums`. Of a float, the tensor cores read the 19 bits of TF32.
 template <class Element>

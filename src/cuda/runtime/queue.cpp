@@ -105,7 +105,8 @@ void Queue::launch_untyped(const void* kernel, Grid grid, const void** arguments
   if (grid.blocks > std::numeric_limits<int>::max()) {
     throw Unsupported("the call has more than 2^31 tiles");
   }
-  if (grid.shared_bytes > 0) allow_shared_memory(kernel, device_.index, grid.shared_bytes);
+  if (grid.shared_bytes > 0)
+    allow_shared_memory(kernel, device_.index, std::max(grid.shared_bytes, grid.most_shared_bytes));
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (grid.pdl && info().major >= 9) {

@@ -63,6 +63,8 @@ class Queue {
     bool pdl = false;
     /// So many neighbouring blocks run at the same time, and can reach each other's shared memory.
     int cluster_blocks = 1;
+    /// For a kernel whose `shared_bytes` differ between launches.
+    int most_shared_bytes = 0;
   };
 
   /// Does nothing for an empty grid.

@@ -3,6 +3,7 @@
 // A block keeps one tile of an axis on chip while the tiles of the other axis pass by.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/mask/band.h"
@@ -23,6 +24,10 @@ ATTNKIT_HOST_DEVICE int length_of(const Sequence& sequence, Axis axis) {
   return axis == Axis::kQueries ? sequence.q_len : sequence.k_len;
 }
 
+ATTNKIT_HOST_DEVICE int longer_side(const Sequence& sequence) {
+  return max_of(sequence.q_len, sequence.k_len);
+}
+
 /// What query or key `at` meets on the other axis.
 ATTNKIT_HOST_DEVICE Range across(const Band& band, const Sequence& sequence, Axis axis, int at) {
   return axis == Axis::kQueries ? band.keys_of(sequence, at) : band.rows_of(sequence, at);
@@ -33,6 +38,19 @@ struct SequenceTable {
   int count = 0;
   Sequence extent;                   ///< the lengths of the arrays' own axes
   const Sequence* packed = nullptr;  ///< checked: in bounds, in order and disjoint
+  /// Packed sequences with no longer side than this have no tiles, as another kernel takes them.
+  int short_limit = -1;
+
+  /// The table ends with the length of its longest side.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE const int& longest() const { return packed[count].q_len; }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool has_no_tiles() const {
+    return short_limit >= 0 && longest() <= short_limit;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool has_tiles(const Sequence& sequence) const {
+    return longer_side(sequence) > short_limit;
+  }
 
   ATTNKIT_HOST_DEVICE Sequence operator[](int index) const {
     return packed != nullptr ? packed[index] : unpacked(index);
@@ -54,6 +72,17 @@ struct TileSlots {
   int tile_rows = 1;
   int per_sequence = 0;  ///< 0 makes all sequences share their slots
   int count = 0;
+  /// A packed sequence takes one number more than its whole tiles. If only long ones have tiles,
+  /// there is such a number for each 2^bits queries and keys.
+  int spare_bits = 31;
+
+  /// Each sequence that has tiles has `least` queries and keys together.
+  static TileSlots of_long(const SequenceTable& sequences, Axis axis, int tile_rows, int least) {
+    const Sequence& all = sequences.extent;
+    const int bits = std::bit_width(static_cast<unsigned>(least)) - 1;
+    return {axis, tile_rows, 0,
+            length_of(all, axis) / tile_rows + ((all.q_len + all.k_len) >> bits), bits};
+  }
 
   static TileSlots of(int sequences, bool packed, Axis axis, int length, int tile_rows) {
     if (packed) return {axis, tile_rows, 1, length / tile_rows + sequences};
@@ -62,7 +91,8 @@ struct TileSlots {
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int first_of(const Sequence& sequence) const {
-    return begin_of(sequence, axis) / tile_rows + sequence.index * per_sequence;
+    return begin_of(sequence, axis) / tile_rows + sequence.index * per_sequence +
+           ((sequence.q_begin + sequence.k_begin) >> spare_bits);
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE Tile find(const SequenceTable& sequences, int slot) const {
@@ -77,7 +107,7 @@ struct TileSlots {
     }
     const Sequence sequence = sequences[index];
     const int tile = slot - first_of(sequence);
-    return {sequence, tile < 0 ? kMaxLength : tile * tile_rows};
+    return {sequence, tile < 0 || !sequences.has_tiles(sequence) ? kMaxLength : tile * tile_rows};
   }
 };
 
@@ -104,6 +134,14 @@ class BandWalk {
     if (kKept == Axis::kQueries || end == first + kKeptRows) {
       full_ = {ceil_div(of_last.begin, kPassingRows), max_of(of_first.end, 0) / kPassingRows};
     }
+  }
+
+  /// Leaves out the tiles outside `rows`, whose ends are multiples of the tile size.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE BandWalk within(Range rows) const {
+    BandWalk part = *this;
+    part.tiles_ = {max_of(tiles_.begin, rows.begin / kPassingRows),
+                   min_of(tiles_.end, rows.end / kPassingRows)};
+    return part;
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int count() const { return tiles_.size(); }

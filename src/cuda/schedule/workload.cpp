@@ -5,6 +5,25 @@
 #include "cuda/ops/packing.h"
 
 namespace attnkit::gpu {
+namespace {
+
+Features kind_of_bias(const AttentionProblem& problem) {
+  const TensorView& bias = *problem.bias;
+  if (bias.strides[2] == 0) return Features::kKeyBias;
+  if (bias.dtype != problem.q.dtype || bias.strides[3] != 1) return Features::kStridedBias;
+  // A copy with aligned rows pays where several heads or sequences read it.
+  const bool is_shared = (bias.strides[0] == 0 && problem.sequences() > 1) ||
+                         (bias.strides[1] == 0 && problem.heads() > 1);
+  const bool is_worth_a_copy = is_shared && bias.strides[2] >= bias.shape[3];
+  return has_aligned_rows(bias) || is_worth_a_copy ? Features::kBias : Features::kStridedBias;
+}
+
+double last_factor(const AttentionProblem& problem) {
+  if (problem.bias || problem.alibi_slopes) return 1.0;
+  return problem.softcap != 0.0 ? problem.softcap : problem.scale;
+}
+
+}  // namespace
 
 ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue) {
   OptionalTensor bias = problem.bias;
@@ -14,7 +33,8 @@ ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue) {
     bias = converted;
   }
   const Dropout& dropout = problem.dropout;
-  return {.scale = static_cast<float>(problem.scale),
+  return {.features = features_of(problem),
+          .scale = static_cast<float>(problem.scale),
           .softcap = static_cast<float>(problem.softcap),
           .alibi_slopes = ScoreArray::of(problem.alibi_slopes),
           .bias = ScoreArray::of(bias),
@@ -31,8 +51,18 @@ bool converts_bias(const AttentionProblem& problem) {
 }
 
 Features features_of(const AttentionProblem& problem) {
-  if (problem.modifies_scores() || problem.scale < kSmallestPlainScale) return Features::kModified;
-  return problem.mask.empty() ? Features::kPlain : Features::kMasked;
+  using enum Features;
+  const auto when = [](bool holds, Features part) { return holds ? part : kPlain; };
+  return when(!problem.mask.empty(), kMasked) | when(problem.softcap != 0.0, kSoftcap) |
+         when(problem.alibi_slopes.has_value(), kAlibi) |
+         when(problem.dropout.probability != 0.0, kDropout) |
+         (problem.bias ? kind_of_bias(problem) : kPlain) |
+         when(last_factor(problem) < kSmallestUnit, kTinyUnit);
+}
+
+float unit_of(const AttentionProblem& problem) {
+  const double factor = last_factor(problem);
+  return factor < kSmallestUnit ? 1.0F : static_cast<float>(factor);
 }
 
 std::int64_t backward_bytes_per_head(const AttentionProblem& problem) {
@@ -60,7 +90,7 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
   const int blocks = queue.info().multiprocessors * tiling.blocks_per_multiprocessor;
 
   Schedule schedule;
-  schedule.heads = problem.heads() / workload.heads_per_work;
+  schedule.heads = problem.heads() / workload.heads_per_work << workload.part_bits;
   schedule.lines = schedule.heads * problem.batch();
   schedule.tile_rows = tiling.kept_rows;
   schedule.tiles_per_line =
@@ -84,6 +114,12 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
       tiling.ordered_sums ? min_of(lines_for(8 * blocks), max_of(lines_in_l2, ceil_div(blocks, 8)))
                           : 0;
   schedule.lines_per_section = max_of(lines_apart, keeps_queries ? workload.group : 1);
+  // Heads that share a bias read it from L2, for as long as their own arrays stay there too.
+  if (has_any(workload.modifiers.features, Features::kBias) &&
+      workload.modifiers.bias.head_stride == 0) {
+    schedule.lines_per_section =
+        max_of(schedule.lines_per_section, min_of(2 * lines_in_l2, schedule.heads));
+  }
   if (uneven) {
     // Longest-first evens out a triangle once each block has two tiles, and sequences of any
     // lengths at four. More help under a mask, for as long as the forward's keys stay in L2.
@@ -104,8 +140,8 @@ void schedule_workload(Workload& workload, const AttentionProblem& problem, cons
     order_packed_tiles(schedule, sequences, tiling.kept, queue);
   } else if (tiling.zeroed_counter != nullptr) {
     schedule.next_number = tiling.zeroed_counter;
-  } else if (tiling.persistent && uneven &&
-             std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
+  } else if (tiling.persistent && std::int64_t{schedule.lines} * schedule.tiles_per_line > blocks) {
+    // Even equal works are claimed, as another kernel may hold some multiprocessors.
     schedule.next_number = queue.counters(1);
   }
   workload.schedule = schedule;

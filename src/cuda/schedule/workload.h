@@ -9,20 +9,17 @@
 
 namespace attnkit::gpu {
 
-/// A tuned kernel is compiled for each of these, so that a call carries no code for what it does
-/// not use.
-enum class Features : std::uint8_t {
-  kPlain,     ///< a band
-  kMasked,    ///< a planned mask
-  kModified,  ///< either, with score modifiers or a scale that is not positive
-};
-
 struct Workload {
   SequenceTable sequences;
   Schedule schedule;
   int group = 1;  ///< GQA: query heads for each KV head
   /// How many query heads pass by one kept tile. The schedule's heads count such bundles.
   int heads_per_work = 1;
+  /// So many of them take turns at each passing tile. The others follow in further rounds.
+  int heads_per_round = 1;
+  /// Under a band, the queries that pass by may be cut into 2^bits parts of so many rows. Each is a
+  /// work, and counts as one of the schedule's heads.
+  int part_bits = 0, part_rows = 2 * kMaxLength;
   ScoreModifiers modifiers;
   MaskPlan mask;
   const int* only_if = nullptr;  ///< see ForwardArrays
@@ -35,9 +32,19 @@ struct Workload {
     return is_wanted() ? schedule.lines * schedule.tiles() : 0;
   }
 
+  /// The first query head of a work that keeps keys.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int first_head(const Work& work) const {
+    return (work.head >> part_bits) * heads_per_work;
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Range queries_of(const Work& work) const {
+    const int first = (work.head & ((1 << part_bits) - 1)) * part_rows;
+    return {first, first + part_rows};
+  }
+
   template <Features kFeatures>
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool planned() const {
-    return kFeatures == Features::kMasked || (kFeatures == Features::kModified && mask.exists());
+    return kFeatures == Features::kGeneral ? mask.exists() : has_any(kFeatures, Features::kMasked);
   }
 
   /// Whether `key` exists and no query sees it.
@@ -54,16 +61,17 @@ struct Tiling {
   int kept_rows = 0;
   bool ordered_sums = false;  ///< the tiles of a line add to shared sums in order
   bool may_overhang = false;
-  /// Makes blocks claim their work in order. When null, a counter is made only if it pays.
+  /// Makes blocks claim their work in order. When null, they do so only if it is more than one
+  /// each.
   int* zeroed_counter = nullptr;
   int blocks_per_multiprocessor = 1;
   bool persistent = true;  ///< or else each work has a block of its own
 };
 
-/// Without modifiers, kernels take the maximum before scaling, and scale hidden scores of -inf.
-inline constexpr double kSmallestPlainScale = 1e-30;
-
 Features features_of(const AttentionProblem& problem);
+
+/// The factor that the modifiers leave to the exponential, in kernels that take one.
+float unit_of(const AttentionProblem& problem);
 
 /// Whether the bias has a dtype that the kernels do not read, and is copied to fp32.
 bool converts_bias(const AttentionProblem& problem);

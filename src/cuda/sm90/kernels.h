@@ -7,6 +7,7 @@
 #include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/runtime/queue.h"
+#include "cuda/sm90/attention/bias_sums.h"
 #include "cuda/sm90/tile/tensor_map.h"
 #include "cuda/sm90/tuning.h"
 #include "cuda/softmax/forward.h"
@@ -15,7 +16,7 @@
 namespace attnkit::gpu::sm90 {
 
 struct ForwardParams : gpu::ForwardParams {
-  TensorMap q, k, v;
+  TensorMap q, k, v, bias;
   TensorMap out_map;  ///< `out` again, in tiles of one warp's 16 rows
   Rows out;
 };
@@ -24,20 +25,40 @@ ATTNKIT_HOST_DEVICE constexpr Axis kept_axis(Pass pass) {
   return pass == Pass::kQueries ? Axis::kQueries : Axis::kKeys;
 }
 
-/// The fp32 sums that become dq, one tile for each index of the statistics table.
+/// The fp32 sums that become dq. They are padded only to whole slabs, which are a warp's 16 rows.
 struct QuerySums {
-  float* tiles = nullptr;
-  int* progress = nullptr;  ///< for each tile; 0 until a share has been written to it
-  bool ordered = false;     ///< the shares are added in the order of their keys
+  float* values = nullptr;
+  TileSlots slabs;
+  /// For each index of the statistics table; 0 until a share has been written to that tile.
+  int* progress = nullptr;
+  bool ordered = false;  ///< the shares are added in the order of their keys
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int slab_of(const Sequence& sequence, int head, int row) const {
+    return head * slabs.count + slabs.first_of(sequence) + row / kSlabRows;
+  }
 };
 
 /// "qk" is the array that makes scores on an axis, and "vo" its partner: q with d_out, k with v.
 struct BackwardParams {
-  TensorMap kept_qk, kept_vo, passing_qk, passing_vo;
+  TensorMap kept_qk, kept_vo, passing_qk, passing_vo, bias;
   StatisticsTable statistics;
   QuerySums query_sums;
   Rows dq, dk, dv;
   Workload workload;
+};
+
+struct BiasGradientParams {
+  struct Product {
+    TensorMap of_queries, of_keys;
+    int depth;
+  };
+
+  Product products[2];  ///< S and dP
+  StatisticsTable statistics;
+  Workload workload;
+  BiasSums plan;
+  ScoreArray sums;  ///< fp32, or of the dtype of the queries
+  int blocks;
 };
 
 struct PrefillParams {
@@ -61,16 +82,17 @@ struct SpanParams {
   linear::GradientPlan plan;
 };
 
-/// `kDim` is that of q and k.
-template <DType kDType, int kDim, Features kFeatures>
+template <DType kDType, HeadDims kDims>
 void launch_forward(const ForwardParams& params, Queue& queue);
 
 /// Gives a pass its parameters, just before its launch.
 using PassPlanner = std::function<const BackwardParams&(Pass)>;
 
-/// Launches the tuning's passes from `kAt` on.
-template <DType kDType, int kDim, Features kFeatures, int kAt = 0>
-void launch_backward(const PassPlanner& plan, Queue& queue);
+template <DType kDType, HeadDims kDims>
+void launch_backward(Features features, const PassPlanner& plan, Queue& queue);
+
+template <DType kDType>
+void launch_bias_gradient(const BiasGradientParams& params, Queue& queue);
 
 template <DType kDType, int kDim>
 void launch_decode(bool fp8, const DecodeParams& params, Queue& queue);
@@ -90,7 +112,7 @@ void launch_channel_gradients(const SpanParams& params, Queue& queue);
 
 struct Kernels {
   void (*forward)(const ForwardParams&, Queue&);
-  void (*backward)(const PassPlanner&, Queue&);
+  void (*backward)(Features, const PassPlanner&, Queue&);
   void (*decode)(bool fp8, const DecodeParams&, Queue&);
   void (*prefill)(const PrefillParams&, Queue&);
 };
@@ -99,6 +121,15 @@ Kernels kernels_for(const AttentionProblem& problem);
 
 void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
+/// The tiles of a bias that the kernel takes through TMA, each of so many queries.
+TensorMap bias_map(const AttentionProblem& problem, int tile_rows, Queue& queue);
+/// Makes `arrays.d_bias`. The other arrays have aligned rows.
+void bias_gradient(const AttentionProblem& problem, const Workload& workload,
+                   const StatisticsTable& statistics, const BackwardArrays& arrays, Queue& queue);
+/// See `Workload::part_bits`.
+int query_part_bits(const AttentionProblem& problem, int passing_rows, const DeviceInfo& device);
+/// Whether the blocks of a backward pass over the queries side by side.
+bool passes_in_step(const AttentionProblem& problem);
 /// How many query heads of a GQA group a block of the backward sums dk and dv over.
 int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device);
 DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue);

@@ -1,9 +1,11 @@
 // Every tuning choice of the Hopper kernels, with its reason.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #include "cuda/decode/schedule.h"
 #include "cuda/schedule/workload.h"
@@ -14,16 +16,83 @@ namespace attnkit::gpu::sm90 {
 /// trip from memory, and late enough that it still goes to whichever block is free first.
 inline constexpr int kClaimAheadSteps = 2;
 
-/// Head dims 64, 128 and 256 serve q, k and v alike. 192 is latent attention's, with values of 128.
-constexpr int value_dim(int dim) { return dim == 192 ? 128 : dim; }
+/// The head dims that a kernel computes with. The loads pad narrower rows with zeros.
+struct HeadDims {
+  int qk, v;
+
+  bool operator==(const HeadDims&) const = default;
+};
+
+/// Of the forward and the backward. 192/128 is latent attention's.
+inline constexpr auto kHeadDims = std::to_array<HeadDims>(
+    {{32, 32}, {64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}});
 
 inline constexpr int kWidestDim = 256;
 
-/// The head dim of the narrowest kernel that holds a problem. The loads pad its rows with zeros.
-inline int kernel_dim(const AttentionProblem& problem) {
-  int dim = round_up(problem.qk_dim(), 64);
-  while (value_dim(dim) < problem.v_dim()) dim += 64;
-  return dim;
+/// A warp's rows.
+inline constexpr int kSlabRows = 16;
+
+/// The narrowest that hold a problem.
+inline HeadDims kernel_dims(const AttentionProblem& problem) {
+  return *std::ranges::find_if(kHeadDims, [&](HeadDims dims) {
+    return dims.qk >= problem.qk_dim() && dims.v >= problem.v_dim();
+  });
+}
+
+/// The features that get kernels of their own, at the head dims where models use them.
+struct Variant {
+  Features features;
+  int narrowest, widest;
+};
+
+inline constexpr auto kVariants = std::to_array<Variant>({
+    {Features::kPlain, 32, 256},
+    {Features::kMasked, 32, 256},
+    {Features::kSoftcap, 128, 128},
+    {Features::kSoftcap, 256, 256},
+    {Features::kAlibi, 64, 128},
+    {Features::kDropout, 32, 128},
+    {Features::kKeyBias, 32, 128},
+    {Features::kBias, 32, 128},
+    {Features::kDropout | Features::kMasked, 64, 64},
+    {Features::kDropout | Features::kKeyBias, 64, 64},
+    {Features::kDropout | Features::kBias, 64, 64},
+});
+
+/// What the kernel that takes a call with these features is compiled for.
+constexpr Features variant_for(HeadDims dims, Features features) {
+  const bool exists = std::ranges::any_of(kVariants, [&](const Variant& variant) {
+    return variant.features == features && variant.narrowest <= dims.qk &&
+           dims.qk <= variant.widest;
+  });
+  return exists ? features : Features::kGeneral;
+}
+
+inline Features variant_for(const AttentionProblem& problem) {
+  return variant_for(kernel_dims(problem), features_of(problem));
+}
+
+/// Calls `use` with that as an integral_constant.
+template <HeadDims kDims>
+void with_variant(Features features, auto use) {
+  [&]<std::size_t... kAt>(std::index_sequence<kAt...>) {
+    with_constant<variant_for(kDims, kVariants[kAt].features)..., Features::kGeneral>(
+        variant_for(kDims, features), use);
+  }
+  (std::make_index_sequence<kVariants.size()>());
+}
+
+/// Wider heads leave a bias no room in shared memory, and read it score by score.
+constexpr bool stages_bias(HeadDims dims, Features features) {
+  return dims.qk <= 128 && has_any(features, Features::kKeyBias | Features::kBias);
+}
+
+/// The kernels on a cache take whole panels: 64, 128, 192/128 or 256.
+constexpr HeadDims cache_dims(int dim) { return {dim, dim == 192 ? 128 : dim}; }
+
+inline int cache_dim(const AttentionProblem& problem) {
+  const HeadDims dims = kernel_dims(problem);
+  return dims.v == 192 ? kWidestDim : round_up(dims.qk, 64);
 }
 
 /// The decode kernels' keys and values are equally wide.
@@ -45,14 +114,18 @@ struct ForwardTuning {
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
 };
 
-constexpr ForwardTuning forward_tuning(int dim, Features features) {
-  const bool plain = features == Features::kPlain;
+constexpr ForwardTuning forward_tuning(HeadDims dims, Features features) {
+  const bool plain = !has_any(features, Features::kMasked);
+  const bool bias_tiles = has_any(features, Features::kBias);
   // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
-  if (dim == 64 && plain) return {.consumers = 3, .keys = 128, .stages = 3, .registers = 160};
+  if (dims.qk <= 64 && plain && !bias_tiles) {
+    return {.consumers = 3, .keys = 128, .stages = 3, .registers = 160};
+  }
   // When the producers run out of registers, ptxas spills the consumers' too.
-  if (dim == 64) return {.consumers = 2, .keys = 128, .stages = 3, .registers = 232};
-  if (dim == 128) return {.consumers = 2, .keys = 128};
-  if (dim == 192) return {.consumers = 2, .keys = 128, .spare_memory = false};
+  if (dims.qk <= 64) return {.consumers = 2, .keys = 128, .stages = 3, .registers = 232};
+  if (dims.qk <= 128) return {.consumers = 2, .keys = 128, .spare_memory = !bias_tiles};
+  if (dims.v == 128) return {.consumers = 2, .keys = 128, .spare_memory = false};
+  if (dims.v == 192) return {.consumers = 2, .keys = plain ? 96 : 64, .spare_memory = false};
   // 80 keys fill shared memory, but a plan needs whole cells. The other consumer's products
   // hide the softmax with no help.
   return {.consumers = 2,
@@ -65,8 +138,8 @@ constexpr ForwardTuning forward_tuning(int dim, Features features) {
 /// The forward on a cache. Its producers walk the mask and look up pages, and need more registers.
 /// An fp8 cache takes another warpgroup to widen it, and the spare memory for its tiles.
 constexpr ForwardTuning prefill_tuning(int dim, bool fp8, bool modified) {
-  if (dim == 64 && !fp8 && !modified) return forward_tuning(dim, Features::kPlain);
-  ForwardTuning tuning = forward_tuning(dim, Features::kMasked);
+  if (dim == 64 && !fp8 && !modified) return forward_tuning(cache_dims(dim), Features::kPlain);
+  ForwardTuning tuning = forward_tuning(cache_dims(dim), Features::kMasked);
   tuning.registers = fp8 ? (dim == 256 ? 216 : 208) : 224;
   tuning.spare_memory = tuning.spare_memory && (!fp8 || dim == 64);
   // No instruction may take more registers than a thread has at launch, which is then 128.
@@ -80,7 +153,7 @@ inline constexpr int kWideningRegisters = 40;
 constexpr int prefill_dim(int dim, bool fp8) { return fp8 ? decode_dim(dim) : dim; }
 
 inline int prefill_dim(const AttentionProblem& problem) {
-  return prefill_dim(kernel_dim(problem), problem.k.dtype == DType::kFloat8E4M3);
+  return prefill_dim(cache_dim(problem), problem.k.dtype == DType::kFloat8E4M3);
 }
 
 inline bool is_modified_prefill(const AttentionProblem& problem) {
@@ -114,25 +187,37 @@ struct BackwardTuning {
   /// A step reads its queries' lse before it starts the products, which leave shared memory no time
   /// for other reads.
   bool holds_lse = true;
+  /// So many columns of scores become gradients at a time. A softcap keeps their derivatives.
+  int part_columns = passing_rows;
 
   [[nodiscard]] constexpr bool fused() const { return pass_count == 1; }
 };
 
-constexpr BackwardTuning backward_tuning(int dim, Features features) {
+constexpr BackwardTuning backward_tuning(HeadDims dims, Features features) {
+  const bool general = features == Features::kGeneral;
+  const bool in_parts = has_any(features, Features::kSoftcap | Features::kDropout);
   // S and dP take the registers that dk and dv leave, and at 64 there are none for 128 of lse.
-  if (dim == 64) return {.passing_rows = 128, .holds_lse = false};
-  if (dim == 128) return {.passing_rows = 64};
+  if (dims.qk <= 64 && !general) {
+    return {.passing_rows = 128, .holds_lse = false, .part_columns = in_parts ? 32 : 128};
+  }
+  if (dims.qk <= 128) {
+    return {.passing_rows = 64, .holds_lse = !in_parts, .part_columns = in_parts ? 32 : 64};
+  }
   // Registers just hold dk and dv, but no share of dq and no modifiers beside them.
-  if (dim == 192 && features != Features::kModified) {
+  if (dims.v == 128 && !general) {
     return {.passing_rows = 64,
             .pass_count = 2,
             .passes = {Pass::kQueries, Pass::kKeysAndValues},
-            .holds_lse = false};
+            .holds_lse = false,
+            .part_columns = 32};
   }
   // Registers hold one gradient. Eight products in place of five still match a fused pass, whose
   // additions to dq would be twice as many as at 128.
-  return {
-      .passing_rows = 64, .pass_count = 3, .passes = {Pass::kQueries, Pass::kKeys, Pass::kValues}};
+  return {.passing_rows = 64,
+          .pass_count = 3,
+          .passes = {Pass::kQueries, Pass::kKeys, Pass::kValues},
+          .holds_lse = !in_parts,
+          .part_columns = in_parts ? 32 : 64};
 }
 
 struct DecodeTuning {

@@ -28,7 +28,7 @@ ATTNKIT_DEVICE void forward_epilogue(Accumulator<kColumns>& out, const OnlineSof
                                      StoreOut store_out) {
   const float sink = params.sinks.data != nullptr ? params.sinks[work.head] : -kInfinity;
   auto result = softmax.finish({sink, sink});
-  if constexpr (kFeatures == Features::kModified) {
+  if constexpr (has_any(kFeatures, Features::kDropout)) {
     for (float& factor : result.normaliser.of) factor *= params.workload.modifiers.dropout_rescale;
   }
   out *= result.normaliser;

@@ -22,6 +22,15 @@ struct StatisticsByRow {
     if (tile.maxima.exist != 0) row_max = {tile.maxima.values[row], tile.maxima.values[row + 8]};
   }
 
+  /// From a table with tiles of `kRows`.
+  template <int kRows>
+  ATTNKIT_DEVICE static StatisticsByRow of(const StatisticsTable& table,
+                                           const ScoreTile<Axis::kQueries>& tile) {
+    if (tile.first_row >= tile.sequence.q_len) return {};
+    return {table.tile<kRows>(table.index_of(tile.sequence, tile.head, tile.first_row)),
+            tile.first_row % kRows};
+  }
+
   ATTNKIT_DEVICE bool has_maxima() const { return row_max.of[0] != 0.0F || row_max.of[1] != 0.0F; }
   ATTNKIT_DEVICE float max(int half, int) const { return row_max.of[half]; }
   ATTNKIT_DEVICE float lse(int half, int) const { return row_lse.of[half]; }
@@ -37,14 +46,13 @@ struct StatisticsByColumn {
 
   ATTNKIT_DEVICE int has_maxima() const { return any_huge; }
   ATTNKIT_DEVICE float max(int, int column) const {
-    return read(tile.maxima.values + first, column);
+    return value_of_column(tile.maxima.values + first, column);
   }
-  ATTNKIT_DEVICE float lse(int, int column) const { return read(tile.lse + first, column); }
-  ATTNKIT_DEVICE float delta(int, int column) const { return read(tile.delta + first, column); }
-
-  ATTNKIT_DEVICE static float read(const float* values, int column) {
-    const float2 pair = reinterpret_cast<const float2*>(values + thread_column())[column / 2];
-    return column % 2 == 0 ? pair.x : pair.y;
+  ATTNKIT_DEVICE float lse(int, int column) const {
+    return value_of_column(tile.lse + first, column);
+  }
+  ATTNKIT_DEVICE float delta(int, int column) const {
+    return value_of_column(tile.delta + first, column);
   }
 };
 
@@ -57,7 +65,7 @@ struct HeldStatisticsByColumn : StatisticsByColumn<kColumns> {
       : StatisticsByColumn<kColumns>{statistics} {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
-      held[i / 2][i % 2] = this->read(statistics.lse, i / 2 * 8 + i % 2);
+      held[i / 2][i % 2] = value_of_column(statistics.lse, i / 2 * 8 + i % 2);
     }
   }
 
@@ -65,7 +73,7 @@ struct HeldStatisticsByColumn : StatisticsByColumn<kColumns> {
 };
 
 /// Where an lse is huge, only differences from the maximum are small enough to take the rest of it.
-/// `scores` may be only some of the tile's columns, from `first` on.
+/// Here and below, `scores` may be only some of the tile's columns, from `first` on.
 template <int kColumns, class Statistics>
 ATTNKIT_DEVICE void subtract_maxima(Accumulator<kColumns>& scores, const Statistics& statistics,
                                     int first = 0) {
@@ -74,62 +82,41 @@ ATTNKIT_DEVICE void subtract_maxima(Accumulator<kColumns>& scores, const Statist
       [&](float& score, int half, int column) { score -= statistics.max(half, first + column); });
 }
 
+/// P = exp(unit * scores - lse), for an lse in base 2.
 template <int kColumns, class Statistics>
-ATTNKIT_DEVICE void to_weights(Accumulator<kColumns>& scores, float scale,
-                               const Statistics& statistics) {
+ATTNKIT_DEVICE void to_weights(Accumulator<kColumns>& scores, float unit,
+                               const Statistics& statistics, int first = 0) {
   scores.for_each([&](float& score, int half, int column) {
-    score = fast_exp2(fmaf(score, scale * kLog2E, -statistics.lse(half, column)));
+    score = fast_exp2(fmaf(score, unit * kLog2E, -statistics.lse(half, first + column)));
   });
 }
 
-/// `d_weights` may be only some of the tile's columns, from `first` on.
-template <int kWidth, int kColumns, class Statistics>
-ATTNKIT_DEVICE void to_score_gradients(Accumulator<kWidth>& d_weights,
+/// dS = P (dP - delta)
+template <int kColumns, class Statistics>
+ATTNKIT_DEVICE void to_score_gradients(Accumulator<kColumns>& d_weights,
                                        Accumulator<kColumns>& weights, const Statistics& statistics,
                                        int first = 0) {
-  d_weights.for_each([&](float& gradient, int half, int offset) {
-    const int column = first + offset;
-    gradient = weights.at(half, column) * (gradient - statistics.delta(half, column));
+  d_weights.for_each([&](float& gradient, int half, int column) {
+    gradient = weights.at(half, column) * (gradient - statistics.delta(half, first + column));
   });
 }
 
-/// All of the above under score modifiers. It goes a few columns at a time, as there are no
-/// registers for a whole tile of softcap derivatives. The weights come out after dropout.
-template <class Element, bool kBiasGradient, int kColumns, Axis kRows, class Statistics>
-ATTNKIT_DEVICE void to_modified_weights_and_gradients(Accumulator<kColumns>& scores,
-                                                      Accumulator<kColumns>& d_weights,
-                                                      const ScoreTile<kRows>& tile, bool partial,
-                                                      const Visibility<kColumns>& visible,
-                                                      const ScoreModifiers& modifiers,
-                                                      const Statistics& statistics) {
-  constexpr int kWidth = 16;
-#pragma unroll
-  for (int first = 0; first < kColumns; first += kWidth) {
-    Accumulator<kWidth>& weights = scores.template columns<kWidth>(first);
-    Accumulator<kWidth>& gradients = d_weights.template columns<kWidth>(first);
-    const ScoreTile<kRows> part = tile.shifted(first);
-
-    Accumulator<kWidth> cap_slopes;
-    modify<Element>(weights, cap_slopes, part, modifiers);
-    if (partial | (statistics.has_maxima() != 0)) {
-      subtract_maxima(weights, statistics, first);
-      visible.apply(weights, first);
-    }
-    weights.for_each([&](float& weight, int half, int column) {
-      weight = fast_exp2((weight - statistics.lse(half, first + column)) * kLog2E);
-    });
-    Accumulator<kWidth> undropped = weights;
-    for_each_draw<kWidth>(part, modifiers, [&](int half, int column, bool dropped) {
-      weights.at(half, column) *= dropped ? 0.0F : modifiers.dropout_rescale;
-    });
-    gradients.for_each([&](float& gradient, int half, int column) {
-      gradient = weights.at(half, column) * gradient -
-                 undropped.at(half, column) * statistics.delta(half, first + column);
-    });
-    if constexpr (kBiasGradient) add_to_bias_gradient(gradients, part, modifiers.d_bias);
-    gradients.for_each(
-        [&](float& gradient, int half, int column) { gradient *= cap_slopes.at(half, column); });
+/// The same, if need be through dropout. That also clears the dropped weights, and leaves their
+/// factor to the caller.
+template <int kColumns, class Statistics, Axis kRows, class Modifiers>
+ATTNKIT_DEVICE void to_logit_gradients(Accumulator<kColumns>& d_weights,
+                                       Accumulator<kColumns>& weights, const Statistics& statistics,
+                                       int first, const ScoreTile<kRows>& tile,
+                                       const Modifiers& modifiers) {
+  if (!modifiers.has(Features::kDropout)) {
+    return to_score_gradients(d_weights, weights, statistics, first);
   }
+  modifiers.template for_each_draw<kColumns>(tile, [&](int half, int column, bool dropped) {
+    float &weight = weights.at(half, column), &gradient = d_weights.at(half, column);
+    gradient = weight * fmaf(dropped ? 0.0F : gradient, modifiers.dropout_rescale(),
+                             -statistics.delta(half, first + column));
+    if (dropped) weight = 0.0F;
+  });
 }
 
 }  // namespace attnkit::gpu

@@ -26,64 +26,25 @@ ATTNKIT_DEVICE void for_each_offset(Accumulator<kColumns>& scores, const ScoreTi
   });
 }
 
-template <class Stored, int kColumns, Axis kRows>
-ATTNKIT_DEVICE void add_bias(Accumulator<kColumns>& scores, const ScoreTile<kRows>& tile,
-                             const ScoreArray& bias) {
-  const auto* values = static_cast<const Stored*>(bias.data);
-  for_each_offset(scores, tile, bias, [&](float& score, std::int64_t offset, bool) {
-    score += static_cast<float>(values[offset]);
-  });
-}
-
-/// `cap_slopes` gets the softcap's derivative; a `softcap` of 0 is none. The hardware's tanh is
-/// good enough for 16-bit results only, and others ask for `kExact`.
-template <bool kExact = false, int kColumns>
-ATTNKIT_DEVICE void scale_and_cap(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
-                                  float scale, float softcap) {
-  if (softcap != 0.0F) {
-    const float to_unit = kExact ? scale / softcap : __fdividef(scale, softcap);
-    scores.for_each([&](float& score, int half, int column) {
-      const float capped = kExact ? tanhf(score * to_unit) : fast_tanh(score * to_unit);
-      cap_slopes.at(half, column) = 1.0F - capped * capped;
-      score = softcap * capped;
-    });
+/// Calls `use(values)` with a bias as an array of its own type.
+template <class Element, class Use>
+ATTNKIT_DEVICE void with_values(const ScoreArray& bias, Use use) {
+  if (std::is_same_v<Element, float> || bias.dtype == DType::kFloat32) {
+    use(static_cast<float*>(bias.data));
   } else {
-    cap_slopes.for_each([](float& slope, int, int) { slope = 1.0F; });
-    // Never fused with what follows, so that the forward's and the backward's round alike.
-    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
+    use(static_cast<Element*>(bias.data));
   }
 }
 
-/// ALiBi. Each row's diagonal lies `diagonals` columns right of the thread's first.
-template <int kColumns>
-ATTNKIT_DEVICE void subtract_distances(Accumulator<kColumns>& scores, PerRow slopes,
-                                       PerRow diagonals) {
-  scores.for_each([&](float& score, int half, int column) {
-    score -= slopes.of[half] * fabsf(diagonals.of[half] - static_cast<float>(column));
-  });
-}
-
-/// Turns products into logits.
+/// scores = factor * scores + bias, with a read from global memory for each.
 template <class Element, int kColumns, Axis kRows>
-ATTNKIT_DEVICE void modify(Accumulator<kColumns>& scores, Accumulator<kColumns>& cap_slopes,
-                           const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers) {
-  scale_and_cap<std::is_same_v<Element, float>>(scores, cap_slopes, modifiers.scale,
-                                                modifiers.softcap);
-
-  if (modifiers.alibi_slopes.data != nullptr) {
-    const float slope = modifiers.alibi_slopes.value(tile.sequence.index, tile.head);
-    const int lead = tile.sequence.position(tile.query(0, 0)) - tile.key(0, 0);
-    const auto diagonal = static_cast<float>(kRows == Axis::kQueries ? lead : -lead);
-    subtract_distances(scores, {slope, slope}, {diagonal, diagonal + 8.0F});
-  }
-
-  if (const ScoreArray& bias = modifiers.bias; bias.data != nullptr) {
-    if (std::is_same_v<Element, float> || bias.dtype == DType::kFloat32) {
-      add_bias<float>(scores, tile, bias);
-    } else {
-      add_bias<Element>(scores, tile, bias);
-    }
-  }
+ATTNKIT_DEVICE void add_strided_bias(Accumulator<kColumns>& scores, float factor,
+                                     const ScoreTile<kRows>& tile, const ScoreArray& bias) {
+  with_values<Element>(bias, [&](const auto* values) {
+    for_each_offset(scores, tile, bias, [&](float& score, std::int64_t offset, bool) {
+      score = fmaf(score, factor, static_cast<float>(values[offset]));
+    });
+  });
 }
 
 template <int kColumns, Axis kRows>
@@ -96,35 +57,114 @@ ATTNKIT_DEVICE void add_to_bias_gradient(Accumulator<kColumns>& d_logits,
   });
 }
 
-/// Calls `visit(half, column, dropped)` for each weight, if dropout is on.
-template <int kColumns, Axis kRows, class Visit>
-ATTNKIT_DEVICE void for_each_draw(const ScoreTile<kRows>& tile, const ScoreModifiers& modifiers,
-                                  Visit visit) {
-  if (modifiers.dropout_threshold == 0) return;
-  const std::uint64_t seed =
-      modifiers.seed + (modifiers.seed_offset != nullptr ? *modifiers.seed_offset : 0);
-#pragma unroll
-  for (int index = 0; index < kColumns / 8; ++index) {
-    const int column = index / 2 * 16 + index % 2;
-    const DropoutPatch patch = dropout_patch(seed, tile.sequence.index, tile.head,
-                                             tile.query(0, column), tile.key(0, column));
-#pragma unroll
-    for (int corner = 0; corner < 4; ++corner) {
-      const int half = corner / 2, far = corner % 2;
-      const auto draw = kRows == Axis::kQueries ? patch.draws[half][far] : patch.draws[far][half];
-      visit(half, column + 8 * far, draw < modifiers.dropout_threshold);
-    }
-  }
-}
-
-/// The forward's dropout. Its epilogue scales the weights that are left.
-template <int kColumns>
-ATTNKIT_DEVICE void drop_weights(Accumulator<kColumns>& weights,
-                                 const ScoreTile<Axis::kQueries>& tile,
-                                 const ScoreModifiers& modifiers) {
-  for_each_draw<kColumns>(tile, modifiers, [&](int half, int column, bool dropped) {
-    if (dropped) weights.at(half, column) = 0.0F;
+/// tanh(scale * scores / softcap). The hardware's is good enough for 16-bit results only, and
+/// others ask for `kExact`.
+template <bool kExact, int kColumns>
+ATTNKIT_DEVICE void cap(Accumulator<kColumns>& scores, float scale, float softcap) {
+  const float to_unit = kExact ? scale / softcap : __fdividef(scale, softcap);
+  scores.for_each([&](float& score, int, int) {
+    score = kExact ? tanhf(score * to_unit) : fast_tanh(score * to_unit);
   });
 }
+
+/// Never fused with what follows, so that the forward's and the backward's round alike.
+template <int kColumns>
+ATTNKIT_DEVICE void scale_by(Accumulator<kColumns>& scores, float factor) {
+  scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
+}
+
+/// The modifiers of one head of one sequence. Each of them is one multiply-add at most, and the
+/// last factor is left to the exponential. A score has the same bits for any `kFeatures`.
+template <class Element, Features kFeatures>
+class HeadModifiers {
+ public:
+  ATTNKIT_DEVICE HeadModifiers(const ScoreModifiers& all, const Sequence& sequence, int head)
+      : all_(all) {
+    if (has(Features::kAlibi)) slope_ = all.alibi_slopes.value(sequence.index, head);
+    if (has(Features::kDropout)) stream_ = all.dropout_stream(sequence.index, head);
+  }
+
+  ATTNKIT_DEVICE bool has(Features parts) const { return all_.has<kFeatures>(parts); }
+
+  /// Turns products into scores in the modifiers' `unit`, and returns the softcap's derivatives.
+  /// `add_bias(factor)` makes the scores factor * scores + bias.
+  template <int kColumns, Axis kRows, class AddBias>
+  ATTNKIT_DEVICE Accumulator<kColumns> apply(Accumulator<kColumns>& scores,
+                                             const ScoreTile<kRows>& tile, AddBias add_bias) const {
+    Accumulator<kColumns> cap_slopes;
+    float factor = all_.scale;
+    if (has(Features::kSoftcap)) {
+      cap<std::is_same_v<Element, float>>(scores, all_.scale, all_.softcap);
+      scores.for_each([&](float capped, int half, int column) {
+        cap_slopes.at(half, column) = 1.0F - capped * capped;
+      });
+      factor = all_.softcap;
+    } else {
+      cap_slopes.for_each([](float& slope, int, int) { slope = 1.0F; });
+    }
+    if (has(Features::kAlibi)) subtract_distances(scores, factor, tile), factor = 1.0F;
+    if (has(kAnyBias)) add_bias(factor), factor = 1.0F;
+    if (kFeatures == Features::kGeneral && factor != all_.unit) scale_by(scores, factor);
+    return cap_slopes;
+  }
+
+  /// The same with the bias read from global memory.
+  template <int kColumns, Axis kRows>
+  ATTNKIT_DEVICE Accumulator<kColumns> apply(Accumulator<kColumns>& scores,
+                                             const ScoreTile<kRows>& tile) const {
+    return apply(scores, tile,
+                 [&](float factor) { add_strided_bias<Element>(scores, factor, tile, all_.bias); });
+  }
+
+  /// Calls `visit(half, column, dropped)` for each weight. The whole warp calls it.
+  template <int kColumns, Axis kRows, class Visit>
+  ATTNKIT_DEVICE void for_each_draw(const ScoreTile<kRows>& tile, Visit visit) const {
+    constexpr bool kByQuery = kRows == Axis::kQueries;
+    const std::uint32_t threshold = all_.dropout_threshold << 16;
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 16) {
+      const int column = tile.first_column + first;
+      const DropoutPatch patch =
+          stream_.patch((kByQuery ? tile.first_row : column) + thread_row(),
+                        (kByQuery ? column : tile.first_row) + thread_column());
+#pragma unroll
+      for (int corner = 0; corner < 4; ++corner) {
+        const int half = corner % 2, far = corner / 2;
+        const std::uint32_t pair =
+            kByQuery ? patch.pairs[far][half] : transpose_pairs(patch.pairs[half][far]);
+        visit(half, first + 8 * far, pair << 16 < threshold);
+        visit(half, first + 8 * far + 1, pair < threshold);
+      }
+    }
+  }
+
+  /// Dropout, without the factor for the weights that are left.
+  template <int kColumns, Axis kRows>
+  ATTNKIT_DEVICE void drop(Accumulator<kColumns>& weights, const ScoreTile<kRows>& tile) const {
+    if (!has(Features::kDropout)) return;
+    for_each_draw<kColumns>(tile, [&](int half, int column, bool dropped) {
+      if (dropped) weights.at(half, column) = 0.0F;
+    });
+  }
+
+  ATTNKIT_DEVICE float dropout_rescale() const { return all_.dropout_rescale; }
+
+ private:
+  /// ALiBi. A thread's two rows have most of their distances in common.
+  template <int kColumns, Axis kRows>
+  ATTNKIT_DEVICE void subtract_distances(Accumulator<kColumns>& scores, float factor,
+                                         const ScoreTile<kRows>& tile) const {
+    const int lead = tile.sequence.position(tile.query(0, 0)) - tile.key(0, 0);
+    const auto diagonal = static_cast<float>(kRows == Axis::kQueries ? lead : -lead);
+    scores.for_each([&](float& score, int half, int column) {
+      const float distance = fabsf(diagonal + static_cast<float>(8 * half - column));
+      score = fmaf(score, factor, -__fmul_rn(slope_, distance));
+    });
+  }
+
+  const ScoreModifiers& all_;
+  float slope_ = 0.0F;
+  DropoutStream stream_;
+};
 
 }  // namespace attnkit::gpu

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 
+#include "core/attention/dropout.h"
 #include "core/attention/problem.h"
 #include "core/elements.h"
+#include "cuda/softmax/features.h"
 
 namespace attnkit::gpu {
 
@@ -46,6 +48,9 @@ struct HeadValues {
 };
 
 struct ScoreModifiers {
+  Features features = Features::kPlain;  ///< those of the call
+  /// A kernel's logits are its scores times this: 1, or what `unit_of` gives.
+  float unit = 1.0F;
   float scale = 1.0F;
   float softcap = 0.0F;  ///< 0 when off
   ScoreArray alibi_slopes;
@@ -55,6 +60,17 @@ struct ScoreModifiers {
   float dropout_rescale = 1.0F;
   std::uint64_t seed = 0;
   const std::int64_t* seed_offset = nullptr;
+
+  /// Whether any of `parts` is on, in a kernel that is compiled for `kFeatures`.
+  template <Features kFeatures>
+  [[nodiscard]] ATTNKIT_HOST_DEVICE bool has(Features parts) const {
+    return has_any(kFeatures == Features::kGeneral ? features : kFeatures, parts);
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE DropoutStream dropout_stream(int sequence, int head) const {
+    const std::uint64_t whole = seed + (seed_offset != nullptr ? *seed_offset : 0);
+    return {whole, static_cast<std::uint32_t>(sequence), static_cast<std::uint32_t>(head)};
+  }
 };
 
 }  // namespace attnkit::gpu

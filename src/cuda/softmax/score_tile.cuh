@@ -126,10 +126,11 @@ struct Visibility {
 
   /// Hides scores in a part of the tile that starts at `first_column`.
   template <int kWidth>
-  ATTNKIT_DEVICE void apply(Accumulator<kWidth>& scores, int first_column = 0) const {
+  ATTNKIT_DEVICE void apply(Accumulator<kWidth>& scores, int first_column = 0,
+                            float hidden = -kInfinity) const {
     scores.for_each([&](float& score, int half, int offset) {
       const int column = first_column + offset;
-      if ((words[half][column / 32] >> column % 32 & 1) == 0) score = -kInfinity;
+      if ((words[half][column / 32] >> column % 32 & 1) == 0) score = hidden;
     });
   }
 
@@ -185,7 +186,7 @@ template <int kColumns, Features kFeatures, Axis kRows>
 ATTNKIT_DEVICE Visibility<kColumns> visibility_of(const Workload& workload,
                                                   const ScoreTile<kRows>& tile) {
   const MaskProgram& program = workload.mask.program;
-  if constexpr (kFeatures == Features::kPlain) {
+  if constexpr (!has_any(kFeatures, Features::kMasked)) {
     return Visibility<kColumns>::of(program.band, tile);
   } else if (!workload.planned<kFeatures>()) {
     return Visibility<kColumns>::of(program.band, tile);

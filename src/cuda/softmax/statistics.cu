@@ -15,10 +15,8 @@ constexpr int kLanesPerQuery = 8;
 struct StatisticsParams {
   StatisticsTable table;
   SequenceTable sequences;
-  Rows lse, d_lse;
-  TermRows terms;
+  SavedRows saved;
   int heads, dim;
-  float tolerance;  ///< for LseTerms::under
   Clearing clearing;
   bool beside_planner;
 };
@@ -85,15 +83,12 @@ ATTNKIT_DEVICE Maxima split_huge_rows(const StatisticsParams& params, const Tile
   float* maxima = TileValues(table, gridDim.x).lse + index * table.slots.tile_rows;
 #pragma unroll 1
   for (int at = threadIdx.x; at < table.slots.tile_rows; at += kThreads) {
-    const auto own = [&](const Rows& array) {
-      return array.at<float>(tile.sequence, Axis::kQueries, tile.first + at, head);
-    };
     maxima[at] = 0.0F;
-    const float* lse = own(params.lse);
-    if (lse == nullptr || !is_huge(*lse, params.terms.huge)) continue;
-    const float* saved = own(params.terms.rows);
-    const auto [max, rest] = LseTerms<float>{saved[0], saved[params.terms.term_stride]}.under(
-        *lse, table.unit, params.tolerance);
+    const float* lse =
+        params.saved.lse.at<float>(tile.sequence, Axis::kQueries, tile.first + at, head);
+    if (lse == nullptr || !is_huge(*lse, params.saved.terms.huge)) continue;
+    const auto [max, rest] =
+        params.saved.terms_of(tile.sequence, tile.first + at, head, *lse, table.unit);
     TileValues(table, index).lse[at] = in_base_of(table, rest);
     maxima[at] = max;
   }
@@ -107,6 +102,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
   pdl_launch_dependents();
   // One block's wait keeps the backward behind the planner, which has waited for all before it.
   if (!params.beside_planner || blockIdx.x == 0) pdl_wait();
+  if (params.sequences.has_no_tiles()) return;
   const TileSlots& slots = params.table.slots;
   const int head = blockIdx.x % params.heads, slot = blockIdx.x / params.heads;
   const std::int64_t index = head * slots.count + slot;
@@ -122,8 +118,8 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
     const int row = tile.first + at;
     float lse = -kInfinity, delta = 0.0F;
     if (row < sequence.q_len) {
-      const auto* d_lse = params.d_lse.at<float>(sequence, Axis::kQueries, row, head);
-      lse = __ldg(params.lse.at<float>(sequence, Axis::kQueries, row, head));
+      const auto* d_lse = params.saved.d_lse.at<float>(sequence, Axis::kQueries, row, head);
+      lse = __ldg(params.saved.lse.at<float>(sequence, Axis::kQueries, row, head));
       if (d_lse != nullptr && lane == 0) delta = -__ldg(d_lse);
 #pragma unroll 2
       for (int run = lane; run * Run::kLength < params.dim; run += kLanesPerQuery) {
@@ -135,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
       const bool blind = lse == -kInfinity;
       statistics.lse[at] = blind ? kInfinity : in_base_of(params.table, lse);
       statistics.delta[at] = blind ? 0.0F : delta;
-      has_huge_rows |= is_huge(lse, params.terms.huge);
+      has_huge_rows |= is_huge(lse, params.saved.terms.huge);
     }
   }
   const Maxima maxima =
@@ -183,6 +179,12 @@ __global__ void huge_lse_kernel(Strided lse, float huge, int* found) {
 
 }  // namespace
 
+SavedRows SavedRows::of(const BackwardArrays& arrays) {
+  const int epsilons = arrays.lse_rounds_otherwise ? kOtherKernelEpsilons : kSameKernelEpsilons;
+  return {Rows::of(arrays.lse), Rows::of(arrays.d_lse),
+          TermRows::of(arrays.lse, arrays.lse_terms, arrays.out.dtype), epsilons * FLT_EPSILON};
+}
+
 const int* find_huge_lse(const TensorView& lse, DType dtype, Queue& queue) {
   int* found = queue.zeroed_scratch<int>(1);
   queue.launch(huge_lse_kernel, queue.grid_for(lse.elements()), Strided::of(lse), huge_lse(dtype),
@@ -192,18 +194,14 @@ const int* find_huge_lse(const TensorView& lse, DType dtype, Queue& queue) {
 
 void compute_statistics(const StatisticsTable& table, const Workload& workload,
                         const BackwardArrays& arrays, const Clearing& clearing, Queue& queue) {
-  const int epsilons = arrays.lse_rounds_otherwise ? kOtherKernelEpsilons : kSameKernelEpsilons;
-  const StatisticsParams params{
-      .table = table,
-      .sequences = workload.sequences,
-      .lse = Rows::of(arrays.lse),
-      .d_lse = Rows::of(arrays.d_lse),
-      .terms = TermRows::of(arrays.lse, arrays.lse_terms, arrays.out.dtype),
-      .heads = static_cast<int>(arrays.out.shape[2]),
-      .dim = static_cast<int>(arrays.out.shape[3]),
-      .tolerance = epsilons * FLT_EPSILON,
-      .clearing = clearing,
-      .beside_planner = workload.mask.exists()};
+  const StatisticsParams params{.table = table,
+                                .sequences = workload.sequences,
+                                .saved = SavedRows::of(arrays),
+                                .heads = static_cast<int>(arrays.out.shape[2]),
+                                .dim = static_cast<int>(arrays.out.shape[3]),
+
+                                .clearing = clearing,
+                                .beside_planner = workload.mask.exists()};
   const auto launch = [&]<class Outputs>(const Outputs& outputs) {
     queue.launch(statistics_kernel<Outputs>,
                  {.blocks = std::int64_t{table.slots.count} * params.heads,

@@ -1,11 +1,14 @@
 // What the backward needs to know about each query, padded to whole tiles.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "core/attention/problem.h"
 #include "cuda/runtime/queue.h"
 #include "cuda/schedule/workload.h"
+#include "cuda/softmax/row_results.h"
 
 namespace attnkit::gpu {
 
@@ -22,6 +25,44 @@ struct alignas(16) TileStatistics {
   float lse[kRows];
   float delta[kRows];
   Maxima maxima;
+};
+
+/// One row of those, in base 2.
+struct QueryStatistics {
+  float lse = INFINITY, max = 0.0F, d_lse = 0.0F;
+
+  /// For out . d_out.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE float delta(float dot) const {
+    return lse == INFINITY ? 0.0F : dot - d_lse;
+  }
+};
+
+/// What the forward and the caller left for each row.
+struct SavedRows {
+  Rows lse, d_lse;
+  TermRows terms;
+  float tolerance;  ///< for LseTerms::under
+
+  static SavedRows of(const BackwardArrays& arrays);
+
+  /// Of a row whose lse is huge.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE LseTerms<float> terms_of(const Sequence& sequence, int row,
+                                                             int head, float whole,
+                                                             float unit) const {
+    const float* saved = terms.rows.at<float>(sequence, Axis::kQueries, row, head);
+    return LseTerms<float>{saved[0], saved[terms.term_stride]}.under(whole, unit, tolerance);
+  }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE QueryStatistics read(const Sequence& sequence, int row,
+                                                         int head, float unit) const {
+    if (row >= sequence.q_len) return {};
+    const float* gradient = d_lse.at<float>(sequence, Axis::kQueries, row, head);
+    const float whole = *lse.at<float>(sequence, Axis::kQueries, row, head);
+    if (whole == -INFINITY) return {};
+    const auto [max, rest] = is_huge(whole, terms.huge) ? terms_of(sequence, row, head, whole, unit)
+                                                        : LseTerms<float>{0.0F, whole};
+    return {rest * std::numbers::log2e_v<float>, max, gradient != nullptr ? *gradient : 0.0F};
+  }
 };
 
 struct StatisticsTable {

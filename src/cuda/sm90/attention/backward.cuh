@@ -6,24 +6,25 @@
 // in the main loop are for kept keys; with kept queries, Q and K swap, and so do dO and V.
 #pragma once
 
-#include "cuda/sm90/attention/query_sums.cuh"
+#include "cuda/sm90/attention/bias.cuh"
+#include "cuda/sm90/attention/query_shares.cuh"
 #include "cuda/sm90/attention/unseen_keys.cuh"
 #include "cuda/sm90/tuning.h"
 #include "cuda/softmax/gradient.cuh"
 
 namespace attnkit::gpu::sm90 {
 
-template <class Element, int kDim, Features kFeatures, Pass kPass>
+template <class Element, HeadDims kDims, Features kFeatures, Pass kPass>
 struct Backward {
   using Params = BackwardParams;
 
-  static constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+  static constexpr BackwardTuning kTuning = backward_tuning(kDims, kFeatures);
   static constexpr int kConsumers = 2;
   static constexpr int kConsumerRegisters = 240;
   static constexpr Axis kKept = kept_axis(kPass);
   static constexpr int kKeptRows = kBackwardKeptRows;
   static constexpr int kPassingRows = kTuning.passing_rows;
-  static constexpr bool kModified = kFeatures == Features::kModified;
+  static constexpr int kPart = kTuning.part_columns;
   static constexpr bool kFused = kPass == Pass::kAll;
   static constexpr bool kMakesDv = kPass != Pass::kQueries && kPass != Pass::kKeys;
   static constexpr bool kMakesDs = kPass != Pass::kValues;
@@ -32,34 +33,31 @@ struct Backward {
   static constexpr int kQkStages = 2;
   /// Without dv, d_out or v is done with as soon as dP is, and one stage is enough.
   static constexpr int kVoStages = kMakesDv ? 2 : 1;
-  static constexpr int kSumStages = 2;
+  static constexpr bool kStagesBias = stages_bias(kDims, kFeatures);
 
-  using KeptQk = SharedTile<Element, kKeptRows, kDim>;
-  using KeptVo = SharedTile<Element, kKeptRows, value_dim(kDim)>;
-  using PassingQk = SharedTile<Element, kPassingRows, kDim>;
-  using PassingVo = SharedTile<Element, kPassingRows, value_dim(kDim)>;
+  using KeptQk = SharedTile<Element, kKeptRows, kDims.qk>;
+  using KeptVo = SharedTile<Element, kKeptRows, kDims.v>;
+  using PassingQk = SharedTile<Element, kPassingRows, kDims.qk>;
+  using PassingVo = SharedTile<Element, kPassingRows, kDims.v>;
   using Scores = Accumulator<kPassingRows>;
   using Statistics = TileStatistics<kPassingRows>;
-  using ByColumn =
-      std::conditional_t<kTuning.holds_lse && !kModified, HeldStatisticsByColumn<kPassingRows>,
-                         StatisticsByColumn<kPassingRows>>;
+  using Shares = QueryShares<Element, kPassingRows, kDims.qk>;
+  using Modifiers = HeadModifiers<Element, kFeatures>;
+  using ByColumn = std::conditional_t<kTuning.holds_lse, HeldStatisticsByColumn<kPassingRows>,
+                                      StatisticsByColumn<kPassingRows>>;
 
   struct alignas(16) Step {
     int first;
     int partial;
     int head;
-    QueryShare share;
   };
-
-  class QueryShares;
 
   struct Shared {
     PassingQk passing_qk[kQkStages];
     PassingVo passing_vo[kVoStages];
     KeptQk kept_qk;
     Maybe<kMakesDs, KeptVo> kept_vo;
-    Maybe<kFused, SharedTile<Element, kKeptRows, kPassingRows>> ds[2];
-    Maybe<kFused, QuerySumStages<kSumStages>> query_sums;
+    [[no_unique_address]] Maybe<kFused, typename Shares::Stages> shares;  // lends its padding
     Statistics statistics[kQkStages];  // travel with passing_qk, as the steps do
     Step steps[kQkStages];
     Ring<1> kept;
@@ -75,7 +73,7 @@ struct Backward {
       vo.init(1, kWarps);
       landing.init();
       works.init(kWarps);
-      if constexpr (kFused) query_sums.init();
+      if constexpr (kFused) shares.init();
     }
   };
 
@@ -85,7 +83,7 @@ struct Backward {
     } else if (warp == 1) {
       load_kept(params, shared);
     } else if constexpr (kFused) {
-      if (warp - 2 < kSumStages) shared.query_sums.add_up(warp - 2, params.query_sums);
+      shared.shares.sums.add_up(warp - 2, params.query_sums);
     }
   }
 
@@ -97,7 +95,7 @@ struct Backward {
   ATTNKIT_DEVICE static void load_kept(const Params& params, Shared& shared) {
     RingWriter kept(shared.kept);
     shared.works.deal(params.workload, [&](const Work& work) {
-      const int head = work.head * params.workload.heads_per_work;
+      const int head = kKept == Axis::kKeys ? params.workload.first_head(work) : work.head;
       const TmaRows qk = rows_of(params, params.kept_qk, work, kKept, head);
       const TmaRows vo = rows_of(params, params.kept_vo, work, kKept, head);
       if (elect_one()) {
@@ -123,151 +121,195 @@ struct Backward {
     });
   }
 
+  ATTNKIT_DEVICE static auto bias_writer(Shared& shared) {
+    if constexpr (kStagesBias) {
+      return RingWriter(shared.shares.ring);
+    } else {
+      return Absent();
+    }
+  }
+
   ATTNKIT_DEVICE static void load_passing(const Params& params, Shared& shared) {
     constexpr Axis kPassing = other(kKept);
     constexpr bool kWithStatistics = kPassing == Axis::kQueries;
     constexpr int kQkBytes = sizeof(PassingQk) + (kWithStatistics ? sizeof(Statistics) : 0);
     using Unseen = UnseenKeys<kPassingRows, kFeatures>;
-    const int heads = params.workload.heads_per_work;
     RingWriter qk(shared.qk);
     RingWriter vo(shared.vo);
+    auto biases = bias_writer(shared);
 
     shared.works.follow(params.workload, [&](const Work& work, const auto& walk,
                                              auto for_each_step) {
-      for_each_step([&](int first, bool partial) {
-        const int turn = kFused && params.query_sums.ordered ? walk.turn(first) : 0;
-        // Heads are the inner loop, so that all key tiles reach a query tile at about one time.
-#pragma unroll 1
-        for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
-          // Worked out before the wait, since the consumers are soon waiting for this warp.
-          const TmaRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
-          const TmaRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
-          const int index = params.statistics.index_of(work.sequence, head, first);
-          const Unseen unseen = kPassing == Axis::kKeys && partial
-                                    ? Unseen(params.workload, work.sequence, head, first)
-                                    : Unseen();
-          const bool clears = kPassing == Axis::kKeys && unseen.any();
-          qk.fill(
-              kQkBytes,
-              [&](int stage, Mbarrier& done) {
-                qk_rows.load_async(shared.passing_qk[stage], first, done);
-                if constexpr (kWithStatistics) {
-                  tma_load_bulk(shared.statistics[stage],
-                                &params.statistics.tile<kPassingRows>(index), done);
-                }
-                shared.steps[stage] = {first, partial, head, {index, turn}};
-              },
-              clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_qk[stage]); });
-          vo.fill(
-              sizeof(PassingVo),
-              [&](int stage, Mbarrier& done) {
-                vo_rows.load_async(shared.passing_vo[stage], first, done);
-              },
-              clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_vo[stage]); });
+      for_each_step([&](int first, bool partial, int head) {
+        // Worked out before the wait, since the consumers are soon waiting for this warp.
+        const TmaRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
+        const TmaRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
+        const int index = params.statistics.index_of(work.sequence, head, first);
+        if constexpr (kFused) {
+          const QuerySums& sums = params.query_sums;
+          const QueryShare share{
+              index, sums.ordered ? walk.turn(first) : 0, sums.slab_of(work.sequence, head, first),
+              ceil_div(min(work.sequence.q_len - first, kPassingRows), kSlabRows)};
+          if (elect_one()) shared.shares.sums.share_of(qk.count()) = share;
+        }
+        const Unseen unseen = kPassing == Axis::kKeys && partial
+                                  ? Unseen(params.workload, work.sequence, head, first)
+                                  : Unseen();
+        // A packed sequence's bias goes on past its last query, and may hold anything there.
+        const bool hides_bias = kStagesBias && first + kPassingRows > work.sequence.q_len;
+        const bool clears = kPassing == Axis::kKeys && unseen.any();
+        qk.fill(
+            kQkBytes,
+            [&](int stage, Mbarrier& done) {
+              qk_rows.load_async(shared.passing_qk[stage], first, done);
+              if constexpr (kWithStatistics) {
+                tma_load_bulk(shared.statistics[stage],
+                              &params.statistics.tile<kPassingRows>(index), done);
+              }
+              shared.steps[stage] = {first, partial || hides_bias, head};
+            },
+            clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_qk[stage]); });
+        vo.fill(
+            sizeof(PassingVo),
+            [&](int stage, Mbarrier& done) {
+              vo_rows.load_async(shared.passing_vo[stage], first, done);
+            },
+            clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_vo[stage]); });
+        if constexpr (kStagesBias) {
+          if (params.workload.modifiers.has<kFeatures>(Features::kBias)) {
+            shared.shares.load_bias(biases, {params.bias, work.sequence, Axis::kQueries, head},
+                                    first, work.first);
+          }
         }
       });
     });
   }
 
+  ATTNKIT_DEVICE static auto shares_of(Shared& shared, int warp) {
+    if constexpr (kFused) {
+      return Shares(shared.shares, warp);
+    } else {
+      return Absent();
+    }
+  }
+
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const Workload& workload = params.workload;
-    const float scale = workload.modifiers.scale;
     const int group = warp / kWarpsPerGroup;
     RingReader kept(shared.kept);
     RingReader qk(shared.qk);
     RingReader vo(shared.vo);
-    Maybe<kFused, QueryShares> shares(shared, warp);
+    auto shares = shares_of(shared, warp);
 
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
-      Accumulator<kDim> d_qk{};
-      Accumulator<value_dim(kDim)> d_vo{};
+      Accumulator<kDims.qk> d_qk{};
+      Accumulator<kDims.v> d_vo{};
       StatisticsByRow by_row{};
-      if constexpr (kKept == Axis::kQueries) by_row = read_statistics(params, work, first_row);
+      if constexpr (kKept == Axis::kQueries) {
+        by_row = StatisticsByRow::of<kPassingRows>(params.statistics,
+                                                   {work.sequence, work.head, first_row, 0});
+      }
       if (steps > 0) kept.acquire();
 
       for (int left = steps; left > 0; --left) {
-        Scores weights;
-        Accumulator<kGradientColumns> gradients{};
-        RegisterOperand<Element, kPassingRows> ds;
+        Scores scores;
+        Accumulator<kGradientColumns> d_weights;
+        RegisterOperand<Element, kPassingRows> p, ds;
         const int stage = qk.acquire();
         const Step step = shared.steps[stage];  // now, as reads queue behind the products
         const auto statistics =
             either<kKept == Axis::kQueries>(by_row, ByColumn{shared.statistics[stage]});
         const PassingQk& passing_qk = shared.passing_qk[stage];
         const PassingVo& passing_vo = shared.passing_vo[vo.stage()];
-        const auto start_gradients = [&](int first) {
+        const auto start_d_weights = [&](int first) {
           if constexpr (kMakesDs) {
             if (first == 0) vo.acquire();
             // dP = V dOᵀ
-            wgmma(gradients, shared.kept_vo.template rows<64>(64 * group),
+            wgmma(d_weights, shared.kept_vo.template rows<64>(64 * group),
                   passing_vo.template rows<kGradientColumns>(first));
           }
         };
         // S = K Qᵀ
-        wgmma(weights, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
-        start_gradients(0);
-
+        wgmma(scores, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
+        start_d_weights(0);
         const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
-        if constexpr (kModified) {
-          auto visible = Visibility<kPassingRows>::everything();
-          wgmma_wait<0>(weights, gradients);
-          if constexpr (!kMakesDv) vo.release();
-          if (step.partial) visible = visibility_of<kPassingRows, kFeatures>(workload, tile);
-          to_modified_weights_and_gradients<Element, kFused || kKept == Axis::kQueries>(
-              weights, gradients, tile, step.partial, visible, workload.modifiers, statistics);
-          ds = narrow<Element>(gradients);
-        } else {
-          wgmma_wait<kMakesDs>(weights);
+        const Modifiers modifiers(workload.modifiers, work.sequence, step.head);
+        const PerRow key_bias = bias_of_rows(workload.modifiers, tile);
+        wgmma_wait<kMakesDs>(scores);
+
+#pragma unroll
+        for (int first = 0; first < kPassingRows; first += kPart) {
+          if (first > 0 && first % kGradientColumns == 0) start_d_weights(first);
+          const ScoreTile<kKept> part = tile.shifted(first);
+          auto& weights = scores.template columns<kPart>(first);
+          const auto cap_slopes = modifiers.apply(weights, part, [&](float factor) {
+            if constexpr (kStagesBias) {
+              if (modifiers.has(Features::kKeyBias)) return add_row_bias(weights, factor, key_bias);
+              if (modifiers.has(Features::kBias)) {
+                return add_bias_tile<kKept>(weights, factor, shares.bias(), warp * kRowsPerWarp,
+                                            first);
+              }
+            }
+            add_strided_bias<Element>(weights, factor, part, workload.modifiers.bias);
+          });
           // An ordinary tile takes one branch past both.
           if ((step.partial | statistics.has_maxima()) != 0) {
-            if (step.partial) visibility_of<kPassingRows, kFeatures>(workload, tile).apply(weights);
-            subtract_maxima(weights, statistics);
+            if (step.partial) visibility_of<kPart, kFeatures>(workload, part).apply(weights);
+            subtract_maxima(weights, statistics, first);
           }
-          to_weights(weights, scale, statistics);  // P = exp(S - lse)
+          to_weights(weights, workload.modifiers.unit, statistics, first);  // P = exp(S - lse)
           if constexpr (kMakesDs) {
-#pragma unroll
-            for (int first = 0; first < kPassingRows; first += kGradientColumns) {
-              if (first > 0) start_gradients(first);
-              wgmma_wait<0>(gradients);
-              if constexpr (!kMakesDv) vo.release();
-              to_score_gradients(gradients, weights, statistics, first);  // dS = P (dP - delta)
-              ds.template columns<kGradientColumns>(first) = narrow<Element>(gradients);
-            }
+            if (first % kGradientColumns == 0) wgmma_wait<0>(d_weights);
+            if (first == 0 && !kMakesDv) vo.release();
+            auto& gradients = d_weights.template columns<kPart>(first % kGradientColumns);
+            // dS = P (dP - delta)
+            to_logit_gradients(gradients, weights, statistics, first, part, modifiers);
+            if (modifiers.has(Features::kSoftcap)) gradients *= cap_slopes;
+            ds.template columns<kPart>(first) = narrow<Element>(gradients);
+          } else {
+            modifiers.drop(weights, part);
           }
+          p.template columns<kPart>(first) = narrow<Element>(weights);
         }
 
-        auto p = narrow<Element>(weights);
-        if constexpr (kFused) {
-          shares.publish(ds);
-          wgmma_add(d_vo, p, passing_vo.columns());  // dV += P dO
-          Accumulator<64> dq;
-          shares.start(dq);                           // dQ = dSᵀ K
-          wgmma_add(d_qk, ds, passing_qk.columns());  // dK += dS Q
-          shares.await_room();
-          wgmma_wait<1>(dq, d_vo);
+        if constexpr (kFused) shares.publish(ds);
+        if constexpr (!kMakesDs) vo.acquire();
+        if constexpr (kMakesDv) wgmma_add(d_vo, p, passing_vo.columns());   // dV += P dO
+        if constexpr (kMakesDs) wgmma_add(d_qk, ds, passing_qk.columns());  // dK += dS Q
+        if constexpr (kMakesDv) {
+          wgmma_wait<kMakesDs>(d_vo);
           vo.release();
-          shares.hand_over(dq, step.share);
-          wgmma_wait<0>(d_qk);
-        } else {
-          if constexpr (!kMakesDs) vo.acquire();
-          if constexpr (kMakesDv) wgmma_add(d_vo, p, passing_vo.columns());   // dV += P dO
-          if constexpr (kMakesDs) wgmma_add(d_qk, ds, passing_qk.columns());  // dK += dS Q
-          if constexpr (kMakesDv) {
-            wgmma_wait<kMakesDs>(d_vo);
-            vo.release();
-          }
-          if constexpr (kMakesDs) wgmma_wait<0>(d_qk);
         }
-        qk.release();
+        if constexpr (kFused) {
+          if (shares.has_turn()) {
+            Accumulator<kDims.qk> dq;
+            shares.start(dq, shared.kept_qk);  // dQ = dS K
+            wgmma_wait<1>(d_qk);
+            qk.release();
+            shares.await_room();
+            wgmma_wait<0>(dq);
+            shares.hand_over(dq);
+          } else {
+            wgmma_wait<0>(d_qk);
+            qk.release();
+          }
+          shares.advance();
+        } else {
+          if constexpr (kMakesDs) wgmma_wait<0>(d_qk);
+          qk.release();
+        }
       }
 
       if (steps > 0) kept.release();
+      const ScoreModifiers& all = workload.modifiers;
       if constexpr (kMakesDv) {
+        if (all.has<kFeatures>(Features::kDropout))
+          d_vo *= PerRow{all.dropout_rescale, all.dropout_rescale};
         store_result<Element>(d_vo, params.dv, work.sequence, kKept, first_row, work.head);
       }
       if constexpr (kMakesDs) {
-        d_qk *= PerRow{scale, scale};
+        d_qk *= PerRow{all.scale, all.scale};
         store_result<Element>(d_qk, kKept == Axis::kKeys ? params.dk : params.dq, work.sequence,
                               kKept, first_row, work.head);
       }
@@ -275,67 +317,35 @@ struct Backward {
     if constexpr (kFused) shares.close();
   }
 
-  /// A consumer's part in dq = dSᵀ · k, which sums over the keys of both consumers.
-  class QueryShares {
-   public:
-    ATTNKIT_DEVICE QueryShares(Shared& shared, int warp)
-        : shared_(shared), sums_(shared.query_sums.ring), warp_(warp) {}
-
-    /// Two buffers suffice: whoever has met the other at the next step is done with this one.
-    ATTNKIT_DEVICE void publish(const RegisterOperand<Element, kPassingRows>& ds) {
-      buffer_ ^= 1;
-      shared_.ds[buffer_].store(warp_ * kRowsPerWarp, ds);
-      fence_proxy_async();
-    }
-
-    ATTNKIT_DEVICE void start(Accumulator<64>& dq) {
-      using Piece = QueryPiece<kPassingRows, kDim>;
-      const int group = warp_ / kWarpsPerGroup;
-      named_barrier_sync(0, kConsumers * kThreadsPerGroup);
-      wgmma(dq, shared_.ds[buffer_].template columns<64>(Piece::first_row(group)),
-            shared_.kept_qk.template columns<64>(Piece::first_column(group)));
-    }
-
-    ATTNKIT_DEVICE void await_room() { sums_.acquire(); }
-
-    ATTNKIT_DEVICE void hand_over(const Accumulator<64>& dq, const QueryShare& share) {
-      shared_.query_sums.hand_over(sums_, dq, share);
-    }
-
-    ATTNKIT_DEVICE void close() { shared_.query_sums.close(sums_); }
-
-   private:
-    Shared& shared_;
-    RingWriter<kSumStages> sums_;
-    int warp_, buffer_ = 0;
-  };
-
-  ATTNKIT_DEVICE static StatisticsByRow read_statistics(const Params& params, const Work& work,
-                                                        int first_row) {
-    if (first_row >= work.sequence.q_len) return {};
-    const Statistics& tile = params.statistics.tile<kPassingRows>(
-        params.statistics.index_of(work.sequence, work.head, first_row));
-    return {tile, first_row % kPassingRows};
+  ATTNKIT_DEVICE static PerRow bias_of_rows(const ScoreModifiers& modifiers,
+                                            const ScoreTile<kKept>& tile) {
+    if (!kStagesBias || !modifiers.has<kFeatures>(Features::kKeyBias)) return {};
+    const auto of = [&](int half) {
+      return bias_of_key<Element>(modifiers.bias, tile.sequence, tile.head, tile.row(half));
+    };
+    return {of(0), of(1)};
   }
 };
 
-template <DType kDType, int kDim, Features kFeatures, int kAt>
-void launch_backward(const PassPlanner& plan, Queue& queue) {
-  using Element = ElementOf<kDType>;
-  constexpr BackwardTuning kTuning = backward_tuning(kDim, kFeatures);
+/// Launches the tuning's passes from `kAt` on.
+template <class Element, HeadDims kDims, Features kFeatures, int kAt = 0>
+void launch_passes(const PassPlanner& plan, Queue& queue) {
+  constexpr BackwardTuning kTuning = backward_tuning(kDims, kFeatures);
   constexpr Pass kPass = kTuning.passes[kAt];
   const BackwardParams& params = plan(kPass);
-  launch_persistent<Backward<Element, kDim, kFeatures, kPass>>(params, queue);
+  launch_persistent<Backward<Element, kDims, kFeatures, kPass>>(params, queue);
   if constexpr (kAt + 1 < kTuning.pass_count) {
-    launch_backward<kDType, kDim, kFeatures, kAt + 1>(plan, queue);
+    launch_passes<Element, kDims, kFeatures, kAt + 1>(plan, queue);
   } else if constexpr (kTuning.fused()) {
-    const TileSlots& slots = params.statistics.slots;
-    const Workload& workload = params.workload;
-    const std::int64_t heads = workload.schedule.heads * workload.heads_per_work;
-    queue.launch(round_query_sums<Element, kTuning.passing_rows, kDim>,
-                 {.blocks = heads * slots.count, .threads = QuerySumTile::kThreads, .pdl = true},
-                 params.query_sums, slots, workload.sequences, params.dq, workload.modifiers.scale);
+    launch_rounding<Element, kTuning.passing_rows, kDims.qk>(params, queue);
   }
+}
+
+template <DType kDType, HeadDims kDims>
+void launch_backward(Features features, const PassPlanner& plan, Queue& queue) {
+  with_variant<kDims>(features, [&](auto variant) {
+    launch_passes<ElementOf<kDType>, kDims, variant()>(plan, queue);
+  });
 }
 
 }  // namespace attnkit::gpu::sm90

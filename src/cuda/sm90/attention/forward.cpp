@@ -1,27 +1,42 @@
 #include "cuda/ops/arrays.h"
-#include "cuda/sm90/kernels.h"
-#include "cuda/sm90/tuning.h"
+#include "cuda/sm90/short/kernels.h"
 
 namespace attnkit::gpu::sm90 {
 
-void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
-  const ForwardTuning tuning = forward_tuning(kernel_dim(problem), features_of(problem));
-  const auto map_of = [&](const TensorView& input, int tile_rows) {
-    return make_tensor_map(readable(input, queue), problem.packing.has_value(), tile_rows);
-  };
+namespace {
 
-  const TensorView out = writable(arrays.out, queue);
-  ForwardParams params{
-      ForwardParams::of(problem, arrays, out, {tuning.queries(), tuning.keys}, queue),
-      map_of(problem.q, tuning.queries()),
-      map_of(problem.k, tuning.keys),
-      map_of(problem.v, tuning.keys),
-      map_of(out, 16),
-      Rows::of(out)};
+void tiled_forward(const AttentionProblem& problem, const gpu::ForwardParams& common,
+                   const TensorView& out, ForwardTuning tuning, Queue& queue) {
+  const bool packed = problem.packing.has_value();
+  ForwardParams params{common,
+                       make_tensor_map(problem.q, packed, tuning.queries()),
+                       make_tensor_map(problem.k, packed, tuning.keys),
+                       make_tensor_map(problem.v, packed, tuning.keys),
+                       bias_map(problem, tuning.queries(), queue),
+                       make_tensor_map(out, packed, kSlabRows),
+                       Rows::of(out)};
   schedule_workload(params.workload, problem,
                     {.kept = Axis::kQueries, .kept_rows = tuning.queries(), .may_overhang = true},
                     queue);
   kernels_for(problem).forward(params, queue);
+}
+
+}  // namespace
+
+void forward(const AttentionProblem& given, const ForwardArrays& arrays, Queue& queue) {
+  const AttentionProblem problem = with_readable_inputs(given, queue);
+  const ForwardTuning tuning = forward_tuning(kernel_dims(problem), variant_for(problem));
+  const TensorView out = writable(arrays.out, queue);
+  auto common =
+      gpu::ForwardParams::of(problem, arrays, out, {tuning.queries(), tuning.keys}, queue);
+  common.workload.modifiers.unit = unit_of(problem);
+
+  const int limit = short_limit(problem, /*backward=*/false);
+  if (limit > 0) {
+    short_forward(problem, common, out, limit, queue);
+    common.workload.sequences.short_limit = limit;
+  }
+  if (limit == 0 || problem.packing) tiled_forward(problem, common, out, tuning, queue);
   deliver(arrays.out, out, queue);
 }
 

@@ -1,32 +1,35 @@
 // The forward pass over contiguous keys, which TMA loads a tile at a time.
 #pragma once
 
+#include "cuda/sm90/attention/bias.cuh"
 #include "cuda/sm90/attention/forward_loop.cuh"
 #include "cuda/sm90/attention/persistent.cuh"
 #include "cuda/sm90/attention/unseen_keys.cuh"
 #include "cuda/sm90/kernels.h"
 #include "cuda/softmax/epilogue.cuh"
-#include "cuda/softmax/modifiers.cuh"
 
 namespace attnkit::gpu::sm90 {
 
-template <class Element, int kDim, Features kFeatures>
+template <class Element, HeadDims kDims, Features kFeatures>
 struct Forward {
   using Params = ForwardParams;
 
-  static constexpr ForwardTuning kTuning = forward_tuning(kDim, kFeatures);
+  static constexpr ForwardTuning kTuning = forward_tuning(kDims, kFeatures);
   static constexpr int kConsumers = kTuning.consumers;
   static constexpr int kConsumerRegisters = kTuning.registers;
   static constexpr int kKeys = kTuning.keys;
-  static constexpr bool kModified = kFeatures == Features::kModified;
+  static constexpr bool kGeneral = kFeatures == Features::kGeneral;
+  static constexpr bool kStagesBias = stages_bias(kDims, kFeatures);
 
-  using Loop = ForwardLoop<Element, kDim, kTuning>;
+  using Loop = ForwardLoop<Element, kDims, kTuning>;
   using QueryTile = typename Loop::QueryTile;
   using Scores = typename Loop::Scores;
   using Output = typename Loop::Output;
   using Unseen = UnseenKeys<kKeys, kFeatures>;
 
-  struct Shared : Loop::Stages {
+  using Biases = BiasStages<Element, kTuning.queries(), kKeys, kFeatures>;
+
+  struct Shared : Loop::Stages, Maybe<kStagesBias, Biases> {
     Maybe<kTuning.spare_memory, QueryTile> out;
     Landing landing;
     WorkQueue<Axis::kQueries, kTuning.queries(), kKeys, kFeatures> works;
@@ -34,13 +37,30 @@ struct Forward {
     ATTNKIT_DEVICE void init() {
       Loop::Stages::init(1);
       landing.init();
-      works.init(Loop::kWarps);
+      works.init(Loop::kWarps + kStagesBias);
+      if constexpr (kStagesBias) this->ring.init(1, Loop::kWarps);
     }
   };
 
   ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     if (warp == 0) load_keys(params, shared);
     if (warp == 1) load_queries(params, shared);
+    if constexpr (kStagesBias) {
+      if (warp == 2) load_biases(params, shared);
+    }
+  }
+
+  ATTNKIT_DEVICE static void load_biases(const Params& params, Shared& shared) {
+    const ScoreModifiers& modifiers = params.workload.modifiers;
+    RingWriter writer(shared.ring);
+    shared.works.take([&](const Work& work, int) {
+      if (!modifiers.has<kFeatures>(Biases::kStaged)) return;
+      shared.works.with_walk(params.workload, work, [&](const auto& walk) {
+        walk.for_each([&](int first_key, bool) {
+          shared.load(writer, modifiers, params.bias, work, first_key);
+        });
+      });
+    });
   }
 
   ATTNKIT_DEVICE static void load_queries(const Params& params, Shared& shared) {
@@ -70,7 +90,7 @@ struct Forward {
             [&](int stage, Mbarrier& done) { v.load_async(shared.v[stage], previous.first, done); },
             unseen.any(), shared.landing, [&](int stage) { unseen.clear(shared.v[stage]); });
       };
-      for_each_step([&](int first_key, bool partial) {
+      for_each_step([&](int first_key, bool partial, int) {
         keys.fill(sizeof(shared.k[0]), [&](int stage, Mbarrier& done) {
           k.load_async(shared.k[stage], first_key, done);
           shared.steps[stage] = {first_key, partial};
@@ -82,49 +102,66 @@ struct Forward {
     });
   }
 
+  /// A consumer's end of the ring of biases.
+  struct BiasReader {
+    const Biases& stages;
+    RingReader<Biases::kStages> reader;
+    int first_row;  ///< the warp's, in the tile
+
+    ATTNKIT_DEVICE BiasReader(Biases& biases, int warp)
+        : stages(biases), reader(biases.ring), first_row(warp * kRowsPerWarp) {}
+  };
+
   /// What becomes of a warp's scores.
   struct Scoring {
     OnlineSoftmax& softmax;
     const Workload& workload;
+    Maybe<kStagesBias, BiasReader>& biases;
     ScoreTile<Axis::kQueries> rows;
+    HeadModifiers<Element, kFeatures> modifiers{workload.modifiers, rows.sequence, rows.head};
     /// Score modifiers leave no registers for them.
     Maybe<kFeatures == Features::kMasked, RowRanges> ranges{workload.mask.program, rows};
 
     ATTNKIT_DEVICE PerRow absorb(Scores& scores, Step step) const {
       auto tile = rows.shifted(step.first_key);
-      if constexpr (kModified) {
-        // Hoisted addresses of a bias would make the loop spill its running sums.
-        tile.first_row = unhoisted(tile.first_row);
-        Scores unused_slopes;
-        modify<Element>(scores, unused_slopes, tile, workload.modifiers);
-      }
+      // Hoisted addresses of a bias would make the loop spill its running sums.
+      if constexpr (kGeneral) tile.first_row = unhoisted(tile.first_row);
+      modifiers.apply(scores, tile, [&](float factor) { add_bias(scores, factor, tile); });
       if constexpr (kFeatures == Features::kMasked) {
         if (step.partial) Visibility<kKeys>::of(workload.mask.program, tile, ranges).apply(scores);
       } else {
         if (step.partial) visibility_of<kKeys, kFeatures>(workload, tile).apply(scores);
       }
-      return kModified ? softmax.absorb(scores) : softmax.absorb_quickly(scores);
+      const PerRow rescale = kGeneral ? softmax.absorb(scores) : softmax.absorb_quickly(scores);
+      modifiers.drop(scores, tile);
+      return rescale;
     }
 
-    ATTNKIT_DEVICE auto operand(Scores& weights, Step step) const {
-      if constexpr (kModified) {
-        drop_weights(weights, rows.shifted(step.first_key), workload.modifiers);
+    ATTNKIT_DEVICE void add_bias(Scores& scores, float factor,
+                                 const ScoreTile<Axis::kQueries>& tile) const {
+      if constexpr (kStagesBias) {
+        if (modifiers.has(Biases::kStaged)) {
+          return biases.stages.add(biases.reader, workload.modifiers, scores, factor,
+                                   biases.first_row);
+        }
       }
-      return narrow<Element>(weights);
+      add_strided_bias<Element>(scores, factor, tile, workload.modifiers.bias);
     }
   };
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const int group = warp / kWarpsPerGroup;
     Loop loop(shared, group);
+    Maybe<kStagesBias, BiasReader> biases(shared, warp);
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
-      OnlineSoftmax softmax(kModified ? 1.0F : params.workload.modifiers.scale);
+      OnlineSoftmax softmax(params.workload.modifiers.unit);
       Output out{};
       if (steps > 0) {
         const auto q = loop.acquire_queries().template rows<64>(group * kRowsPerGroup);
         loop.attend(out, q, steps, [&] {
-          return Scoring{softmax, params.workload, {work.sequence, work.head, first_row, 0}};
+          return Scoring{
+              softmax, params.workload, biases, {work.sequence, work.head, first_row, 0}};
         });
       }
       epilogue(out, softmax, params, shared, work, warp);
@@ -147,9 +184,11 @@ struct Forward {
   }
 };
 
-template <DType kDType, int kDim, Features kFeatures>
+template <DType kDType, HeadDims kDims>
 void launch_forward(const ForwardParams& params, Queue& queue) {
-  launch_persistent<Forward<ElementOf<kDType>, kDim, kFeatures>>(params, queue);
+  with_variant<kDims>(params.workload.modifiers.features, [&](auto features) {
+    launch_persistent<Forward<ElementOf<kDType>, kDims, features()>>(params, queue);
+  });
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -34,18 +34,18 @@ struct alignas(8) Step {
   int partial;  ///< whether any of its scores is hidden
 };
 
-template <class Element, int kDim, ForwardTuning kTuning>
+template <class Element, HeadDims kDims, ForwardTuning kTuning>
 class ForwardLoop {
  public:
   static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;
   static constexpr int kWarps = kTuning.consumers * kWarpsPerGroup;
 
-  using QueryTile = SharedTile<Element, kTuning.queries(), kDim>;
-  using KeyTile = SharedTile<Element, kTuning.keys, kDim>;
-  using ValueTile = SharedTile<Element, kTuning.keys, value_dim(kDim)>;
+  using QueryTile = SharedTile<Element, kTuning.queries(), kDims.qk>;
+  using KeyTile = SharedTile<Element, kTuning.keys, kDims.qk>;
+  using ValueTile = SharedTile<Element, kTuning.keys, kDims.v>;
   using Scores = Accumulator<kTuning.keys>;
   using Weights = RegisterOperand<Element, kTuning.keys>;
-  using Output = Accumulator<value_dim(kDim)>;
+  using Output = Accumulator<kDims.v>;
 
   /// What the producers fill.
   struct Stages {
@@ -77,7 +77,7 @@ class ForwardLoop {
 
   /// Takes one or more `steps`, and releases the queries. `start()` runs beside the first
   /// product. Its result has `absorb(scores, step)`, which makes the scores weights and returns the
-  /// rescale of all earlier ones, and `operand(weights, step)`.
+  /// rescale of all earlier ones.
   template <class Queries, class Start>
   ATTNKIT_DEVICE void attend(Output& out, Queries q, int steps, Start start) {
     Scores scores;
@@ -88,7 +88,7 @@ class ForwardLoop {
     wgmma_wait<0>(scores);
     release_keys(steps == 1);
     scoring.absorb(scores, first);
-    Weights weights = scoring.operand(scores, first);
+    Weights weights = narrow<Element>(scores);
 
     // Each step's scores are issued together with the last step's P·V. The softmax between two
     // such pairs sets the pace, so all that can is done while the scores' product runs.
@@ -110,7 +110,7 @@ class ForwardLoop {
       wgmma_wait<0>(out);
       values_.release();
       has_keys = keys_.try_acquire() && !gathered_;
-      weights = scoring.operand(scores, step);
+      weights = narrow<Element>(scores);
       if constexpr (!kTuning.defers_rescale) shrink(out, rescale);
     }
     if constexpr (kQueryStages > 1) queries_.release();

@@ -48,14 +48,15 @@ void launch_persistent(const typename Kernel::Params& params, Queue& queue) {
 /// Calls `use(walk)` with the tiles that pass by a work.
 template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures, class Use>
 ATTNKIT_DEVICE void with_walk(const Workload& workload, const Work& work, Use use) {
-  if constexpr (kFeatures != Features::kPlain) {
+  if constexpr (has_any(kFeatures, Features::kMasked)) {
     if (workload.planned<kFeatures>()) {
-      return use(PlanWalk<kKept>(workload.mask, work.sequence, work.head * workload.heads_per_work,
-                                 work.first));
+      const int head = kKept == Axis::kKeys ? work.head * workload.heads_per_work : work.head;
+      return use(PlanWalk<kKept>(workload.mask, work.sequence, head, work.first));
     }
   }
-  use(BandWalk<kKept, kKeptRows, kPassingRows>(workload.mask.program.band, work.sequence,
-                                               work.first));
+  const BandWalk<kKept, kKeptRows, kPassingRows> walk(workload.mask.program.band, work.sequence,
+                                                      work.first);
+  use(kKept == Axis::kKeys ? walk.within(workload.queries_of(work)) : walk);
 }
 
 /// The last claim of each of the `claimants` finds nothing, and the very last one sets the counter
@@ -69,8 +70,9 @@ ATTNKIT_DEVICE int claim_work(int* counter, int total, int claimants) {
 template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures>
 class WorkQueue {
  public:
-  ATTNKIT_DEVICE void init(int consumer_warps) {
-    ring_.init(1, consumer_warps + 1);
+  /// So many warps `take` each work, beside the one that follows it.
+  ATTNKIT_DEVICE void init(int warps) {
+    ring_.init(1, warps + 1);
     running_low_.init(1);
   }
 
@@ -99,17 +101,17 @@ class WorkQueue {
   }
 
   /// For the loading warp: calls `load(work, walk, for_each_step)` for each work that has steps,
-  /// where `for_each_step(visit)` calls `visit(first, partial)` for each passing tile.
+  /// where `for_each_step(visit)` calls `visit(first, partial, head)` for each step.
   template <class Load>
   ATTNKIT_DEVICE void follow(const Workload& workload, Load load) {
     take([&](const Work& work, int steps) {
       if (steps == 0) return;
       with_walk(workload, work, [&](const auto& walk) {
         load(work, walk, [&](auto visit) {
-          int until_claim = max(steps - kClaimAheadSteps, 0) / workload.heads_per_work;
-          walk.for_each([&](int first, bool partial) {
+          int until_claim = max(steps - kClaimAheadSteps, 0);
+          for_each_step(workload, work, walk, [&](int first, bool partial, int head) {
             if (until_claim-- == 0) running_low_.arrive();
-            visit(first, partial);
+            visit(first, partial, head);
           });
         });
       });
@@ -127,10 +129,29 @@ class WorkQueue {
     }
   }
 
- private:
   template <class Use>
   ATTNKIT_DEVICE static void with_walk(const Workload& workload, const Work& work, Use use) {
     sm90::with_walk<kKept, kKeptRows, kPassingRows, kFeatures>(workload, work, use);
+  }
+
+ private:
+  template <class Walk, class Visit>
+  ATTNKIT_DEVICE static void for_each_step(const Workload& workload, const Work& work,
+                                           const Walk& walk, Visit visit) {
+    if constexpr (kKept == Axis::kQueries) {
+      walk.for_each([&](int first, bool partial) { visit(first, partial, work.head); });
+    } else {
+      int round = workload.first_head(work);
+      do {
+        walk.for_each([&](int first, bool partial) {
+#pragma unroll 1
+          for (int head = round; head < round + workload.heads_per_round; ++head) {
+            visit(first, partial, head);
+          }
+        });
+        round += workload.heads_per_round;
+      } while (round < workload.first_head(work) + workload.heads_per_work);
+    }
   }
 
   ATTNKIT_DEVICE static int claim(const Schedule& schedule, int total, int fixed_share) {

@@ -24,7 +24,7 @@ struct Prefill {
                                            (kFp8 ? kWideningRegisters : 0);
 
   using Operand = std::conditional_t<kFp8, __half, Element>;
-  using Loop = ForwardLoop<Operand, kDim, kTuning>;
+  using Loop = ForwardLoop<Operand, cache_dims(kDim), kTuning>;
   using Scores = typename Loop::Scores;
   using Source = PagedRows<kKeys, std::conditional_t<kFp8, std::uint8_t, Element>>;
 
@@ -132,8 +132,6 @@ struct Prefill {
       if (step.partial) rows.template hide<!kModified>(scores, step.first_key);
       return kModified ? softmax.absorb(scores) : softmax.absorb_quickly(scores);
     }
-
-    ATTNKIT_DEVICE auto operand(Scores& weights, Step) const { return narrow<Operand>(weights); }
   };
 
   ATTNKIT_DEVICE static void consume(const PrefillParams& prefill, Shared& shared, int warp) {

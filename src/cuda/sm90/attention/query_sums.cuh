@@ -8,79 +8,73 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// A tile of dq is two pieces of 64 x 64, one for each consumer.
-template <int kQueries, int kDim>
-struct QueryPiece {
-  static_assert(kQueries * kDim == 2 * 64 * 64);
+/// A warp's rows, in the order of its registers, which needs no swizzle and coalesces.
+template <int kDim>
+struct QuerySumSlab {
+  static constexpr int kQuads = Accumulator<kDim>::kSize / 4;
 
-  ATTNKIT_DEVICE static int first_row(int group) { return kQueries > 64 ? 64 * group : 0; }
-  ATTNKIT_DEVICE static int first_column(int group) { return kDim > 64 ? 64 * group : 0; }
-};
+  float4 quads[kQuads][kWarpSize];
 
-/// Kept in the order of the consumers' registers, which needs no swizzle and coalesces.
-struct QuerySumTile {
-  static constexpr int kThreads = 2 * kThreadsPerGroup;
-  static constexpr int kQuads = Accumulator<64>::kSize / 4;
-
-  float4 quads[kQuads][kThreads];
-
-  ATTNKIT_DEVICE void write(int thread, const Accumulator<64>& piece) {
+  ATTNKIT_DEVICE void write(const Accumulator<kDim>& rows) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const float* values = &piece.values[4 * i];
-      quads[i][thread] = {values[0], values[1], values[2], values[3]};
+      const float* values = &rows.values[4 * i];
+      quads[i][lane_index()] = {values[0], values[1], values[2], values[3]};
     }
   }
 
-  ATTNKIT_DEVICE Accumulator<64> read(int thread) const {
-    Accumulator<64> piece;
+  ATTNKIT_DEVICE Accumulator<kDim> read() const {
+    Accumulator<kDim> rows;
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const float4 quad = __ldcs(&quads[i][thread]);
-      float* values = &piece.values[4 * i];
+      const float4 quad = __ldcs(&quads[i][lane_index()]);
+      float* values = &rows.values[4 * i];
       values[0] = quad.x, values[1] = quad.y, values[2] = quad.z, values[3] = quad.w;
     }
-    return piece;
+    return rows;
   }
 };
 
-/// Which sum a share belongs to, and how many shares go before it. A negative index ends the
-/// adding, and a share with a negative turn, which is all zeros, is dropped.
-struct alignas(8) QueryShare {
+/// Where a share belongs, and how many shares go before it. A negative index ends the adding, and
+/// a share with a negative turn, which is all zeros, is dropped.
+struct alignas(16) QueryShare {
   int index;
   int turn;
+  int first_slab, slabs;
 };
 
-template <int kStages>
+template <int kQueries, int kDim, int kStages>
 struct QuerySumStages {
-  QuerySumTile tiles[kStages];
-  QueryShare shares[kStages];
+  using Slab = QuerySumSlab<kDim>;
+  static constexpr int kSlabs = kQueries / kSlabRows;
+  /// More steps than the loading warp can be ahead of the adding.
+  static constexpr int kShares = 8;
+
+  Slab slabs[kStages][kSlabs];
+  QueryShare shares[kShares];
   Ring<kStages> ring;
 
-  ATTNKIT_DEVICE void init() { ring.init(QuerySumTile::kThreads / kWarpSize, 1); }
+  ATTNKIT_DEVICE void init() { ring.init(kSlabs, 1); }
 
-  /// Called by both consumers, once they have acquired the stage.
-  ATTNKIT_DEVICE void hand_over(RingWriter<kStages>& writer, const Accumulator<64>& piece,
-                                const QueryShare& share) {
-    const int thread = threadIdx.x - kThreadsPerGroup;
-    tiles[writer.stage()].write(thread, piece);
-    if (thread == 0) shares[writer.stage()] = share;
-    writer.publish();
+  /// The loading warp writes this.
+  ATTNKIT_DEVICE QueryShare& share_of(std::uint32_t step) { return shares[step % kShares]; }
+
+  /// Called by the warps that make the share, once its stage is empty.
+  ATTNKIT_DEVICE void hand_over(int stage, int warp, const Accumulator<kDim>& rows) {
+    slabs[stage][warp % kSlabs].write(rows);
+    ring.full[stage].arrive();
   }
 
-  ATTNKIT_DEVICE void close(RingWriter<kStages>& writer) {
-    for (int i = 0; i < kStages; ++i) {
-      const int stage = writer.acquire();
-      if (threadIdx.x == kThreadsPerGroup) shares[stage].index = -1;
-      writer.publish();
-    }
+  ATTNKIT_DEVICE void close(std::uint32_t step, int warp) {
+    if (warp % kSlabs == 0 && lane_index() == 0) share_of(step).index = -1;
+    ring.full[step % kStages].arrive();
   }
 
   /// A warp for each stage, since waiting for a turn and then for the addition outlasts a step.
   ATTNKIT_DEVICE void add_up(int stage, const QuerySums& sums) {
-    for (std::uint32_t lap = 0;; lap ^= 1) {
-      ring.full[stage].wait(lap);
-      const QueryShare share = shares[stage];
+    for (std::uint32_t step = stage;; step += kStages) {
+      ring.full[stage].wait(step / kStages % 2);
+      const QueryShare share = share_of(step);
       if (share.index < 0) return;
       int* progress = sums.progress + share.index;
       const bool counts = share.turn >= 0;
@@ -93,8 +87,8 @@ struct QuerySumStages {
         } else {
           first = claim_or_await(progress);
         }
-        tma_store_bulk(reinterpret_cast<QuerySumTile*>(sums.tiles) + share.index, tiles[stage],
-                       !first);
+        tma_store_bulk(reinterpret_cast<Slab*>(sums.values) + share.first_slab, slabs[stage][0],
+                       !first, share.slabs * sizeof(Slab));
         tma_store_wait_read();
       }
       ring.empty[stage].arrive();
@@ -135,28 +129,38 @@ struct QuerySumStages {
 };
 
 template <class Element, int kQueries, int kDim>
-__global__ void __launch_bounds__(QuerySumTile::kThreads)
+__global__ void __launch_bounds__(kQueries / kSlabRows * kWarpSize)
     round_query_sums(QuerySums sums, TileSlots slots, SequenceTable sequences, Rows dq,
                      float scale) {
-  using Piece = QueryPiece<kQueries, kDim>;
   pdl_wait();
+  if (sequences.has_no_tiles()) return;
   // Last first: those sums are still in L2.
-  const int index = gridDim.x - 1 - blockIdx.x;
-  const TileSlots::Tile tile = slots.find(sequences, index % slots.count);
-  if (tile.first >= tile.sequence.q_len) return;
+  const int index = gridDim.x - 1 - blockIdx.x, head = index / slots.count;
+  const auto [sequence, first] = slots.find(sequences, index % slots.count);
+  const int row = first + threadIdx.x / kWarpSize * kSlabRows;
+  if (row >= sequence.q_len) return;
 
   // A sum that had no share holds nothing.
-  Accumulator<64> piece{};
+  Accumulator<kDim> rows{};
   if (sums.progress[index] > 0) {
-    piece = reinterpret_cast<const QuerySumTile*>(sums.tiles)[index].read(threadIdx.x);
+    rows =
+        reinterpret_cast<const QuerySumSlab<kDim>*>(sums.values)[sums.slab_of(sequence, head, row)]
+            .read();
   }
-  piece *= PerRow{scale, scale};
-  const int warp = threadIdx.x / kWarpSize, group = warp / kWarpsPerGroup;
-  dq.data = static_cast<Element*>(dq.data) + Piece::first_column(group);
-  dq.columns -= Piece::first_column(group);
-  store_result<Element>(piece, dq, tile.sequence, Axis::kQueries,
-                        tile.first + Piece::first_row(group) + warp % kWarpsPerGroup * kRowsPerWarp,
-                        index / slots.count);
+  rows *= PerRow{scale, scale};
+  store_result<Element>(rows, dq, sequence, Axis::kQueries, row, head);
+}
+
+template <class Element, int kQueries, int kDim>
+void launch_rounding(const BackwardParams& params, Queue& queue) {
+  const TileSlots& slots = params.statistics.slots;
+  const Workload& workload = params.workload;
+  const std::int64_t heads =
+      (workload.schedule.heads >> workload.part_bits) * workload.heads_per_work;
+  queue.launch(
+      round_query_sums<Element, kQueries, kDim>,
+      {.blocks = heads * slots.count, .threads = kQueries / kSlabRows * kWarpSize, .pdl = true},
+      params.query_sums, slots, workload.sequences, params.dq, workload.modifiers.scale);
 }
 
 }  // namespace attnkit::gpu::sm90

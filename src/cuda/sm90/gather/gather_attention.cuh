@@ -26,7 +26,7 @@ struct GatherForward {
     RingReader steps(source.queue.ring);
     source.queue.take([&](const ListWork& work) {
       const float scale = params.modifiers.scale * params.k_scale[work.kv_head];
-      OnlineSoftmax softmax(max_of<float>(scale, kSmallestPlainScale));  // keeps a NaN
+      OnlineSoftmax softmax(max_of<float>(scale, kSmallestUnit));  // keeps a NaN
       const auto absorb = [&](typename Loop::Scores& scores, const auto& step) {
         Source::hide(scores, step);
         return softmax.absorb_quickly(scores);

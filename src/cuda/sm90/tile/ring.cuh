@@ -168,6 +168,12 @@ class RingCursor {
 
   ATTNKIT_DEVICE int stage() const { return kCountsLaps ? position_ % kStages : position_; }
 
+  /// How many stages have gone by.
+  ATTNKIT_DEVICE std::uint32_t count() const {
+    static_assert(kCountsLaps);
+    return position_;
+  }
+
  protected:
   ATTNKIT_DEVICE std::uint32_t lap() const { return kCountsLaps ? position_ / kStages % 2 : lap_; }
 
@@ -250,7 +256,13 @@ class RingWriter : public RingCursor<kStages> {
   /// copies of `bytes` in all, which complete on `barrier`.
   template <class Start>
   ATTNKIT_DEVICE void fill(int bytes, Start start) {
-    start_copies(acquire(), bytes, start, barrier());
+    fill_for(barrier(), bytes, start);
+  }
+
+  /// The same with another barrier, for a stage that others go on to fill.
+  template <class Start>
+  ATTNKIT_DEVICE void fill_for(Mbarrier& done, int bytes, Start start) {
+    start_copies(acquire(), bytes, start, done);
     this->advance();
   }
 

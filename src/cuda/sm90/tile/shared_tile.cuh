@@ -37,11 +37,12 @@ struct SharedOperand {
   }
 };
 
+/// Its last panel may be wider than the columns that products use.
 template <class Element, int kRows, int kColumns>
 struct alignas(kSwizzleBytes) SharedTile {
   using Layout = SwizzledLayout<kRows>;
-  static constexpr int kPanels = kColumns / kPanelColumns;
-  static_assert(sizeof(Element) == 2 && kColumns % kPanelColumns == 0);
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static_assert(sizeof(Element) == 2 && kColumns % 16 == 0);
 
   Element panels[kPanels][kRows * kPanelColumns];
 

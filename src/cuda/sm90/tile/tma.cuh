@@ -69,11 +69,12 @@ class TmaRows {
 
   /// Stores a warp's 16 rows by way of `tile`, from `tile_row` on; stores from registers would hold
   /// the warp up while every block writes at once. The whole warp calls this one, and the array's
-  /// map is made for 16 rows. A `first_row` below 0 stores nothing.
-  template <class Operand, class Tile>
+  /// map is made for 16 rows. A `first_row` below 0 stores nothing. `kReused` first waits for
+  /// the earlier stores to leave shared memory.
+  template <bool kReused = true, class Operand, class Tile>
   ATTNKIT_DEVICE void store_async(const Operand& rows, Tile& tile, int tile_row, int first_row,
                                   int first_column = 0) const {
-    tma_store_wait_read();
+    if constexpr (kReused) tma_store_wait_read();
     __syncwarp();
     tile.store(tile_row, rows);
     fence_proxy_async();
@@ -165,16 +166,17 @@ ATTNKIT_DEVICE void tma_load_bulk(Block& to, const void* from, Mbarrier& done,
 
 /// Writes a block of floats to global memory, or adds it to what is there.
 template <class Block>
-ATTNKIT_DEVICE void tma_store_bulk(Block* to, const Block& from, bool add) {
+ATTNKIT_DEVICE void tma_store_bulk(Block* to, const Block& from, bool add,
+                                   int bytes = sizeof(Block)) {
   if (add) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                  :
-                 : "l"(to), "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "l"(to), "r"(shared_address(&from)), "r"(bytes)
                  : "memory");
   } else {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
                  :
-                 : "l"(to), "r"(shared_address(&from)), "n"(sizeof(Block))
+                 : "l"(to), "r"(shared_address(&from)), "r"(bytes)
                  : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");

@@ -43,7 +43,9 @@ void wide_forward(const AttentionProblem& problem, const ForwardArrays& arrays, 
 }
 
 void wide_backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue) {
-  const int heads_per_work = heads_per_key_tile(problem, queue.info());
+  // Its heads take turns at each tile of queries.
+  const int heads_per_work =
+      passes_in_step(problem) ? heads_per_key_tile(problem, queue.info()) : 1;
   BackwardArrays used = arrays;
   const SequenceTable sequences =
       prepare_gradients(problem, used, problem.heads() / heads_per_work, queue);

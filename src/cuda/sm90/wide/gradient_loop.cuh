@@ -289,7 +289,7 @@ class GradientLoop {
       for (int at = 0; at < kWideRows / 16; ++at) {
         const float4 low = exchanged(2 * at), high = exchanged(2 * at + 1);
         Accumulator<16> gradients{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-        to_score_gradients(gradients, weights, statistics, 16 * at);
+        to_score_gradients(gradients, weights.template columns<16>(16 * at), statistics, 16 * at);
         const auto [pairs] = ds.template columns<16>(16 * at) = narrow<Element>(gradients);
         reinterpret_cast<uint4&>(exchanged(at)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }

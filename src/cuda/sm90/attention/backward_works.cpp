@@ -1,0 +1,67 @@
+// How the backward cuts a call into works.
+#include <algorithm>
+#include "cuda/sm90/kernels.h"
+
+namespace attnkit::gpu::sm90 {
+
+namespace {
+
+std::int64_t key_tiles(const AttentionProblem& problem) {
+  return std::int64_t{problem.batch()} * problem.heads() *
+         ceil_div(problem.k_len(), kBackwardKeptRows);
+}
+
+/// Whether a few tiles of keys may meet far more queries than all others, or heads see other keys.
+bool is_irregular(const Mask::Node& node) {
+  using enum Mask::Node::Kind;
+  const auto differs_by_head = [](const OptionalTensor& array) {
+    return array && array->shape[1] > 1;
+  };
+  if (node.kind == kRanges) return differs_by_head(node.start) || differs_by_head(node.values);
+  return node.kind != kWindow && node.kind != kPrefix && node.kind != kDocuments &&
+         node.kind != kBoth;
+}
+
+}  // namespace
+
+/// Few keys under many queries, as in cross attention, make too few works to go round. Their
+/// queries are then cut into 2^bits parts, if that saves steps on the busiest block.
+int query_part_bits(const AttentionProblem& problem, int passing_rows, const DeviceInfo& device) {
+  constexpr int kStepsForAWork = 3, kStepsForTheSum = 4;
+  const std::int64_t works = key_tiles(problem);
+  if (problem.packing || !problem.mask.empty() || works > 2 * device.multiprocessors) return 0;
+  const auto steps = [&](int bits) {
+    return ceil_div(works << bits, std::int64_t{device.multiprocessors}) *
+               (ceil_div(problem.q_len(), passing_rows << bits) + kStepsForAWork) +
+           (bits > 0 ? kStepsForTheSum : 0);
+  };
+  int best = 0;
+  for (int bits = 1; bits <= 7 && works << bits <= 8 * device.multiprocessors; ++bits) {
+    if (10 * steps(bits) < 9 * steps(best)) best = bits;
+  }
+  return best;
+}
+
+bool passes_in_step(const AttentionProblem& problem) {
+  return problem.mask.empty() && problem.band.low <= -problem.k_len();
+}
+
+/// A block sums dk and dv over all the query heads of a GQA group in its registers, unless that
+/// would leave too little work to go round. Blocks in step take all those heads at each tile, whose
+/// queries must then fit L2. Others take one head after another.
+int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device) {
+  constexpr int kWorksPerBlock = 4;
+  if (std::ranges::any_of(problem.mask, is_irregular)) return 1;
+  const int group = problem.heads() / problem.kv_heads(), blocks = device.multiprocessors;
+  const std::int64_t heads_in_l2 = device.l2_bytes / 4 / backward_bytes_per_head(problem);
+  int heads = passes_in_step(problem)
+                  ? static_cast<int>(clamp_to<std::int64_t>(heads_in_l2, 1, group))
+                  : group;
+  while (heads > 1 &&
+         (group % heads != 0 || key_tiles(problem) / heads / blocks < kWorksPerBlock)) {
+    --heads;
+  }
+  return heads;
+}
+
+}  // namespace attnkit::gpu::sm90

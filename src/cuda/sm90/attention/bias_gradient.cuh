@@ -1,0 +1,142 @@
+// The gradient of a bias, in a pass of its own: S and dP once more, and the sum of dS in registers.
+// It has a fixed order and needs no atomics. The head dims pass by in panels, so one kernel takes
+// them all.
+#pragma once
+
+#include "cuda/sm90/attention/persistent.cuh"
+#include "cuda/sm90/kernels.h"
+#include "cuda/softmax/gradient.cuh"
+
+namespace attnkit::gpu::sm90 {
+
+template <class Element, Features kFeatures>
+struct BiasGradient {
+  using Params = BiasGradientParams;
+  using Scores = Accumulator<BiasSums::kKeys>;
+
+  static constexpr int kConsumers = 2, kConsumerRegisters = 216, kStages = 8;
+
+  struct Panels {
+    SharedTile<Element, BiasSums::kQueries, kPanelColumns> of_queries;
+    SharedTile<Element, BiasSums::kKeys, kPanelColumns> of_keys;
+  };
+
+  struct Shared {
+    Panels panels[kStages];
+    Ring<kStages> ring;
+
+    ATTNKIT_DEVICE void init() { ring.init(1, kConsumers * kWarpsPerGroup); }
+  };
+
+  template <class Visit>
+  ATTNKIT_DEVICE static void for_each_tile(const Params& params, Visit visit) {
+    for (int number = blockIdx.x; number < params.plan.tiles(); number += gridDim.x) {
+      const BiasSums::Tile tile = params.plan.tile(number);
+      visit(tile, [&](auto visit_term) {
+        params.plan.for_each_term(tile, params.workload.sequences,
+                                  params.workload.mask.program.band, visit_term);
+      });
+    }
+  }
+
+  ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
+    if (warp != 0) return;
+    RingWriter ring(shared.ring);
+    for_each_tile(params, [&](const BiasSums::Tile&, auto for_each_term) {
+      for_each_term([&](const Sequence& sequence, int head, int query, int key, bool) {
+#pragma unroll 1
+        for (const Params::Product& product : params.products) {
+          const TmaRows queries(product.of_queries, sequence, Axis::kQueries, head);
+          const TmaRows keys(product.of_keys, sequence, Axis::kKeys, head / params.workload.group);
+#pragma unroll 1
+          for (int column = 0; column < product.depth; column += kPanelColumns) {
+            ring.fill(sizeof(Panels), [&](int stage, Mbarrier& done) {
+              queries.load_async(shared.panels[stage].of_queries, query, done, column);
+              keys.load_async(shared.panels[stage].of_keys, key, done, column);
+            });
+          }
+        }
+      });
+    });
+  }
+
+  ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
+    const Workload& workload = params.workload;
+    const int warp_row = warp * kRowsPerWarp;
+    RingReader ring(shared.ring);
+    const auto multiply = [&](int depth) {
+      Scores product{};
+#pragma unroll 1
+      for (; depth > 0; depth -= kPanelColumns) {
+        const Panels& panels = shared.panels[ring.acquire()];
+        wgmma_add(product, panels.of_queries.template rows<64>(warp / kWarpsPerGroup * 64),
+                  panels.of_keys.rows());
+        wgmma_wait<0>(product);
+        ring.release();
+      }
+      return product;
+    };
+
+    for_each_tile(params, [&](const BiasSums::Tile& own, auto for_each_term) {
+      Sequence extent{own.sequence, 0, params.plan.rows, 0, params.plan.columns};
+      const ScoreTile<Axis::kQueries> kept{extent, own.head, own.first_query + warp_row,
+                                           own.first_key};
+      Scores bias{}, sums{};
+      add_strided_bias<Element>(bias, 0.0F, kept, workload.modifiers.bias);
+
+      for_each_term([&](const Sequence& sequence, int head, int query, int key, bool partial) {
+        const ScoreTile<Axis::kQueries> tile{sequence, head, query + warp_row, key};
+        const StatisticsByRow statistics = statistics_of(params.statistics, tile);
+        const HeadModifiers<Element, kFeatures> modifiers(workload.modifiers, sequence, head);
+        Scores weights = multiply(params.products[0].depth);    // S = Q Kᵀ
+        Scores gradients = multiply(params.products[1].depth);  // dP = dO Vᵀ
+        modifiers.apply(weights, tile, [&](float factor) {
+          weights.for_each([&](float& score, int half, int column) {
+            score = fmaf(score, factor, bias.at(half, column));
+          });
+        });
+        subtract_maxima(weights, statistics);
+        to_weights(weights, 1.0F, statistics);
+        to_logit_gradients(gradients, weights, statistics, 0, tile, modifiers);
+        // Hidden scores may have come to anything.
+        if (partial || workload.planned<kFeatures>() ||
+            tile.first_row + kRowsPerWarp > sequence.q_len) {
+          visibility_of<BiasSums::kKeys, kFeatures>(workload, tile).apply(gradients, 0, 0.0F);
+          gradients.for_each([&](float& gradient, int half, int) {
+            if (tile.row(half) >= sequence.q_len) gradient = 0.0F;
+          });
+        }
+        sums.for_each([&](float& sum, int half, int column) { sum += gradients.at(half, column); });
+      });
+
+      extent.index = own.sequence * params.plan.parts + own.part;
+      with_values<Element>(params.sums, [&](auto* values) {
+        for_each_offset(sums, kept, params.sums, [&](float sum, std::int64_t offset, bool inside) {
+          if (inside) values[offset] = sum;
+        });
+      });
+    });
+  }
+
+  ATTNKIT_DEVICE static StatisticsByRow statistics_of(const StatisticsTable& table,
+                                                      const ScoreTile<Axis::kQueries>& tile) {
+    return table.slots.tile_rows == 64 ? StatisticsByRow::of<64>(table, tile)
+                                       : StatisticsByRow::of<128>(table, tile);
+  }
+};
+
+template <DType kDType>
+void launch_bias_gradient(const BiasGradientParams& params, Queue& queue) {
+  const bool alone = is_within(params.workload.modifiers.features, kAnyBias);
+  with_constant<Features::kBias, Features::kGeneral>(
+      alone ? Features::kBias : Features::kGeneral, [&](auto features) {
+        using Kernel = BiasGradient<ElementOf<kDType>, features()>;
+        queue.launch(persistent_kernel<Kernel>,
+                     {.blocks = params.blocks,
+                      .threads = (Kernel::kConsumers + 1) * kThreadsPerGroup,
+                      .shared_bytes = sizeof(typename Kernel::Shared)},
+                     params);
+      });
+}
+
+}  // namespace attnkit::gpu::sm90
