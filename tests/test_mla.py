@@ -73,7 +73,7 @@ def test_deepseek_widths(target, form, q_len):
 @in_forms("expanded")
 @pytest.mark.parametrize("scale", [0.1, -0.1])
 def test_gradients_take_the_place_of_keys_and_values(target, form, scale):
-    # A negative scale takes three passes, the last of which would find the keys overwritten.
+    # A negative scale takes the kernel whose consumers split dk and dv.
     check_mla(draw(target, 700, heads=5, **DEEPSEEK), scale=scale)
 
 

@@ -47,7 +47,7 @@ HOPPER_KERNELS = {
     ("bfloat16", 128, 128, MANY): Kernel("sm90", 256, 1),
     ("bfloat16", 136, 128, MANY): Kernel("sm90", 320, 2),
     ("bfloat16", 192, 128, MANY): Kernel("sm90", 320, 2),
-    ("bfloat16", 192, 192, MANY): Kernel("sm90", 512, 3),
+    ("bfloat16", 192, 192, MANY): Kernel("sm90", 384, 2),
     ("bfloat16", 512, 512, MANY): Kernel("sm90 wide", 1088),
     ("bfloat16", 576, 512, MANY): Kernel("sm90 wide", 1088),
     ("bfloat16", 1024, 1024, MANY): Kernel("unsupported", 2048),

@@ -11,7 +11,7 @@ from memory import peak_bytes
 from targets import ONE_CPU, Target, on
 
 HOPPER = [Target("cuda", "bf16", dim) for dim in (32, 64, 128)]
-HOPPER += [Target("cuda", "fp16", dim) for dim in (64, 96, 160)]
+HOPPER += [Target("cuda", "fp16", dim) for dim in (64, 96, 160, 256)]
 Q_LEN, K_LEN, HEADS = 330, 408, 4
 
 
@@ -39,7 +39,8 @@ def options_for(names, target, q, k):
     "names",
     [
         *("softcap", "alibi", "dropout", "keys", "fp32_keys", "tiles", "copied"),
-        *("dropout mask", "dropout keys", "dropout tiles", "softcap keys", "alibi tiles mask"),
+        *("dropout mask", "dropout keys", "dropout tiles", "softcap mask"),
+        *("softcap keys", "alibi tiles mask"),
     ],
 )
 def test_results_and_gradients(target, names, causal):

@@ -65,6 +65,14 @@ def test_softcap_far_above_and_far_below_the_scores(target):
     check_attention(*inputs(target), softcap=1.0, scale=1.0)
 
 
+@on(USUAL)
+@pytest.mark.parametrize("softcap", [3e38, 1e300])
+def test_a_softcap_at_the_end_of_the_floats_caps_nothing(target, softcap):
+    q, k, v = inputs(target)
+    d_out = random_d_out(q, v)
+    Expected(q, k, v, d_out).check(run_attention(q, k, v, d_out, softcap=softcap))
+
+
 @on(EACH_DEVICE)
 def test_alibi_slopes_for_each_sequence_and_from_a_list(target):
     q, k, v = target.qkv(200, 130)

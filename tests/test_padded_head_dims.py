@@ -87,7 +87,7 @@ def test_nothing_past_a_row_is_touched(target, dim, v_dim, fp8):
 def test_explain_counts_the_passes_of_the_backward(target):
     assert "in one pass" in attnkit.explain(*qkv(target, 128, 128, 100, 100))
     assert "in two passes" in attnkit.explain(*qkv(target, 192, 128, 100, 100))
-    assert "in three passes" in attnkit.explain(*qkv(target, 192, 128, 100, 100), softcap=5.0)
+    assert "in two passes" in attnkit.explain(*qkv(target, 256, 256, 100, 100), softcap=5.0)
 
 
 @on(TARGETS[1:2])

@@ -25,16 +25,18 @@ def qkv(target, q_len, k_len=None, kv_heads=2):
 @on(TARGETS)
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
-    ("q_len", "k_len"), [(1, 2), (16, 16), (49, 49), (5, 64), (60, 17), (128, 128), (700, 77)]
+    ("q_len", "k_len"), [(1, 2), (16, 16), (49, 49), (5, 64), (60, 17), (128, 128), (700, 61)]
 )
 def test_any_lengths(target, q_len, k_len, causal):
     check_attention(*qkv(target, q_len, k_len), causal=causal)
 
 
 @on(HOPPER[:2])
-@pytest.mark.parametrize("length", [129, 197, 241, 256])
-def test_lengths_that_only_the_forward_takes(target, length):
-    check_attention(*qkv(target, length, kv_heads=HEADS), causal=length == 241)
+@pytest.mark.parametrize(
+    ("q_len", "k_len"), [(129, 129), (197, 197), (241, 241), (256, 256), (9, 200), (700, 77)]
+)
+def test_lengths_that_only_the_forward_takes(target, q_len, k_len):
+    check_attention(*qkv(target, q_len, k_len, kv_heads=HEADS), causal=q_len == 241)
 
 
 @on(TARGETS)

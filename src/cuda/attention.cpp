@@ -24,8 +24,7 @@ void run_backward(const AttentionProblem& problem, const BackwardArrays& given, 
 
   // Latent attention saves memory by passing k as dk, and v as dv.
   AttentionProblem used = problem;
-  if (arrays.dk.data == problem.k.data && problem.k.elements() > 0 &&
-      (kernel.can_overwrite_keys == nullptr || !kernel.can_overwrite_keys(problem))) {
+  if (arrays.dk.data == problem.k.data && problem.k.elements() > 0 && !kernel.can_overwrite_keys) {
     for (TensorView* array : {&used.k, &used.v}) {
       const TensorView original = std::exchange(*array, queue.scratch_like(*array, array->dtype));
       copy_or_sum(*array, original, queue);

@@ -68,13 +68,10 @@ inline std::string sm80_tiles(const Call& of) {
   return in_tiles(tuning.queries(), tuning.keys);
 }
 
-inline int sm90_passes(const AttentionProblem& of) {
-  return sm90::backward_tuning(sm90::kernel_dims(of), sm90::variant_for(of)).pass_count;
-}
-
 inline std::string sm90_backward(const Call& of) {
-  constexpr std::array kPasses{"in one pass", "in two passes", "in three passes"};
-  const std::string tiles = kPasses.at(sm90_passes(of.problem) - 1);
+  const auto tuning =
+      sm90::backward_tuning(sm90::kernel_dims(of.problem), sm90::variant_for(of.problem));
+  const std::string tiles = tuning.fused ? "in one pass" : "in two passes";
   const std::string slabs = short_sequences(of.problem, /*backward=*/true);
   return slabs.empty() ? tiles : of.problem.packing ? text(tiles, ", or ", slabs) : slabs;
 }

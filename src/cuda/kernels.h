@@ -66,7 +66,7 @@ struct Kernel {
   /// What happens to an array whose rows are not aligned, if that costs time.
   std::string_view unaligned{};
   /// Whether a backward has read each key and value for the last time when it writes dk and dv.
-  bool (*can_overwrite_keys)(const AttentionProblem&) = nullptr;
+  bool can_overwrite_keys = false;
 
   [[nodiscard]] std::string_view family() const { return name.substr(0, name.find(' ')); }
   [[nodiscard]] bool gathers() const { return name.ends_with("gather"); }

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <map>
 #include <random>
 #include <set>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "cuda/schedule/schedule.h"
+#include "cuda/sm90/attention/bias_sums.h"
 #include "cuda/sm90/tile/swizzle.h"
 
 namespace attnkit::gpu {
@@ -112,6 +114,59 @@ TEST_F(Tiling, EveryPackedTileHasASlotOfItsOwn) {
       found.insert({sequence.index, first});
     }
     EXPECT_EQ(found, expected);
+  }
+}
+
+TEST_F(Tiling, LongSequencesHaveSlotsThatDoNotCountTheShortOnes) {
+  constexpr int kTileRows = 8, kLimit = 4;
+  for (int trial = 0; trial < 500; ++trial) {
+    std::vector<Sequence> packed;
+    std::set<std::pair<int, int>> expected, found;
+    Sequence all{0, 0, draw(0, 9), 0, draw(0, 9)};
+    for (int index = 0, count = draw(1, 30); index < count; ++index) {
+      const int most = draw(0, 2) == 0 ? 30 : 5;
+      const Sequence& next =
+          packed.emplace_back(Sequence{index, all.q_len, draw(0, most), all.k_len, draw(0, most)});
+      all.q_len += next.q_len, all.k_len += next.k_len;
+      for (int row = 0; row < next.q_len && longer_side(next) > kLimit; row += kTileRows)
+        expected.insert({index, row});
+    }
+    const SequenceTable sequences{static_cast<int>(packed.size()), all, packed.data(), kLimit};
+    const auto slots = TileSlots::of_long(sequences, Axis::kQueries, kTileRows, kLimit);
+    for (int slot = 0; slot < slots.count; ++slot) {
+      const auto [sequence, first] = slots.find(sequences, slot);
+      if (first < sequence.q_len) found.insert({sequence.index, first});
+    }
+    EXPECT_EQ(found, expected);
+  }
+}
+
+TEST_F(Tiling, EachTileOfScoresIsATermOfOneTileOfTheBiasSums) {
+  using sm90::BiasSums;
+  for (int trial = 0; trial < 300; ++trial) {
+    const int batch = draw(1, 5), heads = draw(1, 4), q_len = draw(1, 300), k_len = draw(1, 200);
+    AttentionProblem problem;
+    problem.q.shape = {batch, q_len, heads, 8}, problem.k.shape = {batch, k_len, heads, 8};
+    TensorView d_bias;
+    d_bias.shape = {batch, heads, q_len, k_len};
+    for (std::int64_t& extent : d_bias.shape) extent = draw(0, 1) == 0 ? 1 : extent;
+    const BiasSums sums = BiasSums::of(problem, d_bias, draw(1, 100));
+
+    std::set<std::array<int, 4>> terms;
+    for (int number = 0; number < sums.tiles(); ++number) {
+      const BiasSums::Tile tile = sums.tile(number);
+      const std::array own{tile.sequence, tile.head, tile.first_query, tile.first_key};
+      sums.for_each_term(tile, {batch, {0, 0, q_len, 0, k_len}}, {},
+                         [&](const Sequence& sequence, int head, int query, int key, bool) {
+                           const std::array term{sequence.index, head, query, key};
+                           EXPECT_TRUE(terms.insert(term).second);
+                           for (int axis = 0; axis < 4; ++axis)
+                             EXPECT_EQ(own.at(axis),
+                                       d_bias.shape.at(axis) == 1 ? 0 : term.at(axis));
+                         });
+    }
+    EXPECT_EQ(std::ssize(terms), batch * heads * ceil_div(q_len, BiasSums::kQueries) *
+                                     ceil_div(k_len, BiasSums::kKeys));
   }
 }
 

@@ -25,6 +25,9 @@ void describe_scores(const AttentionOptions& options, const Argument& q,
     if (!std::isfinite(problem.softcap) || problem.softcap <= 0.0) {
       refuse("softcap", "a positive, finite number", text(problem.softcap));
     }
+    // No score would feel a larger cap, and fp32 could not hold its inverse.
+    constexpr double kLargestCap = 1e30;
+    if (q.view().dtype != DType::kFloat64) problem.softcap = std::min(problem.softcap, kLargestCap);
   }
   if (options.alibi_slopes) {
     problem.alibi_slopes =

@@ -39,17 +39,25 @@ class DropoutStream {
     std::uint32_t a = key & ~9U, b = row & ~8U;
     auto c = static_cast<std::uint32_t>(id_), d = static_cast<std::uint32_t>(id_ >> 32);
     for (std::uint32_t round = 0; round < 7; ++round) {
-      const std::uint64_t from_a = std::uint64_t{0xD2511F53} * a;
-      const std::uint64_t from_c = std::uint64_t{0xCD9E8D57} * c;
-      a = static_cast<std::uint32_t>(from_c >> 32) ^ b ^ round * 0x9E3779B9;
-      b = static_cast<std::uint32_t>(from_c);
-      c = static_cast<std::uint32_t>(from_a >> 32) ^ d ^ round * 0xBB67AE85;
-      d = static_cast<std::uint32_t>(from_a);
+      const Product from_a = multiply(0xD2511F53, a), from_c = multiply(0xCD9E8D57, c);
+      a = from_c.high ^ b ^ round * 0x9E3779B9, b = from_c.low;
+      c = from_a.high ^ d ^ round * 0xBB67AE85, d = from_a.low;
     }
     return {{{a, b}, {c, d}}};
   }
 
  private:
+  struct Product {
+    std::uint32_t low, high;
+  };
+
+  ATTNKIT_HOST_DEVICE static Product multiply(std::uint32_t x, std::uint32_t y) {
+#ifdef __CUDA_ARCH__
+    return {x * y, __umulhi(x, y)};  // one instruction, where 64 bits would take two
+#else
+    return {x * y, static_cast<std::uint32_t>(std::uint64_t{x} * y >> 32)};
+#endif
+  }
   /// Odd and without pattern, so that the heads of nearby seeds do not meet.
   static constexpr std::uint64_t kScatter = 0xD1342543DE82EF95;
 

@@ -89,9 +89,6 @@ struct AttentionProblem {
   }
   /// Whether each value is the start of its key, in the same memory.
   [[nodiscard]] bool has_values_in_keys() const { return starts_rows_of(v, k); }
-  [[nodiscard]] bool modifies_scores() const {
-    return softcap != 0.0 || alibi_slopes || bias || dropout.probability != 0.0;
-  }
 };
 
 struct ForwardArrays {

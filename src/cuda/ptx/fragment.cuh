@@ -59,6 +59,36 @@ struct Accumulator {
   }
 };
 
+/// A warp's accumulator in memory, in the order of its registers. That needs no swizzle and
+/// coalesces.
+template <int kColumns>
+struct RegisterImage {
+  float4 quads[kColumns / 8][kWarpSize];
+
+  /// Some columns, from `first` on.
+  template <int kCount>
+  ATTNKIT_DEVICE void write(const Accumulator<kCount>& part, int first = 0) {
+#pragma unroll
+    for (int i = 0; i < kCount / 8; ++i) {
+      const float* values = &part.values[4 * i];
+      quads[first / 8 + i][lane_index()] = {values[0], values[1], values[2], values[3]};
+    }
+  }
+
+  /// `kStreams` is for global memory that is not read again.
+  template <bool kStreams = false>
+  ATTNKIT_DEVICE Accumulator<kColumns> read() const {
+    Accumulator<kColumns> tile;
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const float4 quad = kStreams ? __ldcs(&quads[i][lane_index()]) : quads[i][lane_index()];
+      float* values = &tile.values[4 * i];
+      values[0] = quad.x, values[1] = quad.y, values[2] = quad.z, values[3] = quad.w;
+    }
+    return tile;
+  }
+};
+
 /// A 16-bit tile, ready to be the left side of a product.
 template <class Element, int kColumns>
 struct RegisterOperand {

@@ -61,8 +61,7 @@ struct Tiling {
   int kept_rows = 0;
   bool ordered_sums = false;  ///< the tiles of a line add to shared sums in order
   bool may_overhang = false;
-  /// Makes blocks claim their work in order. When null, they do so only if it is more than one
-  /// each.
+  /// Makes blocks claim their work in order. When null, only if there is more than one each.
   int* zeroed_counter = nullptr;
   int blocks_per_multiprocessor = 1;
   bool persistent = true;  ///< or else each work has a block of its own

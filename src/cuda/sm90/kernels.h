@@ -86,7 +86,7 @@ template <DType kDType, HeadDims kDims>
 void launch_forward(const ForwardParams& params, Queue& queue);
 
 /// Gives a pass its parameters, just before its launch.
-using PassPlanner = std::function<const BackwardParams&(Pass)>;
+using PassPlanner = std::function<const BackwardParams&(Axis kept)>;
 
 template <DType kDType, HeadDims kDims>
 void launch_backward(Features features, const PassPlanner& plan, Queue& queue);
@@ -127,7 +127,8 @@ TensorMap bias_map(const AttentionProblem& problem, int tile_rows, Queue& queue)
 void bias_gradient(const AttentionProblem& problem, const Workload& workload,
                    const StatisticsTable& statistics, const BackwardArrays& arrays, Queue& queue);
 /// See `Workload::part_bits`.
-int query_part_bits(const AttentionProblem& problem, int passing_rows, const DeviceInfo& device);
+int query_part_bits(const AttentionProblem& problem, const BackwardTuning& tuning,
+                    const DeviceInfo& device);
 /// Whether the blocks of a backward pass over the queries side by side.
 bool passes_in_step(const AttentionProblem& problem);
 /// How many query heads of a GQA group a block of the backward sums dk and dv over.

@@ -54,7 +54,9 @@ inline constexpr auto kVariants = std::to_array<Variant>({
     {Features::kDropout, 32, 128},
     {Features::kKeyBias, 32, 128},
     {Features::kBias, 32, 128},
-    {Features::kDropout | Features::kMasked, 64, 64},
+    {Features::kSoftcap | Features::kMasked, 128, 128},
+    {Features::kSoftcap | Features::kMasked, 256, 256},
+    {Features::kDropout | Features::kMasked, 32, 128},
     {Features::kDropout | Features::kKeyBias, 64, 64},
     {Features::kDropout | Features::kBias, 64, 64},
 });
@@ -73,13 +75,14 @@ inline Features variant_for(const AttentionProblem& problem) {
 }
 
 /// Calls `use` with that as an integral_constant.
-template <HeadDims kDims>
+template <HeadDims kDims, std::size_t kAt = 0>
 void with_variant(Features features, auto use) {
-  [&]<std::size_t... kAt>(std::index_sequence<kAt...>) {
-    with_constant<variant_for(kDims, kVariants[kAt].features)..., Features::kGeneral>(
-        variant_for(kDims, features), use);
+  constexpr Features kOwn =
+      kAt < kVariants.size() ? variant_for(kDims, kVariants[kAt].features) : Features::kGeneral;
+  if constexpr (kAt < kVariants.size()) {
+    if (features != kOwn) return with_variant<kDims, kAt + 1>(features, use);
   }
-  (std::make_index_sequence<kVariants.size()>());
+  use(std::integral_constant<Features, kOwn>{});
 }
 
 /// Wider heads leave a bias no room in shared memory, and read it score by score.
@@ -107,41 +110,52 @@ struct ForwardTuning {
   bool ping_pong = true;
   /// The output is rescaled while the next scores' product runs, and not as the softmax ends.
   bool defers_rescale = true;
-  /// There is room for the next queries, and to pass the output to TMA.
-  bool spare_memory = true;
+  int query_stages = 2;
+  /// There is room to pass the output to TMA.
+  bool stages_output = true;
   int value_products = 1;  ///< each makes an equal share of the output's columns
 
   [[nodiscard]] constexpr int queries() const { return 64 * consumers; }
 };
 
 constexpr ForwardTuning forward_tuning(HeadDims dims, Features features) {
-  const bool plain = !has_any(features, Features::kMasked);
+  const bool banded = !has_any(features, Features::kMasked);
   const bool bias_tiles = has_any(features, Features::kBias);
   // The softmax takes as long as the products, so a third consumer pays if its registers suffice.
-  if (dims.qk <= 64 && plain && !bias_tiles) {
+  if (dims.qk <= 64 && banded && !bias_tiles) {
     return {.consumers = 3, .keys = 128, .stages = 3, .registers = 160};
   }
   // When the producers run out of registers, ptxas spills the consumers' too.
   if (dims.qk <= 64) return {.consumers = 2, .keys = 128, .stages = 3, .registers = 232};
-  if (dims.qk <= 128) return {.consumers = 2, .keys = 128, .spare_memory = !bias_tiles};
-  if (dims.v == 128) return {.consumers = 2, .keys = 128, .spare_memory = false};
-  if (dims.v == 192) return {.consumers = 2, .keys = plain ? 96 : 64, .spare_memory = false};
+  if (dims.qk == 96 && features == Features::kPlain) {
+    return {.consumers = 3, .keys = 96, .registers = 160, .stages_output = false};
+  }
+  // A softcap keeps the special function units too busy for turns to help.
+  if (dims.qk <= 128 && !bias_tiles) {
+    return {.consumers = 2, .keys = 128, .ping_pong = features != Features::kSoftcap};
+  }
+  // Wider heads, or tiles of a bias, take the memory of the next queries and of the output.
+  if (dims.v <= 192) {
+    const int keys = dims.v <= 128 ? 128 : banded ? 96 : 64;
+    return {.consumers = 2, .keys = keys, .query_stages = 1, .stages_output = false};
+  }
   // 80 keys fill shared memory, but a plan needs whole cells. The other consumer's products
   // hide the softmax with no help.
   return {.consumers = 2,
-          .keys = plain ? 80 : 64,
+          .keys = banded ? 80 : 64,
           .ping_pong = false,
           .defers_rescale = false,
-          .spare_memory = false};
+          .query_stages = 1,
+          .stages_output = false};
 }
 
 /// The forward on a cache. Its producers walk the mask and look up pages, and need more registers.
-/// An fp8 cache takes another warpgroup to widen it, and the spare memory for its tiles.
+/// An fp8 cache takes another warpgroup to widen it, and the next queries' memory for its tiles.
 constexpr ForwardTuning prefill_tuning(int dim, bool fp8, bool modified) {
   if (dim == 64 && !fp8 && !modified) return forward_tuning(cache_dims(dim), Features::kPlain);
   ForwardTuning tuning = forward_tuning(cache_dims(dim), Features::kMasked);
   tuning.registers = fp8 ? (dim == 256 ? 216 : 208) : 224;
-  tuning.spare_memory = tuning.spare_memory && (!fp8 || dim == 64);
+  if (fp8 && dim > 64) tuning.query_stages = 1;
   // No instruction may take more registers than a thread has at launch, which is then 128.
   tuning.value_products = fp8 && dim == 256 ? 2 : 1;
   return tuning;
@@ -174,50 +188,43 @@ inline int most_invariant_decoded_tokens(const AttentionProblem& problem) {
                 int{DecodeSchedule::kMaxFixedTokens});
 }
 
-/// Two consumers keep 64 rows each.
+/// Two consumers keep 64 rows each, unless they split the gradients.
 inline constexpr int kBackwardKeptRows = 128;
 
 /// Which gradients a pass of the backward makes.
 enum class Pass : std::uint8_t { kAll, kQueries, kKeys, kValues, kKeysAndValues };
 
 struct BackwardTuning {
-  int passing_rows;  ///< per step
-  int pass_count = 1;
-  std::array<Pass, 3> passes{Pass::kAll};
+  int passing_rows = 64;  ///< per step
+  bool fused = true;      ///< or else dq has a pass of its own, before that of dk and dv
+  /// One consumer makes dv and the other dk, of the same keys.
+  bool splits = false;
   /// A step reads its queries' lse before it starts the products, which leave shared memory no time
   /// for other reads.
   bool holds_lse = true;
-  /// So many columns of scores become gradients at a time. A softcap keeps their derivatives.
+  /// So many columns of scores become gradients at a time.
   int part_columns = passing_rows;
 
-  [[nodiscard]] constexpr bool fused() const { return pass_count == 1; }
+  [[nodiscard]] constexpr int kept_rows(Axis axis) const {
+    return splits && axis == Axis::kKeys ? kBackwardKeptRows / 2 : kBackwardKeptRows;
+  }
 };
 
 constexpr BackwardTuning backward_tuning(HeadDims dims, Features features) {
   const bool general = features == Features::kGeneral;
+  // No registers are left for all of a softcap's derivatives, or of dropout's draws.
   const bool in_parts = has_any(features, Features::kSoftcap | Features::kDropout);
+  const int part_columns = in_parts ? 32 : 64;
   // S and dP take the registers that dk and dv leave, and at 64 there are none for 128 of lse.
   if (dims.qk <= 64 && !general) {
-    return {.passing_rows = 128, .holds_lse = false, .part_columns = in_parts ? 32 : 128};
+    return {.passing_rows = 128, .holds_lse = false, .part_columns = part_columns};
   }
-  if (dims.qk <= 128) {
-    return {.passing_rows = 64, .holds_lse = !in_parts, .part_columns = in_parts ? 32 : 64};
-  }
+  if (dims.qk <= 128) return {.holds_lse = !in_parts, .part_columns = part_columns};
   // Registers just hold dk and dv, but no share of dq and no modifiers beside them.
-  if (dims.v == 128 && !general) {
-    return {.passing_rows = 64,
-            .pass_count = 2,
-            .passes = {Pass::kQueries, Pass::kKeysAndValues},
-            .holds_lse = false,
-            .part_columns = 32};
-  }
-  // Registers hold one gradient. Eight products in place of five still match a fused pass, whose
-  // additions to dq would be twice as many as at 128.
-  return {.passing_rows = 64,
-          .pass_count = 3,
-          .passes = {Pass::kQueries, Pass::kKeys, Pass::kValues},
-          .holds_lse = !in_parts,
-          .part_columns = in_parts ? 32 : 64};
+  if (dims.v == 128 && !general) return {.fused = false, .holds_lse = false, .part_columns = 32};
+  // A consumer's registers hold one gradient. Seven products in place of five still beat a fused
+  // pass, as L2 could not take its additions to dq any faster.
+  return {.fused = false, .splits = true, .holds_lse = !in_parts, .part_columns = part_columns};
 }
 
 struct DecodeTuning {

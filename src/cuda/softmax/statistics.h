@@ -71,9 +71,9 @@ struct StatisticsTable {
   bool natural_lse = false;  ///< or else in base 2
   float unit = 1.0F;         ///< of the kernel's scores: the scale, unless they are logits
 
-  /// For `values`, which end with the maxima.
+  /// For `values`, which end with the maxima. A read of two tiles may start at the last.
   static std::int64_t floats_for(const TileSlots& slots, int heads) {
-    return std::int64_t{slots.count} * heads * (floats_per_tile(slots) + slots.tile_rows);
+    return (std::int64_t{slots.count} * heads + 1) * (floats_per_tile(slots) + slots.tile_rows);
   }
 
   ATTNKIT_HOST_DEVICE static int floats_per_tile(const TileSlots& slots) {

@@ -18,7 +18,7 @@ class BackwardCall {
     const bool tiles_only = limit_ == 0, slabs_only = limit_ > 0 && !packed_;
     heads_per_work_ = slabs_only ? problem.heads() / problem.kv_heads()
                                  : heads_per_key_tile(problem, queue.info());
-    part_bits_ = tiles_only ? query_part_bits(problem, tuning_.passing_rows, queue.info()) : 0;
+    part_bits_ = tiles_only ? query_part_bits(problem, tuning_, queue.info()) : 0;
     sequences_ =
         prepare_gradients(problem, arrays_, problem.heads() / heads_per_work_ << part_bits_, queue);
     arrays_.out = readable(arrays.out, queue);
@@ -33,8 +33,8 @@ class BackwardCall {
 
  private:
   [[nodiscard]] TileShape shape_of(Axis kept) const {
-    return kept == Axis::kKeys ? TileShape{tuning_.passing_rows, kBackwardKeptRows, true}
-                               : TileShape{kBackwardKeptRows, tuning_.passing_rows};
+    return kept == Axis::kKeys ? TileShape{tuning_.passing_rows, tuning_.kept_rows(kept), true}
+                               : TileShape{tuning_.kept_rows(kept), tuning_.passing_rows};
   }
 
   Workload workload_for(TileShape shape) {
@@ -81,28 +81,27 @@ class BackwardCall {
     const TileSlots slots = query_slots(tuning_.passing_rows), slabs = query_slots(kSlabRows);
     const std::int64_t heads = problem_.heads(), tiles = slots.count * heads;
     const std::int64_t sums =
-        tuning_.fused() ? slabs.count * heads * kSlabRows * kernel_dims(problem_).qk : 0;
+        tuning_.fused ? slabs.count * heads * kSlabRows * kernel_dims(problem_).qk : 0;
     const std::int64_t statistics = StatisticsTable::floats_for(slots, problem_.heads());
     auto* memory = queue_.scratch<float>(sums + statistics + tiles + 1);
     const Clearing clearing{.counters = reinterpret_cast<int*>(memory + sums + statistics)};
     params.statistics = {memory + sums, slots, /*natural_lse=*/false, unit_of(problem_)};
-    if (tuning_.fused())
+    if (tuning_.fused)
       params.query_sums = {memory, slabs, clearing.counters, problem_.deterministic};
 
-    Axis planned_for = kept_axis(tuning_.passes[0]);
+    Axis planned_for = tuning_.fused ? Axis::kKeys : Axis::kQueries;
     params.workload = workload_for(shape_of(planned_for));
     compute_statistics(params.statistics, params.workload, arrays_, clearing, queue_);
     if (limit_ == 0) serve_modifiers(params.workload, params.statistics);
 
-    const auto plan = [&](Pass pass) -> const BackwardParams& {
-      const Axis kept = kept_axis(pass);
+    const auto plan = [&](Axis kept) -> const BackwardParams& {
       if (std::exchange(planned_for, kept) != kept) {
         params.workload.mask = plan_tiles(problem_, sequences_, shape_of(kept), queue_);
       }
       keep(kept, params);
       schedule_workload(params.workload, problem_,
                         {.kept = kept,
-                         .kept_rows = kBackwardKeptRows,
+                         .kept_rows = tuning_.kept_rows(kept),
                          .ordered_sums = params.query_sums.ordered,
                          .zeroed_counter = clearing.counters + tiles},
                         queue_);
@@ -115,8 +114,10 @@ class BackwardCall {
   void keep(Axis kept, BackwardParams& params) const {
     const bool keys = kept == Axis::kKeys;
     const int passing_rows = tuning_.passing_rows;
-    params.kept_qk = make_tensor_map(keys ? problem_.k : problem_.q, packed_, kBackwardKeptRows);
-    params.kept_vo = make_tensor_map(keys ? problem_.v : arrays_.d_out, packed_, kBackwardKeptRows);
+    params.kept_qk =
+        make_tensor_map(keys ? problem_.k : problem_.q, packed_, tuning_.kept_rows(kept));
+    params.kept_vo =
+        make_tensor_map(keys ? problem_.v : arrays_.d_out, packed_, tuning_.kept_rows(kept));
     params.passing_qk = make_tensor_map(keys ? problem_.q : problem_.k, packed_, passing_rows);
     params.passing_vo = make_tensor_map(keys ? arrays_.d_out : problem_.v, packed_, passing_rows);
     if (!keys) return;

@@ -1,4 +1,4 @@
-// The backward pass. A block keeps a tile of one axis while the other axis passes by, and forms
+// The backward pass. With a tile of one axis kept and the other axis passing by, it forms
 //   S = kept_qk · passing_qkᵀ   and   dP = kept_vo · passing_voᵀ.
 // Both have the kept axis as rows, so P and dS feed the kept tile's gradients from registers:
 //   dv += P · d_out   and   dk += dS · q   with keys kept;   dq += dS · k   with queries kept.
@@ -6,200 +6,28 @@
 // in the main loop are for kept keys; with kept queries, Q and K swap, and so do dO and V.
 #pragma once
 
+#include "cuda/sm90/attention/backward_split.cuh"
 #include "cuda/sm90/attention/bias.cuh"
-#include "cuda/sm90/attention/query_shares.cuh"
-#include "cuda/sm90/attention/unseen_keys.cuh"
-#include "cuda/sm90/tuning.h"
-#include "cuda/softmax/gradient.cuh"
 
 namespace attnkit::gpu::sm90 {
 
 template <class Element, HeadDims kDims, Features kFeatures, Pass kPass>
-struct Backward {
-  using Params = BackwardParams;
+struct Backward : BackwardBlock<Element, kDims, kFeatures, kPass> {
+  using Block = BackwardBlock<Element, kDims, kFeatures, kPass>;
+  using Block::kFused, Block::kKept, Block::kPart, Block::kPassingRows, Block::kStagesBias;
+  using typename Block::Params, typename Block::Shared, typename Block::Step;
 
-  static constexpr BackwardTuning kTuning = backward_tuning(kDims, kFeatures);
-  static constexpr int kConsumers = 2;
-  static constexpr int kConsumerRegisters = 240;
-  static constexpr Axis kKept = kept_axis(kPass);
-  static constexpr int kKeptRows = kBackwardKeptRows;
-  static constexpr int kPassingRows = kTuning.passing_rows;
-  static constexpr int kPart = kTuning.part_columns;
-  static constexpr bool kFused = kPass == Pass::kAll;
-  static constexpr bool kMakesDv = kPass != Pass::kQueries && kPass != Pass::kKeys;
-  static constexpr bool kMakesDs = kPass != Pass::kValues;
+  static constexpr bool kMakesDv = kKept == Axis::kKeys;
   /// Registers that hold dk and dv at head dim 192 have room for only half of dP at a time.
   static constexpr int kGradientColumns = kPassingRows / (kPass == Pass::kKeysAndValues ? 2 : 1);
-  static constexpr int kQkStages = 2;
-  /// Without dv, d_out or v is done with as soon as dP is, and one stage is enough.
-  static constexpr int kVoStages = kMakesDv ? 2 : 1;
-  static constexpr bool kStagesBias = stages_bias(kDims, kFeatures);
 
-  using KeptQk = SharedTile<Element, kKeptRows, kDims.qk>;
-  using KeptVo = SharedTile<Element, kKeptRows, kDims.v>;
-  using PassingQk = SharedTile<Element, kPassingRows, kDims.qk>;
-  using PassingVo = SharedTile<Element, kPassingRows, kDims.v>;
-  using Scores = Accumulator<kPassingRows>;
-  using Statistics = TileStatistics<kPassingRows>;
-  using Shares = QueryShares<Element, kPassingRows, kDims.qk>;
-  using Modifiers = HeadModifiers<Element, kFeatures>;
-  using ByColumn = std::conditional_t<kTuning.holds_lse, HeldStatisticsByColumn<kPassingRows>,
-                                      StatisticsByColumn<kPassingRows>>;
-
-  struct alignas(16) Step {
-    int first;
-    int partial;
-    int head;
-  };
-
-  struct Shared {
-    PassingQk passing_qk[kQkStages];
-    PassingVo passing_vo[kVoStages];
-    KeptQk kept_qk;
-    Maybe<kMakesDs, KeptVo> kept_vo;
-    [[no_unique_address]] Maybe<kFused, typename Shares::Stages> shares;  // lends its padding
-    Statistics statistics[kQkStages];  // travel with passing_qk, as the steps do
-    Step steps[kQkStages];
-    Ring<1> kept;
-    Ring<kQkStages> qk;
-    Ring<kVoStages> vo;
-    Landing landing;  // for whichever warp loads the keys
-    WorkQueue<kKept, kKeptRows, kPassingRows, kFeatures> works;
-
-    ATTNKIT_DEVICE void init() {
-      constexpr int kWarps = kConsumers * kWarpsPerGroup;
-      kept.init(1, kWarps);
-      qk.init(1, kWarps);
-      vo.init(1, kWarps);
-      landing.init();
-      works.init(kWarps);
-      if constexpr (kFused) shares.init();
-    }
-  };
-
-  ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    if (warp == 0) {
-      load_passing(params, shared);
-    } else if (warp == 1) {
-      load_kept(params, shared);
-    } else if constexpr (kFused) {
-      shared.shares.sums.add_up(warp - 2, params.query_sums);
-    }
-  }
-
-  ATTNKIT_DEVICE static TmaRows rows_of(const Params& params, const TensorMap& array,
-                                        const Work& work, Axis axis, int head) {
-    return {array, work.sequence, axis, axis == Axis::kKeys ? head / params.workload.group : head};
-  }
-
-  ATTNKIT_DEVICE static void load_kept(const Params& params, Shared& shared) {
-    RingWriter kept(shared.kept);
-    shared.works.deal(params.workload, [&](const Work& work) {
-      const int head = kKept == Axis::kKeys ? params.workload.first_head(work) : work.head;
-      const TmaRows qk = rows_of(params, params.kept_qk, work, kKept, head);
-      const TmaRows vo = rows_of(params, params.kept_vo, work, kKept, head);
-      if (elect_one()) {
-        qk.prefetch<KeptQk>(work.first);
-        if constexpr (kMakesDs) vo.prefetch<KeptVo>(work.first);
-      }
-      // Only dS and dq would show what hidden keys and values hold.
-      using Unseen = UnseenKeys<kKeptRows, kFeatures>;
-      constexpr bool kClears = kKept == Axis::kKeys && kMakesDs;
-      const Unseen unseen =
-          kClears ? Unseen(params.workload, work.sequence, head, work.first) : Unseen();
-      kept.fill(
-          sizeof(KeptQk) + (kMakesDs ? sizeof(KeptVo) : 0),
-          [&](int, Mbarrier& done) {
-            qk.load_async(shared.kept_qk, work.first, done);
-            if constexpr (kMakesDs) vo.load_async(shared.kept_vo, work.first, done);
-          },
-          kClears && unseen.any(), shared.landing,
-          [&](int) {
-            unseen.clear(shared.kept_qk);
-            if constexpr (kMakesDs) unseen.clear(shared.kept_vo);
-          });
-    });
-  }
-
-  ATTNKIT_DEVICE static auto bias_writer(Shared& shared) {
-    if constexpr (kStagesBias) {
-      return RingWriter(shared.shares.ring);
-    } else {
-      return Absent();
-    }
-  }
-
-  ATTNKIT_DEVICE static void load_passing(const Params& params, Shared& shared) {
-    constexpr Axis kPassing = other(kKept);
-    constexpr bool kWithStatistics = kPassing == Axis::kQueries;
-    constexpr int kQkBytes = sizeof(PassingQk) + (kWithStatistics ? sizeof(Statistics) : 0);
-    using Unseen = UnseenKeys<kPassingRows, kFeatures>;
-    RingWriter qk(shared.qk);
-    RingWriter vo(shared.vo);
-    auto biases = bias_writer(shared);
-
-    shared.works.follow(params.workload, [&](const Work& work, const auto& walk,
-                                             auto for_each_step) {
-      for_each_step([&](int first, bool partial, int head) {
-        // Worked out before the wait, since the consumers are soon waiting for this warp.
-        const TmaRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
-        const TmaRows vo_rows = rows_of(params, params.passing_vo, work, kPassing, head);
-        const int index = params.statistics.index_of(work.sequence, head, first);
-        if constexpr (kFused) {
-          const QuerySums& sums = params.query_sums;
-          const QueryShare share{
-              index, sums.ordered ? walk.turn(first) : 0, sums.slab_of(work.sequence, head, first),
-              ceil_div(min(work.sequence.q_len - first, kPassingRows), kSlabRows)};
-          if (elect_one()) shared.shares.sums.share_of(qk.count()) = share;
-        }
-        const Unseen unseen = kPassing == Axis::kKeys && partial
-                                  ? Unseen(params.workload, work.sequence, head, first)
-                                  : Unseen();
-        // A packed sequence's bias goes on past its last query, and may hold anything there.
-        const bool hides_bias = kStagesBias && first + kPassingRows > work.sequence.q_len;
-        const bool clears = kPassing == Axis::kKeys && unseen.any();
-        qk.fill(
-            kQkBytes,
-            [&](int stage, Mbarrier& done) {
-              qk_rows.load_async(shared.passing_qk[stage], first, done);
-              if constexpr (kWithStatistics) {
-                tma_load_bulk(shared.statistics[stage],
-                              &params.statistics.tile<kPassingRows>(index), done);
-              }
-              shared.steps[stage] = {first, partial || hides_bias, head};
-            },
-            clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_qk[stage]); });
-        vo.fill(
-            sizeof(PassingVo),
-            [&](int stage, Mbarrier& done) {
-              vo_rows.load_async(shared.passing_vo[stage], first, done);
-            },
-            clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_vo[stage]); });
-        if constexpr (kStagesBias) {
-          if (params.workload.modifiers.has<kFeatures>(Features::kBias)) {
-            shared.shares.load_bias(biases, {params.bias, work.sequence, Axis::kQueries, head},
-                                    first, work.first);
-          }
-        }
-      });
-    });
-  }
-
-  ATTNKIT_DEVICE static auto shares_of(Shared& shared, int warp) {
-    if constexpr (kFused) {
-      return Shares(shared.shares, warp);
-    } else {
-      return Absent();
-    }
-  }
+  using Operand = RegisterOperand<Element, kPassingRows>;
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const Workload& workload = params.workload;
-    const int group = warp / kWarpsPerGroup;
-    RingReader kept(shared.kept);
-    RingReader qk(shared.qk);
-    RingReader vo(shared.vo);
-    auto shares = shares_of(shared, warp);
+    const int group_row = warp / kWarpsPerGroup * kRowsPerGroup;
+    typename Block::Readers rings(shared);
+    Maybe<kFused, typename Block::Shares> shares(shared.trade, warp);
 
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
@@ -210,39 +38,39 @@ struct Backward {
         by_row = StatisticsByRow::of<kPassingRows>(params.statistics,
                                                    {work.sequence, work.head, first_row, 0});
       }
-      if (steps > 0) kept.acquire();
+      if (steps > 0) rings.kept_vo.acquire(), rings.kept_qk.acquire();
 
       for (int left = steps; left > 0; --left) {
-        Scores scores;
+        Accumulator<kPassingRows> scores;
         Accumulator<kGradientColumns> d_weights;
-        RegisterOperand<Element, kPassingRows> p, ds;
-        const int stage = qk.acquire();
+        Operand p, ds;
+        const int stage = rings.qk.acquire();
         const Step step = shared.steps[stage];  // now, as reads queue behind the products
-        const auto statistics =
-            either<kKept == Axis::kQueries>(by_row, ByColumn{shared.statistics[stage]});
-        const PassingQk& passing_qk = shared.passing_qk[stage];
-        const PassingVo& passing_vo = shared.passing_vo[vo.stage()];
+        const auto statistics = either<kKept == Axis::kQueries>(
+            by_row, typename Block::ByColumn{shared.statistics[stage]});
+        const auto& passing_qk = shared.passing_qk[stage];
+        const auto& passing_vo = shared.passing_vo[rings.vo.stage()];
         const auto start_d_weights = [&](int first) {
-          if constexpr (kMakesDs) {
-            if (first == 0) vo.acquire();
-            // dP = V dOᵀ
-            wgmma(d_weights, shared.kept_vo.template rows<64>(64 * group),
-                  passing_vo.template rows<kGradientColumns>(first));
-          }
+          // dP = V dOᵀ
+          wgmma(d_weights, shared.kept_vo.template rows<64>(group_row),
+                passing_vo.template rows<kGradientColumns>(first));
         };
         // S = K Qᵀ
-        wgmma(scores, shared.kept_qk.template rows<64>(64 * group), passing_qk.rows());
+        wgmma(scores, shared.kept_qk.template rows<64>(group_row), passing_qk.rows());
+        rings.vo.acquire();
         start_d_weights(0);
         const ScoreTile<kKept> tile{work.sequence, step.head, first_row, step.first};
-        const Modifiers modifiers(workload.modifiers, work.sequence, step.head);
+        const typename Block::Modifiers modifiers(workload.modifiers, work.sequence, step.head);
         const PerRow key_bias = bias_of_rows(workload.modifiers, tile);
-        wgmma_wait<kMakesDs>(scores);
+        if constexpr (kFused) shares.reserve();
+        wgmma_wait<1>(scores);
 
 #pragma unroll
         for (int first = 0; first < kPassingRows; first += kPart) {
           if (first > 0 && first % kGradientColumns == 0) start_d_weights(first);
           const ScoreTile<kKept> part = tile.shifted(first);
           auto& weights = scores.template columns<kPart>(first);
+          auto& gradients = d_weights.template columns<kPart>(first % kGradientColumns);
           const auto cap_slopes = modifiers.apply(weights, part, [&](float factor) {
             if constexpr (kStagesBias) {
               if (modifiers.has(Features::kKeyBias)) return add_row_bias(weights, factor, key_bias);
@@ -253,66 +81,42 @@ struct Backward {
             }
             add_strided_bias<Element>(weights, factor, part, workload.modifiers.bias);
           });
-          // An ordinary tile takes one branch past both.
-          if ((step.partial | statistics.has_maxima()) != 0) {
-            if (step.partial) visibility_of<kPart, kFeatures>(workload, part).apply(weights);
-            subtract_maxima(weights, statistics, first);
-          }
-          to_weights(weights, workload.modifiers.unit, statistics, first);  // P = exp(S - lse)
-          if constexpr (kMakesDs) {
-            if (first % kGradientColumns == 0) wgmma_wait<0>(d_weights);
-            if (first == 0 && !kMakesDv) vo.release();
-            auto& gradients = d_weights.template columns<kPart>(first % kGradientColumns);
-            // dS = P (dP - delta)
-            to_logit_gradients(gradients, weights, statistics, first, part, modifiers);
-            if (modifiers.has(Features::kSoftcap)) gradients *= cap_slopes;
-            ds.template columns<kPart>(first) = narrow<Element>(gradients);
-          } else {
-            modifiers.drop(weights, part);
-          }
+          Block::weigh(weights, workload, step, part, statistics, first);  // P = exp(S - lse)
+          if (first % kGradientColumns == 0) wgmma_wait<0>(d_weights);
+          if (first == 0 && !kMakesDv) rings.vo.release();
+          // dS = P (dP - delta)
+
+          to_logit_gradients(gradients, weights, statistics, first, part, modifiers);
+          if (modifiers.has(Features::kSoftcap)) gradients *= cap_slopes;
+          ds.template columns<kPart>(first) = narrow<Element>(gradients);
           p.template columns<kPart>(first) = narrow<Element>(weights);
         }
 
-        if constexpr (kFused) shares.publish(ds);
-        if constexpr (!kMakesDs) vo.acquire();
-        if constexpr (kMakesDv) wgmma_add(d_vo, p, passing_vo.columns());   // dV += P dO
-        if constexpr (kMakesDs) wgmma_add(d_qk, ds, passing_qk.columns());  // dK += dS Q
-        if constexpr (kMakesDv) {
-          wgmma_wait<kMakesDs>(d_vo);
-          vo.release();
-        }
+        const auto start_dv = [&] { wgmma_add(d_vo, p, passing_vo.columns()); };   // dV += P dO
+        const auto start_dk = [&] { wgmma_add(d_qk, ds, passing_qk.columns()); };  // dK += dS Q
         if constexpr (kFused) {
-          if (shares.has_turn()) {
-            Accumulator<kDims.qk> dq;
-            shares.start(dq, shared.kept_qk);  // dQ = dS K
-            wgmma_wait<1>(d_qk);
-            qk.release();
-            shares.await_room();
-            wgmma_wait<0>(dq);
-            shares.hand_over(dq);
-          } else {
-            wgmma_wait<0>(d_qk);
-            qk.release();
-          }
-          shares.advance();
+          shares.store(ds);
+          if (left == 1) rings.kept_vo.release();
+          shares.multiply(shared.kept_qk, start_dv, d_vo, rings.vo, start_dk, d_qk, rings.qk);
         } else {
-          if constexpr (kMakesDs) wgmma_wait<0>(d_qk);
-          qk.release();
+          if constexpr (kMakesDv) start_dv();
+          start_dk();
+          if (left == 1) rings.kept_qk.release(), rings.kept_vo.release();
+          if constexpr (kMakesDv) wgmma_wait<1>(d_vo), rings.vo.release();
+          wgmma_wait<0>(d_qk), rings.qk.release();
         }
       }
 
-      if (steps > 0) kept.release();
+      if (kFused && steps > 0) rings.kept_qk.release();
       const ScoreModifiers& all = workload.modifiers;
       if constexpr (kMakesDv) {
         if (all.has<kFeatures>(Features::kDropout))
           d_vo *= PerRow{all.dropout_rescale, all.dropout_rescale};
         store_result<Element>(d_vo, params.dv, work.sequence, kKept, first_row, work.head);
       }
-      if constexpr (kMakesDs) {
-        d_qk *= PerRow{all.scale, all.scale};
-        store_result<Element>(d_qk, kKept == Axis::kKeys ? params.dk : params.dq, work.sequence,
-                              kKept, first_row, work.head);
-      }
+      d_qk *= PerRow{all.scale, all.scale};
+      store_result<Element>(d_qk, kMakesDv ? params.dk : params.dq, work.sequence, kKept, first_row,
+                            work.head);
     });
     if constexpr (kFused) shares.close();
   }
@@ -327,25 +131,25 @@ struct Backward {
   }
 };
 
-/// Launches the tuning's passes from `kAt` on.
-template <class Element, HeadDims kDims, Features kFeatures, int kAt = 0>
-void launch_passes(const PassPlanner& plan, Queue& queue) {
-  constexpr BackwardTuning kTuning = backward_tuning(kDims, kFeatures);
-  constexpr Pass kPass = kTuning.passes[kAt];
-  const BackwardParams& params = plan(kPass);
-  launch_persistent<Backward<Element, kDims, kFeatures, kPass>>(params, queue);
-  if constexpr (kAt + 1 < kTuning.pass_count) {
-    launch_passes<Element, kDims, kFeatures, kAt + 1>(plan, queue);
-  } else if constexpr (kTuning.fused()) {
-    launch_rounding<Element, kTuning.passing_rows, kDims.qk>(params, queue);
-  }
-}
-
 template <DType kDType, HeadDims kDims>
 void launch_backward(Features features, const PassPlanner& plan, Queue& queue) {
-  with_variant<kDims>(features, [&](auto variant) {
-    launch_passes<ElementOf<kDType>, kDims, variant()>(plan, queue);
-  });
+  using Element = ElementOf<kDType>;
+  with_variant<kDims>(
+      features, [&]<Features kFeatures>(std::integral_constant<Features, kFeatures>) {
+        constexpr BackwardTuning kTuning = backward_tuning(kDims, kFeatures);
+        if constexpr (kTuning.fused) {
+          const BackwardParams& params = plan(Axis::kKeys);
+          launch_persistent<Backward<Element, kDims, kFeatures, Pass::kAll>>(params, queue);
+          launch_rounding<Element, kTuning.passing_rows, kDims.qk>(params, queue);
+        } else {
+          using OfKeys =
+              std::conditional_t<kTuning.splits, SplitBackward<Element, kDims, kFeatures>,
+                                 Backward<Element, kDims, kFeatures, Pass::kKeysAndValues>>;
+          launch_persistent<Backward<Element, kDims, kFeatures, Pass::kQueries>>(
+              plan(Axis::kQueries), queue);
+          launch_persistent<OfKeys>(plan(Axis::kKeys), queue);
+        }
+      });
 }
 
 }  // namespace attnkit::gpu::sm90

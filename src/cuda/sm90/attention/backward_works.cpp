@@ -6,9 +6,8 @@ namespace attnkit::gpu::sm90 {
 
 namespace {
 
-std::int64_t key_tiles(const AttentionProblem& problem) {
-  return std::int64_t{problem.batch()} * problem.heads() *
-         ceil_div(problem.k_len(), kBackwardKeptRows);
+std::int64_t key_tiles(const AttentionProblem& problem, int rows = kBackwardKeptRows) {
+  return std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.k_len(), rows);
 }
 
 /// Whether a few tiles of keys may meet far more queries than all others, or heads see other keys.
@@ -26,13 +25,14 @@ bool is_irregular(const Mask::Node& node) {
 
 /// Few keys under many queries, as in cross attention, make too few works to go round. Their
 /// queries are then cut into 2^bits parts, if that saves steps on the busiest block.
-int query_part_bits(const AttentionProblem& problem, int passing_rows, const DeviceInfo& device) {
+int query_part_bits(const AttentionProblem& problem, const BackwardTuning& tuning,
+                    const DeviceInfo& device) {
   constexpr int kStepsForAWork = 3, kStepsForTheSum = 4;
-  const std::int64_t works = key_tiles(problem);
+  const std::int64_t works = key_tiles(problem, tuning.kept_rows(Axis::kKeys));
   if (problem.packing || !problem.mask.empty() || works > 2 * device.multiprocessors) return 0;
   const auto steps = [&](int bits) {
     return ceil_div(works << bits, std::int64_t{device.multiprocessors}) *
-               (ceil_div(problem.q_len(), passing_rows << bits) + kStepsForAWork) +
+               (ceil_div(problem.q_len(), tuning.passing_rows << bits) + kStepsForAWork) +
            (bits > 0 ? kStepsForTheSum : 0);
   };
   int best = 0;
@@ -57,6 +57,7 @@ int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device
   int heads = passes_in_step(problem)
                   ? static_cast<int>(clamp_to<std::int64_t>(heads_in_l2, 1, group))
                   : group;
+
   while (heads > 1 &&
          (group % heads != 0 || key_tiles(problem) / heads / blocks < kWorksPerBlock)) {
     --heads;

@@ -21,49 +21,80 @@ struct BiasGradient {
     SharedTile<Element, BiasSums::kKeys, kPanelColumns> of_keys;
   };
 
+  /// What the consumers know of a term. One more, with a negative head, ends a tile.
+  struct Term {
+    union {
+      TileStatistics<BiasSums::kQueries> whole;
+      TileStatistics<BiasSums::kQueries / 2> halves[2];
+    };
+    Sequence sequence;
+    int head, query, key, partial;
+  };
+
   struct Shared {
     Panels panels[kStages];
-    Ring<kStages> ring;
+    Term terms[kStages];
+    Ring<kStages> of_panels, of_terms;
 
-    ATTNKIT_DEVICE void init() { ring.init(1, kConsumers * kWarpsPerGroup); }
+    ATTNKIT_DEVICE void init() {
+      of_panels.init(1, kConsumers * kWarpsPerGroup);
+      of_terms.init(1, kConsumers * kWarpsPerGroup);
+    }
   };
 
   template <class Visit>
   ATTNKIT_DEVICE static void for_each_tile(const Params& params, Visit visit) {
     for (int number = blockIdx.x; number < params.plan.tiles(); number += gridDim.x) {
-      const BiasSums::Tile tile = params.plan.tile(number);
-      visit(tile, [&](auto visit_term) {
-        params.plan.for_each_term(tile, params.workload.sequences,
-                                  params.workload.mask.program.band, visit_term);
-      });
+      visit(params.plan.tile(number));
     }
   }
 
+  /// Two warps walk alike, as one alone could not keep up.
   ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
-    if (warp != 0) return;
-    RingWriter ring(shared.ring);
-    for_each_tile(params, [&](const BiasSums::Tile&, auto for_each_term) {
-      for_each_term([&](const Sequence& sequence, int head, int query, int key, bool) {
-#pragma unroll 1
-        for (const Params::Product& product : params.products) {
-          const TmaRows queries(product.of_queries, sequence, Axis::kQueries, head);
-          const TmaRows keys(product.of_keys, sequence, Axis::kKeys, head / params.workload.group);
-#pragma unroll 1
-          for (int column = 0; column < product.depth; column += kPanelColumns) {
-            ring.fill(sizeof(Panels), [&](int stage, Mbarrier& done) {
-              queries.load_async(shared.panels[stage].of_queries, query, done, column);
-              keys.load_async(shared.panels[stage].of_keys, key, done, column);
+    if (warp > 1) return;
+    RingWriter ring(warp == 0 ? shared.of_terms : shared.of_panels);
+    for_each_tile(params, [&](const BiasSums::Tile& tile) {
+      params.plan.for_each_term(
+          tile, params.workload.sequences, params.workload.mask.program.band,
+          [&](const Sequence& sequence, int head, int query, int key, bool partial) {
+            if (warp == 1) return load_panels(params, shared, ring, sequence, head, query, key);
+            const StatisticsTable& table = params.statistics;
+            const std::int64_t index = table.index_of(sequence, head, query);
+            ring.fill(sizeof(Term::halves), [&](int stage, Mbarrier& done) {
+              Term& term = shared.terms[stage];
+              // What lies past the tiles of these queries is still part of the table.
+              tma_load_bulk(term.halves,
+                            table.values + index * StatisticsTable::floats_per_tile(table.slots),
+                            done);
+              term.sequence = sequence, term.head = head, term.query = query, term.key = key,
+              term.partial = partial;
             });
-          }
-        }
-      });
+          });
+      if (warp == 0) ring.fill(0, [&](int stage, Mbarrier&) { shared.terms[stage].head = -1; });
     });
+  }
+
+  ATTNKIT_DEVICE static void load_panels(const Params& params, Shared& shared,
+                                         RingWriter<kStages>& ring, const Sequence& sequence,
+                                         int head, int query, int key) {
+#pragma unroll
+    for (const Params::Product& product : params.products) {
+      const TmaRows queries(product.of_queries, sequence, Axis::kQueries, head);
+      const TmaRows keys(product.of_keys, sequence, Axis::kKeys, head / params.workload.group);
+#pragma unroll 1
+      for (int column = 0; column < product.depth; column += kPanelColumns) {
+        ring.fill(sizeof(Panels), [&](int stage, Mbarrier& done) {
+          queries.load_async(shared.panels[stage].of_queries, query, done, column);
+          keys.load_async(shared.panels[stage].of_keys, key, done, column);
+        });
+      }
+    }
   }
 
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const Workload& workload = params.workload;
     const int warp_row = warp * kRowsPerWarp;
-    RingReader ring(shared.ring);
+    RingReader ring(shared.of_panels), terms(shared.of_terms);
     const auto multiply = [&](int depth) {
       Scores product{};
 #pragma unroll 1
@@ -77,17 +108,19 @@ struct BiasGradient {
       return product;
     };
 
-    for_each_tile(params, [&](const BiasSums::Tile& own, auto for_each_term) {
+    for_each_tile(params, [&](const BiasSums::Tile& own) {
       Sequence extent{own.sequence, 0, params.plan.rows, 0, params.plan.columns};
       const ScoreTile<Axis::kQueries> kept{extent, own.head, own.first_query + warp_row,
                                            own.first_key};
       Scores bias{}, sums{};
       add_strided_bias<Element>(bias, 0.0F, kept, workload.modifiers.bias);
 
-      for_each_term([&](const Sequence& sequence, int head, int query, int key, bool partial) {
-        const ScoreTile<Axis::kQueries> tile{sequence, head, query + warp_row, key};
-        const StatisticsByRow statistics = statistics_of(params.statistics, tile);
-        const HeadModifiers<Element, kFeatures> modifiers(workload.modifiers, sequence, head);
+      for (; shared.terms[terms.acquire()].head >= 0; terms.release()) {
+        const Term& term = shared.terms[terms.stage()];
+        const Sequence& sequence = term.sequence;
+        const ScoreTile<Axis::kQueries> tile{sequence, term.head, term.query + warp_row, term.key};
+        const StatisticsByRow statistics = statistics_of(params, term, warp_row);
+        const HeadModifiers<Element, kFeatures> modifiers(workload.modifiers, sequence, tile.head);
         Scores weights = multiply(params.products[0].depth);    // S = Q Kᵀ
         Scores gradients = multiply(params.products[1].depth);  // dP = dO Vᵀ
         modifiers.apply(weights, tile, [&](float factor) {
@@ -99,7 +132,7 @@ struct BiasGradient {
         to_weights(weights, 1.0F, statistics);
         to_logit_gradients(gradients, weights, statistics, 0, tile, modifiers);
         // Hidden scores may have come to anything.
-        if (partial || workload.planned<kFeatures>() ||
+        if (term.partial || workload.planned<kFeatures>() ||
             tile.first_row + kRowsPerWarp > sequence.q_len) {
           visibility_of<BiasSums::kKeys, kFeatures>(workload, tile).apply(gradients, 0, 0.0F);
           gradients.for_each([&](float& gradient, int half, int) {
@@ -107,7 +140,8 @@ struct BiasGradient {
           });
         }
         sums.for_each([&](float& sum, int half, int column) { sum += gradients.at(half, column); });
-      });
+      }
+      terms.release();
 
       extent.index = own.sequence * params.plan.parts + own.part;
       with_values<Element>(params.sums, [&](auto* values) {
@@ -118,10 +152,12 @@ struct BiasGradient {
     });
   }
 
-  ATTNKIT_DEVICE static StatisticsByRow statistics_of(const StatisticsTable& table,
-                                                      const ScoreTile<Axis::kQueries>& tile) {
-    return table.slots.tile_rows == 64 ? StatisticsByRow::of<64>(table, tile)
-                                       : StatisticsByRow::of<128>(table, tile);
+  ATTNKIT_DEVICE static StatisticsByRow statistics_of(const Params& params, const Term& term,
+                                                      int row) {
+    constexpr int kHalf = BiasSums::kQueries / 2;
+    if (term.query + row >= term.sequence.q_len) return {};
+    if (params.statistics.slots.tile_rows > kHalf) return {term.whole, row};
+    return {term.halves[row / kHalf], row % kHalf};
   }
 };
 

@@ -30,7 +30,7 @@ struct Forward {
   using Biases = BiasStages<Element, kTuning.queries(), kKeys, kFeatures>;
 
   struct Shared : Loop::Stages, Maybe<kStagesBias, Biases> {
-    Maybe<kTuning.spare_memory, QueryTile> out;
+    Maybe<kTuning.stages_output, QueryTile> out;
     Landing landing;
     WorkQueue<Axis::kQueries, kTuning.queries(), kKeys, kFeatures> works;
 
@@ -149,6 +149,20 @@ struct Forward {
     }
   };
 
+  /// The steps of a work that a consumer takes. Where three share the schedulers, leaving out those
+  /// in which its rows see no key speeds the others up. A staged bias goes by in all of them.
+  ATTNKIT_DEVICE static Range own_steps(const Workload& workload, const Work& work, int steps,
+                                        int group, Loop& loop) {
+    if (kConsumers < 3 || kStagesBias || steps == 0) return {0, steps};
+    const int first = work.first + group * kRowsPerGroup;
+    if (!Range{0, uniform(work.sequence.q_len)}.contains(first)) return {};
+    if (workload.planned<kFeatures>()) return {0, steps};
+    const BandWalk<Axis::kQueries, kRowsPerGroup, kKeys> walk(workload.mask.program.band,
+                                                              work.sequence, first);
+    const int begin = (loop.next_step().first_key - walk.last_before(kMaxLength).first) / kKeys;
+    return {uniform(begin), uniform(begin + walk.count())};
+  }
+
   ATTNKIT_DEVICE static void consume(const Params& params, Shared& shared, int warp) {
     const int group = warp / kWarpsPerGroup;
     Loop loop(shared, group);
@@ -157,16 +171,21 @@ struct Forward {
       const int first_row = work.first + warp * kRowsPerWarp;
       OnlineSoftmax softmax(params.workload.modifiers.unit);
       Output out{};
-      if (steps > 0) {
+      const Range own = own_steps(params.workload, work, steps, group, loop);
+      if (own.size() > 0) {
+        loop.skip(own.begin);
         const auto q = loop.acquire_queries().template rows<64>(group * kRowsPerGroup);
-        loop.attend(out, q, steps, [&] {
+        loop.attend(out, q, own.size(), [&] {
           return Scoring{
               softmax, params.workload, biases, {work.sequence, work.head, first_row, 0}};
         });
+        loop.skip(steps - own.end);
+      } else if (steps > 0) {
+        loop.sit_out(steps);
       }
       epilogue(out, softmax, params, shared, work, warp);
     });
-    if constexpr (kTuning.spare_memory) tma_store_wait_read();
+    if constexpr (kTuning.stages_output) tma_store_wait_read();
   }
 
   ATTNKIT_DEVICE static void epilogue(Output& out, const OnlineSoftmax& softmax,
@@ -174,7 +193,7 @@ struct Forward {
                                       int warp) {
     const int first_row = work.first + warp * kRowsPerWarp;
     forward_epilogue<kFeatures>(out, softmax, params, work, first_row, [&] {
-      if constexpr (kTuning.spare_memory) {
+      if constexpr (kTuning.stages_output) {
         TmaRows(params.out_map, work.sequence, Axis::kQueries, work.head)
             .store_async(narrow<Element>(out), shared.out, warp * kRowsPerWarp, first_row);
       } else {

@@ -37,7 +37,7 @@ struct alignas(8) Step {
 template <class Element, HeadDims kDims, ForwardTuning kTuning>
 class ForwardLoop {
  public:
-  static constexpr int kQueryStages = kTuning.spare_memory ? 2 : 1;
+  static constexpr int kQueryStages = kTuning.query_stages;
   static constexpr int kWarps = kTuning.consumers * kWarpsPerGroup;
 
   using QueryTile = SharedTile<Element, kTuning.queries(), kDims.qk>;
@@ -123,18 +123,31 @@ class ForwardLoop {
     values_.release();
   }
 
-  /// The same for a consumer that has no rows, and only keeps its place in the rings.
-  ATTNKIT_DEVICE void sit_out(int steps) {
-    queries_.acquire(), queries_.release();
+  /// Lets `steps` go by that have nothing for this consumer, before or after those that it attends
+  /// to.
+  ATTNKIT_DEVICE void skip(int steps) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      if (step > 0) ping_pong_.wait(), ping_pong_.pass();
-      keys_.acquire(), keys_.release();
-      values_.acquire(), values_.release();
+    for (; steps > 0; --steps) {
+      ping_pong_.wait(), ping_pong_.pass();
+      skip_step();
     }
   }
 
+  /// The same for all the steps of a work.
+  ATTNKIT_DEVICE void sit_out(int steps) {
+    queries_.acquire(), queries_.release();
+    skip_step();
+    skip(steps - 1);
+  }
+
+  ATTNKIT_DEVICE const Step& next_step() { return stages_.steps[keys_.acquire()]; }
+
  private:
+  ATTNKIT_DEVICE void skip_step() {
+    keys_.acquire(), keys_.release();
+    values_.acquire(), values_.release();
+  }
+
   /// O += P V
   ATTNKIT_DEVICE static void add_values(Output& out, Weights& weights, const ValueTile& v) {
     constexpr int kWidth = Output::kColumns / kTuning.value_products;

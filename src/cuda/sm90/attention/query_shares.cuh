@@ -45,20 +45,63 @@ class QueryShares {
     return stages_.ds[stage()];
   }
 
-  ATTNKIT_DEVICE void publish(const RegisterOperand<Element, kQueries>& ds) {
-    stages_.ring.empty[stage()].wait(lap() ^ 1);
-    stages_.ds[stage()].store_columns(warp_ * kRowsPerWarp, ds);
-    fence_proxy_async();
-    stages_.ring.full[stage()].arrive();
+  /// This never blocks, but asking takes time, which a running product can hide. Consumers that
+  /// meet at every step need not ask.
+  ATTNKIT_DEVICE void reserve() {
+    if constexpr (kTakeTurns) stages_.ring.empty[stage()].wait(lap() ^ 1);
   }
 
+  ATTNKIT_DEVICE void store(const RegisterOperand<Element, kQueries>& ds) {
+    stages_.ds[stage()].store_columns(warp_ * kRowsPerWarp, ds);
+  }
+
+  /// Makes a step's three gradients once dS is stored, and releases the rings of d_out and q.
+  template <class Keys, class StartDv, class StartDk, class Reader>
+  ATTNKIT_DEVICE void multiply(const Keys& k, StartDv start_dv, Accumulator<kDim>& dv,
+                               Reader& d_out, StartDk start_dk, Accumulator<kDim>& dk, Reader& q) {
+    Accumulator<kDim> dq;
+    if constexpr (kTakeTurns) {
+      fence_proxy_async();
+      stages_.ring.full[stage()].arrive();
+      start_dv(), start_dk();
+      wgmma_wait<1>(dv), d_out.release();  // dQ takes the registers of P
+      if (has_turn()) {
+        stages_.ring.full[stage()].wait(lap());
+        start(dq, k);
+        wgmma_wait<1>(dk), q.release();
+        await_room();
+        wgmma_wait<0>(dq);
+        hand_over(dq);
+      } else {
+        wgmma_wait<0>(dk), q.release();
+      }
+    } else {
+      start_dv();
+      fence_proxy_async();
+      named_barrier_sync(0, 2 * kThreadsPerGroup);
+      start(dq, k);
+      start_dk();
+      await_room();
+      wgmma_wait<1>(dv, dq), d_out.release();
+      hand_over(dq);
+      wgmma_wait<0>(dk), q.release();
+    }
+    ++step_;
+  }
+
+  ATTNKIT_DEVICE void close() {
+    for (int left = kStages; left > 0; --left, ++step_) {
+      if (has_turn()) await_room(), stages_.sums.close(step_, warp_);
+    }
+  }
+
+ private:
   ATTNKIT_DEVICE bool has_turn() const { return !kTakeTurns || stage() == warp_ / kWarpsPerGroup; }
 
-  /// Starts dQ = dS K.
+  /// dQ = dS K
   template <class Keys>
   ATTNKIT_DEVICE void start(Accumulator<kDim>& dq, const Keys& k) {
     const int first_row = kTakeTurns ? 0 : warp_ / kWarpsPerGroup * kRowsPerGroup;
-    stages_.ring.full[stage()].wait(lap());
     wgmma(dq, stages_.ds[stage()].template rows<kRowsPerGroup>(first_row), k.columns());
   }
 
@@ -69,15 +112,6 @@ class QueryShares {
     stages_.sums.hand_over(stage(), warp_, dq);
   }
 
-  ATTNKIT_DEVICE void advance() { ++step_; }
-
-  ATTNKIT_DEVICE void close() {
-    for (int left = kStages; left > 0; --left, advance()) {
-      if (has_turn()) await_room(), stages_.sums.close(step_, warp_);
-    }
-  }
-
- private:
   ATTNKIT_DEVICE int stage() const { return step_ % kStages; }
   ATTNKIT_DEVICE std::uint32_t lap() const { return step_ / kStages % 2; }
 

@@ -8,33 +8,6 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// A warp's rows, in the order of its registers, which needs no swizzle and coalesces.
-template <int kDim>
-struct QuerySumSlab {
-  static constexpr int kQuads = Accumulator<kDim>::kSize / 4;
-
-  float4 quads[kQuads][kWarpSize];
-
-  ATTNKIT_DEVICE void write(const Accumulator<kDim>& rows) {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float* values = &rows.values[4 * i];
-      quads[i][lane_index()] = {values[0], values[1], values[2], values[3]};
-    }
-  }
-
-  ATTNKIT_DEVICE Accumulator<kDim> read() const {
-    Accumulator<kDim> rows;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 quad = __ldcs(&quads[i][lane_index()]);
-      float* values = &rows.values[4 * i];
-      values[0] = quad.x, values[1] = quad.y, values[2] = quad.z, values[3] = quad.w;
-    }
-    return rows;
-  }
-};
-
 /// Where a share belongs, and how many shares go before it. A negative index ends the adding, and
 /// a share with a negative turn, which is all zeros, is dropped.
 struct alignas(16) QueryShare {
@@ -45,7 +18,7 @@ struct alignas(16) QueryShare {
 
 template <int kQueries, int kDim, int kStages>
 struct QuerySumStages {
-  using Slab = QuerySumSlab<kDim>;
+  using Slab = RegisterImage<kDim>;
   static constexpr int kSlabs = kQueries / kSlabRows;
   /// More steps than the loading warp can be ahead of the adding.
   static constexpr int kShares = 8;
@@ -144,8 +117,8 @@ __global__ void __launch_bounds__(kQueries / kSlabRows * kWarpSize)
   Accumulator<kDim> rows{};
   if (sums.progress[index] > 0) {
     rows =
-        reinterpret_cast<const QuerySumSlab<kDim>*>(sums.values)[sums.slab_of(sequence, head, row)]
-            .read();
+        reinterpret_cast<const RegisterImage<kDim>*>(sums.values)[sums.slab_of(sequence, head, row)]
+            .template read</*kStreams=*/true>();
   }
   rows *= PerRow{scale, scale};
   store_result<Element>(rows, dq, sequence, Axis::kQueries, row, head);

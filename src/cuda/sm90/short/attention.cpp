@@ -17,17 +17,20 @@ TensorMap in_slabs(const TensorView& array, const AttentionProblem& problem) {
 
 void short_forward(const AttentionProblem& problem, const gpu::ForwardParams& common,
                    const TensorView& out, int limit, Queue& queue) {
-  const int slabs = ceil_div(problem.packing ? limit : problem.q_len(), kSlabRows);
-  const int blocks = ceil_div(slabs, most_short_keys(kernel_dims(problem).qk, false) / kSlabRows);
+  const ShortShape shape = short_shape(problem, limit);
+  const auto in_tiles = [&](const TensorView& array) {
+    return make_tensor_map(array, problem.packing.has_value(), shape.rows);
+  };
   const ShortForwardParams params{common,
-                                  in_slabs(problem.q, problem),
-                                  in_slabs(problem.k, problem),
-                                  in_slabs(problem.v, problem),
+                                  in_tiles(problem.q),
+                                  in_tiles(problem.k),
+                                  in_tiles(problem.v),
                                   in_slabs(out, problem),
+                                  shape,
                                   limit,
-                                  ceil_div(slabs, blocks),
-                                  blocks,
-                                  problem.heads()};
+                                  shape.query_blocks,
+                                  problem.heads(),
+                                  problem.heads() / problem.kv_heads()};
   with_instance(problem,
                 [&](auto dtype, auto dim) { launch_short_forward<dtype(), dim()>(params, queue); });
 }

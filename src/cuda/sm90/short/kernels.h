@@ -7,14 +7,15 @@
 
 namespace attnkit::gpu::sm90 {
 
-/// Each map is made for one slab.
 struct ShortForwardParams : gpu::ForwardParams {
-  TensorMap q, k, v, out;
-  int limit = 0;        ///< see `short_limit`
-  int query_slabs = 0;  ///< of one block
-  Divisor query_blocks, heads;
+  TensorMap q, k, v;  ///< in tiles of `shape.rows`
+  TensorMap out;      ///< in slabs
+  ShortShape shape;
+  int limit = 0;  ///< see `short_limit`
+  Divisor query_blocks, heads, group;
 };
 
+/// Each map is made for one slab.
 struct ShortBackwardParams {
   TensorMap q, k, v, out, d_out, dq, dk, dv;
   SavedRows saved;

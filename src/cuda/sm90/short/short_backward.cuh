@@ -61,11 +61,15 @@ struct ShortBackward {
                                         int head) const {
     const Workload& workload = params.workload;
     const HeadModifiers<Element, kFeatures> modifiers(workload.modifiers, sequence, head);
-    const auto k = slabs[warp].k.load_rows(0), v = slabs[warp].v.load_rows(0);
+    RegisterOperand<Element, kDim> k, v;
+    const auto read_keys = [&] { k = slabs[warp].k.load_rows(0), v = slabs[warp].v.load_rows(0); };
+    if (kFeatures == Features::kPlain) read_keys();
 #pragma unroll 1
     for (int slab = 0; slab * kSlabRows < sequence.q_len; ++slab) {
       const SlabKeys keys = SlabKeys::of<kFeatures>(workload, sequence, slab * kSlabRows);
       if (!keys.meets(first)) continue;
+      // A mask's program and the modifiers need these registers in between.
+      if (kFeatures != Features::kPlain) read_keys();
       Slabs& passing = slabs[slab];
       const ScoreTile<Axis::kKeys> tile{sequence, head, first, slab * kSlabRows};
       const StatisticsByColumn<kSlabRows> statistics{notes[slab].statistics};
@@ -147,9 +151,7 @@ struct ShortBackward {
 };
 
 template <class Element, int kDim, Features kFeatures>
-__global__ void __launch_bounds__(kMostShortWarps* kWarpSize,
-                                  kFeatures == Features::kGeneral && kDim > 32 ? 1
-                                                                               : short_blocks(kDim))
+__global__ void __launch_bounds__(kMostShortWarps* kWarpSize, short_blocks(kDim))
     short_backward_kernel(const __grid_constant__ ShortBackwardParams params) {
   pdl_wait();
   const int block = blockIdx.x;

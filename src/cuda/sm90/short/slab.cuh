@@ -1,6 +1,6 @@
 // What both passes over short sequences are built from. A block takes one head of one sequence, in
-// slabs of 16 rows, and a multiprocessor holds up to 16 such blocks. The products are a warp's own:
-// in one wgmma, the NaN of one sequence would reach the others through their weights of 0.
+// slabs of 16 rows, and a multiprocessor holds up to 16 such blocks. No product mixes sequences: in
+// a shared tile, the NaN of one sequence would reach the others through their weights of 0.
 #pragma once
 
 #include "cuda/sm90/attention/unseen_keys.cuh"
@@ -66,16 +66,16 @@ class WarpLoads {
   std::uint32_t parity_ = 0;
 };
 
-/// The keys of a slab of queries, as far as the band tells.
+/// The keys of some queries, as far as the band tells.
 struct SlabKeys {
   Range any, all;  ///< seen by some of its rows, and by each
 
-  template <Features kFeatures>
+  template <Features kFeatures, int kRows = kSlabRows>
   ATTNKIT_DEVICE static SlabKeys of(const Workload& workload, const Sequence& sequence,
                                     int first_row) {
     const Band& band = workload.mask.program.band;
     const Range of_first = band.keys_of(sequence, first_row);
-    const Range of_last = band.keys_of(sequence, min(first_row + kSlabRows, sequence.q_len) - 1);
+    const Range of_last = band.keys_of(sequence, min(first_row + kRows, sequence.q_len) - 1);
     return {{of_first.begin, of_last.end},
             workload.planned<kFeatures>() ? Range{} : Range{of_last.begin, of_first.end}};
   }
