@@ -163,9 +163,7 @@ def test_a_capture_refuses_host_arrays_that_a_replay_would_not_follow(target, on
 
 @on(ONE_GPU)
 def test_scratch_memory_that_runs_out_is_pytorchs_error(target):
-    q, k, v = target.qkv(1 << 18, batch=1)
-    # A deterministic gradient of a bias has an element for each score: 512 GiB.
-    bias = q.new_zeros(1, 1, 1, 1).requires_grad_()
-    out = attnkit.attention(q, k, v, bias=bias, deterministic=True, mask=masks.window(0))
+    # These rows overlap and are not aligned, so they are copied first: 512 GiB.
+    k = target.randn(1 << 23).as_strided((1, 1 << 22, 512, target.dim), (1, 1, 1, 1))
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
-        out.sum().backward()
+        attnkit.attention(target.randn(1, 200, 512, target.dim), k, k)
