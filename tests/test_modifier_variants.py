@@ -12,6 +12,7 @@ from targets import ONE_CPU, Target, on
 
 HOPPER = [Target("cuda", "bf16", dim) for dim in (32, 64, 128)]
 HOPPER += [Target("cuda", "fp16", dim) for dim in (64, 96, 160, 256)]
+GENERAL = Target("cuda", "fp32", 64)
 Q_LEN, K_LEN, HEADS = 330, 408, 4
 
 
@@ -48,14 +49,14 @@ def test_results_and_gradients(target, names, causal):
     check_attention(q, k, v, causal=causal, **options_for(names, target, q, k))
 
 
-@on(HOPPER[1:3])
+@on([*HOPPER[1:3], GENERAL])
 @pytest.mark.parametrize("shape", [(24, 600, 600), (6, 1, 600, 600), (6, 1, 1, 600)], ids=str)
 def test_a_bias_over_many_works(target, shape):
     arrays = target.qkv(600, batch=6, heads=24, kv_heads=6)
     check_attention(*arrays, causal=True, bias=target.randn(*shape))
 
 
-@on([*ONE_CPU, *HOPPER[1:3]])
+@on([*ONE_CPU, *HOPPER[1:3], GENERAL])
 @pytest.mark.parametrize("masked", [False, True], ids=["band", "planned"])
 def test_a_packed_bias_may_hold_anything_past_its_sequence(target, masked):
     lengths = [131, 0, 296, 70]
@@ -70,7 +71,7 @@ def test_a_packed_bias_may_hold_anything_past_its_sequence(target, masked):
     expected.check(run_attention(q, k, v, d_out, bias=bias, **options))
 
 
-@on(HOPPER[1:2])
+@on([HOPPER[1], GENERAL])
 @pytest.mark.parametrize("shape", [(4096,), (16, 1, 4096), (4096, 1), (4096, 4096)], ids=str)
 def test_a_broadcast_gradient_repeats_without_memory_for_the_scores(target, shape):
     q, k, v = target.qkv(4096, batch=4, heads=16)
@@ -87,7 +88,7 @@ def test_a_broadcast_gradient_repeats_without_memory_for_the_scores(target, shap
     assert torch.equal(*found)
 
 
-@on(HOPPER[1:3])
+@on([*HOPPER[1:3], GENERAL])
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("names", ["keys", "tiles", "dropout tiles"])
 def test_under_the_sanitizer(target, names):

@@ -9,7 +9,7 @@ import torch
 import attnkit
 from checking import Expected, assert_zero, check_attention, random_d_out, run_attention
 from mask_cases import Draw, window
-from targets import EACH_DEVICE, EVERY, GPU, ONE_CPU, ONE_GPU, USUAL, Target, on
+from targets import EACH_DEVICE, EVERY, GENERAL, GPU, ONE_CPU, ONE_GPU, USUAL, Target, on
 
 Q_LEN, K_LEN, HEADS = 150, 270, 4
 
@@ -80,7 +80,7 @@ def test_alibi_slopes_for_each_sequence_and_from_a_list(target):
     check_attention(q, k, v, alibi_slopes=[0.25, -0.01])
 
 
-@on([*EACH_DEVICE, GPU[0], GPU[2]])
+@on([*EACH_DEVICE, GPU[0], GPU[2], *GENERAL])
 @pytest.mark.parametrize(
     "shape",
     [(K_LEN,), (Q_LEN, K_LEN), (HEADS, Q_LEN, K_LEN), (2, 1, Q_LEN, K_LEN), (2, 1, 1, K_LEN)],
@@ -90,7 +90,7 @@ def test_bias_broadcasts_and_its_gradient_is_summed(target, shape):
     check_attention(*inputs(target), causal=True, bias=target.randn(*shape))
 
 
-@on(EACH_DEVICE)
+@on([*EACH_DEVICE, *GENERAL])
 @pytest.mark.parametrize("shape", [(), (Q_LEN, 1), (HEADS, 1, 1)], ids=str)
 def test_bias_that_is_constant_along_a_row_moves_only_lse(target, shape):
     bias = target.randn(*shape, dtype=torch.float32)

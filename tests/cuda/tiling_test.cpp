@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "cuda/schedule/schedule.h"
-#include "cuda/sm90/attention/bias_sums.h"
 #include "cuda/sm90/tile/swizzle.h"
+#include "cuda/softmax/bias_sums.h"
 
 namespace attnkit::gpu {
 namespace {
@@ -142,7 +142,7 @@ TEST_F(Tiling, LongSequencesHaveSlotsThatDoNotCountTheShortOnes) {
 }
 
 TEST_F(Tiling, EachTileOfScoresIsATermOfOneTileOfTheBiasSums) {
-  using sm90::BiasSums;
+  using Sums = BiasSums<128>;
   for (int trial = 0; trial < 300; ++trial) {
     const int batch = draw(1, 5), heads = draw(1, 4), q_len = draw(1, 300), k_len = draw(1, 200);
     AttentionProblem problem;
@@ -150,11 +150,11 @@ TEST_F(Tiling, EachTileOfScoresIsATermOfOneTileOfTheBiasSums) {
     TensorView d_bias;
     d_bias.shape = {batch, heads, q_len, k_len};
     for (std::int64_t& extent : d_bias.shape) extent = draw(0, 1) == 0 ? 1 : extent;
-    const BiasSums sums = BiasSums::of(problem, d_bias, draw(1, 100));
+    const Sums sums = Sums::of(problem, d_bias, draw(1, 100));
 
     std::set<std::array<int, 4>> terms;
     for (int number = 0; number < sums.tiles(); ++number) {
-      const BiasSums::Tile tile = sums.tile(number);
+      const BiasTile tile = sums.tile(number);
       const std::array own{tile.sequence, tile.head, tile.first_query, tile.first_key};
       sums.for_each_term(tile, {batch, {0, 0, q_len, 0, k_len}}, {},
                          [&](const Sequence& sequence, int head, int query, int key, bool) {
@@ -165,8 +165,8 @@ TEST_F(Tiling, EachTileOfScoresIsATermOfOneTileOfTheBiasSums) {
                                        d_bias.shape.at(axis) == 1 ? 0 : term.at(axis));
                          });
     }
-    EXPECT_EQ(std::ssize(terms), batch * heads * ceil_div(q_len, BiasSums::kQueries) *
-                                     ceil_div(k_len, BiasSums::kKeys));
+    EXPECT_EQ(std::ssize(terms),
+              batch * heads * ceil_div(q_len, Sums::kQueries) * ceil_div(k_len, Sums::kKeys));
   }
 }
 

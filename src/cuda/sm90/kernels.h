@@ -7,9 +7,9 @@
 #include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/runtime/queue.h"
-#include "cuda/sm90/attention/bias_sums.h"
 #include "cuda/sm90/tile/tensor_map.h"
 #include "cuda/sm90/tuning.h"
+#include "cuda/softmax/bias_sums.h"
 #include "cuda/softmax/forward.h"
 #include "cuda/softmax/statistics.h"
 
@@ -47,6 +47,9 @@ struct BackwardParams {
   Workload workload;
 };
 
+/// Two consumers keep 64 queries each.
+using TiledBiasSums = BiasSums<128>;
+
 struct BiasGradientParams {
   struct Product {
     TensorMap of_queries, of_keys;
@@ -56,7 +59,7 @@ struct BiasGradientParams {
   Product products[2];  ///< S and dP
   StatisticsTable statistics;
   Workload workload;
-  BiasSums plan;
+  TiledBiasSums plan;
   ScoreArray sums;  ///< fp32, or of the dtype of the queries
   int blocks;
 };

@@ -58,6 +58,14 @@ void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arr
   }
 }
 
+TensorView place_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
+                           const std::array<std::int64_t, 4>& shape, Queue& queue) {
+  if (shape == d_bias.shape && !converts_bias(problem)) return d_bias;
+  TensorView sums = d_bias;
+  sums.shape = shape;
+  return queue.scratch_like(sums, DType::kFloat32);
+}
+
 TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
                             Queue& queue) {
   TensorView sums = d_bias;

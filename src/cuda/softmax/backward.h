@@ -1,6 +1,9 @@
 // What every backward does to its results before and after its kernels run.
 #pragma once
 
+#include <array>
+#include <cstdint>
+
 #include "core/attention/problem.h"
 #include "cuda/runtime/queue.h"
 #include "cuda/softmax/forward.h"
@@ -31,8 +34,12 @@ void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arr
                       const BackwardArrays& written, const StatisticsTable& statistics,
                       Queue& queue);
 
-/// The fp32 array that a kernel adds the bias's gradient to. Additions to one element come in any
-/// order, so a deterministic call gives each score an element of its own.
+/// Where a kernel writes `BiasSums` of this shape: `d_bias` itself, or scratch memory to `deliver`.
+TensorView place_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
+                           const std::array<std::int64_t, 4>& shape, Queue& queue);
+
+/// The fp32 array that a gathering kernel adds the bias's gradient to. Additions to one element
+/// come in any order, so a deterministic call gives each score an element of its own.
 TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
                             Queue& queue);
 

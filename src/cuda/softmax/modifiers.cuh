@@ -47,16 +47,6 @@ ATTNKIT_DEVICE void add_strided_bias(Accumulator<kColumns>& scores, float factor
   });
 }
 
-template <int kColumns, Axis kRows>
-ATTNKIT_DEVICE void add_to_bias_gradient(Accumulator<kColumns>& d_logits,
-                                         const ScoreTile<kRows>& tile, const ScoreArray& d_bias) {
-  if (d_bias.data == nullptr) return;
-  for_each_offset(d_logits, tile, d_bias, [&](float d_logit, std::int64_t offset, bool inside) {
-    float* target = static_cast<float*>(d_bias.data) + offset;
-    if (inside) asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(d_logit));
-  });
-}
-
 /// tanh(scale * scores / softcap). The hardware's is good enough for 16-bit results only, and
 /// others ask for `kExact`.
 template <bool kExact, int kColumns>

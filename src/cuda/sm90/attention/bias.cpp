@@ -1,8 +1,8 @@
 #include <utility>
 
-#include "attnkit/error.h"
 #include "cuda/ops/arrays.h"
 #include "cuda/sm90/kernels.h"
+#include "cuda/softmax/backward.h"
 
 namespace attnkit::gpu::sm90 {
 
@@ -24,17 +24,13 @@ void bias_gradient(const AttentionProblem& problem, const Workload& workload,
   if (problem.k_len() == 0) return fill(d_bias, 0.0F, queue);
   // Several blocks for each multiprocessor even out whatever else runs there.
   const int blocks = 4 * queue.info().multiprocessors;
-  const BiasSums plan = BiasSums::of(problem, d_bias, blocks);
-  if (plan.tiles() > kMaxLength) throw Unsupported("the bias has more than 2^29 tiles");
-  TensorView sums = d_bias;
-  sums.shape = plan.shape();
-  if (sums.shape != d_bias.shape || converts_bias(problem))
-    sums = queue.scratch_like(sums, DType::kFloat32);
+  const auto plan = TiledBiasSums::of(problem, d_bias, blocks);
+  const TensorView sums = place_bias_sums(problem, d_bias, plan.shape(), queue);
 
   const auto product = [&](const TensorView& of_queries, const TensorView& of_keys) {
     const bool packed = problem.packing.has_value();
-    return BiasGradientParams::Product{make_tensor_map(of_queries, packed, BiasSums::kQueries),
-                                       make_tensor_map(of_keys, packed, BiasSums::kKeys),
+    return BiasGradientParams::Product{make_tensor_map(of_queries, packed, TiledBiasSums::kQueries),
+                                       make_tensor_map(of_keys, packed, TiledBiasSums::kKeys),
                                        static_cast<int>(of_keys.shape[3])};
   };
   const BiasGradientParams params{

@@ -5,6 +5,7 @@
 
 #include "cuda/sm90/attention/persistent.cuh"
 #include "cuda/sm90/kernels.h"
+#include "cuda/softmax/bias_sums.cuh"
 #include "cuda/softmax/gradient.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -12,20 +13,20 @@ namespace attnkit::gpu::sm90 {
 template <class Element, Features kFeatures>
 struct BiasGradient {
   using Params = BiasGradientParams;
-  using Scores = Accumulator<BiasSums::kKeys>;
+  using Scores = Accumulator<TiledBiasSums::kKeys>;
 
   static constexpr int kConsumers = 2, kConsumerRegisters = 216, kStages = 8;
 
   struct Panels {
-    SharedTile<Element, BiasSums::kQueries, kPanelColumns> of_queries;
-    SharedTile<Element, BiasSums::kKeys, kPanelColumns> of_keys;
+    SharedTile<Element, TiledBiasSums::kQueries, kPanelColumns> of_queries;
+    SharedTile<Element, TiledBiasSums::kKeys, kPanelColumns> of_keys;
   };
 
   /// What the consumers know of a term. One more, with a negative head, ends a tile.
   struct Term {
     union {
-      TileStatistics<BiasSums::kQueries> whole;
-      TileStatistics<BiasSums::kQueries / 2> halves[2];
+      TileStatistics<TiledBiasSums::kQueries> whole;
+      TileStatistics<TiledBiasSums::kQueries / 2> halves[2];
     };
     Sequence sequence;
     int head, query, key, partial;
@@ -53,7 +54,7 @@ struct BiasGradient {
   ATTNKIT_DEVICE static void produce(const Params& params, Shared& shared, int warp) {
     if (warp > 1) return;
     RingWriter ring(warp == 0 ? shared.of_terms : shared.of_panels);
-    for_each_tile(params, [&](const BiasSums::Tile& tile) {
+    for_each_tile(params, [&](const BiasTile& tile) {
       params.plan.for_each_term(
           tile, params.workload.sequences, params.workload.mask.program.band,
           [&](const Sequence& sequence, int head, int query, int key, bool partial) {
@@ -108,8 +109,8 @@ struct BiasGradient {
       return product;
     };
 
-    for_each_tile(params, [&](const BiasSums::Tile& own) {
-      Sequence extent{own.sequence, 0, params.plan.rows, 0, params.plan.columns};
+    for_each_tile(params, [&](const BiasTile& own) {
+      const Sequence extent{own.sequence, 0, params.plan.rows, 0, params.plan.columns};
       const ScoreTile<Axis::kQueries> kept{extent, own.head, own.first_query + warp_row,
                                            own.first_key};
       Scores bias{}, sums{};
@@ -134,7 +135,7 @@ struct BiasGradient {
         // Hidden scores may have come to anything.
         if (term.partial || workload.planned<kFeatures>() ||
             tile.first_row + kRowsPerWarp > sequence.q_len) {
-          visibility_of<BiasSums::kKeys, kFeatures>(workload, tile).apply(gradients, 0, 0.0F);
+          visibility_of<TiledBiasSums::kKeys, kFeatures>(workload, tile).apply(gradients, 0, 0.0F);
           gradients.for_each([&](float& gradient, int half, int) {
             if (tile.row(half) >= sequence.q_len) gradient = 0.0F;
           });
@@ -143,18 +144,13 @@ struct BiasGradient {
       }
       terms.release();
 
-      extent.index = own.sequence * params.plan.parts + own.part;
-      with_values<Element>(params.sums, [&](auto* values) {
-        for_each_offset(sums, kept, params.sums, [&](float sum, std::int64_t offset, bool inside) {
-          if (inside) values[offset] = sum;
-        });
-      });
+      store_bias_sums<Element>(sums, params.sums, params.plan, own, warp_row);
     });
   }
 
   ATTNKIT_DEVICE static StatisticsByRow statistics_of(const Params& params, const Term& term,
                                                       int row) {
-    constexpr int kHalf = BiasSums::kQueries / 2;
+    constexpr int kHalf = TiledBiasSums::kQueries / 2;
     if (term.query + row >= term.sequence.q_len) return {};
     if (params.statistics.slots.tile_rows > kHalf) return {term.whole, row};
     return {term.halves[row / kHalf], row % kHalf};

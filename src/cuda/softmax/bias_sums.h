@@ -5,19 +5,21 @@
 #include <array>
 #include <cstdint>
 
+#include "attnkit/error.h"
 #include "core/attention/problem.h"
 #include "cuda/schedule/tiling.h"
 
-namespace attnkit::gpu::sm90 {
+namespace attnkit::gpu {
 
+/// One tile of the sums.
+struct BiasTile {
+  int sequence, head, first_query, first_key;  ///< all 0 along an axis that is summed
+  int part;
+};
+
+template <int kQueryCount>
 struct BiasSums {
-  static constexpr int kQueries = 128, kKeys = 64;
-
-  /// One tile of the sums.
-  struct Tile {
-    int sequence, head, first_query, first_key;  ///< all 0 along an axis that is summed
-    int part;
-  };
+  static constexpr int kQueries = kQueryCount, kKeys = 64;
 
   /// Of the call. Its (sequence, head) pairs that share a bias are dealt to so many parts.
   int sequences = 0, heads = 0, parts = 1;
@@ -33,6 +35,7 @@ struct BiasSums {
     sums.columns = sums.over_keys ? min_of(problem.k_len(), kKeys) : extent(3);
     sums.parts = static_cast<int>(
         clamp_to<std::int64_t>(blocks / max_of<std::int64_t>(sums.tiles(), 1), 1, sums.pairs()));
+    if (sums.tiles() > kMaxLength) throw Unsupported("the bias has more than 2^29 tiles");
     return sums;
   }
 
@@ -47,7 +50,7 @@ struct BiasSums {
   }
 
   /// Neighbours read the same queries or keys.
-  [[nodiscard]] ATTNKIT_HOST_DEVICE Tile tile(int number) const {
+  [[nodiscard]] ATTNKIT_HOST_DEVICE BiasTile tile(int number) const {
     const auto next = [&](int count) {
       const int digit = number % count;
       return number /= count, digit;
@@ -59,7 +62,7 @@ struct BiasSums {
 
   /// Calls `visit(sequence, head, first_query, first_key, partial)` for each of a tile's terms.
   template <class Visit>
-  ATTNKIT_HOST_DEVICE void for_each_term(const Tile& tile, const SequenceTable& table,
+  ATTNKIT_HOST_DEVICE void for_each_term(const BiasTile& tile, const SequenceTable& table,
                                          const Band& band, Visit visit) const {
     const int summed_heads = over_heads ? heads : 1;
     const int share = pairs() / parts, rest = pairs() % parts;
@@ -86,4 +89,4 @@ struct BiasSums {
   }
 };
 
-}  // namespace attnkit::gpu::sm90
+}  // namespace attnkit::gpu
