@@ -1,5 +1,5 @@
 // How the backward cuts a call into works.
-#include <algorithm>
+
 #include "cuda/sm90/kernels.h"
 
 namespace attnkit::gpu::sm90 {
@@ -10,15 +10,11 @@ std::int64_t key_tiles(const AttentionProblem& problem, int rows = kBackwardKept
   return std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.k_len(), rows);
 }
 
-/// Whether a few tiles of keys may meet far more queries than all others, or heads see other keys.
-bool is_irregular(const Mask::Node& node) {
-  using enum Mask::Node::Kind;
-  const auto differs_by_head = [](const OptionalTensor& array) {
-    return array && array->shape[1] > 1;
-  };
-  if (node.kind == kRanges) return differs_by_head(node.start) || differs_by_head(node.values);
-  return node.kind != kWindow && node.kind != kPrefix && node.kind != kDocuments &&
-         node.kind != kBoth;
+/// Whether nearly all tiles of keys meet equally many queries, so that blocks go from one head to
+/// the next together. Under a planned mask they drift apart, and the heads' queries outgrow L2.
+bool has_narrow_window(const AttentionProblem& problem) {
+  const int keys = problem.k_len() / (problem.packing ? max_of(problem.sequences(), 1) : 1);
+  return problem.mask.empty() && problem.band.low >= -keys / 4;
 }
 
 }  // namespace
@@ -48,10 +44,10 @@ bool passes_in_step(const AttentionProblem& problem) {
 
 /// A block sums dk and dv over all the query heads of a GQA group in its registers, unless that
 /// would leave too little work to go round. Blocks in step take all those heads at each tile, whose
-/// queries must then fit L2. Others take one head after another.
+/// queries must then fit L2. Under a window they take one head after another.
 int heads_per_key_tile(const AttentionProblem& problem, const DeviceInfo& device) {
   constexpr int kWorksPerBlock = 4;
-  if (std::ranges::any_of(problem.mask, is_irregular)) return 1;
+  if (!passes_in_step(problem) && !has_narrow_window(problem)) return 1;
   const int group = problem.heads() / problem.kv_heads(), blocks = device.multiprocessors;
   const std::int64_t heads_in_l2 = device.l2_bytes / 4 / backward_bytes_per_head(problem);
   int heads = passes_in_step(problem)
