@@ -23,20 +23,20 @@ void tiled_forward(const AttentionProblem& problem, const gpu::ForwardParams& co
 
 }  // namespace
 
-void forward(const AttentionProblem& given, const ForwardArrays& arrays, Queue& queue) {
-  const AttentionProblem problem = with_readable_inputs(given, queue);
-  const ForwardTuning tuning = forward_tuning(kernel_dims(problem), variant_for(problem));
+void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue) {
+  const AttentionProblem aligned = with_readable_inputs(problem, queue);
+  const ForwardTuning tuning = forward_tuning(kernel_dims(aligned), variant_for(aligned));
   const TensorView out = writable(arrays.out, queue);
   auto common =
-      gpu::ForwardParams::of(problem, arrays, out, {tuning.queries(), tuning.keys}, queue);
-  common.workload.modifiers.unit = unit_of(problem);
+      gpu::ForwardParams::of(aligned, arrays, out, {tuning.queries(), tuning.keys}, queue);
+  common.workload.modifiers.unit = unit_of(aligned);
 
-  const int limit = short_limit(problem, /*backward=*/false);
+  const int limit = short_limit(aligned, /*backward=*/false);
   if (limit > 0) {
-    short_forward(problem, common, out, limit, queue);
+    short_forward(aligned, common, out, limit, queue);
     common.workload.sequences.short_limit = limit;
   }
-  if (limit == 0 || problem.packing) tiled_forward(problem, common, out, tuning, queue);
+  if (limit == 0 || aligned.packing) tiled_forward(aligned, common, out, tuning, queue);
   deliver(arrays.out, out, queue);
 }
 
