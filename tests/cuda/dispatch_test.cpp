@@ -95,7 +95,7 @@ TEST(Dispatch, GathersASelectionOnlyWhereTilesWouldBeSlower) {
   EXPECT_EQ(
       explanation(selecting(1000, 8), kHopper),
       "sm90 gather: forward that gathers the keys of each query once for 8 of a tile's 64 rows, "
-      "backward in three passes");
+      "backward in two passes");
 }
 
 TEST(Dispatch, LetsNeighboursShareTheirKeysWhereQueriesAreMany) {

@@ -20,8 +20,9 @@ struct DropoutPatch {
   std::uint32_t pairs[2][2];  ///< [key is past j + 1][row is r + 8], the even key in the low half
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::uint32_t draw(std::uint32_t row, std::uint32_t key) const {
-    const auto of_row = [&](int far) { return (row & 8) != 0 ? pairs[far][1] : pairs[far][0]; };
-    return ((key & 8) != 0 ? of_row(1) : of_row(0)) >> key % 2 * 16 & 0xFFFF;
+    const std::uint32_t near = (row & 8) != 0 ? pairs[0][1] : pairs[0][0];
+    const std::uint32_t far = (row & 8) != 0 ? pairs[1][1] : pairs[1][0];
+    return ((key & 8) != 0 ? far : near) >> key % 2 * 16 & 0xFFFF;
   }
 };
 

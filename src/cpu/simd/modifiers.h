@@ -49,10 +49,11 @@ void draw_dropout(const DropoutTile& dropout, const RowPlaces& places, const Ext
       const int token = places.token.at[row];
       const DropoutPatch patch =
           DropoutStream(seed, sequence, places.head.at[row]).patch(token, first_key + key);
-      const auto draw = [&](int offset) {
+#pragma GCC unroll 4
+      for (int at = 0; at < 4; ++at) {
+        const int offset = at / 2 * 8 + at % 2;
         factors.at[key + offset][row] = patch.draw(token, offset) < threshold ? 0 : kept;
-      };
-      draw(0), draw(1), draw(8), draw(9);
+      }
     }
   }
 }
