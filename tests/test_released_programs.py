@@ -125,12 +125,11 @@ class Reference:
         self.compat = SimpleNamespace(vllm=self)
 
     def attention(self, q, k, v, seed=None, **options):
-        if seed is not None:
-            kept = torch.tensor(list(FILES["kept.bool"]))
-            options["kept"] = kept.view(len(q), q.shape[2], q.shape[1], k.shape[1])
-        elif "dropout_p" in options:
-            drawn = int(torch.randint(2**63 - 1, (1,)))  # as the saved graph draws it
-            options["kept"] = kept_on_the_cpu(q, k, dropout_p=options["dropout_p"], seed=drawn)
+        if "dropout_p" in options:
+            if seed is None:
+                seed = int(torch.randint(2**63 - 1, (1,)))  # as the saved graph draws it
+            # A program keeps its seed. What that seed drops may change between releases.
+            options["kept"] = kept_on_the_cpu(q, k, dropout_p=options["dropout_p"], seed=seed)
         return softmax_call(reference_attention, q, k, v, **options)
 
     def attention_backward(

@@ -55,12 +55,12 @@ class ScoreModifiers {
       kernels_.draw_dropout(dropout_of(panel, keys.first), panel.places, extent, work.dropout);
       return &work.dropout;
     }
-    // The generator draws for two keys at once, so far apart.
-    constexpr int kApart = 8;
+    // The generator draws at once for the four keys that differ in these bits.
+    constexpr int kInPatch = 9;
     for (int place = extent.keys.begin; place < extent.keys.end; ++place) {
-      kernels_.draw_dropout(dropout_of(panel, keys[place] & ~kApart), panel.places,
+      kernels_.draw_dropout(dropout_of(panel, keys[place] & ~kInPatch), panel.places,
                             {{0, 1}, panel.rows}, work.draws);
-      std::ranges::copy(work.draws.at[keys[place] & kApart], work.dropout.at[place]);
+      std::ranges::copy(work.draws.at[keys[place] & kInPatch], work.dropout.at[place]);
     }
     return &work.dropout;
   }
