@@ -307,5 +307,6 @@ def check_step(step, decode=None, faulty=()):
     error = 8 * tokens**0.5 * torch.finfo(wide).eps
     stored = 0 if states.dtype == wide else torch.finfo(states.dtype).eps / 2
     got = states[written].double()
-    torch.testing.assert_close(got, exact[written], rtol=error + stored, atol=2 * error)
+    subnormal = stored * torch.finfo(states.dtype).smallest_normal
+    torch.testing.assert_close(got, exact[written], rtol=error + stored, atol=2 * error + subnormal)
     assert states[~written].equal(before[~written])
