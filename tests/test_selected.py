@@ -10,6 +10,7 @@ from dropout_masks import kept_on_the_cpu
 from graphs import capture, differentiated
 from head_shapes import SeenKeysCase, check_seen, on_heads
 from mask_cases import Draw, causal, documents, ranges, selected, window
+from memory import peak_bytes
 from selected_cases import (
     DENSE,
     EVERY,
@@ -208,6 +209,31 @@ def test_modifiers(target, heads, spread, modifier):
     check_attention(q, k, v, **(call.case() | window(2)).options, **options)
 
 
+@on_heads([GROUPS_OF_8, UNALIGNED])
+@pytest.mark.parametrize("shared", ["", "b", "bh", "bhq", "hq", "k"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_gradient_of_a_shared_bias(target, heads, shared, deterministic):
+    call = Selecting(heads, keys=20)
+    q, k, v = call.qkv()
+    extents = {"b": call.batch, "h": heads.count, "q": call.q_len, "k": call.k_len}
+    bias = target.randn(*(1 if axis in shared else size for axis, size in extents.items()))
+    case, options = call.case() | window(2), {"bias": bias, "deterministic": deterministic}
+    check_attention(q, k, v, **case.options, **options)
+    if deterministic:
+        d_out = random_d_out(q, v)
+        runs = (run_attention(q, k, v, d_out, mask=case.mask, **options) for _ in range(2))
+        assert_same_bits(*(results["d_bias"] for results in runs))
+
+
+@on_heads([GROUPS_OF_8])
+def test_a_deterministic_bias_for_each_key_takes_linear_memory(target, heads):
+    q, k, v = heads.qkv(16384, 16384, batch=1)
+    mask = attnkit.masks.selected(target.randint(0, 4096, 1, 1, 16384, 8), 4)
+    d_out, options = random_d_out(q, v), {"bias": target.randn(16384), "deterministic": True}
+    assert "gather" in attnkit.explain(q, k, v, mask=mask, **options)
+    assert peak_bytes(lambda: run_attention(q, k, v, d_out, mask=mask, **options)) < 16 * q.nbytes
+
+
 @on_heads(USUAL)
 @either_way
 @pytest.mark.parametrize("with_window", [False, True])
@@ -254,10 +280,7 @@ def test_tiles_take_a_bit_for_each_large_block(target, heads):
     q, k, v = heads.qkv(16384, 16384, batch=1)
     mask = attnkit.masks.selected(target.randint(0, 32, 1, 4, 16384, 8), 512)
     assert "gather" not in attnkit.explain(q, k, v, mask=mask)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    attnkit.attention(q, k, v, mask=mask)
-    assert torch.cuda.max_memory_allocated() - before < 2 * q.nbytes
+    assert peak_bytes(lambda: attnkit.attention(q, k, v, mask=mask)) < 2 * q.nbytes
 
 
 @on_heads(USUAL)

@@ -6,7 +6,7 @@ import torch
 import attnkit
 from checking import Expected, check_attention, random_d_out, run_attention
 from dropout_masks import kept_on_the_cpu
-from mask_cases import Draw, dense, window
+from mask_cases import KINDS, Draw, dense, window
 from memory import peak_bytes
 from targets import ONE_CPU, Target, on
 
@@ -18,7 +18,8 @@ BATCH, HEADS = 16, 4
 
 def qkv(target, q_len, k_len=None, kv_heads=2):
     arrays = target.qkv(q_len, k_len, batch=BATCH, heads=HEADS, kv_heads=kv_heads)
-    assert not target.on_gpu or "short sequence" in attnkit.explain(*arrays)
+    if target.on_gpu and (target.dim < 128 or (k_len or q_len) <= 64):
+        assert "short sequence" in attnkit.explain(*arrays)
     return arrays
 
 
@@ -106,6 +107,18 @@ def test_packed(target, name, own_keys):
     if target.on_gpu and name != "sentences":
         assert "short sequence" in attnkit.explain(*arrays, **options)
     check_attention(*arrays, causal=not own_keys, deterministic=own_keys, **options)
+
+
+@on(HOPPER[::2])
+@pytest.mark.parametrize("name", ["tiny", "tiny and long", "mixed"])
+@pytest.mark.parametrize("kind", ["ranges", "tiled_ranges", "documents", "prefix_lm"])
+def test_packed_under_a_planned_mask(target, name, kind):
+    lengths = PACKINGS[name]
+    arrays = target.packed_qkv(sum(lengths), heads=HEADS, kv_heads=2)
+    draw = Draw(target, max(lengths), max(lengths), len(lengths), HEADS, (sum(lengths),) * 2)
+    case, offsets = KINDS[kind](draw), target.offsets(lengths)
+    assert "short sequence" in attnkit.explain(*arrays, cu_seqlens_q=offsets, mask=case.mask)
+    check_attention(*arrays, cu_seqlens_q=offsets, **case.options)
 
 
 @on([*ONE_CPU, HOPPER[0]])

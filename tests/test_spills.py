@@ -13,7 +13,8 @@ import attnkit
 ALLOWANCE = 64
 CRAMPED = {
     # A mask's program or the widening of fp8 leaves these few registers.
-    r"WideDecode.*Lb1|Prefill.*Li256ELb1ELb1": 96,
+    r"Prefill.*Li256ELb1ELb1": 96,
+    r"WideDecode.*Lb1": 144,
     # So do the units of fp16, beside gates for each channel.
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
 }

@@ -30,6 +30,7 @@ def _name(label: str, step: Step, plain: bool) -> str:
         f"pages of {step.page_size}": step.page_size,
         "contiguous": plain,
         "fp8": step.fp8,
+        "packed": step.packed,
         f"window {step.window}": step.window,
         f"+ first {step.first}": step.first,
     }

@@ -27,6 +27,7 @@ class Step:
     fp8: bool = False
     append: bool = False
     batch_invariant: bool = False
+    packed: bool = False  # with cu_seqlens_q, even if all sequences have as many queries
     rank: int | None = None  # of a latent cache, whose values are the keys' first columns
     window: int | None = None  # the keys that a query sees, its own included
     first: int = 0  # keys at the start that stay visible behind the window
@@ -91,7 +92,7 @@ class StepInputs:
 
         rows: tuple[int, ...] = (step.batch, step.queries[0])
         self.cu_seqlens_q: Tensor | None = None
-        if len(set(step.queries)) > 1:
+        if step.packed or len(set(step.queries)) > 1:
             rows = (sum(step.queries),)
             self.cu_seqlens_q = self._options["cu_seqlens_q"] = indices(step.offsets)
         self.q = normal(*rows, step.heads)

@@ -39,6 +39,10 @@ def from_fp8(label: str, step: Step) -> Case:
     return serve_case("fp8 cache", label, replace(step, fp8=True), baseline=step)
 
 
+def packed(label: str, step: Step) -> Case:
+    return serve_case("packed steps", label, replace(step, packed=True), baseline=step)
+
+
 def windowed(length: int, window: int, first: int = 0) -> Case:
     label, alone = f"step b1 s{length}", replace(batch([1], [length], pages_of=None), window=window)
     if first:
@@ -47,6 +51,7 @@ def windowed(length: int, window: int, first: int = 0) -> Case:
 
 
 PREFILL = batch([8192], [8192])
+NEAR = replace(PREFILL, window=1024)
 CHUNK = batch([2048], [32768])
 CHUNKS = batch([256] * 8, [4096] * 8)
 MIXED = batch([2048] + [1] * 63, [8192] + [500 + 97 * i for i in range(63)])
@@ -68,11 +73,15 @@ GPU = [
     paged("prefill 8192", replace(PREFILL, page_size=1), "other prefill"),
     paged("prefill 8192", replace(PREFILL, heads=64, dim=64), "other prefill"),
     paged("prefill 8192", replace(PREFILL, heads=16, kv_heads=2, dim=256), "other prefill"),
+    paged("prefill 300", batch([300], [300]), "other prefill"),
+    packed("256 short steps", SHORT_STEPS),
+    packed("step b16 s4096", batch([1] * 16, [4096] * 16)),
     from_fp8("prefill 8192", PREFILL),
     from_fp8("chunk 2048 over 32768", CHUNK),
     from_fp8("8 chunks of 256 over 4096", CHUNKS),
     windowed(1 << 20, window=4096),
     windowed(1 << 20, window=4096, first=4),
+    serve_case("windows", "prefill 8192", replace(NEAR, first=4), baseline=NEAR),
 ]
 CPU = [
     serve_case("prefill", "prefill 512", batch([512], [512])),
@@ -89,9 +98,10 @@ SERVE = Suite(
     "pool, and sequences with different numbers of queries are packed with `cu_seqlens_q`. The "
     "`contiguous` row calls `attention`, and the others `attention_with_cache`; `step` rows are "
     "laid out as in the decode suite. Rows of single steps count each visible key and value once. "
-    "The `baseline` of an fp8 cache is attnkit on a bf16 one, and that of a window with first "
-    "tokens is the window alone. Each peer is timed in its fastest form: FlashAttention-3 chooses "
-    "its own splits and may make its schedule beforehand, while attnkit's is inside the timing. "
+    "The `baseline` of an fp8 cache is attnkit on a bf16 one, that of packed steps is the same "
+    "steps unpacked, and that of a window with first tokens is the window alone. Each peer is "
+    "timed in its fastest form: FlashAttention-3 chooses its own splits and may make its schedule "
+    "beforehand, while attnkit's is inside the timing. "
     "The check covers one query in 16 or more in fp64, and all of them against a peer if one ran. "
     "On a GPU every call is the replay of a CUDA graph.",
     by_device(GPU, CPU),

@@ -1,5 +1,5 @@
 add_executable(attnkit_cuda_tests decode_schedule_test.cpp dispatch_test.cpp tile_layer_test.cu
-  pieces_test.cpp prefill_schedule_test.cpp tile_lists_test.cpp tiling_test.cpp
+  pieces_test.cpp prefill_schedule_test.cpp relay_test.cpp tile_lists_test.cpp tiling_test.cpp
   top_keys_pass_test.cpp)
 target_compile_definitions(attnkit_cuda_tests PRIVATE ATTNKIT_DOCS="${PROJECT_SOURCE_DIR}/docs")
 set_target_properties(attnkit_cuda_tests PROPERTIES CUDA_ARCHITECTURES OFF)

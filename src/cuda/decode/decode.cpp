@@ -61,6 +61,27 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   return partials;
 }
 
+Relay relay_for(const DecodePlanning& planning, const DecodeParams& params, Queue& queue) {
+  const DecodeSchedule& schedule = params.schedule;
+  const SequenceTable& queries = schedule.queries;
+  Relay relay{.runs = schedule.blocks()};
+  const int rows = queries.extent.q_len * schedule.group;
+  const std::int64_t units = queries.packed != nullptr
+                                 ? queries.count + rows / kUnitRows
+                                 : std::int64_t{queries.count} * ceil_div(rows, kUnitRows);
+  const double most_tiles =
+      1.0 * units * schedule.kv_heads * ceil_div(schedule.most_keys(), kDecodeKeys);
+
+  if (!planning.can_relay || most_tiles < schedule.blocks() * LegOfShare::kFewestTiles)
+    return relay;
+  relay.cut_runs = schedule.blocks();
+  relay.flags = queue.counters(relay.cut_runs + 1);
+  relay.baton_size =
+      sizeof(DecodeBaton) / sizeof(float) - std::max(kUnitRows - rows, 0) * DecodeBaton::kColumns;
+  relay.batons = queue.scratch<float>(relay.runs * relay.baton_size);
+  return relay;
+}
+
 TensorView input_for(const DecodePlanning& planning, const TensorView& input, Queue& queue) {
   return planning.any_layout ? input : readable(input, queue);
 }
@@ -81,13 +102,12 @@ DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& p
   params.modifiers = modifiers_of(problem, queue);
   params.partials = allocate_partials(planning, problem, schedule, queue);
   params.schedule = schedule;
+  params.relay = relay_for(planning, params, queue);
   params.mask = mask_program_for(problem, queue);
   params.mask_varies_by_head = params.mask.varies_by_head();
   if (!planning.prefill) {
-    const CacheIndex& cache = schedule.cache;
     params.schedule.listing =
-        allocate_listing(params, problem.kv_heads(),
-                         cache.lengths.data != nullptr ? cache.max_k_len : problem.k_len(), queue);
+        allocate_listing(params, problem.kv_heads(), schedule.most_keys(), queue);
   }
   return params;
 }

@@ -45,7 +45,16 @@ struct PartialResults {
   int* arrivals = nullptr;
 };
 
+/// What a share's first leg leaves. Only as many rows are in memory as a unit can have.
+struct DecodeBaton {
+  static constexpr int kColumns = 512;
+
+  float progress[128][8];  ///< of each thread that holds a softmax
+  float out[kUnitRows][kColumns];
+};
+
 struct DecodeParams {
+  Relay relay;  ///< its runs are the shares
   Rows q, out;
   RowResults results;
   Rows k, v;  ///< the batch axis counts pages
@@ -56,7 +65,6 @@ struct DecodeParams {
   DecodeSchedule schedule;
   MaskProgram mask;
   bool mask_varies_by_head = false;
-
   /// Whether the schedule is plain, and there is nothing but a band and scales that are numbers.
   [[nodiscard]] bool is_plain() const {
     return schedule.is_plain() && mask.step_count == 0 && modifiers.softcap == 0.0F &&
@@ -107,6 +115,8 @@ struct DecodePlanning {
   std::optional<PrefillSchedule> prefill{};
   /// `launch` gives the sequences with more tokens to another kernel.
   int most_tokens = kMaxLength;
+  /// The kernel can run its shares as a relay, so that none need wait for a second wave.
+  bool can_relay = false;
 };
 
 /// Each decode kernel has one. It reads only the shapes and dtypes of k and v.

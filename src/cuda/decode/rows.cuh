@@ -15,7 +15,6 @@ struct OutputRows {
   int columns;
   bool whole;  ///< or else the rows are a partial result, in fp32
 
-  /// A partial result ends at a multiple of 64 columns.
   template <int kColumns>
   ATTNKIT_DEVICE void write(Accumulator<kColumns>& out, int first_column) const {
     out *= normaliser;
@@ -25,14 +24,34 @@ struct OutputRows {
       };
       return store_rows(narrow<Element>(out), row_at, columns - first_column);
     }
+    // A partial result ends at a multiple of 64 columns.
+    for_each_pair(out, first_column, columns, [](float even, float odd, float2* at) {
+      __stwb(at, {even, odd});
+    });
+  }
+
+  /// From a baton. Its rows are whole, so no load waits behind a branch.
+  template <int kColumns>
+  ATTNKIT_DEVICE void read(Accumulator<kColumns>& out, int first_column) const {
+    for_each_pair(out, first_column, DecodeBaton::kColumns,
+                  [](float& even, float& odd, const float2* at) {
+                    const float2 pair = __ldcg(at);
+                    even = pair.x, odd = pair.y;
+                  });
+  }
+
+ private:
+  template <int kColumns, class Visit>
+  ATTNKIT_DEVICE void for_each_pair(Accumulator<kColumns>& out, int first_column, int end,
+                                    Visit visit) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (rows[half] == nullptr) continue;
       auto* pairs = static_cast<float2*>(rows[half]) + (first_column + thread_column()) / 2;
 #pragma unroll
       for (int column = 0; column < kColumns; column += 8) {
-        if (first_column + column / 64 * 64 >= columns) break;
-        __stwb(pairs + column / 2, {out.at(half, column), out.at(half, column + 1)});
+        if (first_column + column / 64 * 64 >= end) break;
+        visit(out.at(half, column), out.at(half, column + 1), pairs + column / 2);
       }
     }
   }
@@ -141,6 +160,14 @@ class DecodeRows {
             is_whole()};
   }
 
+  template <class Element>
+  ATTNKIT_DEVICE OutputRows<Element> in(DecodeBaton& baton) const {
+    const auto row = [&](int half) {
+      return exists(half) ? baton.out[first_ + 8 * half] : nullptr;
+    };
+    return {{1.0F, 1.0F}, {row(0), row(1)}, DecodeBaton::kColumns, false};
+  }
+
   ATTNKIT_DEVICE void write_row_results(const OnlineSoftmax::Result& result) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -204,18 +231,18 @@ class DecodeRows {
   Range open_;  // keys that all the warp's rows see
 };
 
-/// Calls `visit(segment)` for each of the block's segments. One thread of the block also tells
+/// Calls `visit(segment)` for each of a block's segments. One thread of the block also tells
 /// the merge about them.
 template <bool kPlain = false, class Visit>
-ATTNKIT_DEVICE void for_each_own_segment(const DecodeParams& params,
+ATTNKIT_DEVICE void for_each_own_segment(const DecodeParams& params, int block,
                                          const DecodeSchedule::Share& share, bool keeps_records,
                                          Visit visit) {
   const DecodeSchedule& schedule = params.schedule;
   UnitParts* records = params.partials.records;
   if (keeps_records && schedule.fixed_parts == 0) {
-    records[blockIdx.x].count = records[blockIdx.x + schedule.blocks()].count = 0;
+    records[block].count = records[block + schedule.blocks()].count = 0;
   }
-  schedule.for_each_segment<kPlain>(blockIdx.x, share, [&](const Segment& segment) {
+  schedule.for_each_segment<kPlain>(block, share, [&](const Segment& segment) {
     const int record = schedule.record_of(segment);
     if (keeps_records && record >= 0) records[record] = segment.parts;
     visit(segment);

@@ -10,11 +10,13 @@
 // that `is_plain` rules out.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 #include <type_traits>
 
 #include "core/cache/problem.h"
 #include "cuda/runtime/divisor.h"
+#include "cuda/schedule/relay.h"
 #include "cuda/schedule/tiling.h"
 
 namespace attnkit::gpu {
@@ -50,6 +52,36 @@ struct Segment {
   Range tiles;  ///< or their places in a listing that covers the sequence
   Range keys;   ///< those that the band shows to any row of the unit
   bool faulty = false;
+  bool takes_baton = false, passes_baton = false;  ///< where a relay cuts it
+};
+
+/// Finds the segments of a share that fall to one leg of a relay. It is shown all, in their order.
+class LegOfShare {
+ public:
+  /// A share with fewer tiles is not worth the microsecond that it takes to see whether to cut it.
+  static constexpr int kFewestTiles = 32;
+
+  ATTNKIT_HOST_DEVICE LegOfShare(const Relay& relay, const Leg& leg, std::int64_t quota)
+      : own_(relay.steps_of(leg, static_cast<int>(min_of<std::int64_t>(quota, kMaxLength)))) {
+    if (!leg.passes_baton) own_.end = INT_MAX;
+  }
+
+  /// Trims a segment to the leg's tiles. False if the other leg has it all.
+  ATTNKIT_HOST_DEVICE bool takes(Segment& segment) {
+    const int size = segment.tiles.size(), first = segment.tiles.begin;
+    const Range at{place_, place_ + size};
+    place_ = min_of(at.end + 1, int{kMaxLength});
+    if (at.begin >= own_.end || max_of(at.end, at.begin + 1) <= own_.begin) return false;
+    segment.takes_baton = at.begin < own_.begin;
+    segment.passes_baton = at.end > own_.end;
+    if (segment.takes_baton) segment.tiles.begin = first + (own_.begin - at.begin);
+    if (segment.passes_baton) segment.tiles.end = first + (own_.end - at.begin);
+    return true;
+  }
+
+ private:
+  Range own_;
+  int place_ = 0;
 };
 
 /// The tiles that may be visible under a mask: a list for each sequence, or each of its KV heads.
@@ -129,10 +161,13 @@ struct DecodeSchedule {
   /// Whether the sequences are few, unpacked and of one unit for each KV head, and the line is
   /// short.
   [[nodiscard]] bool is_plain() const {
-    const int longest = cache.lengths.data != nullptr ? cache.max_k_len : queries.extent.k_len;
     return queries.count <= kMaxPlainSequences && queries.packed == nullptr && fixed_parts == 0 &&
            listing.sizes == nullptr && queries.extent.q_len * group <= kUnitRows &&
-           std::int64_t{queries.count} * kv_heads * (longest / kDecodeKeys + 2) <= kMaxLength;
+           std::int64_t{queries.count} * kv_heads * (most_keys() / kDecodeKeys + 2) <= kMaxLength;
+  }
+
+  [[nodiscard]] int most_keys() const {
+    return cache.lengths.data != nullptr ? cache.max_k_len : queries.extent.k_len;
   }
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int blocks() const { return teams * team_size; }

@@ -32,7 +32,7 @@ template <int kThreads>
 class ShareFinder {
  public:
   /// Lives in shared memory, and is called by the whole block.
-  ATTNKIT_DEVICE const DecodeSchedule::Share& find(const DecodeSchedule& schedule) {
+  ATTNKIT_DEVICE const DecodeSchedule::Share& find(const DecodeSchedule& schedule, int block) {
     const int count = schedule.queries.count, per_thread = ceil_div(count, kThreads);
     const int first = threadIdx.x * per_thread, end = min(first + per_thread, count);
     const auto length_of = [&](int index) { return schedule.length_of(schedule.stretch(index)); };
@@ -41,7 +41,7 @@ class ShareFinder {
 
     const auto [before, total] = scan_.exclusive(own);
     const std::int64_t quota = schedule.quota_for(total);
-    const std::int64_t begin = static_cast<int>(blockIdx.x) / schedule.team_size * quota;
+    const std::int64_t begin = block / schedule.team_size * quota;
     if (begin >= total && threadIdx.x == 0) share_ = {quota, total, count};
     if (before <= begin && begin < before + own) {
       DecodeSchedule::Share share{quota, before, first};

@@ -1,9 +1,24 @@
 #include "cuda/softmax/backward.h"
 
+#include "core/checks.h"
 #include "cuda/gather/gather.h"
 #include "cuda/ops/arrays.h"
 
 namespace attnkit::gpu {
+
+namespace {
+
+/// How many scores an element of the bias is added to, at most.
+std::int64_t scores_sharing(const TensorView& bias, const AttentionProblem& problem) {
+  const auto shared = [&](int axis, std::int64_t extent) {
+    return bias.shape[axis] == 1 ? extent : 1;
+  };
+  const std::int64_t rows = shared(0, problem.sequences()) * shared(2, problem.q_len());
+  const std::int64_t tokens = std::int64_t{problem.batch()} * problem.q_len();
+  return min_of(rows, tokens) * shared(1, problem.heads()) * shared(3, problem.k_len());
+}
+
+}  // namespace
 
 GatherBackward::GatherBackward(const GatherKernel& kernel, const AttentionProblem& problem,
                                const SelectionSizes& sizes, const BackwardArrays& arrays,
@@ -29,7 +44,6 @@ GatherBackward::GatherBackward(const GatherKernel& kernel, const AttentionProble
   }
   used_.out = readable(arrays.out, queue);
   used_.d_out = readable(arrays.d_out, queue);
-  if (arrays.d_bias) used_.d_bias = zeroed_bias_sums(problem, *arrays.d_bias, queue);
 
   params_ = gather_params(kernel.step.rows, problem_, sizes, sequences, queue);
   share_lists(kernel.step, problem, sizes, params_.lists, queue);
@@ -51,12 +65,23 @@ void GatherBackward::run(
                                   : KeySums::of(gradient, layout, queue_);
   };
   KeySums dk = sums_for(arrays_.dk), dv = joint ? dk : sums_for(arrays_.dv);
+  const OptionalTensor& d_bias = arrays_.d_bias;
+  KeySums bias_sums;
+  if (d_bias) {
+    bias_sums = KeySums::of_bias(*d_bias, scores_sharing(*d_bias, problem_), problem_.deterministic,
+                                 queue_);
+    params_.d_bias_rows = ScoreArray::of(broadcasting(packed(*d_bias)));
+  }
   if (problem_.deterministic) {
+    const bool measures_bias = bias_sums.mode == KeySums::Mode::kMeasure;
+    if (measures_bias) params_.d_bias = bias_sums;
     add(params_, dk, dv);
     dk.mode = dv.mode = KeySums::Mode::kFixedPoint;
+    if (measures_bias) bias_sums.mode = KeySums::Mode::kFixedPoint;
   }
-  params_.modifiers.d_bias = ScoreArray::of(used_.d_bias);
+  params_.d_bias = bias_sums;
   add(params_, dk, dv);
+  if (d_bias) round_bias_sums(bias_sums, *d_bias, queue_);
   round_key_sums(dk, arrays_.dk, have_a_start_, queue_);
   if (!joint) round_key_sums(dv, arrays_.dv, have_a_start_, queue_);
   finish_gradients(problem_, arrays_, used_, params_.statistics, queue_);

@@ -48,6 +48,8 @@ struct GatherParams {
   Rows d_out;
   StatisticsTable statistics;
   SavedSteps saved;
+  KeySums d_bias;
+  ScoreArray d_bias_rows;  ///< the strides of its rows
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int works() const {
     return only_if == nullptr || *only_if != 0 ? lists.works() : 0;

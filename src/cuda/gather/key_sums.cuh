@@ -21,4 +21,15 @@ ATTNKIT_DEVICE void add_fixed_point(const KeySums& sums, std::int64_t row, int c
             static_cast<unsigned long long>(__double2ll_rn(share * units)));
 }
 
+/// For a row of one column.
+ATTNKIT_DEVICE void add_share(const KeySums& sums, std::int64_t row, float share) {
+  if (sums.mode == KeySums::Mode::kFloats) {
+    atomicAdd(static_cast<float*>(sums.sums) + row, share);
+  } else if (sums.mode == KeySums::Mode::kMeasure) {
+    atomicMax(&sums.largest[row], size_bits(share));
+  } else {
+    add_fixed_point(sums, row, 0, share, units_per_one(sums, row));
+  }
+}
+
 }  // namespace attnkit::gpu

@@ -1,4 +1,4 @@
-// The sums that become dk or dv when queries scatter their shares by atomic additions.
+// The sums that become dk, dv or d_bias when queries scatter their shares by atomic additions.
 //
 // Floats would add up differently each time. A deterministic call therefore scatters twice: once to
 // measure each key's largest share, and once to add 64-bit integers in a unit made from that.
@@ -30,6 +30,9 @@ struct KeySums {
   static KeySums of(const TensorView& gradient, Layout layout, Queue& queue);
   /// For a key with up to so many `shares`. It starts with measuring.
   static KeySums exact(const TensorView& gradient, std::int64_t shares, Queue& queue);
+  /// Each element of a bias counts as a key with one column.
+  static KeySums of_bias(const TensorView& gradient, std::int64_t shares, bool is_exact,
+                         Queue& queue);
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t first_row(int batch, int kv_head) const {
     return (std::int64_t{batch} * kv_heads + kv_head) * keys;
@@ -45,5 +48,6 @@ struct KeySums {
 
 /// Writes the sums to `gradient`, or `adds` them to it.
 void round_key_sums(const KeySums& sums, const TensorView& gradient, bool adds, Queue& queue);
+void round_bias_sums(const KeySums& sums, const TensorView& gradient, Queue& queue);
 
 }  // namespace attnkit::gpu

@@ -24,12 +24,11 @@ struct BackwardParams {
 
 template <Axis kKept>
 ATTNKIT_DEVICE auto statistics_of(const StatisticsTable& table, const ScoreTile<kKept>& tile) {
-  const int first_query = kKept == Axis::kQueries ? tile.first_row : tile.first_column;
-  const auto& all = table.tile<kTileRows>(table.index_of(tile.sequence, tile.head, first_query));
   if constexpr (kKept == Axis::kQueries) {
-    return StatisticsByRow(all, warp_row());
+    return StatisticsByRow::of<kTileRows>(table, tile);
   } else {
-    return StatisticsByColumn<kTileRows>{all};
+    return StatisticsByColumn<kTileRows>{
+        table.tile<kTileRows>(table.index_of(tile.sequence, tile.head, tile.first_column))};
   }
 }
 

@@ -101,8 +101,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                   const __grid_constant__ DecodeArrays arrays) {
   using Finder = ShareFinder<kThreads>;
   __shared__ alignas(Finder) char memory[sizeof(Finder)];
-  const DecodeSchedule::Share& share = reinterpret_cast<Finder*>(memory)->find(params.schedule);
-  for_each_own_segment(params, share, threadIdx.x == 0, [&](const Segment& segment) {
+  const DecodeSchedule::Share& share =
+      reinterpret_cast<Finder*>(memory)->find(params.schedule, blockIdx.x);
+  for_each_own_segment(params, blockIdx.x, share, threadIdx.x == 0, [&](const Segment& segment) {
 #pragma unroll 1
     for (int first = 0; first < arrays.out.columns; first += kForwardSlab<Element>) {
       decode_segment<Element, kMasked>(params, arrays, segment,

@@ -90,9 +90,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const auto score = row.score(q, key);
     const float weight = expf(score.logit - statistics.max - statistics.lse);
     const float d_logit = weight * (score.kept * row.dot(d_out, key, true) - statistics.delta);
-    if (const ScoreArray& d_bias = params.modifiers.d_bias;
-        d_bias.data != nullptr && key.index >= 0) {
-      atomicAdd(static_cast<float*>(d_bias.data) + row.offset_in(d_bias, key), d_logit);
+    if (params.d_bias.sums != nullptr && key.index >= 0) {
+      add_share(params.d_bias, row.offset_in(params.d_bias_rows, key), d_logit);
     }
     const float d_product = d_logit * score.cap_slope * params.modifiers.scale;
     row.add(dq, key, false, d_product);

@@ -43,17 +43,16 @@ class Scans {
                   .v_dim = static_cast<int>(scan.v.shape[3]),
                   .reverse = reverse,
                   .first = first,
-                  .has_company = side_by_side_ > 1};
+                  .side_by_side = side_by_side_};
     share_columns(plan, plan.v_dim, pieces_.count() * side_by_side_);
     plan.at_cuts = at_cuts ? *at_cuts : summarise(scan, plan);
     return plan;
   }
 
-  void run(const Scan& scan, const ScanPlan& plan) { scanner_.scan(scan, plan, queue_); }
-
-  void run_beside_last(const Scan& scan, ScanPlan plan) {
-    plan.overlaps = true;
-    run(scan, plan);
+  /// The scans of a call run side by side, so all are planned before the first runs.
+  void run(const Scan& scan, ScanPlan plan) {
+    plan.place = launched_++;
+    scanner_.scan(scan, plan, queue_);
   }
 
  private:
@@ -89,10 +88,10 @@ class Scans {
     const TensorView like = reshaped(scan.k, {cuts, pieces_.heads, columns, plan.dim});
     plan.at_cuts = States::of(queue_.scratch_like(like, DType::kFloat32)).transposed();
     plan.summarises = true;
-    plan.has_company = false;
+    plan.side_by_side = 1;
     plan.output = Output::kNone;
     share_columns(plan, columns, std::int64_t{cuts} * pieces_.heads);
-    run(scan, plan);
+    scanner_.scan(scan, plan, queue_);
     carry_states(plan, queue_);
     return plan.at_cuts;
   }
@@ -100,7 +99,7 @@ class Scans {
   const Scanner& scanner_;
   UpdateRule rule_;
   Queue& queue_;
-  int side_by_side_;
+  int side_by_side_, launched_ = 0;
   Pieces pieces_;
 };
 
@@ -142,9 +141,8 @@ void backward_in_three_scans(Scans& scans, const LinearProblem& problem,
   ScanPlan for_dv = scans.plan(dv, true, States::of(arrays.d_final_state));
   for_dv.last = States::of(arrays.d_state);
   scans.run(dq, for_dq);
-  scans.run_beside_last(dv, for_dv);
-  scans.run_beside_last(
-      dk, scans.plan(dk, true, for_dv.first.transposed(), for_dv.at_cuts.transposed()));
+  scans.run(dv, for_dv);
+  scans.run(dk, scans.plan(dk, true, for_dv.first.transposed(), for_dv.at_cuts.transposed()));
 }
 
 /// Gives `plan` snapshots to fill, and returns them as [count, v_dim, heads, dim].
@@ -195,7 +193,7 @@ void backward_by_spans(Scans& scans, const Scanner& scanner, const LinearProblem
   }
   const TensorView d_states = add_snapshots(backwards, scanner, of.q, queue);
   scans.run(forward, forwards);
-  scans.run_beside_last(reverse, backwards);
+  scans.run(reverse, backwards);
 
   if (of.q.elements() == 0) return;
   const auto heads = static_cast<int>(arrays.dq.shape[2]);

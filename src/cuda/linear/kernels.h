@@ -46,8 +46,8 @@ struct ScanPlan {
   TokenValues inverse_norms{};  ///< gets those of q and of k, as two columns
 
   int block_columns = 0, column_blocks = 1;  ///< a block's columns, and how many share a piece
-  bool has_company = false;                  ///< other scans run beside it
-  bool overlaps = false;                     ///< it needs nothing of the scan launched before it
+  int side_by_side = 1;                      ///< how many scans run together
+  int place = 0;  ///< among those. Each needs nothing of the ones before it.
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE std::int64_t blocks() const {
     const std::int64_t cuts = std::int64_t{pieces.cuts.count} * pieces.heads;

@@ -26,6 +26,19 @@ struct Piece {
   [[nodiscard]] ATTNKIT_HOST_DEVICE bool comes_last(bool reverse) const {
     return comes_first(!reverse);
   }
+
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int chunks() const {
+    return ceil_div(tokens.size(), kChunkTokens);
+  }
+
+  /// Some of the chunks, counted in the order of the scan.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE Piece part(Range ranks, bool reverse) const {
+    if (reverse) ranks = {chunks() - ranks.end, chunks() - ranks.begin};
+    const auto token = [&](int chunk) {
+      return min_of(tokens.begin + chunk * kChunkTokens, tokens.end);
+    };
+    return {sequence, head, {token(ranks.begin), token(ranks.end)}, exists};
+  }
 };
 
 /// Numbers the cuts inside all sequences without a prefix sum. Short sequences use no number.

@@ -7,6 +7,7 @@
 #include "cuda/decode/decode.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/runtime/queue.h"
+#include "cuda/schedule/relay.h"
 #include "cuda/sm90/tile/tensor_map.h"
 #include "cuda/sm90/tuning.h"
 #include "cuda/softmax/bias_sums.h"
@@ -77,12 +78,17 @@ struct ScanParams {
   TensorMap q, k, v, out;
   TensorMap gates;  ///< if each channel has its own
   linear::ScanPlan plan;
+  Relay relay;
 };
+
+/// Two multiprocessors share an instruction cache. As a cluster, they always run the same scan.
+inline int scan_cluster(const linear::ScanPlan& plan) { return plan.side_by_side > 1 ? 2 : 1; }
 
 struct SpanParams {
   TensorMap q, k, d_out, residuals, dv, states, d_states, dq, dk;
   TensorMap gates, d_gates;  ///< if each channel has its own
   linear::GradientPlan plan;
+  int* next_span;  ///< a counter at 0
 };
 
 template <DType kDType, HeadDims kDims>

@@ -52,7 +52,7 @@ void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arr
   deliver(arrays.dq, written.dq, queue);
   deliver(arrays.dk, written.dk, queue);
   deliver(arrays.dv, written.dv, queue);
-  if (arrays.d_bias && written.d_bias) deliver(*arrays.d_bias, *written.d_bias, queue);
+
   if (arrays.d_sinks && problem.sinks) {
     compute_sink_gradients(statistics, *problem.sinks, *arrays.d_sinks, queue);
   }
@@ -64,23 +64,6 @@ TensorView place_bias_sums(const AttentionProblem& problem, const TensorView& d_
   TensorView sums = d_bias;
   sums.shape = shape;
   return queue.scratch_like(sums, DType::kFloat32);
-}
-
-TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
-                            Queue& queue) {
-  TensorView sums = d_bias;
-  if (problem.deterministic) {
-    const auto extent = [&](int axis, int length) {
-      return d_bias.shape[axis] == 1 ? length : d_bias.shape[axis];
-    };
-    sums.shape = {problem.sequences(), problem.heads(), extent(2, problem.q_len()),
-                  extent(3, problem.k_len())};
-  }
-  if (sums.dtype != DType::kFloat32 || sums.shape != d_bias.shape) {
-    sums = queue.scratch_like(sums, DType::kFloat32);
-  }
-  fill(sums, 0.0F, queue);
-  return sums;
 }
 
 }  // namespace attnkit::gpu

@@ -38,9 +38,4 @@ void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arr
 TensorView place_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
                            const std::array<std::int64_t, 4>& shape, Queue& queue);
 
-/// The fp32 array that a gathering kernel adds the bias's gradient to. Additions to one element
-/// come in any order, so a deterministic call gives each score an element of its own.
-TensorView zeroed_bias_sums(const AttentionProblem& problem, const TensorView& d_bias,
-                            Queue& queue);
-
 }  // namespace attnkit::gpu

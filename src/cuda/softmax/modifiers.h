@@ -54,8 +54,7 @@ struct ScoreModifiers {
   float scale = 1.0F;
   float softcap = 0.0F;  ///< 0 when off
   ScoreArray alibi_slopes;
-  ScoreArray bias;    ///< fp32, or of the dtype of the queries
-  ScoreArray d_bias;  ///< fp32; only gathering kernels add to it
+  ScoreArray bias;  ///< fp32, or of the dtype of the queries
   std::uint32_t dropout_threshold = 0;
   float dropout_rescale = 1.0F;
   std::uint64_t seed = 0;

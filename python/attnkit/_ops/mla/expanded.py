@@ -4,7 +4,7 @@ The host can take longer over a short prefill than a GPU does, and every view an
 counts. So what follows from the shapes is worked out once, and each pass is one plain loop.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -28,37 +28,44 @@ class _Views(NamedTuple):
     k_rope: _View  # the last columns of k
 
 
+class _Expansion(NamedTuple):
+    """One product fills the keys and values of some groups."""
+
+    whole: _Views
+    groups: Sequence[_Views]
+
+
 class _Plan(NamedTuple):
     memory: Shape
-    # These are by group.
-    heads: Sequence[int]
+    heads: Sequence[int]  # by group
+    # These take turns with the memory.
+    expansions: Sequence[_Expansion]
     columns: Sequence[int]
-    views: Sequence[_Views]
-    # Of all heads, if the groups lie side by side. Otherwise they take turns with the memory.
-    whole: _Views | None
 
 
 @lru_cache(maxsize=256)
-def _plan(sizes: Sizes, latents: Shape, side_by_side: bool, *heads: int) -> _Plan:
+def _plan(sizes: Sizes, latents: Shape, all_at_once: bool, *heads: int) -> _Plan:
     width, tokens = sizes.qk_dim + sizes.v_dim, tuple(latents)[:-1]
 
-    def views(count: int, first: int) -> _Views:
-        row, at = (sizes.heads * width, first * width) if side_by_side else (count * width, 0)
+    def expansion(counts: Sequence[int]) -> _Expansion:
+        row = sum(counts) * width
         strides = (max(tokens[-1], 1) * row, row, width, 1)[-len(tokens) - 2 :]
         ends = (0, sizes.qk_dim), (sizes.qk_dim, width), (sizes.dim, sizes.qk_dim)
-        parts = (((*tokens, count, end - start), strides, at + start) for start, end in ends)
-        return _Views(((sizes.k_tokens, count * width), (row, 1), at), *parts)
 
-    columns = [count * width for count in heads]
+        def views(count: int, first: int) -> _Views:
+            at = first * width
+            parts = (((*tokens, count, end - start), strides, at + start) for start, end in ends)
+            return _Views(((sizes.k_tokens, count * width), (row, 1), at), *parts)
+
+        return _Expansion(views(sum(counts), 0), [*map(views, counts, accumulate([0, *counts]))])
+
+    bundles = [heads] if all_at_once else [(count,) for count in heads]
+    columns = [sum(counts) * width for counts in bundles]
     # Even with no tokens, the views must start within it.
-    memory = max(sizes.k_tokens, 1), sum(columns) if side_by_side else max(columns)
-    by_group = list(map(views, heads, accumulate(heads, initial=0)))
-    return _Plan(memory, heads, columns, by_group, views(sizes.heads, 0) if side_by_side else None)
+    return _Plan((max(sizes.k_tokens, 1), max(columns)), heads, [*map(expansion, bundles)], columns)
 
 
 class Expanded:
-    """A single product fills a group's keys and values."""
-
     def __init__(
         self,
         framework: MutableFramework,
@@ -72,12 +79,12 @@ class Expanded:
 
     def forward(self, results: Results) -> None:
         inputs, (plan, memory) = self._inputs, self._allocate()
-        columns = self._framework.split(self._joined_weights()[1], plan.columns, -1)
-        parts = self._by_group(plan, inputs.q, inputs.q_rope, *results)
-        for group, views, weights, q, q_rope, out, lse in zip(
-            self._groups, plan.views, columns, *parts, strict=True
-        ):
-            group.attend(self._expand(memory, views, weights, q, q_rope), (out, lse))
+        groups = zip(
+            self._groups, *self._by_group(plan, inputs.q, inputs.q_rope, *results), strict=True
+        )
+        for expansion, _ in self._expand(plan, memory, self._joined_weights()[1]):
+            for views, (group, q, q_rope, out, lse) in zip(expansion.groups, groups, strict=False):
+                group.attend(self._qkv(memory, views, q, q_rope), (out, lse))
 
     def backward(self, results: Results | None, upstream: Results, wanted: Operands) -> Operands:
         """Without `results`, it makes them again."""
@@ -97,28 +104,26 @@ class Expanded:
             d_latent = framework.empty(like, inputs.kv_latent.shape, room.sum_dtype)
             d_by_token = framework.view(d_latent, (sizes.k_tokens, sizes.rank), (sizes.rank, 1), 0)
 
-        columns = framework.split(all_weights, plan.columns, -1)
         parts = self._by_group(plan, inputs.q, inputs.q_rope, *(results or (None, None)))
-        parts += self._by_group(plan, d_q, d_q_rope, *upstream)
-        for group, views, weights, q, q_rope, *rows in zip(
-            self._groups, plan.views, columns, *parts, strict=True
-        ):
-            d_k, d_v = framework.view(d_memory, *views.k), framework.view(d_memory, *views.v)
-            qkv = self._expand(memory, views, weights, q, q_rope)
-            self._differentiate(group, qkv, d_k, d_v, *rows)
-            del qkv, d_k, d_v
-            adds = group.heads.start > 0
-            if plan.whole:
-                if group.heads.stop < sizes.heads:
-                    continue
-                views, weights, adds = plan.whole, all_weights, False
+        groups = zip(
+            self._groups, *parts, *self._by_group(plan, d_q, d_q_rope, *upstream), strict=True
+        )
+        for turn, (expansion, weights) in enumerate(self._expand(plan, memory, all_weights)):
+            for views, (group, q, q_rope, *rows) in zip(expansion.groups, groups, strict=False):
+                qkv = self._qkv(memory, views, q, q_rope)
+                d_k, d_v = (
+                    qkv[1:] if room.overwrites_keys else self._keys_and_values(d_memory, views)
+                )
+                self._differentiate(group, qkv, d_k, d_v, *rows)
+                del qkv, d_k, d_v
+            views = expansion.whole
             d_kv = framework.view(d_memory, *views.flat)
             if wanted.kv_latent:
-                framework.matmul(d_kv, weights.T, d_by_token, adds)
+                framework.matmul(d_kv, weights.T, d_by_token, turn > 0)
             if trains_weights:
                 # Their gradient takes their place.
                 framework.matmul(latents_by_column, d_kv, weights)
-            if wanted.k_rope and adds:
+            if wanted.k_rope and turn > 0:
                 d_k_rope += framework.wide_sum(framework.view(d_memory, *views.k_rope), axis=-2)
             elif wanted.k_rope:
                 d_k_rope = framework.wide_sum(framework.view(d_memory, *views.k_rope), axis=-2)
@@ -141,24 +146,33 @@ class Expanded:
         framework, inputs, group = self._framework, self._inputs, self._groups[0]
         plan, memory = self._allocate()
         queries = [x[..., group.heads, :] for x in (inputs.q, inputs.q_rope) if x is not None]
-        k, v = (framework.view(memory, *x) for x in (plan.views[0].k, plan.views[0].v))
+        k, v = self._keys_and_values(memory, plan.expansions[0].whole)
         return group.explain((framework.side_by_side(queries, may_share=True), k, v))
 
-    def _allocate(self, side_by_side: bool = False) -> tuple[_Plan, Array]:
+    def _allocate(self, all_at_once: bool = False) -> tuple[_Plan, Array]:
         heads = [group.size for group in self._groups]
-        plan = _plan(self._sizes, self._inputs.kv_latent.shape, side_by_side, *heads)
+        plan = _plan(self._sizes, self._inputs.kv_latent.shape, all_at_once, *heads)
         return plan, self._framework.empty(self._latents, plan.memory)
 
     def _expand(
-        self, memory: Array, views: _Views, weights: Array, q: Array, q_rope: Array
-    ) -> Sequence[Array]:
-        """A group's q, k and v."""
+        self, plan: _Plan, memory: Array, weights: Array
+    ) -> Iterator[tuple[_Expansion, Array]]:
+        """Fills the memory for each expansion in turn, and gives its columns of the weights."""
         framework, view = self._framework, self._framework.view
-        framework.matmul(self._latents, weights, view(memory, *views.flat))
+        parts = framework.split(weights, plan.columns, -1) if len(plan.columns) > 1 else [weights]
+        for expansion, own in zip(plan.expansions, parts, strict=True):
+            framework.matmul(self._latents, own, view(memory, *expansion.whole.flat))
+            if self._rope_keys is not None:
+                framework.copy(self._rope_keys, view(memory, *expansion.whole.k_rope))
+            yield expansion, own
+
+    def _qkv(self, memory: Array, views: _Views, q: Array, q_rope: Array) -> Sequence[Array]:
         if q_rope is not None:
-            framework.copy(self._rope_keys, view(memory, *views.k_rope))
-            q = framework.side_by_side([q, q_rope], may_share=True)
-        return q, view(memory, *views.k), view(memory, *views.v)
+            q = self._framework.side_by_side([q, q_rope], may_share=True)
+        return q, *self._keys_and_values(memory, views)
+
+    def _keys_and_values(self, memory: Array, views: _Views) -> Sequence[Array]:
+        return self._framework.view(memory, *views.k), self._framework.view(memory, *views.v)
 
     def _differentiate(self, group: HeadGroup, qkv: Sequence[Array], *arrays: Array) -> None:
         framework, sizes = self._framework, self._sizes

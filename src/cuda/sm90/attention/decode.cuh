@@ -72,7 +72,7 @@ struct Decode {
       __syncthreads();
       return share;
     } else {
-      return shared.finder.find(params.schedule);
+      return shared.finder.find(params.schedule, blockIdx.x);
     }
   }
 
@@ -97,10 +97,11 @@ struct Decode {
     };
     const bool keeps_records = !kPlain && params.partials.arrivals == nullptr && threadIdx.x == 0;
     const auto list = [&](auto announce) {
-      for_each_own_segment<kPlain>(params, share, keeps_records, [&](const Segment& segment) {
-        announce(segment);
-        load_tiles(segment);
-      });
+      for_each_own_segment<kPlain>(params, blockIdx.x, share, keeps_records,
+                                   [&](const Segment& segment) {
+                                     announce(segment);
+                                     load_tiles(segment);
+                                   });
     };
     shared.segments.deal(list, warp == 0);
     cp_async_wait_all();

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/runtime/rows.h"
+#include "cuda/schedule/claim.cuh"
 #include "cuda/schedule/plan_walk.cuh"
 #include "cuda/schedule/workload.h"
 #include "cuda/sm90/tile/roles.cuh"
@@ -50,20 +51,13 @@ template <Axis kKept, int kKeptRows, int kPassingRows, Features kFeatures, class
 ATTNKIT_DEVICE void with_walk(const Workload& workload, const Work& work, Use use) {
   if constexpr (has_any(kFeatures, Features::kMasked)) {
     if (workload.planned<kFeatures>()) {
-      const int head = kKept == Axis::kKeys ? work.head * workload.heads_per_work : work.head;
+      const int head = kKept == Axis::kKeys ? workload.first_head(work) : work.head;
       return use(PlanWalk<kKept>(workload.mask, work.sequence, head, work.first));
     }
   }
   const BandWalk<kKept, kKeptRows, kPassingRows> walk(workload.mask.program.band, work.sequence,
                                                       work.first);
   use(kKept == Axis::kKeys ? walk.within(workload.queries_of(work)) : walk);
-}
-
-/// The last claim of each of the `claimants` finds nothing, and the very last one sets the counter
-/// back to 0.
-ATTNKIT_DEVICE int claim_work(int* counter, int total, int claimants) {
-  auto* next = reinterpret_cast<unsigned*>(counter);
-  return uniform(lane_index() == 0 ? atomicInc(next, total + claimants - 1) : 0);
 }
 
 /// Carries work from the warp that claims it to the warp that loads and to the consumers.

@@ -38,15 +38,20 @@ __global__ void __launch_bounds__(kScanThreads, 1)
   const auto await_earlier_scan = [] {
     if (blockIdx.x == gridDim.x - 1) pdl_wait();
   };
-  if (blockIdx.x >= plan.blocks()) return await_earlier_scan();
-  const Piece piece = plan.piece_of(blockIdx.x);
-  const int first_column = blockIdx.x % plan.column_blocks * plan.block_columns;
-  const int columns = min(plan.columns(piece) - first_column, plan.block_columns);
+  const Leg leg = params.relay.leg_of(blockIdx.x);
+  if (leg.run >= plan.blocks()) return await_earlier_scan();
+  const Piece whole = plan.piece_of(leg.run);
+  const int first_column = leg.run % plan.column_blocks * plan.block_columns;
+  const int columns = min(plan.columns(whole) - first_column, plan.block_columns);
   if (columns <= 0) return await_earlier_scan();
+  const Piece piece = whole.part(params.relay.steps_of(leg, whole.chunks()), plan.reverse);
   const int consumers = ceil_div(columns, kRowsPerGroup);
   float* const norms = first_column == 0 ? plan.norms_saved_by(piece) : nullptr;
-  auto& shared = initialised_shared_memory<typename Block::Shared>(piece, norms, consumers);
-  const int chunks = uniform(ceil_div(piece.tokens.size(), kChunkTokens));
+  // The first loader hands on a summary's decay.
+  if (leg.takes_baton) RelayFlags(params.relay).await_baton(leg, consumers * kWarpsPerGroup + 1);
+  auto& shared = initialised_shared_memory<typename Block::Shared>(piece, leg, plan.columns(whole),
+                                                                   norms, consumers);
+  const int chunks = uniform(piece.chunks());
   const Block block{params, plan, shared, shared.piece, chunks, first_column, consumers};
 
   const Seat seat = Seat::of_this_warp();
@@ -71,11 +76,9 @@ template <DType kDType, int kDim, bool kChannels>
 void launch_scan(const ScanParams& params, Queue& queue) {
   using Block = ScanBlock<ElementOf<kDType>, kDim, kChannels>;
   static_assert(sizeof(typename Block::Shared) <= kMostSharedBytes);
-  // Two multiprocessors share an instruction cache. As a cluster, they always run the same scan.
-  const int cluster = params.plan.has_company ? 2 : 1;
   queue.launch(scan_kernel<Block>,
-               {round_up(params.plan.blocks(), cluster), kScanThreads,
-                sizeof(typename Block::Shared), params.plan.overlaps, cluster},
+               {params.relay.blocks(), kScanThreads, sizeof(typename Block::Shared),
+                params.plan.place > 0, scan_cluster(params.plan)},
                params);
 }
 

@@ -58,11 +58,13 @@ struct ScanBlock {
     Ring<kWeightStages> inverses;  ///< and here with that of `weights`
     Ring<1> gates;
 
-    Piece piece;         ///< here, as the consumers have no registers for it
+    Piece piece;  ///< here, as the consumers have no registers for it
+    Leg leg;
+    int columns;         ///< of the whole piece
     float* saved_norms;  ///< of the sequence, if this block saves them
 
-    ATTNKIT_DEVICE void init(Piece own, float* norms, int consumers) {
-      piece = own, saved_norms = norms;
+    ATTNKIT_DEVICE void init(Piece own, Leg own_leg, int all_columns, float* norms, int consumers) {
+      piece = own, leg = own_leg, columns = all_columns, saved_norms = norms;
       keys.init(1, consumers * kWarpsPerGroup);
       values.init(1, consumers * kWarpsPerGroup);
       factors_ring.init(kChunkTokens / kWarpSize, 1);

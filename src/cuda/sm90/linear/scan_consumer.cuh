@@ -3,7 +3,11 @@
 // product and none passes through shared memory.
 #pragma once
 
+#include <cuda/annotated_ptr>
+#include <cuda/discard_memory>
+
 #include "cuda/linear/marks.cuh"
+#include "cuda/schedule/relay.cuh"
 #include "cuda/sm90/linear/scan_block.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -20,7 +24,7 @@ class ScanConsumer {
 
   ATTNKIT_DEVICE void run() {
     const Piece& piece = block_.piece;
-    load(plan_.entering(piece));
+    shared_.leg.takes_baton ? take_baton() : load(plan_.entering(piece));
     RingReader keys(shared_.keys), values(shared_.values);
     RingReader weights(shared_.weights);
 #pragma unroll 1
@@ -38,7 +42,7 @@ class ScanConsumer {
       keys.release(), values.release(), weights.release();
     }
     if (piece.comes_last(false)) save_marks(piece.tokens.end);
-    save(plan_.leaving(piece), plan_.columns(piece));
+    shared_.leg.passes_baton ? pass_baton() : save(plan_.leaving(piece), shared_.columns);
   }
 
  private:
@@ -271,6 +275,26 @@ class ScanConsumer {
 
   ATTNKIT_DEVICE void save(linear::HeadState to, int columns) {
     for_each_stored(to, columns, [](float value, float* at) { __stwb(at, value); });
+  }
+
+  ATTNKIT_DEVICE RegisterImage<kDim>* baton() const {
+    return reinterpret_cast<RegisterImage<kDim>*>(block_.params.relay.baton_of(shared_.leg)) +
+           unhoisted_thread() / kWarpSize;
+  }
+
+  /// Scans are bound by memory, so a baton stays in L2 and is never written back.
+  ATTNKIT_DEVICE void pass_baton() {
+    cuda::associate_access_property(baton(), cuda::access_property::persisting{})
+        ->write(state_.in_plain_numbers());
+    RelayFlags(block_.params.relay).pass_baton(shared_.leg);
+  }
+
+  ATTNKIT_DEVICE void take_baton() {
+    constexpr int kLaneBytes = sizeof(RegisterImage<kDim>) / kWarpSize;
+    state_.values = baton()->template read</*kStreams=*/true>();
+    pin(state_.values);
+    __syncwarp();
+    cuda::discard_memory(reinterpret_cast<char*>(baton()) + lane_index() * kLaneBytes, kLaneBytes);
   }
 
   ATTNKIT_DEVICE void save_marks(int tokens) {

@@ -2,6 +2,7 @@
 // and each works out the factors of 32 tokens.
 #pragma once
 
+#include "cuda/schedule/relay.cuh"
 #include "cuda/sm90/linear/scan_block.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -34,8 +35,11 @@ class ScanLoader {
       prepare_factors(first);
     }
     if (plan_.summary_decays != nullptr && block_.first_column == 0 && own() == 0) {
-      plan_.summary_decays[blockIdx.x / plan_.column_blocks] = level_of_piece_ / kLog2E;
+      float& decay = plan_.summary_decays[shared_.leg.run / plan_.column_blocks];
+      decay = level_of_piece_ / kLog2E + (shared_.leg.takes_baton ? decay : 0.0F);
     }
+    if (warp_ == 0 && shared_.leg.passes_baton)
+      RelayFlags(block_.params.relay).pass_baton(shared_.leg);
   }
 
  private:

@@ -13,6 +13,7 @@
 // This file has what the kernels for both kinds of gate share. Values come in slabs of 64 columns.
 #pragma once
 
+#include "cuda/schedule/claim.cuh"
 #include "cuda/sm90/linear/chunk.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -52,12 +53,15 @@ struct SpanBlock {
     Ring<1> keys, factors;
     Ring<kStages> slab_ring;
     Piece span;  ///< with the present head
+    Ring<2> claims;
+    int claimed[2];  ///< the numbers of spans, and -1 after the last
     Own own;
 
     ATTNKIT_DEVICE void init() {
       keys.init(1, kSpanWorkerWarps);
       factors.init(1, kSpanWorkerWarps);
       slab_ring.init(1, kSpanWorkerWarps);
+      claims.init(1, kChannels ? 2 : 3);
       own.init();
     }
   };
@@ -66,12 +70,32 @@ struct SpanBlock {
   const linear::GradientPlan& plan;
   Shared& shared;
 
+  /// For the one warp that finds the block's spans.
+  template <class Visit>
+  ATTNKIT_DEVICE void claim_spans(Visit visit) const {
+    const auto total = static_cast<int>(plan.spans.count());
+    RingWriter claims(shared.claims);
+    const auto announce = [&](int number) {
+      claims.fill(0, [&](int stage, Mbarrier&) { shared.claimed[stage] = number; });
+    };
+#pragma unroll 1
+    for (int number; (number = claim_work(params.next_span, total, gridDim.x)) < total;) {
+      const Piece span = plan.spans[number];
+      if (!uniform(span.exists && span.tokens.size() > 0)) continue;
+      announce(number);
+      visit(span);
+    }
+    announce(-1);
+  }
+
+  /// For the other warps that load or assist.
   template <class Visit>
   ATTNKIT_DEVICE void for_each_span(Visit visit) const {
+    RingReader claims(shared.claims);
 #pragma unroll 1
-    for (int number = blockIdx.x; number < plan.spans.count(); number += gridDim.x) {
-      const Piece span = plan.spans[number];
-      if (uniform(span.exists && span.tokens.size() > 0)) visit(span);
+    for (int number; (number = uniform(shared.claimed[claims.acquire()])) >= 0;) {
+      claims.release();
+      visit(plan.spans[number]);
     }
   }
 

@@ -125,7 +125,7 @@ ATTNKIT_DEVICE void prepare_span_factors(const Block& block) {
   const UpdateRule& rule = plan.rule;
   auto& shared = block.shared;
   RingWriter stages(shared.factors);
-  block.for_each_span([&](const Piece& span) {
+  block.claim_spans([&](const Piece& span) {
     block.for_each_head(span, [&](int head) {
       const int own = unhoisted(lane_index()) * kTokens, first = span.tokens.begin + own;
       const auto fetch = [&](const linear::TokenValues& array, Fetched(&to)[kTokens]) {

@@ -10,9 +10,10 @@ namespace attnkit::gpu::sm90 {
 inline constexpr int kMostShortWarps = 8, kWidestShortDim = 128;
 
 /// The most keys at which two blocks fit a multiprocessor, so that one loads while the other
-/// computes.
+/// computes. At head dim 128 the tiles' forward is the faster from 65 keys on.
 constexpr int most_short_keys(int dim, bool backward) {
-  return (dim <= 64 ? 256 : 128) / (backward ? 2 : 1);
+  if (dim <= 64) return backward ? 128 : 256;
+  return backward || dim > 96 ? 64 : 128;
 }
 
 /// The longest side of a sequence that the short kernels take, or 0 if the call has none for them.
@@ -31,14 +32,15 @@ inline int short_limit(const AttentionProblem& problem, bool backward) {
             longer = max_of(problem.q_len(), problem.k_len());
   if (!problem.packing) {
     // Many queries over more keys than this are bound by arithmetic, which the tiles do better.
-    const bool fits = longer <= most || (!backward && problem.k_len() <= most / 2);
+    const int few_keys = stages ? 32 : dim <= 64 ? 128 : 64;
+    const bool fits = longer <= most || (!backward && problem.k_len() <= few_keys);
     return fits ? round_up(backward ? longer : problem.k_len(), kSlabRows) : 0;
   }
   // The host knows only the mean length. A wider limit leaves fewer sequences to the tiles, but
   // takes shared memory from every block.
   const int mean = ceil_div(longer, sequences);
   const int limit = mean <= kSlabRows ? 32 : mean <= 64 ? 64 : 128;
-  return problem.mask.empty() && mean <= limit && limit <= most ? limit : 0;
+  return mean <= limit && limit <= most ? limit : 0;
 }
 
 /// How a forward's block is cut up. A team of threads takes a tile of queries at a time.
@@ -57,7 +59,10 @@ inline ShortShape short_shape(const AttentionProblem& problem, int limit) {
   const int own = ceil_div(tiles, blocks);
   // Idle warps would only keep other blocks off the multiprocessor.
   const int busy = problem.packing ? ceil_div(problem.q_len(), problem.sequences() * rows) : own;
-  const int teams = rows == kSlabRows ? busy : limit > 128 ? 2 : 1;
+  // Where shared memory has room for only two blocks, each needs two warpgroups to fill the
+  // multiprocessor.
+  const bool is_large = limit > (kernel_dims(problem).qk <= 64 ? 128 : 64);
+  const int teams = rows == kSlabRows ? busy : is_large ? 2 : 1;
   return {rows, ceil_div(limit, rows), own, clamp_to(teams, 1, own), blocks};
 }
 

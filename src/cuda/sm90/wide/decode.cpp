@@ -30,8 +30,10 @@ DecodePlanning plan_wide_decode(const AttentionProblem& problem, Queue& queue) {
                                 : launch_wide_decode<dtype(), dims(), true>(params, queue);
         });
   };
-  DecodePlanning planning{
-      .blocks = queue.info().multiprocessors, .launch = launch, .leaves_room = false};
+  DecodePlanning planning{.blocks = queue.info().multiprocessors,
+                          .launch = launch,
+                          .leaves_room = false,
+                          .can_relay = true};
   if (!has_one_kv_head) return planning;
   // Each imaginary KV head has the rows of one unit, or of one token if lengths vary. Their blocks
   // form a team, so they read the same keys at the same time and all but one find them in L2.

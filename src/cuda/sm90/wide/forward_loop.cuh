@@ -35,7 +35,7 @@ class WideLoop {
   using Back = WideTile<Element, max_of(kBack, kPanelColumns)>;
   using Weights = RegisterOperand<Element, kWideRows>;
 
-  enum Message : int { kWeights, kOutput, kEnd };
+  enum Message : int { kWeights, kOutput, kEnd, kEarlierOutput };
   enum Barrier : int { kLeaderHasWritten, kFollowersTurn };
 
  public:
@@ -120,13 +120,21 @@ class WideLoop {
     /// `last`, and runs beside its product. `absorb(scores, step)` makes the scores weights, and
     /// returns the rescale of all earlier ones. At the end, `conclude()` gives OutputRows.
     /// Latents whose follower does not lag may have a `widening`. If it `is_needed`, the leader
-    /// first calls it on each step's tiles.
-    template <class Next, class Absorb, class Conclude, class Widening = Absent>
+    /// first calls it on each step's tiles. For a work that another block began, `resume(use)`
+    /// calls `use` with the OutputRows that it left.
+    template <class Next, class Absorb, class Conclude, class Widening = Absent,
+              class Resume = Absent>
     ATTNKIT_DEVICE void attend(bool has_steps, Next next, Absorb absorb, Conclude conclude,
-                               Widening widening = Absent()) {
+                               Widening widening = Absent(), Resume resume = Absent()) {
       Accumulator<max_of(kBackValues, 8)> out{};
       if (has_steps) {
         Queries q = take_queries();
+        if constexpr (!std::is_same_v<Resume, Absent>) {
+          resume([&](const OutputRows<Element>& earlier) {
+            share_rows(kEarlierOutput, earlier);
+            earlier.read(out, kFront);
+          });
+        }
         has_front_ = false;
         Weights weights;
         PerRow rescale;
@@ -156,9 +164,7 @@ class WideLoop {
       }
 
       const OutputRows<Element> output = conclude();
-      tell(kOutput);
-      if (thread_column() == 0) stages_.outputs[own_rows()] = output;
-      handover_.publish();
+      share_rows(kOutput, output);
       if constexpr (kBack > 0) output.write(out, kFront);
     }
 
@@ -287,6 +293,12 @@ class WideLoop {
       handover_.publish();
     }
 
+    ATTNKIT_DEVICE void share_rows(Message message, const OutputRows<Element>& rows) {
+      tell(message);
+      if (thread_column() == 0) stages_.outputs[own_rows()] = rows;
+      handover_.publish();
+    }
+
     /// The follower has long been ready, but its product must not delay the scores.
     ATTNKIT_DEVICE static void give_turn() {
       named_barrier_arrive(kFollowersTurn, 2 * kThreadsPerGroup);
@@ -308,6 +320,7 @@ class WideLoop {
   };
 
   /// Does what the leader tells it, until that closes.
+  template <bool kResumes = false>
   ATTNKIT_DEVICE static void follow(Stages& stages, int sharers) {
     RingReader fronts(stages.front_rings[kValues]), used_fronts(stages.front_rings[kValues]);
     RingReader handover(stages.handover);
@@ -316,9 +329,18 @@ class WideLoop {
       handover.acquire();
       return uniform(stages.messages[own_rows / 8]);
     };
+    const auto take_rows = [&] {
+      const OutputRows<Element> rows = stages.outputs[own_rows];
+      handover.release();
+      return rows;
+    };
 
     for (int message = next_message(); message != kEnd; message = next_message()) {
       Accumulator<kFront> out{};
+      if (kResumes && message == kEarlierOutput) [[unlikely]] {
+        take_rows().read(out, 0);
+        message = next_message();
+      }
       if (kLatents && message == kWeights) used_fronts.advance();  // past the queries
       for (; message == kWeights; message = next_message()) {
         fence_proxy_async();  // here, where the wait for it does not hold the leader up
@@ -341,9 +363,7 @@ class WideLoop {
         handover.release();
         used_fronts.release_in_cluster(sharers);
       }
-      const OutputRows<Element> output = stages.outputs[own_rows];
-      handover.release();
-      output.write(out, 0);
+      take_rows().write(out, 0);
     }
   }
 

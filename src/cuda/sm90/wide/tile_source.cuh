@@ -11,7 +11,7 @@ namespace attnkit::gpu::sm90 {
 
 /// Gives both blocks of a pair the first one's number. As each also sends one, neither can get more
 /// than a round ahead.
-class PairRelay {
+class PairedClaims {
  public:
   ATTNKIT_DEVICE void init() {
     for (Mbarrier& barrier : arrived_) barrier.init(1);
@@ -58,7 +58,7 @@ class TileSource {
 
   ATTNKIT_DEVICE void init(int reading_warps) {
     queue.init(reading_warps);
-    relay_.init();
+    claims_.init();
   }
 
   ATTNKIT_DEVICE void walk(const WideParams& params) {
@@ -77,8 +77,9 @@ class TileSource {
               if (work.steps > 0 && elect_one()) prefetch_kept(params, work);
               tiles.for_each([&](int first, bool partial) {
 #pragma unroll 1
-                for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
-                  hand_on(params, steps, work.sequence, head, first, partial);
+                for (int head = 0; head < heads; ++head) {
+                  hand_on(params, steps, work.sequence, workload.first_head(work) + head, first,
+                          partial);
                 }
               });
             });
@@ -92,7 +93,7 @@ class TileSource {
     RingReader steps(queue.ring);
     queue.take([&](const Work& work) {
       if (work.steps == 0) return;
-      const int first_head = work.head * workload.heads_per_work;
+      const int first_head = workload.first_head(work);
       const auto loader = [&](Stay stay, int head, int first, std::uint32_t low,
                               std::uint32_t high) {
         const Axis axis = stay == Stay::kKept ? kKept : other(kKept);
@@ -179,13 +180,12 @@ class TileSource {
     const int clusters = gridDim.x / kCluster;
     if (schedule.next_number == nullptr) return blockIdx.x / kCluster + round * clusters;
     const bool claims = blockIdx.x % kCluster == 0;
-    return relay_.pass(claims ? claim_work(schedule.next_number, total, clusters) : 0, round);
+    return claims_.pass(claims ? claim_work(schedule.next_number, total, clusters) : 0, round);
   }
 
   ATTNKIT_DEVICE static void prefetch_kept(const WideParams& params, const Work& work) {
     const Workload& workload = params.workload;
-    const int head =
-        kKept == Axis::kKeys ? work.head * workload.heads_per_work / workload.group : work.head;
+    const int head = kKept == Axis::kKeys ? workload.first_head(work) / workload.group : work.head;
 #pragma unroll 1
     for (const WideArray& array : params.kept) {
       if (array.rows.data == nullptr) break;
@@ -221,7 +221,7 @@ class TileSource {
     });
   }
 
-  PairRelay relay_;
+  PairedClaims claims_;
 };
 
 template <class Kernel>

@@ -1,7 +1,10 @@
 // Split-KV decoding at head dims above 256, latents among them.
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include "cuda/decode/share.cuh"
+#include "cuda/schedule/relay.cuh"
 #include "cuda/sm90/tile/segment_queue.cuh"
 #include "cuda/sm90/wide/forward_loop.cuh"
 #include "cuda/sm90/wide/page_loader.cuh"
@@ -20,10 +23,19 @@ struct WideDecode {
     bool last;
   };
 
+  /// What a baton holds for each thread of the leader.
+  struct Progress {
+    OnlineSoftmax softmax;
+    bool faulty;
+  };
+  static_assert(sizeof(Progress[kThreadsPerGroup]) <= sizeof(DecodeBaton::progress));
+
   struct Shared {
     typename Loop::Stages stages;
     SegmentQueue segments;
     ShareFinder<kWideThreads> finder;
+    Leg leg;
+    bool others_wait;  ///< for a multiprocessor
 
     ATTNKIT_DEVICE void init(int sharers) {
       stages.init(sharers);
@@ -36,8 +48,13 @@ struct WideDecode {
     if (warp == 0) {
       return shared.segments.deal([&](auto announce) {
         const bool keeps_records = lane_index() == 0;
-        params.plain ? for_each_own_segment<true>(params.decode, share, keeps_records, announce)
-                     : for_each_own_segment<false>(params.decode, share, keeps_records, announce);
+        LegOfShare leg(params.decode.relay, shared.leg, share.quota);
+        const auto offer = [&](Segment segment) {
+          if (leg.takes(segment)) announce(segment);
+        };
+        const int run = shared.leg.run;
+        params.plain ? for_each_own_segment<true>(params.decode, run, share, keeps_records, offer)
+                     : for_each_own_segment<false>(params.decode, run, share, keeps_records, offer);
       });
     }
     const bool dealt = params.decode.k.head_stride == 0;
@@ -54,7 +71,7 @@ struct WideDecode {
 
   ATTNKIT_DEVICE static void lead(const WideDecodeParams& params, Shared& shared, int warp) {
     typename Loop::Leader leader(shared.stages, params.sharers, params.is_bound_by_arithmetic);
-    shared.segments.take([&](const Segment& segment, Range tiles) {
+    shared.segments.take([&](Segment& segment, Range tiles) {
       const DecodeRows<> rows(params.decode, segment, warp * kRowsPerWarp);
       OnlineSoftmax softmax =
           kGathered ? rows.scaling_softmax() : OnlineSoftmax(params.decode.modifiers.scale);
@@ -71,13 +88,31 @@ struct WideDecode {
       const auto rows_again = [&] {
         return DecodeRows<>(params.decode, segment, unhoisted(warp) * kRowsPerWarp);
       };
+      const auto baton = [&]() -> DecodeBaton& {
+        return *reinterpret_cast<DecodeBaton*>(params.decode.relay.baton_of(shared.leg));
+      };
+      const auto progress = [&]() -> Progress& {
+        return reinterpret_cast<Progress&>(baton().progress[unhoisted_thread() % kThreadsPerGroup]);
+      };
+      const auto resume = [&](auto use) {
+        if (uniform(segment.takes_baton)) [[unlikely]] {
+          softmax.merge(progress().softmax);
+          if (progress().faulty) segment.faulty = true;
+          use(rows_again().template in<Element>(baton()));
+        }
+      };
       OnlineSoftmax::Result result;
-      leader.attend(tiles.size() > 0, next, absorb, [&] {
+      const auto conclude = [&] {
+        if (uniform(segment.passes_baton)) [[unlikely]] {
+          progress() = {softmax, segment.faulty};
+          return rows_again().template in<Element>(baton());
+        }
         const DecodeRows<> own = rows_again();
         result = own.conclude(softmax);
         return own.output<Element>(result.normaliser);
-      });
-      rows_again().write_row_results(result);
+      };
+      leader.attend(tiles.size() > 0, next, absorb, conclude, Absent(), resume);
+      if (!segment.passes_baton) rows_again().write_row_results(result);
     });
     leader.close();
   }
@@ -87,23 +122,43 @@ template <class Kernel>
 __global__ void __launch_bounds__(kWideThreads, 1)
     wide_decode_kernel(const __grid_constant__ WideDecodeParams params) {
   auto& shared = shared_memory<typename Kernel::Shared>();
+  const RelayFlags relay(params.decode.relay);
+  Leg leg = params.decode.relay.leg_of(blockIdx.x);
+  pdl_launch_dependents();
+  const bool has_work = !leg.takes_baton || relay.await_baton(leg, 2 * kWarpsPerGroup);
+  if (threadIdx.x == 0 && (leg.takes_baton || leg.passes_baton)) relay.check_in();
+  if (!has_work) return;
   if (threadIdx.x == 0) {
     shared.init(params.sharers);
     fence_proxy_async();
   }
-  pdl_launch_dependents();
   const DecodeSchedule& schedule = params.decode.schedule;
   const DecodeSchedule::Share share =
-      params.plain ? find_plain_share(schedule, blockIdx.x) : shared.finder.find(schedule);
+      params.plain ? find_plain_share(schedule, leg.run) : shared.finder.find(schedule, leg.run);
+  // A first leg keeps its baton unless other blocks wait. A cluster must agree on that.
+  if (threadIdx.x == 0) {
+    shared.others_wait =
+        leg.passes_baton && share.quota >= LegOfShare::kFewestTiles && !relay.all_have_started();
+  }
   __syncthreads();
   if (params.sharers > 1) cluster_sync();
+  if (threadIdx.x == 0) {
+    if (leg.passes_baton &&
+        !*cooperative_groups::cluster_group::map_shared_rank(&shared.others_wait, 0)) {
+      relay.keep_baton(leg);
+      leg.passes_baton = false;
+    }
+    shared.leg = leg;
+  }
+  __syncthreads();
   take_roles([&](int warp) { Kernel::produce(params, shared, share, warp); },
              [&](auto group, int warp) {
                if constexpr (group() == 0) {
                  Kernel::lead(params, shared, warp);
                } else {
-                 Kernel::Loop::follow(shared.stages, params.sharers);
+                 Kernel::Loop::template follow<true>(shared.stages, params.sharers);
                }
+               if (shared.leg.passes_baton) relay.pass_baton(shared.leg);
              });
   if (params.sharers > 1) cluster_sync();
 }
@@ -114,7 +169,7 @@ void launch_wide_decode(const WideDecodeParams& params, Queue& queue) {
   constexpr int kBytes = sizeof(typename Kernel::Shared);
   static_assert(kBytes <= kMostSharedBytes);
   queue.launch(wide_decode_kernel<Kernel>,
-               {.blocks = params.decode.schedule.blocks(),
+               {.blocks = params.decode.relay.blocks(),
                 .threads = kWideThreads,
                 .shared_bytes = kBytes,
                 .cluster_blocks = params.sharers},
