@@ -74,11 +74,12 @@ Relay relay_for(const DecodePlanning& planning, const DecodeParams& params, Queu
 
   if (!planning.can_relay || most_tiles < schedule.blocks() * LegOfShare::kFewestTiles)
     return relay;
-  relay.cut_runs = schedule.blocks();
+  // A leg's start and end cost ten tiles, and the last second legs would start only as all else ends.
+  relay.cut_runs = schedule.blocks() * 7 / 8 / Relay::kBundle * Relay::kBundle;
   relay.flags = queue.counters(relay.cut_runs + 1);
   relay.baton_size =
       sizeof(DecodeBaton) / sizeof(float) - std::max(kUnitRows - rows, 0) * DecodeBaton::kColumns;
-  relay.batons = queue.scratch<float>(relay.runs * relay.baton_size);
+  relay.batons = queue.scratch<float>(std::int64_t{relay.cut_runs} * relay.baton_size);
   return relay;
 }
 

@@ -29,18 +29,18 @@ class RelayFlags {
     return __syncthreads_or(passed > 0) != 0;
   }
 
-  // Where a baton has all of a run's bits, and all runs are cut, a first leg may keep it if nobody
+  // Where a baton has all of a run's bits, a first leg may keep it if nobody
   // is waiting for a multiprocessor. One thread of a block calls these three.
 
   /// Once for each block, and in a second leg after `await_baton`. The last leaves the count at 0.
   ATTNKIT_DEVICE void check_in() const {
-    atomicInc(reinterpret_cast<unsigned*>(relay_.flags + relay_.cut_runs), 2 * relay_.cut_runs - 1);
+    atomicInc(reinterpret_cast<unsigned*>(relay_.flags + relay_.cut_runs), static_cast<unsigned>(relay_.blocks() - 1));
   }
 
   ATTNKIT_DEVICE bool all_have_started() const {
-    constexpr long long kLongestLaunchInCycles = 4000;
+    constexpr long long kLongestLaunchInCycles = 1000;
     const long long start = clock64();
-    while (flag(relay_.cut_runs).load(cuda::memory_order_relaxed) < relay_.cut_runs) {
+    while (flag(relay_.cut_runs).load(cuda::memory_order_relaxed) < relay_.runs) {
       if (clock64() - start > kLongestLaunchInCycles) return false;
     }
     return true;

@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   Leg leg = params.decode.relay.leg_of(blockIdx.x);
   pdl_launch_dependents();
   const bool has_work = !leg.takes_baton || relay.await_baton(leg, 2 * kWarpsPerGroup);
-  if (threadIdx.x == 0 && (leg.takes_baton || leg.passes_baton)) relay.check_in();
+  if (threadIdx.x == 0 && params.decode.relay.cut_runs > 0) relay.check_in();
   if (!has_work) return;
   if (threadIdx.x == 0) {
     shared.init(params.sharers);
