@@ -71,10 +71,10 @@ Relay relay_for(const DecodePlanning& planning, const DecodeParams& params, Queu
                                  : std::int64_t{queries.count} * ceil_div(rows, kUnitRows);
   const double most_tiles =
       1.0 * units * schedule.kv_heads * ceil_div(schedule.most_keys(), kDecodeKeys);
-
   if (!planning.can_relay || most_tiles < schedule.blocks() * LegOfShare::kFewestTiles)
     return relay;
-  // A leg's start and end cost ten tiles, and the last second legs would start only as all else ends.
+  // The last shares stay whole. Their second legs would start only as all else ends, and the start
+  // and end of a leg take as long as ten tiles.
   relay.cut_runs = schedule.blocks() * 7 / 8 / Relay::kBundle * Relay::kBundle;
   relay.flags = queue.counters(relay.cut_runs + 1);
   relay.baton_size =

@@ -65,6 +65,7 @@ struct DecodeParams {
   DecodeSchedule schedule;
   MaskProgram mask;
   bool mask_varies_by_head = false;
+
   /// Whether the schedule is plain, and there is nothing but a band and scales that are numbers.
   [[nodiscard]] bool is_plain() const {
     return schedule.is_plain() && mask.step_count == 0 && modifiers.softcap == 0.0F &&

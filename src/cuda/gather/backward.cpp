@@ -5,7 +5,6 @@
 #include "cuda/ops/arrays.h"
 
 namespace attnkit::gpu {
-
 namespace {
 
 /// How many scores an element of the bias is added to, at most.

@@ -34,7 +34,8 @@ class RelayFlags {
 
   /// Once for each block, and in a second leg after `await_baton`. The last leaves the count at 0.
   ATTNKIT_DEVICE void check_in() const {
-    atomicInc(reinterpret_cast<unsigned*>(relay_.flags + relay_.cut_runs), static_cast<unsigned>(relay_.blocks() - 1));
+    atomicInc(reinterpret_cast<unsigned*>(relay_.flags + relay_.cut_runs),
+              static_cast<unsigned>(relay_.blocks() - 1));
   }
 
   ATTNKIT_DEVICE bool all_have_started() const {

@@ -38,7 +38,6 @@ ScoreModifiers modifiers_of(const AttentionProblem& problem, Queue& queue) {
           .softcap = static_cast<float>(problem.softcap),
           .alibi_slopes = ScoreArray::of(problem.alibi_slopes),
           .bias = ScoreArray::of(bias),
-
           .dropout_threshold = dropout_threshold(dropout.probability),
           .dropout_rescale = static_cast<float>(1.0 / (1.0 - dropout.probability)),
           .seed = dropout.seed,

@@ -52,7 +52,6 @@ void finish_gradients(const AttentionProblem& problem, const BackwardArrays& arr
   deliver(arrays.dq, written.dq, queue);
   deliver(arrays.dk, written.dk, queue);
   deliver(arrays.dv, written.dv, queue);
-
   if (arrays.d_sinks && problem.sinks) {
     compute_sink_gradients(statistics, *problem.sinks, *arrays.d_sinks, queue);
   }
