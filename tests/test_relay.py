@@ -62,7 +62,7 @@ def same_beside_a_holder(call):
 def test_latent_decoding_has_the_same_bits_when_multiprocessors_are_held(
     target, heads, q_len, page_size
 ):
-    lengths = [90_000, 0, 70, *range(100, 24_000, 1201)]
+    lengths = [30_000, 0, 70, *range(100, 8500, 121)]
     case = LatentCacheCase(target, lengths, q_len, heads=heads, page_size=page_size)
     case.check(same_beside_a_holder(lambda: attnkit.mla_decode(**case.arguments, return_lse=True)))
 

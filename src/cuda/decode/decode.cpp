@@ -61,22 +61,27 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   return partials;
 }
 
-Relay relay_for(const DecodePlanning& planning, const DecodeParams& params, Queue& queue) {
-  const DecodeSchedule& schedule = params.schedule;
+/// Second legs that find nothing to do cost a short step microseconds. The host knows only a bound
+/// on a cache's lengths, so it also wants enough units to make the step long.
+bool may_pay_to_relay(const DecodeSchedule& schedule) {
   const SequenceTable& queries = schedule.queries;
-  Relay relay{.runs = schedule.blocks()};
   const int rows = queries.extent.q_len * schedule.group;
-  const std::int64_t units = queries.packed != nullptr
-                                 ? queries.count + rows / kUnitRows
-                                 : std::int64_t{queries.count} * ceil_div(rows, kUnitRows);
-  const double most_tiles =
-      1.0 * units * schedule.kv_heads * ceil_div(schedule.most_keys(), kDecodeKeys);
-  if (!planning.can_relay || most_tiles < schedule.blocks() * LegOfShare::kFewestTiles)
-    return relay;
+  const double units = schedule.kv_heads * (queries.packed != nullptr
+                                                ? 1.0 * max_of(queries.count, rows / kUnitRows)
+                                                : 1.0 * queries.count * ceil_div(rows, kUnitRows));
+  const double each = units / schedule.blocks();
+  return (schedule.cache.lengths.data == nullptr || each >= 0.5) &&
+         each * ceil_div(schedule.most_keys(), kDecodeKeys) >= LegOfShare::kFewestTiles;
+}
+
+Relay relay_for(const DecodePlanning& planning, const DecodeSchedule& schedule, Queue& queue) {
+  Relay relay{.runs = schedule.blocks()};
+  if (!planning.can_relay || !may_pay_to_relay(schedule)) return relay;
   // The last shares stay whole. Their second legs would start only as all else ends, and the start
   // and end of a leg take as long as ten tiles.
   relay.cut_runs = schedule.blocks() * 7 / 8 / Relay::kBundle * Relay::kBundle;
   relay.flags = queue.counters(relay.cut_runs + 1);
+  const int rows = schedule.queries.extent.q_len * schedule.group;
   relay.baton_size =
       sizeof(DecodeBaton) / sizeof(float) - std::max(kUnitRows - rows, 0) * DecodeBaton::kColumns;
   relay.batons = queue.scratch<float>(std::int64_t{relay.cut_runs} * relay.baton_size);
@@ -103,7 +108,7 @@ DecodeParams params_of(const DecodePlanning& planning, const AttentionProblem& p
   params.modifiers = modifiers_of(problem, queue);
   params.partials = allocate_partials(planning, problem, schedule, queue);
   params.schedule = schedule;
-  params.relay = relay_for(planning, params, queue);
+  params.relay = relay_for(planning, schedule, queue);
   params.mask = mask_program_for(problem, queue);
   params.mask_varies_by_head = params.mask.varies_by_head();
   if (!planning.prefill) {

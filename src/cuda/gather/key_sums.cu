@@ -37,10 +37,12 @@ __global__ void round_bias_kernel(const KeySums sums, const Strided gradient) {
   for_each_item(gradient.rows() * gradient.shape[3], [&](std::int64_t at) {
     Strided::Index index = gradient.index_of_row(at / gradient.shape[3]);
     index.at[3] = at % gradient.shape[3];
-    const double sum = sums.mode == KeySums::Mode::kFloats
-                           ? static_cast<const float*>(sums.sums)[at]
-                           : static_cast<const long long*>(sums.sums)[at] * unit_of(sums, at);
-    gradient.write(gradient.offset(index), static_cast<float>(sum));
+    const auto* floats = static_cast<const float*>(sums.sums);
+    const auto* integers = static_cast<const long long*>(sums.sums);
+    gradient.write(gradient.offset(index),
+                   sums.mode == KeySums::Mode::kFloats
+                       ? floats[at]
+                       : static_cast<float>(integers[at] * unit_of(sums, at)));
   });
 }
 
