@@ -174,7 +174,9 @@ def with_any_linear_options(arguments):
     """Also in any layout, and without one of linear attention's two decays."""
     dropped = random.choice(["slope", "log_gate", None]) if "slope" in arguments else None
     options = {"scale": random.choice([1.0, -0.25])}
-    options |= {"normalize_qk": chance(0.5)} if "beta" in arguments else {}
+    if "beta" in arguments:
+        # A normalised key of one element is its sign. Its gradient cancels, in the reference too.
+        options["normalize_qk"] = chance(0.5) and arguments["k"].shape[-1] > 1
     arrays = {name: x for name, x in arguments.items() if name != dropped}
     strided = {name: in_random_layout(x) for name, x in arrays.items() if x.is_floating_point()}
     return arrays | strided | options
