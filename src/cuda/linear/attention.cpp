@@ -49,7 +49,7 @@ class Scans {
     return plan;
   }
 
-  /// The scans of a call run side by side, so all are planned before the first runs.
+  /// The scans of a call run side by side, so no summary may be made once the first has started.
   void run(const Scan& scan, ScanPlan plan) {
     plan.place = launched_++;
     scanner_.scan(scan, plan, queue_);
