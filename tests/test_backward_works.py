@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from checking import check_attention
-from mask_cases import causal, documents, window
+from mask_cases import causal, documents, row_ends, window
 from targets import Target, on
 
 TARGETS = [Target("cuda", "bf16", dim) for dim in (64, 96, 128, 256)]
@@ -26,3 +26,32 @@ def test_a_group_of_heads_under_a_mask(target, kind, deterministic):
     case = window(150) if kind == "window" else documents(ids) & causal()
     arrays = target.qkv(600, batch=14, heads=16, kv_heads=8)
     check_attention(*arrays, deterministic=deterministic, **case.options)
+
+
+@on([Target("cuda", "bf16", 32), Target("cuda", "fp16", 64), *TARGETS[1:3]])
+@pytest.mark.parametrize("deterministic", [False, True], ids=["any_order", "deterministic"])
+@pytest.mark.parametrize(
+    ("q_len", "k_len", "kv_heads", "case"),
+    [
+        pytest.param(300, 300, 16, window(None, None), id="even"),
+        pytest.param(700, 270, 16, causal(), id="rows_without_keys"),
+        pytest.param(290, 520, 16, causal("top_left"), id="keys_without_rows"),
+        pytest.param(390, 390, 8, window(20), id="group"),
+    ],
+)
+def test_later_works_round_the_first_heads(target, q_len, k_len, kv_heads, case, deterministic):
+    arrays = target.qkv(q_len, k_len, batch=24, heads=16, kv_heads=kv_heads)
+    check_attention(*arrays, deterministic=deterministic, **case.options)
+
+
+@on(TARGETS[::2])
+def test_later_works_round_packed_heads_under_a_mask(target):
+    q_lengths, k_lengths = [300, 0, 5, 700, 130, 400, 1], [300, 400, 5, 270, 600, 0, 390]
+    ends = torch.randint(0, 600, (sum(q_lengths),), device=target.device)
+    ends[500:800] = 0
+    check_attention(
+        *target.packed_qkv(sum(q_lengths), sum(k_lengths), heads=48),
+        cu_seqlens_q=target.offsets(q_lengths),
+        cu_seqlens_k=target.offsets(k_lengths),
+        **row_ends(ends).options,
+    )

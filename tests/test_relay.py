@@ -13,7 +13,7 @@ from targets import Target, on
 
 LATENTS = [Target("cuda", "bf16", 576)]
 # More than a GPU runs at once, and long enough to be cut.
-MANY_SCANS = {"length": 1050, "batch": 9, "heads": 15}
+MANY_SCANS = {"length": 1050, "batch": 9, "heads": 15, "v_dim": 72}
 
 
 @on(TUNED)

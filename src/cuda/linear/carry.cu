@@ -61,9 +61,10 @@ __global__ void carry_decays_kernel(const __grid_constant__ ScanPlan plan, int b
   }
 }
 
-constexpr int kColumns = 8, kLanesPerSum = 4, kRowsPerTurn = 128;
+constexpr int kLanesPerSum = 4, kRowsPerTurn = 128;
 
 /// A block has a few columns. Its time goes into waiting for each map, so lanes share each sum.
+template <int kColumns>
 __global__ void __launch_bounds__(kRowsPerTurn* kLanesPerSum)
     carry_matrices_kernel(const __grid_constant__ ScanPlan plan, int blocks_per_head) {
   __shared__ __align__(16) float states[2][kMaxGpuDim][kColumns];
@@ -116,9 +117,12 @@ void carry_states(const ScanPlan& plan, Queue& queue) {
     const int blocks = ceil_div(plan.dim * plan.v_dim, kThreads);
     queue.launch(carry_decays_kernel, {chains * blocks, kThreads}, plan, blocks);
   } else {
-    const int blocks = ceil_div(plan.v_dim, kColumns);
-    queue.launch(carry_matrices_kernel, {chains * blocks, kRowsPerTurn * kLanesPerSum}, plan,
-                 blocks);
+    const bool has_room = chains * ceil_div(plan.v_dim, 4) <= queue.info().multiprocessors;
+    with_constant<4, 8>(has_room ? 4 : 8, [&](auto columns) {
+      const int blocks = ceil_div(plan.v_dim, columns());
+      queue.launch(carry_matrices_kernel<columns()>, {chains * blocks, kRowsPerTurn * kLanesPerSum},
+                   plan, blocks);
+    });
   }
 }
 

@@ -26,13 +26,20 @@ ATTNKIT_HOST_DEVICE constexpr Axis kept_axis(Pass pass) {
   return pass == Pass::kQueries ? Axis::kQueries : Axis::kKeys;
 }
 
+/// How far the sum of a tile of queries is. It starts as zeros.
+struct alignas(16) TileSum {
+  int progress;  ///< 0 until a share has been written
+  int is_rounded;
+  int reports;  ///< in a line's first tile, of the works that have made all their shares
+};
+
 /// The fp32 sums that become dq. They are padded only to whole slabs, which are a warp's 16 rows.
 struct QuerySums {
   float* values = nullptr;
   TileSlots slabs;
-  /// For each index of the statistics table; 0 until a share has been written to that tile.
-  int* progress = nullptr;
-  bool ordered = false;  ///< the shares are added in the order of their keys
+  TileSum* tiles = nullptr;  ///< for each index of the statistics table
+  bool ordered = false;      ///< the shares are added in the order of their keys
+  int rounding_lag = 0;      ///< a work rounds the queries of the one so many numbers before it
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int slab_of(const Sequence& sequence, int head, int row) const {
     return head * slabs.count + slabs.first_of(sequence) + row / kSlabRows;
@@ -46,6 +53,11 @@ struct BackwardParams {
   QuerySums query_sums;
   Rows dq, dk, dv;
   Workload workload;
+
+  /// The first of the tiles to which a work adds. Its sequence must have queries.
+  [[nodiscard]] ATTNKIT_HOST_DEVICE int line_of(const Work& work) const {
+    return statistics.index_of(work.sequence, workload.first_head(work), 0);
+  }
 };
 
 /// Two consumers keep 64 queries each.
@@ -138,6 +150,8 @@ void bias_gradient(const AttentionProblem& problem, const Workload& workload,
 /// See `Workload::part_bits`.
 int query_part_bits(const AttentionProblem& problem, const BackwardTuning& tuning,
                     const DeviceInfo& device);
+/// After how many more works a line is likely to be complete.
+int rounding_lag(const Workload& workload, const DeviceInfo& device);
 /// Whether the blocks of a backward pass over the queries side by side.
 bool passes_in_step(const AttentionProblem& problem);
 /// How many query heads of a GQA group a block of the backward sums dk and dv over.

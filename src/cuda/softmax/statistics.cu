@@ -141,9 +141,7 @@ __global__ void __launch_bounds__(kThreads, Outputs::kBlocks)
   const Clearing& clearing = params.clearing;
   auto* zeros = reinterpret_cast<float4*>(clearing.per_tile + index * clearing.floats_per_tile);
   for (int at = threadIdx.x; at < clearing.floats_per_tile / 4; at += kThreads) zeros[at] = {};
-  if (clearing.counters == nullptr) return;
-  if (threadIdx.x == 0) clearing.counters[index] = 0;
-  if (threadIdx.x == 0 && blockIdx.x == 0) clearing.counters[gridDim.x] = 0;
+  if (clearing.counter != nullptr && threadIdx.x == 0 && blockIdx.x == 0) *clearing.counter = 0;
 }
 
 constexpr int kSinkThreads = kWarpSize * kWarpSize;

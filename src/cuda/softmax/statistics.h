@@ -96,7 +96,7 @@ struct StatisticsTable {
 struct Clearing {
   float* per_tile = nullptr;  ///< `floats_per_tile` for each (head, slot)
   int floats_per_tile = 0;
-  int* counters = nullptr;  ///< if any, one for each (head, slot), and one more
+  int* counter = nullptr;
 };
 
 /// Fastest when `arrays.out` and `arrays.d_out` have 16-bit elements and aligned rows. It runs

@@ -83,11 +83,16 @@ class BackwardCall {
     const std::int64_t sums =
         tuning_.fused ? slabs.count * heads * kSlabRows * kernel_dims(problem_).qk : 0;
     const std::int64_t statistics = StatisticsTable::floats_for(slots, problem_.heads());
-    auto* memory = queue_.scratch<float>(sums + statistics + tiles + 1);
-    const Clearing clearing{.counters = reinterpret_cast<int*>(memory + sums + statistics)};
+    constexpr int kFloatsOfASum = sizeof(TileSum) / sizeof(float);
+    auto* memory = queue_.scratch<float>(sums + statistics + tiles * kFloatsOfASum + 1);
+    float* const tile_sums = memory + sums + statistics;
+    const Clearing clearing{tile_sums, kFloatsOfASum,
+                            reinterpret_cast<int*>(tile_sums + tiles * kFloatsOfASum)};
     params.statistics = {memory + sums, slots, /*natural_lse=*/false, unit_of(problem_)};
-    if (tuning_.fused)
-      params.query_sums = {memory, slabs, clearing.counters, problem_.deterministic};
+    if (tuning_.fused) {
+      params.query_sums = {memory, slabs, reinterpret_cast<TileSum*>(tile_sums),
+                           problem_.deterministic};
+    }
 
     Axis planned_for = tuning_.fused ? Axis::kKeys : Axis::kQueries;
     params.workload = workload_for(shape_of(planned_for));
@@ -103,8 +108,9 @@ class BackwardCall {
                         {.kept = kept,
                          .kept_rows = tuning_.kept_rows(kept),
                          .ordered_sums = params.query_sums.ordered,
-                         .zeroed_counter = clearing.counters + tiles},
+                         .zeroed_counter = clearing.counter},
                         queue_);
+      params.query_sums.rounding_lag = rounding_lag(params.workload, queue_.info());
       return params;
     };
     kernels_for(problem_).backward(features_of(problem_), std::cref(plan), queue_);

@@ -28,6 +28,7 @@ struct Backward : BackwardBlock<Element, kDims, kFeatures, kPass> {
     const int group_row = warp / kWarpsPerGroup * kRowsPerGroup;
     typename Block::Readers rings(shared);
     Maybe<kFused, typename Block::Shares> shares(shared.trade, warp);
+    RingReader slices(shared.rounding.ring);
 
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
@@ -109,14 +110,22 @@ struct Backward : BackwardBlock<Element, kDims, kFeatures, kPass> {
 
       if (kFused && steps > 0) rings.kept_qk.release();
       const ScoreModifiers& all = workload.modifiers;
-      if constexpr (kMakesDv) {
-        if (all.has<kFeatures>(Features::kDropout))
-          d_vo *= PerRow{all.dropout_rescale, all.dropout_rescale};
-        store_result<Element>(d_vo, params.dv, work.sequence, kKept, first_row, work.head);
+      if (kMakesDv && all.has<kFeatures>(Features::kDropout)) {
+        d_vo *= PerRow{all.dropout_rescale, all.dropout_rescale};
       }
       d_qk *= PerRow{all.scale, all.scale};
-      store_result<Element>(d_qk, kMakesDv ? params.dk : params.dq, work.sequence, kKept, first_row,
-                            work.head);
+      const auto store = [&](const auto& gradient, const Rows& array) {
+        store_result<Element>(gradient, array, work.sequence, kKept, first_row, work.head);
+      };
+      const auto store_gradients = [&] {
+        if constexpr (kMakesDv) store(d_vo, params.dv);
+        store(d_qk, kMakesDv ? params.dk : params.dq);
+      };
+      if constexpr (kFused) {
+        shared.rounding.round_beside(params, work, steps, warp, slices, store_gradients);
+      } else {
+        store_gradients();
+      }
     });
     if constexpr (kFused) shares.close();
   }

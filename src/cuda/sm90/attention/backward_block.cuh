@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/attention/query_shares.cuh"
+#include "cuda/sm90/attention/rounding.cuh"
 #include "cuda/sm90/attention/unseen_keys.cuh"
 #include "cuda/sm90/tuning.h"
 #include "cuda/softmax/gradient.cuh"
@@ -73,7 +74,8 @@ struct BackwardBlock {
     Ring<1> kept[2];  // apart, as the next kept_vo can load during the last step
     Ring<kQkStages> qk;
     Ring<kVoStages> vo;
-    Landing landing;  // for whichever warp loads the keys
+    EarlyRounding<Element, kPassingRows, kDims.qk> rounding;  // if fused
+    Landing landing;                                          // for whichever warp loads the keys
     WorkQueue<kKept, kKeptRows, kPassingRows, kFeatures> works;
 
     ATTNKIT_DEVICE void init() {
@@ -81,6 +83,7 @@ struct BackwardBlock {
       for (Ring<1>& ring : kept) ring.init(1, kKeptRows / kRowsPerWarp);
       qk.init(1, kWarps);
       vo.init(1, kWarps);
+      rounding.init(kWarps);
       landing.init();
       works.init(kWarps);
       if constexpr (kFused || kSplit) trade.init();
@@ -103,8 +106,8 @@ struct BackwardBlock {
   }
 
   ATTNKIT_DEVICE static void load_kept(const Params& params, Shared& shared) {
-    RingWriter kept_qk(shared.kept[0]), kept_vo(shared.kept[1]);
-    shared.works.deal(params.workload, [&](const Work& work) {
+    RingWriter kept_qk(shared.kept[0]), kept_vo(shared.kept[1]), slices(shared.rounding.ring);
+    const auto prepare = [&](const Work& work) {
       const int head = kKept == Axis::kKeys ? params.workload.first_head(work) : work.head;
       const TmaRows qk = rows_of(params, params.kept_qk, work, kKept, head);
       const TmaRows vo = rows_of(params, params.kept_vo, work, kKept, head);
@@ -121,6 +124,9 @@ struct BackwardBlock {
       if constexpr (kFused) load(kept_vo, vo, shared.kept_vo);
       load(kept_qk, qk, shared.kept_qk);
       if constexpr (!kFused) load(kept_vo, vo, shared.kept_vo);
+    };
+    shared.works.deal(params.workload, prepare, [&](int number) {
+      if constexpr (kFused) shared.rounding.choose(params, number, slices);
     });
   }
 
@@ -143,6 +149,7 @@ struct BackwardBlock {
 
     shared.works.follow(params.workload, [&](const Work& work, const auto& walk,
                                              auto for_each_step) {
+      [[maybe_unused]] int left = work.steps;
       for_each_step([&](int first, bool partial, int head) {
         // Worked out before the wait, since the consumers are soon waiting for this warp.
         const TmaRows qk_rows = rows_of(params, params.passing_qk, work, kPassing, head);
@@ -152,7 +159,8 @@ struct BackwardBlock {
           const QuerySums& sums = params.query_sums;
           const QueryShare share{
               index, sums.ordered ? walk.turn(first) : 0, sums.slab_of(work.sequence, head, first),
-              ceil_div(min(work.sequence.q_len - first, kPassingRows), kSlabRows)};
+              ceil_div(min(work.sequence.q_len - first, kPassingRows), kSlabRows),
+              --left < kReportsOfAWork ? params.line_of(work) : -1};
           if (elect_one()) shared.trade.sums.share_of(qk.count()) = share;
         }
         const Unseen unseen = kPassing == Axis::kKeys && partial

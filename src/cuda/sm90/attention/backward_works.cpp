@@ -1,5 +1,7 @@
 // How the backward cuts a call into works.
 
+#include <climits>
+
 #include "cuda/sm90/kernels.h"
 
 namespace attnkit::gpu::sm90 {
@@ -36,6 +38,13 @@ int query_part_bits(const AttentionProblem& problem, const BackwardTuning& tunin
     if (10 * steps(bits) < 9 * steps(best)) best = bits;
   }
   return best;
+}
+
+/// A line's longest work may outlast two works of every other block, which then claims a third.
+int rounding_lag(const Workload& workload, const DeviceInfo& device) {
+  if (workload.part_bits > 0) return INT_MAX;  // several lines add to each sum
+  const Schedule& schedule = workload.schedule;
+  return schedule.lines_per_section * schedule.tiles_per_line + 3 * device.multiprocessors;
 }
 
 bool passes_in_step(const AttentionProblem& problem) {

@@ -65,11 +65,12 @@ struct Forward {
 
   ATTNKIT_DEVICE static void load_queries(const Params& params, Shared& shared) {
     RingWriter queries(shared.queries);
-    shared.works.deal(params.workload, [&](const Work& work) {
+    const auto load = [&](const Work& work) {
       const TmaRows q(params.q, work.sequence, Axis::kQueries, work.head);
       if (Loop::kQueryStages == 1 && elect_one()) q.prefetch<QueryTile>(work.first);
       q.load_next(queries, shared.q, work.first);
-    });
+    };
+    shared.works.deal(params.workload, load, [](int) {});
   }
 
   ATTNKIT_DEVICE static void load_keys(const Params& params, Shared& shared) {

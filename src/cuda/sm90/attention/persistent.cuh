@@ -71,8 +71,9 @@ class WorkQueue {
   }
 
   /// Claims work until none is left, and calls `prepare(work)` for each that has any steps.
-  template <class Prepare>
-  ATTNKIT_DEVICE void deal(const Workload& workload, Prepare prepare) {
+  /// When that has few left to load, it calls `conclude(its number)`.
+  template <class Prepare, class Conclude>
+  ATTNKIT_DEVICE void deal(const Workload& workload, Prepare prepare, Conclude conclude) {
     RingWriter slots(ring_);
     const auto announce = [&](const Work& work) {
       slots.fill(0, [&](int stage, Mbarrier&) { works_[stage] = work; });
@@ -90,6 +91,7 @@ class WorkQueue {
       prepare(work);
       running_low_.wait(parity);
       parity ^= 1;
+      conclude(number);
     }
     announce({.steps = -1});
   }

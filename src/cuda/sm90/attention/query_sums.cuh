@@ -1,6 +1,6 @@
 // How the fused backward makes dq. Each block has only a share of a query tile's gradient, so the
 // consumers leave theirs in shared memory and TMA adds it to an fp32 sum in global
-// memory. A last kernel rounds the sums.
+// memory.
 #pragma once
 
 #include "cuda/sm90/attention/persistent.cuh"
@@ -10,11 +10,21 @@ namespace attnkit::gpu::sm90 {
 
 /// Where a share belongs, and how many shares go before it. A negative index ends the adding, and
 /// a share with a negative turn, which is all zeros, is dropped.
-struct alignas(16) QueryShare {
+struct QueryShare {
   int index;
   int turn;
   int first_slab, slabs;
+  int line;  ///< to report to, if this is a work's last share in its stage, or else negative
 };
+
+/// One from each stage's warp, once all that it adds for the work has arrived.
+inline constexpr int kReportsOfAWork = 2;
+
+ATTNKIT_DEVICE int load_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
 
 template <int kQueries, int kDim, int kStages>
 struct QuerySumStages {
@@ -49,7 +59,7 @@ struct QuerySumStages {
       ring.full[stage].wait(step / kStages % 2);
       const QueryShare share = share_of(step);
       if (share.index < 0) return;
-      int* progress = sums.progress + share.index;
+      int* progress = &sums.tiles[share.index].progress;
       const bool counts = share.turn >= 0;
       bool first = false;
       if (counts && elect_one()) {
@@ -66,6 +76,7 @@ struct QuerySumStages {
       }
       ring.empty[stage].arrive();
       if (counts && elect_one() && (first || sums.ordered)) advance(progress);
+      if (share.line >= 0 && elect_one()) advance(&sums.tiles[share.line].reports);
     }
   }
 
@@ -73,11 +84,7 @@ struct QuerySumStages {
   // No deadlock: earlier turns belong to work with lower numbers, which running blocks have
   // claimed, and a first share waits for nothing.
   ATTNKIT_DEVICE static void await_progress(const int* counter, int turn) {
-    spin_until([&] {
-      int passed;
-      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(passed) : "l"(counter) : "memory");
-      return passed >= turn;
-    });
+    spin_until([&] { return load_acquire(counter) >= turn; });
     fence_proxy_async_global();
   }
 
@@ -100,40 +107,5 @@ struct QuerySumStages {
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
   }
 };
-
-template <class Element, int kQueries, int kDim>
-__global__ void __launch_bounds__(kQueries / kSlabRows * kWarpSize)
-    round_query_sums(QuerySums sums, TileSlots slots, SequenceTable sequences, Rows dq,
-                     float scale) {
-  pdl_wait();
-  if (sequences.has_no_tiles()) return;
-  // Last first: those sums are still in L2.
-  const int index = gridDim.x - 1 - blockIdx.x, head = index / slots.count;
-  const auto [sequence, first] = slots.find(sequences, index % slots.count);
-  const int row = first + threadIdx.x / kWarpSize * kSlabRows;
-  if (row >= sequence.q_len) return;
-
-  // A sum that had no share holds nothing.
-  Accumulator<kDim> rows{};
-  if (sums.progress[index] > 0) {
-    rows =
-        reinterpret_cast<const RegisterImage<kDim>*>(sums.values)[sums.slab_of(sequence, head, row)]
-            .template read</*kStreams=*/true>();
-  }
-  rows *= PerRow{scale, scale};
-  store_result<Element>(rows, dq, sequence, Axis::kQueries, row, head);
-}
-
-template <class Element, int kQueries, int kDim>
-void launch_rounding(const BackwardParams& params, Queue& queue) {
-  const TileSlots& slots = params.statistics.slots;
-  const Workload& workload = params.workload;
-  const std::int64_t heads =
-      (workload.schedule.heads >> workload.part_bits) * workload.heads_per_work;
-  queue.launch(
-      round_query_sums<Element, kQueries, kDim>,
-      {.blocks = heads * slots.count, .threads = kQueries / kSlabRows * kWarpSize, .pdl = true},
-      params.query_sums, slots, workload.sequences, params.dq, workload.modifiers.scale);
-}
 
 }  // namespace attnkit::gpu::sm90

@@ -182,6 +182,11 @@ ATTNKIT_DEVICE void tma_store_bulk(Block* to, const Block& from, bool add,
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
+/// Asks for some bytes of global memory to be in L2.
+ATTNKIT_DEVICE void tma_prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 /// Waits until this thread's stores have reached global memory.
 ATTNKIT_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 

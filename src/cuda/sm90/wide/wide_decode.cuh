@@ -11,7 +11,8 @@
 
 namespace attnkit::gpu::sm90 {
 
-template <class Element, Dims kDims, bool kGathered>
+/// A short step spends microseconds on fetching code, so only long ones have that of a relay.
+template <class Element, Dims kDims, bool kGathered, bool kRelays>
 struct WideDecode {
   using Loop = WideLoop<Element, kDims, kGathered>;
 
@@ -43,6 +44,42 @@ struct WideDecode {
     }
   };
 
+  /// Sets the block up and finds its share. False if another block has done that share.
+  ATTNKIT_DEVICE static bool start(const WideDecodeParams& params, Shared& shared,
+                                   DecodeSchedule::Share& share) {
+    const RelayFlags relay(params.decode.relay);
+    Leg leg = kRelays ? params.decode.relay.leg_of(blockIdx.x) : Leg{static_cast<int>(blockIdx.x)};
+    const bool has_work = !leg.takes_baton || relay.await_baton(leg, 2 * kWarpsPerGroup);
+    if (kRelays && threadIdx.x == 0) relay.check_in();
+    if (!has_work) return false;
+    if (threadIdx.x == 0) {
+      shared.init(params.sharers);
+      fence_proxy_async();
+    }
+    const DecodeSchedule& schedule = params.decode.schedule;
+    share =
+        params.plain ? find_plain_share(schedule, leg.run) : shared.finder.find(schedule, leg.run);
+    // A first leg keeps its baton unless other blocks wait. A cluster must agree on that.
+    if (kRelays && threadIdx.x == 0) {
+      shared.others_wait =
+          leg.passes_baton && share.quota >= LegOfShare::kFewestTiles && !relay.all_have_started();
+    }
+    __syncthreads();
+    if (params.sharers > 1) cluster_sync();
+    if constexpr (kRelays) {
+      if (threadIdx.x == 0) {
+        if (leg.passes_baton &&
+            !*cooperative_groups::cluster_group::map_shared_rank(&shared.others_wait, 0)) {
+          relay.keep_baton(leg);
+          leg.passes_baton = false;
+        }
+        shared.leg = leg;
+      }
+      __syncthreads();
+    }
+    return true;
+  }
+
   ATTNKIT_DEVICE static void produce(const WideDecodeParams& params, Shared& shared,
                                      const DecodeSchedule::Share& share, int warp) {
     if (warp == 0) {
@@ -50,9 +87,9 @@ struct WideDecode {
         const bool keeps_records = lane_index() == 0;
         LegOfShare leg(params.decode.relay, shared.leg, share.quota);
         const auto offer = [&](Segment segment) {
-          if (leg.takes(segment)) announce(segment);
+          if (!kRelays || leg.takes(segment)) announce(segment);
         };
-        const int run = shared.leg.run;
+        const int run = kRelays ? shared.leg.run : blockIdx.x;
         params.plain ? for_each_own_segment<true>(params.decode, run, share, keeps_records, offer)
                      : for_each_own_segment<false>(params.decode, run, share, keeps_records, offer);
       });
@@ -95,7 +132,7 @@ struct WideDecode {
         return reinterpret_cast<Progress&>(baton().progress[unhoisted_thread() % kThreadsPerGroup]);
       };
       const auto resume = [&](auto use) {
-        if (uniform(segment.takes_baton)) [[unlikely]] {
+        if (kRelays && uniform(segment.takes_baton)) [[unlikely]] {
           softmax.merge(progress().softmax);
           if (progress().faulty) segment.faulty = true;
           use(rows_again().template in<Element>(baton()));
@@ -103,7 +140,7 @@ struct WideDecode {
       };
       OnlineSoftmax::Result result;
       const auto conclude = [&] {
-        if (uniform(segment.passes_baton)) [[unlikely]] {
+        if (kRelays && uniform(segment.passes_baton)) [[unlikely]] {
           progress() = {softmax, segment.faulty};
           return rows_again().template in<Element>(baton());
         }
@@ -112,9 +149,19 @@ struct WideDecode {
         return own.output<Element>(result.normaliser);
       };
       leader.attend(tiles.size() > 0, next, absorb, conclude, Absent(), resume);
-      if (!segment.passes_baton) rows_again().write_row_results(result);
+      if (!kRelays || !segment.passes_baton) rows_again().write_row_results(result);
     });
     leader.close();
+  }
+
+  template <int kGroup>
+  ATTNKIT_DEVICE static void consume(const WideDecodeParams& params, Shared& shared, int warp) {
+    if constexpr (kGroup == 0) {
+      lead(params, shared, warp);
+    } else {
+      Loop::template follow<kRelays>(shared.stages, params.sharers);
+    }
+    if (kRelays && shared.leg.passes_baton) RelayFlags(params.decode.relay).pass_baton(shared.leg);
   }
 };
 
@@ -122,58 +169,28 @@ template <class Kernel>
 __global__ void __launch_bounds__(kWideThreads, 1)
     wide_decode_kernel(const __grid_constant__ WideDecodeParams params) {
   auto& shared = shared_memory<typename Kernel::Shared>();
-  const RelayFlags relay(params.decode.relay);
-  Leg leg = params.decode.relay.leg_of(blockIdx.x);
   pdl_launch_dependents();
-  const bool has_work = !leg.takes_baton || relay.await_baton(leg, 2 * kWarpsPerGroup);
-  if (threadIdx.x == 0 && params.decode.relay.cut_runs > 0) relay.check_in();
-  if (!has_work) return;
-  if (threadIdx.x == 0) {
-    shared.init(params.sharers);
-    fence_proxy_async();
-  }
-  const DecodeSchedule& schedule = params.decode.schedule;
-  const DecodeSchedule::Share share =
-      params.plain ? find_plain_share(schedule, leg.run) : shared.finder.find(schedule, leg.run);
-  // A first leg keeps its baton unless other blocks wait. A cluster must agree on that.
-  if (threadIdx.x == 0) {
-    shared.others_wait =
-        leg.passes_baton && share.quota >= LegOfShare::kFewestTiles && !relay.all_have_started();
-  }
-  __syncthreads();
-  if (params.sharers > 1) cluster_sync();
-  if (threadIdx.x == 0) {
-    if (leg.passes_baton &&
-        !*cooperative_groups::cluster_group::map_shared_rank(&shared.others_wait, 0)) {
-      relay.keep_baton(leg);
-      leg.passes_baton = false;
-    }
-    shared.leg = leg;
-  }
-  __syncthreads();
-  take_roles([&](int warp) { Kernel::produce(params, shared, share, warp); },
-             [&](auto group, int warp) {
-               if constexpr (group() == 0) {
-                 Kernel::lead(params, shared, warp);
-               } else {
-                 Kernel::Loop::template follow<true>(shared.stages, params.sharers);
-               }
-               if (shared.leg.passes_baton) relay.pass_baton(shared.leg);
-             });
+  DecodeSchedule::Share share;
+  if (!Kernel::start(params, shared, share)) return;
+  take_roles(
+      [&](int warp) { Kernel::produce(params, shared, share, warp); },
+      [&](auto group, int warp) { Kernel::template consume<group()>(params, shared, warp); });
   if (params.sharers > 1) cluster_sync();
 }
 
 template <DType kDType, Dims kDims, bool kGathered>
 void launch_wide_decode(const WideDecodeParams& params, Queue& queue) {
-  using Kernel = WideDecode<ElementOf<kDType>, kDims, kGathered>;
-  constexpr int kBytes = sizeof(typename Kernel::Shared);
-  static_assert(kBytes <= kMostSharedBytes);
-  queue.launch(wide_decode_kernel<Kernel>,
-               {.blocks = params.decode.relay.blocks(),
-                .threads = kWideThreads,
-                .shared_bytes = kBytes,
-                .cluster_blocks = params.sharers},
-               params);
+  with_constant<true, false>(params.decode.relay.cut_runs > 0, [&](auto relays) {
+    using Kernel = WideDecode<ElementOf<kDType>, kDims, kGathered, relays()>;
+    constexpr int kBytes = sizeof(typename Kernel::Shared);
+    static_assert(kBytes <= kMostSharedBytes);
+    queue.launch(wide_decode_kernel<Kernel>,
+                 {.blocks = params.decode.relay.blocks(),
+                  .threads = kWideThreads,
+                  .shared_bytes = kBytes,
+                  .cluster_blocks = params.sharers},
+                 params);
+  });
 }
 
 }  // namespace attnkit::gpu::sm90
