@@ -13,8 +13,8 @@ import attnkit
 ALLOWANCE = 64
 CRAMPED = {
     # A mask's program or the widening of fp8 leaves these few registers.
-    r"Prefill.*Li256ELb1ELb1": 96,
-    r"WideDecode.*Lb1": 144,
+    r"WideDecode.*Lb1ELb0|Prefill.*Li256ELb1ELb1": 96,
+    r"WideDecode.*Lb1ELb1": 144,  # with a relay too
     # So do the units of fp16, beside gates for each channel.
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
 }
