@@ -34,13 +34,13 @@ def test_a_group_of_heads_under_a_mask(target, kind, deterministic):
     ("q_len", "k_len", "kv_heads", "case"),
     [
         pytest.param(300, 300, 16, window(None, None), id="even"),
-        pytest.param(700, 270, 16, causal(), id="rows_without_keys"),
-        pytest.param(290, 520, 16, causal("top_left"), id="keys_without_rows"),
-        pytest.param(390, 390, 8, window(20), id="group"),
+        pytest.param(700, 530, 16, causal(), id="rows_without_keys"),
+        pytest.param(390, 620, 16, causal("top_left"), id="keys_without_rows"),
+        pytest.param(690, 690, 8, window(170), id="group"),
     ],
 )
 def test_later_works_round_the_first_heads(target, q_len, k_len, kv_heads, case, deterministic):
-    arrays = target.qkv(q_len, k_len, batch=24, heads=16, kv_heads=kv_heads)
+    arrays = target.qkv(q_len, k_len, batch=20, heads=16, kv_heads=kv_heads)
     check_attention(*arrays, deterministic=deterministic, **case.options)
 
 

@@ -39,7 +39,8 @@ struct QuerySums {
   TileSlots slabs;
   TileSum* tiles = nullptr;  ///< for each index of the statistics table
   bool ordered = false;      ///< the shares are added in the order of their keys
-  int rounding_lag = 0;      ///< a work rounds the queries of the one so many numbers before it
+  /// A work rounds the queries of the one so many numbers before it. With 0 it rounds none.
+  int rounding_lag = 0;
 
   [[nodiscard]] ATTNKIT_HOST_DEVICE int slab_of(const Sequence& sequence, int head, int row) const {
     return head * slabs.count + slabs.first_of(sequence) + row / kSlabRows;
@@ -150,8 +151,9 @@ void bias_gradient(const AttentionProblem& problem, const Workload& workload,
 /// See `Workload::part_bits`.
 int query_part_bits(const AttentionProblem& problem, const BackwardTuning& tuning,
                     const DeviceInfo& device);
-/// After how many more works a line is likely to be complete.
-int rounding_lag(const Workload& workload, const DeviceInfo& device);
+/// After how many more works a line is likely to be complete, or 0 if waiting does not pay.
+int rounding_lag(const AttentionProblem& problem, const Workload& workload,
+                 const DeviceInfo& device);
 /// Whether the blocks of a backward pass over the queries side by side.
 bool passes_in_step(const AttentionProblem& problem);
 /// How many query heads of a GQA group a block of the backward sums dk and dv over.

@@ -110,7 +110,7 @@ class BackwardCall {
                          .ordered_sums = params.query_sums.ordered,
                          .zeroed_counter = clearing.counter},
                         queue_);
-      params.query_sums.rounding_lag = rounding_lag(params.workload, queue_.info());
+      params.query_sums.rounding_lag = rounding_lag(problem_, params.workload, queue_.info());
       return params;
     };
     kernels_for(problem_).backward(features_of(problem_), std::cref(plan), queue_);

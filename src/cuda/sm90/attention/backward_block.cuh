@@ -160,7 +160,7 @@ struct BackwardBlock {
           const QueryShare share{
               index, sums.ordered ? walk.turn(first) : 0, sums.slab_of(work.sequence, head, first),
               ceil_div(min(work.sequence.q_len - first, kPassingRows), kSlabRows),
-              --left < kReportsOfAWork ? params.line_of(work) : -1};
+              --left < kReportsOfAWork && sums.rounding_lag > 0 ? params.line_of(work) : -1};
           if (elect_one()) shared.trade.sums.share_of(qk.count()) = share;
         }
         const Unseen unseen = kPassing == Axis::kKeys && partial

@@ -1,7 +1,5 @@
 // How the backward cuts a call into works.
 
-#include <climits>
-
 #include "cuda/sm90/kernels.h"
 
 namespace attnkit::gpu::sm90 {
@@ -12,11 +10,21 @@ std::int64_t key_tiles(const AttentionProblem& problem, int rows = kBackwardKept
   return std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.k_len(), rows);
 }
 
+int mean_length(const AttentionProblem& problem, int rows) {
+  return rows / (problem.packing ? max_of(problem.sequences(), 1) : 1);
+}
+
+/// How many keys the band shows to the middle query of a sequence of mean length.
+int keys_of_a_typical_query(const AttentionProblem& problem) {
+  const int keys = mean_length(problem, problem.k_len());
+  const int position = keys - mean_length(problem, problem.q_len()) / 2;
+  return min_of(position + problem.band.high + 1, keys) - max_of(position + problem.band.low, 0);
+}
+
 /// Whether nearly all tiles of keys meet equally many queries, so that blocks go from one head to
 /// the next together. Under a planned mask they drift apart, and the heads' queries outgrow L2.
 bool has_narrow_window(const AttentionProblem& problem) {
-  const int keys = problem.k_len() / (problem.packing ? max_of(problem.sequences(), 1) : 1);
-  return problem.mask.empty() && problem.band.low >= -keys / 4;
+  return problem.mask.empty() && problem.band.low >= -mean_length(problem, problem.k_len()) / 4;
 }
 
 }  // namespace
@@ -41,10 +49,15 @@ int query_part_bits(const AttentionProblem& problem, const BackwardTuning& tunin
 }
 
 /// A line's longest work may outlast two works of every other block, which then claims a third.
-int rounding_lag(const Workload& workload, const DeviceInfo& device) {
-  if (workload.part_bits > 0) return INT_MAX;  // several lines add to each sum
+int rounding_lag(const AttentionProblem& problem, const Workload& workload,
+                 const DeviceInfo& device) {
+  // Up to here memory bounds the loop, and leaves the epilogues no bandwidth to spare.
+  constexpr int kFewKeys = 160;
+  if (keys_of_a_typical_query(problem) <= kFewKeys) return 0;
+  if (workload.part_bits > 0) return 0;  // several lines add to each sum
   const Schedule& schedule = workload.schedule;
-  return schedule.lines_per_section * schedule.tiles_per_line + 3 * device.multiprocessors;
+  const int lag = schedule.lines_per_section * schedule.tiles_per_line + 3 * device.multiprocessors;
+  return lag < schedule.lines * schedule.tiles_per_line ? lag : 0;
 }
 
 bool passes_in_step(const AttentionProblem& problem) {

@@ -117,7 +117,7 @@ class EarlyRounding {
   ATTNKIT_DEVICE static Slice slice_for(const BackwardParams& params, int number) {
     const Workload& workload = params.workload;
     const QuerySums& sums = params.query_sums;
-    if (number < sums.rounding_lag) return {};
+    if (sums.rounding_lag == 0 || number < sums.rounding_lag) return {};
     const Work earlier = workload.schedule.work(workload.sequences, number - sums.rounding_lag);
     const Sequence& sequence = earlier.sequence;
     const int works = ceil_div(sequence.k_len, kRows);
