@@ -16,9 +16,9 @@ int mean_length(const AttentionProblem& problem, int rows) {
 
 /// How many keys the band shows to the middle query of a sequence of mean length.
 int keys_of_a_typical_query(const AttentionProblem& problem) {
-  const int keys = mean_length(problem, problem.k_len());
-  const int position = keys - mean_length(problem, problem.q_len()) / 2;
-  return min_of(position + problem.band.high + 1, keys) - max_of(position + problem.band.low, 0);
+  const Sequence typical{.q_len = mean_length(problem, problem.q_len()),
+                         .k_len = mean_length(problem, problem.k_len())};
+  return problem.band.keys_of(typical, ceil_div(typical.q_len, 2)).size();
 }
 
 /// Whether nearly all tiles of keys meet equally many queries, so that blocks go from one head to
