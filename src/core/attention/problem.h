@@ -11,6 +11,7 @@
 #include "attnkit/mask.h"
 #include "attnkit/merge.h"
 #include "attnkit/tensor.h"
+#include "core/host_device.h"
 #include "core/mask/band.h"
 
 namespace attnkit {
@@ -83,6 +84,12 @@ struct AttentionProblem {
   [[nodiscard]] int sequences() const {
     return packing ? static_cast<int>(packing->cu_seqlens_q.shape[0]) - 1 : batch();
   }
+  /// The host does not know how packed rows are shared out. Rounded up, and at least 1.
+  [[nodiscard]] int mean_length(int rows) const {
+    return max_of(ceil_div(rows, packing ? max_of(sequences(), 1) : 1), 1);
+  }
+  [[nodiscard]] int mean_q_len() const { return mean_length(q_len()); }
+  [[nodiscard]] int mean_k_len() const { return mean_length(k_len()); }
   [[nodiscard]] bool selects() const {
     return !regular_keys_only &&
            std::ranges::count(mask, Mask::Node::Kind::kSelected, &Mask::Node::kind) > 0;

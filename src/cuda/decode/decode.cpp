@@ -55,7 +55,7 @@ PartialResults allocate_partials(const DecodePlanning& planning, const Attention
   partials.out = queue.scratch<float>(outs + 2 * lses + records * floats_per_record);
   partials.lse = reinterpret_cast<LseTerms<float>*>(partials.out + outs);
   partials.records = reinterpret_cast<UnitParts*>(partials.out + outs + 2 * lses);
-  if (merges_inside(planning, schedule, mean_tokens(problem), partials.width)) {
+  if (merges_inside(planning, schedule, problem.mean_q_len(), partials.width)) {
     partials.arrivals = queue.counters(schedule.blocks());
   }
   return partials;

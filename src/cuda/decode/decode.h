@@ -92,11 +92,6 @@ struct DecodeParams {
 /// Plain attention with at most this many queries is worth decoding.
 inline constexpr int kMostDecodedQueries = 64;
 
-/// The host does not know how packed tokens are shared out.
-inline int mean_tokens(const AttentionProblem& problem) {
-  return ceil_div(problem.q_len(), problem.packing ? max_of(problem.sequences(), 1) : 1);
-}
-
 /// All that the set-up needs to know about a decode kernel.
 struct DecodePlanning {
   int blocks;  ///< how many the GPU holds at once

@@ -65,9 +65,7 @@ float unit_of(const AttentionProblem& problem) {
 }
 
 std::int64_t backward_bytes_per_head(const AttentionProblem& problem) {
-  const int tokens =
-      problem.packing ? problem.q_len() / max_of(problem.sequences(), 1) : problem.q_len();
-  return std::int64_t{max_of(tokens, 1)} * (6 * problem.qk_dim() + 2 * problem.v_dim());
+  return std::int64_t{problem.mean_q_len()} * (6 * problem.qk_dim() + 2 * problem.v_dim());
 }
 
 Workload make_workload(const AttentionProblem& problem, const SequenceTable& sequences,

@@ -109,7 +109,7 @@ void top_keys(const TopKeysProblem& problem, const TensorView& out, Queue& queue
       queue.launch(ranks_kernel<Element>, grid_of(pass.tiles() * pass.strips), params, pass);
     });
   };
-  const int tokens = clamp_to(kBlockColumns / params.padded_heads, 1, mean_queries(of));
+  const int tokens = clamp_to(kBlockColumns / params.padded_heads, 1, of.mean_q_len());
   rank_and_select(problem, out, {.tokens = tokens}, rank, queue);
 }
 

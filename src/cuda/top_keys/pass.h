@@ -93,12 +93,6 @@ struct TopKeysPass {
   }
 };
 
-/// Rounded up, and at least 1.
-inline int mean_queries(const AttentionProblem& problem) {
-  const int sharers = problem.packing ? std::max(problem.sequences(), 1) : 1;
-  return std::max(ceil_div(problem.q_len(), sharers), 1);
-}
-
 /// How many tokens' ranks are kept at a time. Any packed sequence may have all the keys, so there
 /// the memory grows with the queries, which keeps the count of passes linear in the lengths.
 inline std::int64_t tokens_per_pass(const AttentionProblem& problem) {

@@ -10,21 +10,16 @@ std::int64_t key_tiles(const AttentionProblem& problem, int rows = kBackwardKept
   return std::int64_t{problem.batch()} * problem.heads() * ceil_div(problem.k_len(), rows);
 }
 
-int mean_length(const AttentionProblem& problem, int rows) {
-  return rows / (problem.packing ? max_of(problem.sequences(), 1) : 1);
-}
-
 /// How many keys the band shows to the middle query of a sequence of mean length.
 int keys_of_a_typical_query(const AttentionProblem& problem) {
-  const Sequence typical{.q_len = mean_length(problem, problem.q_len()),
-                         .k_len = mean_length(problem, problem.k_len())};
+  const Sequence typical{.q_len = problem.mean_q_len(), .k_len = problem.mean_k_len()};
   return problem.band.keys_of(typical, ceil_div(typical.q_len, 2)).size();
 }
 
 /// Whether nearly all tiles of keys meet equally many queries, so that blocks go from one head to
 /// the next together. Under a planned mask they drift apart, and the heads' queries outgrow L2.
 bool has_narrow_window(const AttentionProblem& problem) {
-  return problem.mask.empty() && problem.band.low >= -mean_length(problem, problem.k_len()) / 4;
+  return problem.mask.empty() && problem.band.low >= -problem.mean_k_len() / 4;
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ namespace attnkit::gpu::sm90 {
 DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
   const bool fp8 = problem.k.dtype == DType::kFloat8E4M3;
   const int dim = decode_dim(cache_dim(problem)), multiprocessors = queue.info().multiprocessors;
-  const int rows = min_of(mean_tokens(problem), kUnitRows) *
+  const int rows = min_of(problem.mean_q_len(), kUnitRows) *
                    min_of(problem.heads() / problem.kv_heads(), kUnitRows);
   const auto blocks = [&](bool waits_for_pages) {
     return multiprocessors * decode_blocks_per_multiprocessor(dim, fp8, rows, waits_for_pages);

@@ -14,7 +14,7 @@ int padded_heads(const AttentionProblem& problem) {
 /// Whether the average sequence would fill at most a quarter of a wide block.
 bool has_few_queries(const AttentionProblem& problem) {
   const int heads = padded_heads(problem);
-  return mean_queries(problem) <= rank_tuning(heads, false).tokens(heads) / 4;
+  return problem.mean_q_len() <= rank_tuning(heads, false).tokens(heads) / 4;
 }
 
 RankTiling tiling_of(const AttentionProblem& problem) {

@@ -21,7 +21,7 @@ DecodePlanning plan_wide_decode(const AttentionProblem& problem, Queue& queue) {
     }
     // Only then do several blocks read the same keys.
     params.is_bound_by_arithmetic =
-        !params.fp8 && mean_tokens(problem) * (problem.heads() / problem.kv_heads()) > kUnitRows;
+        !params.fp8 && problem.mean_q_len() * (problem.heads() / problem.kv_heads()) > kUnitRows;
 
     if (has_one_kv_head) params.decode.k.head_stride = params.decode.v.head_stride = 0;
     with_dims<Dims::kLatents, Dims::k576, Dims::k512>(
