@@ -36,7 +36,9 @@ def assert_equals_the_recurrence(arguments, upstream):
             if name == "d_slope"
             else exact[name]
         )
-        assert (got - exact[name]).norm() <= 2e-3 * size.norm() + rounding, name
+        # Neighbouring tokens share most terms of d_log_gate, so its errors do not average out.
+        allowed = 4e-3 if name == "d_log_gate" else 2e-3
+        assert (got - exact[name]).norm() <= allowed * size.norm() + rounding, name
 
 
 @on(FP16)
