@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-if torch.__version__ < "2.10":
+# Pre-releases, such as those in NGC's containers, come before "2.10".
+if torch.__version__ < "2.10.dev0":
     raise ImportError(f"attnkit needs PyTorch 2.10 or later, got {torch.__version__}")
 
 _CORE: Any = torch._C
