@@ -37,6 +37,18 @@ def test_tensors_follow_the_thread_count_of_pytorch(target):
         torch.set_num_threads(before)
 
 
+def test_other_arrays_follow_omp_num_threads_until_told_otherwise(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    script = """
+import attnkit, numpy as np
+q = np.ones((1, 9, 1, 4), np.float32)
+for count in 0, 7, 0:
+    attnkit.set_num_threads(count)
+    print(attnkit.explain(q, q, q).split()[-1])
+"""
+    assert run_python(script) == ["5", "7", "5"]
+
+
 def test_wrong_thread_counts():
     with pytest.raises(ValueError, match=r"count: expected .* got -1"):
         attnkit.set_num_threads(-1)

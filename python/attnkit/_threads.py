@@ -32,7 +32,8 @@ os.register_at_fork(after_in_child=_avoid_openmp)
 def set_num_threads(count: int) -> None:
     """Sets how many threads CPU calls use; 0 restores the default.
 
-    By default PyTorch tensors use all of PyTorch's threads, and NumPy arrays every core.
+    By default PyTorch tensors use all of PyTorch's threads. Other arrays use `OMP_NUM_THREADS`, or
+    else every core that the process's affinity mask and CPU quota allow.
     """
     call_native("set_num_threads", count=count)
 

@@ -3,6 +3,7 @@ target_sources(attnkit PRIVATE
   backend.cpp
   backward.cpp
   cache.cpp
+  cores.cpp
   forward.cpp
   gather.cpp
   instruction_set.cpp

@@ -1,9 +1,7 @@
 #include "cpu/thread_pool.h"
 
 #include <pthread.h>
-#include <sched.h>
 
-#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <memory>
@@ -11,20 +9,14 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/cores.h"
+
 namespace attnkit::cpu {
 namespace {
 
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
-
 class OwnPool final : public ThreadPool {
  public:
-  [[nodiscard]] int size() const override { return cores_; }
+  [[nodiscard]] int size() const override { return size_; }
 
   /// The caller takes tasks too, so its job ends even while every helper serves other callers.
   void run(int count, const std::function<void(int)>& task) override {
@@ -69,7 +61,7 @@ class OwnPool final : public ThreadPool {
     if (++job.finished == job.count) job_finished_.notify_all();
   }
 
-  const int cores_ = usable_cores();
+  const int size_ = default_thread_count();
   std::mutex mutex_;
   std::condition_variable job_opened_, job_finished_;
   std::vector<Job*> open_jobs_;  ///< those with a task that nobody has started

@@ -6,7 +6,7 @@
 namespace attnkit::cpu {
 
 /// Serves any number of callers at once, grows to the largest count it is asked to run, and starts
-/// afresh in a forked child. Its size is the number of cores that this process may use.
+/// afresh in a forked child. Its size is `default_thread_count()`.
 ThreadPool& own_thread_pool();
 
 }  // namespace attnkit::cpu
