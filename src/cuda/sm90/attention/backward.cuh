@@ -27,7 +27,7 @@ struct Backward : BackwardBlock<Element, kDims, kFeatures, kPass> {
     const Workload& workload = params.workload;
     const int group_row = warp / kWarpsPerGroup * kRowsPerGroup;
     typename Block::Readers rings(shared);
-    Maybe<kFused, typename Block::Shares> shares(shared.trade, warp);
+    Maybe<kFused, typename Block::Shares> shares(shared.trade(), warp);
     RingReader slices(shared.rounding.ring);
 
     shared.works.take([&](const Work& work, int steps) {

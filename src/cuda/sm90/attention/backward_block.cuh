@@ -63,13 +63,16 @@ struct BackwardBlock {
     int head;
   };
 
-  struct Shared {
+  struct Operands {
     PassingQk passing_qk[kQkStages];
     PassingVo passing_vo[kVoStages];
     KeptQk kept_qk;
     KeptVo kept_vo;
-    [[no_unique_address]] Trade trade;  // lends its padding
-    Statistics statistics[kQkStages];   // travel with passing_qk, as the steps do
+  };
+
+  /// A base lends its padding to the members. So would [[no_unique_address]], but not in nvcc 12.6.
+  struct Shared : Operands, Trade {
+    Statistics statistics[kQkStages];  // travel with passing_qk, as the steps do
     Step steps[kQkStages];
     Ring<1> kept[2];  // apart, as the next kept_vo can load during the last step
     Ring<kQkStages> qk;
@@ -77,6 +80,8 @@ struct BackwardBlock {
     EarlyRounding<Element, kPassingRows, kDims.qk> rounding;  // if fused
     Landing landing;                                          // for whichever warp loads the keys
     WorkQueue<kKept, kKeptRows, kPassingRows, kFeatures> works;
+
+    ATTNKIT_DEVICE Trade& trade() { return *this; }
 
     ATTNKIT_DEVICE void init() {
       constexpr int kWarps = kConsumers * kWarpsPerGroup;
@@ -86,7 +91,7 @@ struct BackwardBlock {
       rounding.init(kWarps);
       landing.init();
       works.init(kWarps);
-      if constexpr (kFused || kSplit) trade.init();
+      if constexpr (kFused || kSplit) trade().init();
     }
   };
 
@@ -96,7 +101,7 @@ struct BackwardBlock {
     } else if (warp == 1) {
       load_kept(params, shared);
     } else if constexpr (kFused) {
-      shared.trade.sums.add_up(warp - 2, params.query_sums);
+      shared.trade().sums.add_up(warp - 2, params.query_sums);
     }
   }
 
@@ -132,7 +137,7 @@ struct BackwardBlock {
 
   ATTNKIT_DEVICE static auto bias_writer(Shared& shared) {
     if constexpr (kStagesBias) {
-      return RingWriter(shared.trade.ring);
+      return RingWriter(shared.trade().ring);
     } else {
       return Absent();
     }
@@ -161,7 +166,7 @@ struct BackwardBlock {
               index, sums.ordered ? walk.turn(first) : 0, sums.slab_of(work.sequence, head, first),
               ceil_div(min(work.sequence.q_len - first, kPassingRows), kSlabRows),
               --left < kReportsOfAWork && sums.rounding_lag > 0 ? params.line_of(work) : -1};
-          if (elect_one()) shared.trade.sums.share_of(qk.count()) = share;
+          if (elect_one()) shared.trade().sums.share_of(qk.count()) = share;
         }
         const Unseen unseen = kPassing == Axis::kKeys && partial
                                   ? Unseen(params.workload, work.sequence, head, first)
@@ -188,8 +193,8 @@ struct BackwardBlock {
             clears, shared.landing, [&](int stage) { unseen.clear(shared.passing_vo[stage]); });
         if constexpr (kStagesBias) {
           if (params.workload.modifiers.has<kFeatures>(Features::kBias)) {
-            shared.trade.load_bias(biases, {params.bias, work.sequence, Axis::kQueries, head},
-                                   first, work.first);
+            shared.trade().load_bias(biases, {params.bias, work.sequence, Axis::kQueries, head},
+                                     first, work.first);
           }
         }
       });

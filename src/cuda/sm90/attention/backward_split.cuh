@@ -24,7 +24,7 @@ struct SplitBackward : BackwardBlock<Element, kDims, kFeatures, Pass::kKeysAndVa
   ATTNKIT_DEVICE static void make_dv(const Params& params, Shared& shared, int warp) {
     const Workload& workload = params.workload;
     typename Block::Readers rings(shared);
-    RingWriter trade(shared.trade.rings[warp]);
+    RingWriter trade(shared.trade().rings[warp]);
     shared.works.take([&](const Work& work, int steps) {
       const int first_row = work.first + warp * kRowsPerWarp;
       Accumulator<kDims.v> dv{};
@@ -37,7 +37,7 @@ struct SplitBackward : BackwardBlock<Element, kDims, kFeatures, Pass::kKeysAndVa
         const typename Block::ByColumn statistics{shared.statistics[stage]};
         wgmma(scores, shared.kept_qk.rows(), shared.passing_qk[stage].rows());  // S = K Qᵀ
         const typename Block::Modifiers modifiers(workload.modifiers, work.sequence, step.head);
-        auto& traded = shared.trade.weights[trade.acquire()][warp];
+        auto& traded = shared.trade().weights[trade.acquire()][warp];
         const auto& d_out = shared.passing_vo[rings.vo.acquire()];
         wgmma_wait<0>(scores);
         if (left == 1) rings.kept_qk.release();
@@ -74,7 +74,7 @@ struct SplitBackward : BackwardBlock<Element, kDims, kFeatures, Pass::kKeysAndVa
   ATTNKIT_DEVICE static void make_dk(const Params& params, Shared& shared, int warp) {
     const ScoreModifiers& modifiers = params.workload.modifiers;
     typename Block::Readers rings(shared);
-    RingReader trade(shared.trade.rings[warp]);
+    RingReader trade(shared.trade().rings[warp]);
     shared.works.take([&](const Work& work, int steps) {
       Accumulator<kDims.qk> dk{};
       if (steps > 0) rings.kept_vo.acquire();
@@ -88,7 +88,7 @@ struct SplitBackward : BackwardBlock<Element, kDims, kFeatures, Pass::kKeysAndVa
         rings.vo.release();
         if (left == 1) rings.kept_vo.release();
 
-        Scores weights = shared.trade.weights[trade.acquire()][warp].read();
+        Scores weights = shared.trade().weights[trade.acquire()][warp].read();
         if (modifiers.has<kFeatures>(Features::kDropout)) {
           weights.for_each([&](float& weight, int half, int column) {
             float& gradient = gradients.at(half, column);
