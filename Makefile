@@ -2,6 +2,8 @@
 VENV ?= .venv
 BUILD ?= build
 CUDA ?= AUTO
+# The GPUs to build for, such as '80;90a;100;120'. By default, those of this machine.
+CUDAARCHS ?=
 JOBS ?= $(shell nproc)
 # Extra arguments for the demo, the benchmark or pytest.
 ARGS ?=
@@ -13,14 +15,15 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 CONFIGURE := cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
-	-DATTNKIT_CUDA=$(CUDA) -DPython_EXECUTABLE=$(PYTHON)
+	-DATTNKIT_CUDA=$(CUDA) -DCMAKE_CUDA_ARCHITECTURES='$(or $(CUDAARCHS),OFF)' \
+	-DPython_EXECUTABLE=$(PYTHON)
 NATIVE_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' \
 	-o -name '*.cu' -o -name '*.cuh')
 # The C++ files of this configuration, which leaves out src/cuda where there is no nvcc.
 HOST_SOURCES = grep -oP '"file": "$(CURDIR)/\K(src|tests)/.*\.cpp' \
 	$(BUILD)/compile_commands.json | sort -u
 
-.PHONY: setup build demo bench wheel cpp-example test models vllm sanitize lint format clean
+.PHONY: setup build demo bench wheel cpp-example test models vllm sanitize aarch64 lint format clean
 
 $(PYTHON):
 	@echo "There is no $(PYTHON): run 'make setup' first." >&2; exit 1
@@ -82,6 +85,20 @@ sanitize-%: | $(PYTHON)
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=$* -fno-sanitize-recover=all'
 	cmake --build $(BUILD)/$@ --parallel $(JOBS) --target attnkit_tests
 	TSAN_OPTIONS=die_after_fork=0 $(BUILD)/$@/tests/cpp/attnkit_tests --gtest_brief=1
+
+# The C++ tests, cross-built and emulated. Debian: g++-aarch64-linux-gnu, googletest, qemu-user.
+ARM := $(abspath $(BUILD))/aarch64
+CONFIGURE_ARM := cmake -G Ninja --log-level=WARNING --toolchain $(CURDIR)/cmake/aarch64.cmake \
+	-DCMAKE_INSTALL_PREFIX=$(ARM)/prefix
+# qemu-user 7.2 ignores MADV_POPULATE_WRITE, and aborts when a threaded program's child starts a thread.
+BEYOND_QEMU := AFreshArrayIsMapped|AForkedChildGetsItsOwnPool
+aarch64: | $(PYTHON)
+	$(CONFIGURE_ARM) -S /usr/src/googletest -B $(ARM)/googletest -DBUILD_GMOCK=OFF
+	cmake --build $(ARM)/googletest --target install
+	$(CONFIGURE_ARM) -S . -B $(ARM) -DATTNKIT_CUDA=OFF -DATTNKIT_PYTHON=OFF -DATTNKIT_TESTS=ON
+	cmake --build $(ARM) --parallel $(JOBS)
+	ctest --test-dir $(ARM) --parallel $(JOBS) --output-on-failure --no-tests=error \
+		--exclude-regex '$(BEYOND_QEMU)'
 
 lint: | $(PYTHON)
 	$(CONFIGURE) -DATTNKIT_TESTS=ON

@@ -17,6 +17,7 @@ CRAMPED = {
     r"WideDecode.*Lb1ELb1": 144,  # with a relay too
     # So do the units of fp16, beside gates for each channel.
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
+    r"linear.*16gradients_kernel": 72,  # for compute capability 12.0
 }
 
 
@@ -28,12 +29,12 @@ def stack_bytes(library):
         pytest.skip("built without CUDA")
     report.check_returncode()
     kernels = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", report.stdout)
-    return {name: int(size) for name, size in kernels}
+    return [(name, int(size)) for name, size in kernels]  # once for each architecture
 
 
 def test_kernels_spill_no_more_than_allowed():
     stacks = stack_bytes(Path(attnkit.__file__).with_name("_native.so"))
     assert len(stacks) > 100
-    for name, size in stacks.items():
+    for name, size in stacks:
         cramped = (allowed for kernel, allowed in CRAMPED.items() if re.search(kernel, name))
         assert size <= next(cramped, ALLOWANCE), name

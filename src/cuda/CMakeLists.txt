@@ -18,29 +18,49 @@ target_compile_definitions(attnkit_cuda_options INTERFACE
   $<$<BOOL:${ATTNKIT_RACECHECK}>:ATTNKIT_RACECHECK>)
 target_link_libraries(attnkit_cuda_options INTERFACE CUDA::cudart_static)
 
+include(${PROJECT_SOURCE_DIR}/cmake/architectures.cmake)
+attnkit_find_architectures(machine_code with_ptx)
+
+function(attnkit_add_cuda_part target)
+  add_library(${target} OBJECT ${ARGN})
+  target_link_libraries(${target} PRIVATE attnkit_cuda_options)
+  target_sources(attnkit PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+target_link_libraries(attnkit PRIVATE CUDA::cudart_static)
+
 file(GLOB common_sources CONFIGURE_DEPENDS *.cpp decode/*.cpp decode/*.cu gather/*.cpp
   gather/*.cu ops/*.cpp ops/*.cu
   runtime/*.cpp runtime/*.cu schedule/*.cpp softmax/*.cpp softmax/*.cu)
-add_library(attnkit_cuda_common OBJECT ${common_sources})
-# Later GPUs need the PTX of 9.0, as only that waits for a kernel which it was allowed to overlap.
-set_target_properties(attnkit_cuda_common PROPERTIES CUDA_ARCHITECTURES "80-virtual;90")
+attnkit_add_cuda_part(attnkit_cuda_common ${common_sources})
+# From 9.0 on these may overlap the kernel before them, and only code for 9.0 then waits for it.
+# So such a GPU must never get them from the PTX of 8.0.
+set(before_hopper ${machine_code})
+set(from_hopper ${machine_code})
+list(FILTER before_hopper INCLUDE REGEX "^8.$")
+list(FILTER from_hopper EXCLUDE REGEX "^8.$")
+attnkit_generate_code(attnkit_cuda_common 80 ${with_ptx} ${before_hopper})
+attnkit_generate_code(attnkit_cuda_common 90 ${with_ptx} ${from_hopper})
 
 file(GLOB_RECURSE general_sources CONFIGURE_DEPENDS
   general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu top_keys/*.cu)
-add_library(attnkit_cuda_general OBJECT ${general_sources})
-# One pass of the front end serves Hopper and, through the PTX, every other GPU.
-set_target_properties(attnkit_cuda_general PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(attnkit_cuda_general PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_80,code=[compute_80,sm_90]>")
+attnkit_add_cuda_part(attnkit_cuda_general ${general_sources})
+attnkit_generate_code(attnkit_cuda_general 80 ${with_ptx} ${machine_code})
 
-file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS sm90/*.cpp sm90/*.cu)
-add_library(attnkit_cuda_sm90 OBJECT ${sm90_sources} ${kernel_sources})
-set_target_properties(attnkit_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(attnkit_cuda_sm90 PRIVATE
-  $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+if(90 IN_LIST machine_code)
+  file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS sm90/*.cpp sm90/*.cu)
+  attnkit_add_cuda_part(attnkit_cuda_sm90 ${sm90_sources} ${kernel_sources})
+  attnkit_generate_code(attnkit_cuda_sm90 90a OFF 90a)
+endif()
 
-foreach(part attnkit_cuda_common attnkit_cuda_general attnkit_cuda_sm90)
-  target_link_libraries(${part} PRIVATE attnkit_cuda_options)
-  target_sources(attnkit PRIVATE $<TARGET_OBJECTS:${part}>)
-endforeach()
-target_link_libraries(attnkit PRIVATE CUDA::cudart_static)
+list(TRANSFORM machine_code REPLACE "^90$" 90a)
+list(TRANSFORM machine_code PREPEND sm_)
+if(with_ptx)
+  list(APPEND machine_code PTX)
+endif()
+list(JOIN machine_code ", " summary)
+message(STATUS "attnkit: GPU code for ${summary}")
+set_property(SOURCE backend.cpp runtime/advice.cpp
+  PROPERTY COMPILE_DEFINITIONS ATTNKIT_GPU_CODE="code for ${summary}")
+# Only the optimiser drops the table's references to kernels that are left out.
+set_source_files_properties(kernels.cpp PROPERTIES COMPILE_OPTIONS -O3
+  COMPILE_DEFINITIONS ATTNKIT_WITH_HOPPER=$<TARGET_EXISTS:attnkit_cuda_sm90>)

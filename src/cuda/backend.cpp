@@ -9,6 +9,7 @@
 #include "cuda/ops/cache_write.h"
 #include "cuda/ops/merge.h"
 #include "cuda/ops/rotary.h"
+#include "cuda/runtime/advice.h"
 
 namespace attnkit {
 namespace gpu {
@@ -129,13 +130,15 @@ std::unique_ptr<Backend> cuda_backend(const Context& context, Device device) {
 }
 
 std::string cuda_inventory() {
+  const auto versions = gpu::CudaVersions::of_this_process();
   std::string lines =
-      text("CUDA\t", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
-           ", tuned kernels for sm_90a, portable ones for compute capability 8.0 and later\n");
+      text("CUDA\t", gpu::version_text(versions.toolkit), ", with " ATTNKIT_GPU_CODE "\n");
+  if (versions.driver > 0)
+    lines += text("driver\tfor CUDA ", gpu::version_text(versions.driver), "\n");
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     cudaGetLastError();
-    return text(lines, "GPUs\tnone: ", cudaGetErrorString(status), "\n");
+    return text(lines, "GPUs\tnone: ", gpu::error_with_advice(status, versions), "\n");
   }
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp device{};

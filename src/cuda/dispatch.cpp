@@ -25,6 +25,7 @@ Dispatch::Obstacle Dispatch::obstacle_of(const Kernel& kernel) const {
   const bool hopper = kernel.is_for_hopper();
   if (hopper && forced_ == "sm80") return Obstacle::kForced;
   if (hopper ? device_.major != 9 || device_.minor != 0 : device_.major < 8) return Obstacle::kGpu;
+  if (!kernel.is_built()) return Obstacle::kBuild;
   if (size_of(call_.problem.q.dtype) > (hopper ? 2 : 4)) return Obstacle::kDtype;
   if (!kernel.head_dims.holds(call_)) return Obstacle::kHeadDims;
   if ((asked_ & ~kernel.takes) != 0) return Obstacle::kOption;
@@ -70,6 +71,8 @@ std::string Dispatch::reason_against(std::string_view family, bool gathering) co
     case Obstacle::kGpu:
       return text("it needs compute capability ", hopper ? "9.0 (H100, H200)" : "8.0 or later",
                   ", and this GPU has ", device_.major, ".", device_.minor);
+    case Obstacle::kBuild:
+      return "this build lacks it: add 90a to CMAKE_CUDA_ARCHITECTURES";
     case Obstacle::kDtype:
       return text("it takes dtype bfloat16", hopper ? " or float16" : ", float16 or float32",
                   " only");

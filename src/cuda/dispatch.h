@@ -29,7 +29,16 @@ class Dispatch {
 
  private:
   /// In the order in which they are looked for, so a later one means a closer fit.
-  enum class Obstacle : std::uint8_t { kForced, kGpu, kDtype, kHeadDims, kOption, kRule, kNone };
+  enum class Obstacle : std::uint8_t {
+    kForced,
+    kGpu,
+    kBuild,
+    kDtype,
+    kHeadDims,
+    kOption,
+    kRule,
+    kNone
+  };
 
   Dispatch(std::size_t operation, const Call& call, const DeviceInfo& device);
 

@@ -257,9 +257,20 @@ constexpr auto kKernels =
          .unaligned = kByElement},
     });
 
+/// A kernel that the build leaves out keeps only its name and operation, for `explain`.
+constexpr auto kBuiltKernels = [] {
+  auto all = kKernels;
+  for (Kernel& kernel : all) {
+    if (ATTNKIT_WITH_HOPPER || !kernel.is_for_hopper()) continue;
+    std::visit([](auto& launch) { launch = nullptr; }, kernel.launch);
+    kernel = {.name = kernel.name, .launch = kernel.launch, .head_dims = {}};
+  }
+  return all;
+}();
+
 }  // namespace
 
 std::span<const Rule> options() { return kOptions; }
-std::span<const Kernel> kernels() { return kKernels; }
+std::span<const Kernel> kernels() { return kBuiltKernels; }
 
 }  // namespace attnkit::gpu

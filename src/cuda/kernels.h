@@ -68,10 +68,11 @@ struct Kernel {
   /// Whether a backward has read each key and value for the last time when it writes dk and dv.
   bool can_overwrite_keys = false;
 
-  [[nodiscard]] std::string_view family() const { return name.substr(0, name.find(' ')); }
+  [[nodiscard]] constexpr std::string_view family() const { return name.substr(0, name.find(' ')); }
   [[nodiscard]] bool gathers() const { return name.ends_with("gather"); }
   /// It then needs compute capability 9.0 and 16 bits. The others take 8.0 or later, and fp32.
-  [[nodiscard]] bool is_for_hopper() const { return family() == "sm90"; }
+  [[nodiscard]] constexpr bool is_for_hopper() const { return family() == "sm90"; }
+  [[nodiscard]] bool is_built() const { return head_dims.holds != nullptr; }
 };
 
 /// A call takes the first of its operation that supports it.

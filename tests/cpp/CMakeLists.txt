@@ -12,6 +12,8 @@ foreach(operator_new _Znwm _Znam _ZnwmSt11align_val_t _ZnamSt11align_val_t)
 endforeach()
 include(GoogleTest)
 gtest_discover_tests(attnkit_tests DISCOVERY_MODE PRE_TEST)
+add_test(NAME Build.ChoosesArchitectures
+         COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/architectures_test.cmake)
 
 if(ATTNKIT_WITH_CUDA AND EXISTS ${PROJECT_SOURCE_DIR}/tests/cuda/CMakeLists.txt)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda ${PROJECT_BINARY_DIR}/tests/cuda)

@@ -11,6 +11,7 @@
 #include "attnkit/error.h"
 #include "core/checks.h"
 #include "core/host_device.h"
+#include "cuda/runtime/advice.h"
 #include "cuda/runtime/driver.h"
 
 namespace attnkit::gpu {
@@ -55,7 +56,7 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   throw std::runtime_error(std::string("CUDA error while ") + action + ": " +
-                           cudaGetErrorString(status));
+                           error_with_advice(status, CudaVersions::of_this_process()));
 }
 
 const DeviceInfo& device_info(int device) {

@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/architectures.cmake)
+
+function(expect asked found expected)
+  attnkit_choose_architectures("${asked}" "${found}" "75;80;86;90;100" machine_code ptx)
+  if(NOT "${machine_code} ${ptx}" STREQUAL expected)
+    message(SEND_ERROR "'${asked}' on GPUs '${found}' gives '${machine_code} ${ptx}', not '${expected}'")
+  endif()
+endfunction()
+
+# asked, the GPUs found, then the machine code and whether there is PTX
+expect(OFF "" "80;90 ON")
+expect(OFF "90;86;90" "86;90 ON")
+expect(native "75;86" "86 ON")
+expect("" "75" "80;90 ON")
+expect(OFF "120" " ON")
+expect("120f;100a;90a;80" "86" "80;90;100;120 ON")
+expect("80-real;90a-real" "" "80;90 OFF")
+expect("80-real;90-virtual" "" "80 ON")
+expect("70;75-real;86-real" "90" "86 OFF")
+expect(75 "90" "90 ON")
+expect(all "" "80;86;90;100 ON")
+expect(all-major "" "80;90;100 ON")
