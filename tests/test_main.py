@@ -1,8 +1,10 @@
 """`python -m attnkit`. tests/test_install.py runs it with NumPy alone."""
 
 import os
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,65 +13,100 @@ import pytest
 import torch
 
 import attnkit
+from attnkit import _self_check
 from attnkit.__main__ import main
+from attnkit._trials import TRIALS
+
+NOT_NATIVE = {"compat", "masks", "scaled_dot_product_attention"}
+OPERATIONS = [
+    name
+    for name in attnkit.__all__
+    if name not in NOT_NATIVE and not name.startswith("explain") and not name.endswith("threads")
+]
 
 
 def run(capsys):
-    """The exit status, the rows by label (after "delta" for that rule), and the last line."""
+    """The exit status, the rows of each label in order, and the last line."""
     status = main([])
     lines = capsys.readouterr().out.splitlines()
-    rows, prefix = {}, ""
+    rows = defaultdict(list)
     for line in lines:
         if line.startswith("  "):
-            rows[prefix + line[:24].strip()] = line[25:]
-        elif "delta rule" in line:
-            prefix = "delta "
-    return status, rows, lines[-1]
+            rows[line[:24].strip()].append(line[25:])
+    return status, dict(rows), lines[-1]
+
+
+def all_pass(rows):
+    return len(rows) == len(TRIALS) and all(row.startswith("ok") for row in rows)
+
+
+def check_only(monkeypatch, *frameworks):
+    kept = {name: _self_check._FRAMEWORKS[name] for name in frameworks}
+    monkeypatch.setattr(_self_check, "_FRAMEWORKS", kept)
 
 
 def test_it_reports_the_build_and_passes(capsys, monkeypatch):
     monkeypatch.setenv("ATTNKIT_CPU_ISA", "generic")
     status, rows, last = run(capsys)
     assert (status, last) == (0, "OK")
-    assert Path(rows["library"]).is_file()
-    assert rows["numpy"] == np.__version__
-    assert rows["instruction set"] == rows["ATTNKIT_CPU_ISA"] == "generic"
-    assert rows["threads"] == str(attnkit.get_num_threads())
-    if not rows["CUDA"].startswith("not in this build"):
-        assert "tuned kernels for sm_90a" in rows["CUDA"]
+    assert Path(*rows["library"]).is_file()
+    assert rows["numpy"] == [np.__version__]
+    assert rows["instruction set"] == rows["ATTNKIT_CPU_ISA"] == ["generic"]
+    assert rows["threads"] == [str(attnkit.get_num_threads())]
+    if not rows["CUDA"][0].startswith("not in this build"):
+        assert re.fullmatch(r"\d+\.\d+, with code for (sm_\d+a?(, |$))*(PTX)?", *rows["CUDA"])
         assert ("cuda:0" in rows) != ("GPUs" in rows)
     for framework in filter(find_spec, ("numpy", "torch", "jax")):
-        for row in rows[f"{framework} cpu float32"], rows[f"delta {framework} cpu float32"]:
-            assert row.startswith("ok")
-            assert "(cpu generic" in row
+        assert all_pass(rows[f"{framework} cpu float32"])
+        assert "(cpu generic" in rows[f"{framework} cpu float32"][0]
 
 
 @pytest.mark.gpu
 def test_it_checks_both_kinds_of_kernel_on_a_gpu(capsys):
     status, rows, _ = run(capsys)
     assert status == 0
-    assert rows["cuda:0"].startswith(f"{torch.cuda.get_device_name(0)}, compute capability 9.0")
+    assert rows["cuda:0"] == [f"{torch.cuda.get_device_name(0)}, compute capability 9.0"]
     for dtype, kernel in ("float16", "sm90"), ("float32", "sm80"):
-        assert rows[f"torch cuda:0 {dtype}"].startswith("ok")
-        assert f"({kernel}" in rows[f"torch cuda:0 {dtype}"]
-        assert rows[f"delta torch cuda:0 {dtype}"].startswith("ok")
+        assert all_pass(rows[f"torch cuda:0 {dtype}"])
+        assert f"({kernel}" in rows[f"torch cuda:0 {dtype}"][0]
 
 
-@pytest.mark.parametrize("factor", [1.001, float("nan")])
-@pytest.mark.parametrize(("kind", "spoilt"), [("", 0), ("", 1), ("", 2), ("delta", 4)])
-def test_one_wrong_gradient_fails_it(capsys, monkeypatch, kind, spoilt, factor):
-    name = f"{kind}_attention_backward".lstrip("_")
-    backward = getattr(attnkit, name)
+def test_right_fp16_results_pass_the_limit_that_gpus_get(capsys, monkeypatch):
+    as_a_gpu = _self_check._Place("cpu", on_gpu=True, upload=np.asarray)
+    monkeypatch.setattr(_self_check, "_FRAMEWORKS", {"numpy": lambda: [as_a_gpu]})
+    assert all_pass(run(capsys)[1]["numpy cpu float16"])
 
-    def wrong_backward(*arrays, **options):
-        gradients = list(backward(*arrays, **options))
-        gradients[spoilt] = gradients[spoilt] * factor
-        return gradients
 
-    monkeypatch.setattr(attnkit, name, wrong_backward)
+def spoil(array, factor):
+    if array.dtype.kind == "i":
+        array.flat[0] += 1
+    else:
+        array *= factor
+
+
+@pytest.mark.parametrize(
+    ("name", "index", "factor"),
+    [
+        *((name, 0, 1.001) for name in OPERATIONS),
+        ("attention_backward", 2, float("nan")),
+        ("mla_attention_backward", 5, 1.001),
+        ("delta_attention_backward", 4, 1.001),
+    ],
+)
+def test_one_wrong_result_of_any_operation_fails_it(capsys, monkeypatch, name, index, factor):
+    operation = getattr(attnkit, name)
+
+    def wrong(*arrays, **options):
+        result = operation(*arrays, **options)
+        written = arrays if result is None else result if isinstance(result, tuple) else [result]
+        spoil(written[index], factor)
+        return result
+
+    check_only(monkeypatch, "numpy")
+    monkeypatch.setattr(attnkit, name, wrong)
     status, rows, last = run(capsys)
     assert (status, last) == (1, "FAILED")
-    assert rows[f"{kind} numpy cpu float32".lstrip()].startswith("FAILED, error")
+    assert any(row.startswith("FAILED, error") for row in rows["numpy cpu float32"])
 
 
 def test_an_error_in_one_framework_leaves_the_others_checked(capsys, monkeypatch):
@@ -80,11 +117,12 @@ def test_an_error_in_one_framework_leaves_the_others_checked(capsys, monkeypatch
             raise RuntimeError("out of order")
         return explain(q, *arrays, **options)
 
+    check_only(monkeypatch, "numpy", "torch")
     monkeypatch.setattr(attnkit, "explain", explain_tensors)
     status, rows, _ = run(capsys)
     assert status == 1
-    assert rows["numpy cpu float32"] == "FAILED, RuntimeError: out of order"
-    assert rows["torch cpu float32"].startswith("ok")
+    assert rows["numpy cpu float32"][0] == "FAILED, RuntimeError: out of order"
+    assert all_pass(rows["torch cpu float32"])
 
 
 def test_a_bad_setting_is_named(capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""Prints attnkit's build and devices, and checks attention on each device that it can reach."""
+"""Prints attnkit's build and devices, and checks every operation on each device that it can reach."""
 
 import argparse
 import sys
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     failed = False
     for trial in TRIALS:
-        print(f"{trial.title} and its gradients, against NumPy in fp64")
+        print(f"{trial.title}, against NumPy in fp64")
         for verdict in _self_check.verdicts(trial):
             _print_row(verdict.label, verdict.text)
             failed |= verdict.failed

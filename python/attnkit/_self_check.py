@@ -1,4 +1,4 @@
-"""Compares a call and its gradients with plain fp64 arithmetic, on each device in reach."""
+"""Compares a trial's results with plain fp64 arithmetic, on each device in reach."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from attnkit._trials import HostArray, Trial
+import attnkit
+from attnkit._trials.trial import HostArray, Trial
 
 # As a share of the largest expected value.
 _LIMITS = {"float32": 1e-4, "float16": 1e-2}
@@ -60,23 +61,30 @@ def _jax_places() -> Iterator[_Place]:
 _FRAMEWORKS = {"numpy": _numpy_places, "torch": _torch_places, "jax": _jax_places}
 
 
+def _error(result: HostArray, expected: HostArray) -> float:
+    if result.shape != expected.shape:
+        raise ValueError(f"a result has shape {result.shape}, not {expected.shape}")
+    if expected.dtype.kind == "i":
+        return float((result != expected).any())
+    return float(np.abs(result - expected).max() / np.abs(expected).max())
+
+
 def _check(trial: Trial, label: str, place: _Place, dtype: str) -> Verdict:
-    arrays = [x.astype(dtype) for x in trial.draw(np.random.default_rng())]
+    if place.on_gpu:
+        probe = place.upload(np.zeros((1, 1, 1, 8), dtype))
+        if (answer := attnkit.explain(probe, probe, probe)).startswith("unsupported"):
+            return Verdict(label, f"not checked, {answer}")
+    drawn = trial.draw(np.random.default_rng())
+    arrays = [x.astype(dtype) if x.dtype == np.float64 else x for x in drawn]
+    exact = trial.reference(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays))
     uploaded = [place.upload(x) for x in arrays]
-    kernel = trial.explain(*uploaded)
-    if place.on_gpu and kernel.startswith("unsupported"):
-        return Verdict(label, f"not checked, {kernel}")
-    exact = trial.reference(*(x.astype(np.float64) for x in arrays))
+    kernel = f" ({trial.explain(*uploaded).splitlines()[0]})" if trial.explain else ""
+    results = zip(map(place.download, trial.run(*uploaded)), exact, strict=True)
     # Unlike the built-in, np.max keeps a NaN.
-    error = np.max(
-        [
-            np.abs(place.download(result) - expected).max() / np.abs(expected).max()
-            for result, expected in zip(trial.run(*uploaded), exact, strict=True)
-        ]
-    )
+    error = np.max([_error(result, expected) for result, expected in results])
     right = error < _LIMITS[dtype]
     text = f"{'ok' if right else 'FAILED'}, error {error:.1e} of {_LIMITS[dtype]:.0e} allowed"
-    return Verdict(label, f"{text} ({kernel})", failed=not right)
+    return Verdict(label, text + kernel, failed=not right)
 
 
 def _failure(label: str, error: Exception) -> Verdict:
