@@ -1,4 +1,4 @@
-"""Prints attnkit's build and devices, and checks every operation on each device that it can reach."""
+"""Prints attnkit's build and devices, and checks every operation on each device in reach."""
 
 import argparse
 import sys
