@@ -58,7 +58,8 @@ def test_it_reports_the_build_and_passes(capsys, monkeypatch):
         assert ("cuda:0" in rows) != ("GPUs" in rows)
     for framework in filter(find_spec, ("numpy", "torch", "jax")):
         assert all_pass(rows[f"{framework} cpu float32"])
-        assert "(cpu generic" in rows[f"{framework} cpu float32"][0]
+        for trial, row in zip(TRIALS, rows[f"{framework} cpu float32"], strict=True):
+            assert ("(cpu generic" in row) == (trial.explain is not None)
 
 
 @pytest.mark.gpu
@@ -84,29 +85,36 @@ def spoil(array, factor):
         array *= factor
 
 
+GRADIENTS = [
+    *(("attention_backward", index) for index in range(3)),
+    ("delta_attention_backward", 4),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "index", "factor"),
     [
-        *((name, 0, 1.001) for name in OPERATIONS),
-        ("attention_backward", 2, float("nan")),
+        *((name, 0, 1.001) for name in OPERATIONS if (name, 0) not in GRADIENTS),
+        *((*gradient, factor) for gradient in GRADIENTS for factor in (1.001, float("nan"))),
         ("mla_attention_backward", 5, 1.001),
-        ("delta_attention_backward", 4, 1.001),
     ],
 )
 def test_one_wrong_result_of_any_operation_fails_it(capsys, monkeypatch, name, index, factor):
-    operation = getattr(attnkit, name)
+    operation, calls = getattr(attnkit, name), []
 
     def wrong(*arrays, **options):
         result = operation(*arrays, **options)
         written = arrays if result is None else result if isinstance(result, tuple) else [result]
         spoil(written[index], factor)
+        calls.append(name)
         return result
 
     check_only(monkeypatch, "numpy")
     monkeypatch.setattr(attnkit, name, wrong)
     status, rows, last = run(capsys)
     assert (status, last) == (1, "FAILED")
-    assert any(row.startswith("FAILED, error") for row in rows["numpy cpu float32"])
+    # No trial calls an operation twice, so each one that called it has failed.
+    assert sum(row.startswith("FAILED, error") for row in rows["numpy cpu float32"]) == len(calls)
 
 
 def test_an_error_in_one_framework_leaves_the_others_checked(capsys, monkeypatch):

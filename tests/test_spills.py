@@ -17,7 +17,8 @@ CRAMPED = {
     r"WideDecode.*Lb1ELb1": 144,  # with a relay too
     # So do the units of fp16, beside gates for each channel.
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
-    r"linear.*16gradients_kernel": 72,  # for compute capability 12.0
+    # ptxas takes 8 bytes more for this one architecture.
+    r"^sm_120 .*linear.*16gradients_kernel": 72,
 }
 
 
@@ -28,13 +29,16 @@ def stack_bytes(library):
     if "does not contain device code" in report.stderr:
         pytest.skip("built without CUDA")
     report.check_returncode()
-    kernels = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", report.stdout)
-    return [(name, int(size)) for name, size in kernels]  # once for each architecture
+    return {
+        f"{section.split()[0]} {name}": int(size)
+        for section in report.stdout.split("arch = ")[1:]
+        for name, size in re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", section)
+    }
 
 
 def test_kernels_spill_no_more_than_allowed():
     stacks = stack_bytes(Path(attnkit.__file__).with_name("_native.so"))
     assert len(stacks) > 100
-    for name, size in stacks:
+    for name, size in stacks.items():
         cramped = (allowed for kernel, allowed in CRAMPED.items() if re.search(kernel, name))
         assert size <= next(cramped, ALLOWANCE), name
