@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 
 import attnkit
-from bench.cache.step import Step, StepInputs
+from bench.cache.step import FP8_SCALE, Step, StepInputs
 from bench.case import FORWARD, Case, Trial, Work
 from bench.contest import Contest, Forms
 from bench.steps import Decode, decode_contest
@@ -20,8 +20,14 @@ _MOST_MEMORY_BOUND_ROWS = 64
 
 
 def _ours(inputs: StepInputs) -> Decode:
-    arrays, table = (inputs.q, inputs.k_cache.squeeze(2), inputs.cache_lens), inputs.block_table
-    return partial(attnkit.mla_decode, *arrays, rank=RANK, scale=SCALE, block_table=table)
+    return partial(
+        attnkit.mla_decode,
+        *(inputs.q, inputs.k_cache.squeeze(2), inputs.cache_lens),
+        rank=RANK,
+        scale=SCALE,
+        block_table=inputs.block_table,
+        cache_scale=FP8_SCALE if inputs.step.fp8 else None,
+    )
 
 
 def flash_mla() -> ModuleType:
@@ -58,9 +64,10 @@ def latent_step_case(
     heads: int,
     queries: int = 1,
     page_size: int = FLASH_MLA_PAGE,
+    fp8: bool = False,
     peers: Sequence[str] = (),
 ) -> Case:
-    step = Step((length,) * batch, (queries,) * batch, heads, 1, WIDTH, page_size, rank=RANK)
+    step = Step((length,) * batch, (queries,) * batch, heads, 1, WIDTH, page_size, fp8, rank=RANK)
 
     def contest(trial: Trial) -> Contest:
         inputs = StepInputs(step, trial.dtype, trial.device)
@@ -70,4 +77,5 @@ def latent_step_case(
         return replace(decoding, table=limit)
 
     pages = "" if page_size == FLASH_MLA_PAGE else f" pages of {page_size}"
-    return Case(f"decode b{batch} s{length} h{heads} q{queries}{pages}", contest, FORWARD)
+    name = f"decode b{batch} s{length} h{heads} q{queries}{pages}" + " fp8" * fp8
+    return Case(name, contest, FORWARD)

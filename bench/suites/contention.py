@@ -32,6 +32,8 @@ GPU = [
     contended("decode", step_case(cache.BATCHED, ["cudnn"])),
     contended("latent", latent_step_case(batch=128, length=4096, heads=16)),
     contended("latent", latent_step_case(batch=128, length=4096, heads=128)),
+    contended("latent", latent_step_case(batch=77, length=6016, heads=128)),
+    contended("latent", latent_step_case(batch=4, length=32768, heads=16)),
     contended("sparse", sparse_case(sparse.latents(64), "latents"), FORWARD),
     contended("linear", replace(linear.GPU_PREFILLS[0], peers=()).case),
     contended("delta", replace(delta.GPU_PREFILLS[0], peers=()).case),

@@ -22,6 +22,8 @@ GPU = [
     latent_step_case(batch=4, length=32768, heads=16, peers=["flashmla"]),
     latent_step_case(batch=128, length=4096, heads=16, page_size=16),
     latent_step_case(batch=128, length=4096, heads=16, page_size=1),
+    latent_step_case(batch=128, length=4096, heads=16, fp8=True),
+    latent_step_case(batch=128, length=4096, heads=128, fp8=True),
 ]
 CPU = [
     prefill_case(replace(SHORT, batch=1, heads=8, rope_dim=64), ["sdpa"]),
