@@ -6,6 +6,7 @@ import torch
 import attnkit
 from checking import Expected, check_attention, random_d_out
 from graphs import busy_stream, capture, differentiated
+from linear_cases import TUNED, draw
 from targets import GPU, ONE_GPU, on
 
 
@@ -17,6 +18,20 @@ def test_inputs_that_arrive_late_on_a_side_stream(target):
     with busy_stream():
         results = differentiated(late_q.copy_(q), k, v, late_d_out.copy_(d_out), causal=True)
     Expected(q, k, v, d_out, causal=True).check(results)
+
+
+@on(TUNED[:1])
+@pytest.mark.parametrize("heads", [2, 40], ids=["in pieces", "whole"])
+def test_a_scan_waits_for_the_state_of_the_one_before_it(target, heads, monkeypatch):
+    monkeypatch.undo()  # Poisoning the outputs would put a kernel between the two.
+    first, second = (draw(target, 4096, batch=1, heads=heads, only=["slope"]) for _ in range(2))
+    attnkit.linear_attention(**second)  # Loading a kernel waits for the whole GPU.
+    with busy_stream():
+        _, state = attnkit.linear_attention(**first)
+        at_once = attnkit.linear_attention(**second, state=state)
+    torch.cuda.synchronize()
+    afterwards = attnkit.linear_attention(**second, state=state)
+    torch.testing.assert_close(at_once, afterwards, rtol=0, atol=0)
 
 
 @on(ONE_GPU)

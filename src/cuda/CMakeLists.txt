@@ -29,7 +29,7 @@ endfunction()
 target_link_libraries(attnkit PRIVATE CUDA::cudart_static)
 
 file(GLOB common_sources CONFIGURE_DEPENDS *.cpp decode/*.cpp decode/*.cu gather/*.cpp
-  gather/*.cu ops/*.cpp ops/*.cu
+  gather/*.cu linear/carry.cu ops/*.cpp ops/*.cu
   runtime/*.cpp runtime/*.cu schedule/*.cpp softmax/*.cpp softmax/*.cu)
 attnkit_add_cuda_part(attnkit_cuda_common ${common_sources})
 # From 9.0 on these may overlap the kernel before them, and only code for 9.0 then waits for it.
@@ -43,6 +43,7 @@ attnkit_generate_code(attnkit_cuda_common 90 ${with_ptx} ${from_hopper})
 
 file(GLOB_RECURSE general_sources CONFIGURE_DEPENDS
   general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu top_keys/*.cu)
+list(REMOVE_ITEM general_sources ${common_sources})
 attnkit_add_cuda_part(attnkit_cuda_general ${general_sources})
 attnkit_generate_code(attnkit_cuda_general 80 ${with_ptx} ${machine_code})
 

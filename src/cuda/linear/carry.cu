@@ -1,6 +1,7 @@
 // Passes the state from cut to cut, through each piece's affine map.
 #include "cuda/linear/kernels.h"
 #include "cuda/linear/retention.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace attnkit::gpu::linear {
 namespace {
@@ -36,6 +37,8 @@ constexpr int kThreads = 256;
 __global__ void carry_decays_kernel(const __grid_constant__ ScanPlan plan, int blocks_per_head) {
   // So many summaries are read before any is used, as the time goes into waiting for them.
   constexpr int kBatch = 8;
+  pdl_wait();
+  pdl_launch_dependents();
   const Chain chain = Chain::of(plan, blockIdx.x / blocks_per_head);
   const auto at = [&](int rank, int element) -> float& {
     return plan.at_cuts.of_head(chain.cut(rank), chain.head).data[element];
@@ -68,6 +71,8 @@ template <int kColumns>
 __global__ void __launch_bounds__(kRowsPerTurn* kLanesPerSum)
     carry_matrices_kernel(const __grid_constant__ ScanPlan plan, int blocks_per_head) {
   __shared__ __align__(16) float states[2][kMaxGpuDim][kColumns];
+  pdl_wait();
+  pdl_launch_dependents();
   const Chain chain = Chain::of(plan, blockIdx.x / blocks_per_head);
   const int part = threadIdx.x % kLanesPerSum,
             first_column = blockIdx.x % blocks_per_head * kColumns;
@@ -115,12 +120,14 @@ void carry_states(const ScanPlan& plan, Queue& queue) {
   const std::int64_t chains = Chain::count_in(plan.pieces);
   if (plan.summary_decays != nullptr) {
     const int blocks = ceil_div(plan.dim * plan.v_dim, kThreads);
-    queue.launch(carry_decays_kernel, {chains * blocks, kThreads}, plan, blocks);
+    queue.launch(carry_decays_kernel, {.blocks = chains * blocks, .threads = kThreads, .pdl = true},
+                 plan, blocks);
   } else {
     const bool has_room = chains * ceil_div(plan.v_dim, 4) <= queue.info().multiprocessors;
     with_constant<4, 8>(has_room ? 4 : 8, [&](auto columns) {
       const int blocks = ceil_div(plan.v_dim, columns());
-      queue.launch(carry_matrices_kernel<columns()>, {chains * blocks, kRowsPerTurn * kLanesPerSum},
+      queue.launch(carry_matrices_kernel<columns()>,
+                   {.blocks = chains * blocks, .threads = kRowsPerTurn * kLanesPerSum, .pdl = true},
                    plan, blocks);
     });
   }

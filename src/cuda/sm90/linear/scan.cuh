@@ -33,7 +33,9 @@ __global__ void __launch_bounds__(kScanThreads, 1)
                 registers_to_share(kScanThreads));
 
   const linear::ScanPlan& plan = params.plan;
-  pdl_launch_dependents();
+  if (plan.place == 0) pdl_wait();
+  // A carry that started now would crowd onto the few multiprocessors that a summary leaves free.
+  if (!plan.summarises) pdl_launch_dependents();
   // What follows waits only for this scan, so it must not end before the one beside it.
   const auto await_earlier_scan = [] {
     if (blockIdx.x == gridDim.x - 1) pdl_wait();
@@ -78,7 +80,7 @@ void launch_scan(const ScanParams& params, Queue& queue) {
   static_assert(sizeof(typename Block::Shared) <= kMostSharedBytes);
   queue.launch(scan_kernel<Block>,
                {params.relay.blocks(), kScanThreads, sizeof(typename Block::Shared),
-                params.plan.place > 0, scan_cluster(params.plan)},
+                /*pdl=*/true, scan_cluster(params.plan)},
                params);
 }
 
