@@ -78,4 +78,4 @@ def latent_step_case(
 
     pages = "" if page_size == FLASH_MLA_PAGE else f" pages of {page_size}"
     name = f"decode b{batch} s{length} h{heads} q{queries}{pages}" + " fp8" * fp8
-    return Case(name, contest, FORWARD)
+    return Case(name, contest, FORWARD, dtype="bf16" if fp8 else None)
