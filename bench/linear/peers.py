@@ -4,6 +4,7 @@ import importlib
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -54,7 +55,10 @@ def flashqla(shape: LinearShape, inputs: Inputs) -> Function:
 
 
 def flashinfer(shape: LinearShape, inputs: Inputs) -> Function:
-    chunk = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+    chunk = partial(
+        importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule,
+        use_qk_l2norm_in_kernel=shape.normalize_qk,
+    )
     # It takes the gates themselves. Their exponentials are not timed.
     gate, offsets = inputs.trained["log_gate"].exp(), _offsets(shape, inputs)
 

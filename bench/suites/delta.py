@@ -23,7 +23,7 @@ GPU_PREFILLS = [
     Prefill(KIMI, ["fla", "cudnn"]),
     Prefill(replace(KIMI, batch=1, length=32768), ["fla", "cudnn"]),
     Prefill(LinearShape(batch=8, length=4096, heads=32, dim=64, rule="gdn"), ["fla"]),
-    Prefill(replace(QWEN, normalize_qk=True), ["fla", "flashqla"]),
+    Prefill(replace(QWEN, normalize_qk=True), ALL[:-1]),
     Prefill(QWEN, ALL[:-1], dtype="fp16"),
     Prefill(replace(QWEN, batch=1, length=32768, heads=2), ALL),
     Prefill(replace(KIMI, top_rate=16), ["fla", "cudnn"]),
