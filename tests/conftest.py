@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import poison
 from bench import timing
+from targets import has_hopper_kernels
 
 # Fresh inputs on every run; a failure prints the setting that repeats it.
 RUN_SEED = int(os.environ.get("ATTNKIT_TEST_SEED") or secrets.randbits(31))
@@ -36,11 +37,12 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
-        if torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs a Hopper GPU")
+    if not item.get_closest_marker("gpu"):
+        return
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a GPU of compute capability 8.0 or later")
+    if item.get_closest_marker("hopper") and not has_hopper_kernels():
+        pytest.skip("tests a kernel for Hopper")
 
 
 @pytest.fixture(autouse=True)

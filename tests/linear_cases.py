@@ -25,9 +25,10 @@ CPU = [
     Target("cpu", "fp64", 17),
 ]
 TUNED = [Target("cuda", "bf16", 128), Target("cuda", "fp16", 64)]
-GENERAL = [Target("cuda", "fp32", 37)]
-USUAL = CPU + TUNED + GENERAL
-EACH_KERNEL = [Target("cpu", "fp32", 40), TUNED[0], *GENERAL]
+PORTABLE = [Target("sm80", "bf16", 128), Target("cuda", "fp32", 37)]
+GENERAL = [Target("cuda", "fp32", 260)]
+USUAL = [*CPU, *TUNED, *PORTABLE, Target("sm80", "fp16", 88), *GENERAL]
+EACH_KERNEL = [Target("cpu", "fp32", 40), TUNED[0], *PORTABLE]
 
 
 def draw(

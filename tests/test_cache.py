@@ -18,6 +18,7 @@ from targets import (
     ONE_CPU,
     ONE_GENERAL,
     ONE_GPU,
+    SM80,
     USUAL,
     Target,
     on,
@@ -45,7 +46,7 @@ def test_sequences_that_share_pages(target):
     check_cache(target, [96, 97, 130, 400], 2, append=2, shared_pages=6)
 
 
-@on(EACH_DEVICE + GENERAL[1:])
+@on(EACH_DEVICE + SM80[:1] + GENERAL[1:])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_layouts(target, layout, page_size):

@@ -5,7 +5,7 @@ import torch
 
 from cache_cases import CacheCase
 from mask_cases import Draw, window
-from targets import EACH_DEVICE, GENERAL, ONE_GPU, on
+from targets import EACH_DEVICE, GENERAL, ONE_GPU, SM80, on
 
 CAPACITY = 1_024
 
@@ -73,7 +73,7 @@ def test_faults_raise_on_the_cpu_or_when_checking(target, monkeypatch, fault):
     case.assert_appended([])
 
 
-@on(ONE_GPU + GENERAL[1:])
+@on(ONE_GPU + SM80[:1] + GENERAL[1:])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_faults_spoil_only_their_sequence_on_the_gpu(target, monkeypatch, fault):
     monkeypatch.delenv("ATTNKIT_CHECK", raising=False)

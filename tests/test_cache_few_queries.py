@@ -9,6 +9,7 @@ from mask_cases import COMBINATIONS, KINDS, Draw
 from targets import EACH_DEVICE, ONE_GPU, USUAL, on
 
 
+@pytest.mark.hopper
 @on(ONE_GPU)
 @pytest.mark.parametrize(
     ("q_len", "k_len", "group", "kernel"),

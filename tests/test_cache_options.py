@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attnkit
 from cache_cases import CacheCase, check_cache
 from mask_cases import COMBINATIONS, KINDS, Draw, tree, window
 from targets import EACH_DEVICE, EVERY, INSTRUCTION_SETS, ONE_GPU, USUAL, Target, on
@@ -153,3 +154,21 @@ def test_fp8_saturates_and_keeps_subnormals(target):
     case.check()
     stored = case.arguments["v_cache"].float()[case.table[0, 0], 5, 0, :7]
     assert stored.tolist() == [448, -448, 448, -448, 2**-9, -(2**-8), 0]
+
+
+@on(
+    [
+        Target(backend, dtype, 256)
+        for backend in ("cpu", "cuda", "sm80")
+        for dtype in ("bf16", "fp16")
+    ]
+)
+def test_every_fp8_value_is_widened_exactly(target):
+    values = (
+        torch.arange(256, device=target.device).byte().view(torch.float8_e4m3fn).view(1, 1, 1, -1)
+    )
+    keys = torch.zeros_like(values)
+    out = attnkit.attention_with_cache(
+        target.randn(1, 1, 1, 256), keys, values, target.indices([1])
+    )
+    torch.testing.assert_close(out, values.to(target.dtype), rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Many queries on a cache, alone and mixed with steps: on Hopper, the prefill kernel."""
+"""Many queries on a cache, alone and mixed with steps: on a GPU, the prefill kernels."""
 
 import random
 
@@ -12,25 +12,31 @@ from mask_cases import COMBINATIONS, KINDS, Draw, window
 from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GPU, Target, on
 
 TILE_SHAPES = [Target("cuda", dtype, dim) for dtype in ("bf16", "fp16") for dim in (64, 128, 256)]
+TILE_SHAPES += [
+    Target("sm80", "fp16", 48),
+    Target("sm80", "bf16", 128),
+    Target("sm80", "bf16", 256),
+]
 PADDED = [Target("cuda", "bf16", 80), Target("cuda", "fp16", 16), Target("cuda", "bf16", 208)]
 CPU_16_BIT = [Target("cpu", "bf16", 64)]
 
 
-@on(ONE_GPU)
+@on([*ONE_GPU, Target("sm80", "bf16", 128)])
 @pytest.mark.parametrize(
     ("q_len", "settings", "kernel"),
     [
-        (32, {}, "sm90 decode"),
-        (33, {}, "sm90 prefill"),
-        ([1] * 40, {}, "sm90 decode"),
-        ([1] * 39 + [2], {}, "sm90 prefill"),
-        (33, {"fp8": True, "page_size": 1}, "sm90 prefill"),
-        (33, {"batch_invariant": True}, "sm90 decode and prefill"),
+        (32, {}, "decode"),
+        (33, {}, "prefill"),
+        ([1] * 40, {}, "decode"),
+        ([1] * 39 + [2], {}, "prefill"),
+        (33, {"fp8": True, "page_size": 1}, "prefill"),
+        (33, {"batch_invariant": True}, "decode and prefill"),
     ],
 )
 def test_which_calls_take_the_prefill_kernel(target, q_len, settings, kernel):
     case = CacheCase(target, [50] * 40, q_len, **settings)
-    assert attnkit.explain_with_cache(**case.arguments).startswith(kernel + ":")
+    kernel = kernel if target.on_hopper else kernel.removesuffix(" and prefill")
+    assert attnkit.explain_with_cache(**case.arguments).startswith(f"{target.family} {kernel}:")
 
 
 @on(TILE_SHAPES + PADDED + CPU_16_BIT)

@@ -5,17 +5,17 @@ import pytest
 from cache_cases import CacheCase, check_cache
 from checking import check_attention
 from mask_cases import Draw
-from targets import GENERAL, GPU, ONE_GENERAL, ONE_GPU, Target, on
+from targets import GENERAL, GPU, ONE_GENERAL, ONE_GPU, SM80, Target, on
 
 pytestmark = pytest.mark.sanitizer
 
 
-@on([*GPU, *GENERAL, Target("cuda", "fp16", 575)])
+@on([*GPU, *SM80, *GENERAL, Target("cuda", "fp16", 575)])
 def test_paged_with_append(target):
     check_cache(target, [130, 255], append=1, page_size=3, capacity=258, spare_pages=0)
 
 
-@on([*ONE_GPU, GENERAL[1], Target("cuda", "fp16", 43)])
+@on([*ONE_GPU, Target("sm80", "bf16", 80), Target("sm80", "fp16", 320), Target("cuda", "fp16", 43)])
 def test_fp8_up_to_the_last_slot(target):
     scales = {"k_scale": [0.1, 0.2], "v_scale": 0.1}
     check_cache(target, [70, 197], 2, append=2, page_size=None, capacity=199, fp8=True, **scales)

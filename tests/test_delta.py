@@ -10,6 +10,7 @@ from graphs import capture
 from layouts import in_random_layout
 from linear_cases import (
     GENERAL,
+    PORTABLE,
     TOKENS,
     TUNED,
     Expected,
@@ -37,14 +38,21 @@ def test_every_cpu_kernel(target, rule):
 
 @pytest.mark.parametrize(
     ("dim", "v_dim"),
-    [(64, 64), (128, 128), (96, 192), (128, 64), (32, 40), (8, 264), (256, 256), (43, 5), (1, 1)],
+    [
+        *((64, 64), (128, 128), (96, 192), (128, 64), (32, 40), (8, 264)),
+        *((256, 256), (43, 5), (1, 1), (257, 70)),
+    ],
 )
-@on([Target("cpu", "fp32", 0), *(Target("cuda", dtype, 0) for dtype in ("bf16", "fp16", "fp32"))])
+@on(
+    [Target("cpu", "fp32", 0), Target("cuda", "fp32", 0)]
+    + [Target(backend, dtype, 0) for backend in ("cuda", "sm80") for dtype in ("bf16", "fp16")]
+)
 @under(GATED)
 def test_dims(target, rule, dim, v_dim):
     arguments = rule.draw(Target(target.backend, target.dtype_name, dim), 200, batch=1, v_dim=v_dim)
-    is_tuned = target.dtype.itemsize == 2 and dim <= 128 and dim % 8 == v_dim % 8 == 0
-    kernel = "cpu" if not target.on_gpu else "sm90" if is_tuned else "general"
+    kernel = target.family
+    if target.on_gpu and (dim > 128 or dim % 8 != 0 or v_dim % 8 != 0):
+        kernel = "sm80" if dim <= 256 else "general"
     explain = attnkit.explain_delta if rule.is_delta else attnkit.explain_linear
     assert explain(**arguments).startswith(kernel)
     check_linear(arguments, parallel_keys=rule.is_delta and dim == 1)
@@ -210,7 +218,7 @@ def test_inputs_are_unchanged_and_results_repeat(target, rule):
     assert all(second[name].equal(x) for name, x in first.items())
 
 
-@on(TUNED[:1] + GENERAL)
+@on(TUNED[:1] + PORTABLE + GENERAL)
 @under(GATED)
 def test_a_graph_replays_with_new_values_and_lengths(target, rule):
     arguments = rule.draw(target, 700, lengths=[350, 350])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from delta_cases import DELTA, EACH_KERNEL, GATED, GDN, GLA, KDA, RULES, USUAL, under
-from linear_cases import TUNED, check_linear, draw_upstream
+from linear_cases import PORTABLE, TUNED, check_linear, draw_upstream
 from targets import Target, on
 
 
@@ -100,7 +100,7 @@ def test_pieces_drop_no_history(target, rule, threads):
     check_linear(arguments, [d / 16 for d in draw_upstream(arguments)])
 
 
-@on([*TUNED, Target("cuda", "fp32", 37), Target("cpu", "fp32", 8)])
+@on([*TUNED, *PORTABLE, Target("cpu", "fp32", 8)])
 @under(RULES)
 def test_enough_heads_to_leave_long_sequences_whole(target, rule):
     check_linear(rule.draw(target, 530, batch=9, heads=8, group=2))

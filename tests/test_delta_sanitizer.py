@@ -9,7 +9,13 @@ from targets import Target, on
 
 pytestmark = pytest.mark.sanitizer
 
-KERNELS = [Target("cuda", "bf16", 96), Target("cuda", "fp32", 37)]
+KERNELS = [
+    Target("cuda", "bf16", 96),
+    Target("sm80", "bf16", 96),
+    Target("sm80", "fp16", 136),
+    Target("cuda", "fp32", 37),
+    Target("cuda", "fp32", 260),
+]
 
 
 @on(KERNELS)

@@ -9,7 +9,15 @@ import torch
 from checking import assert_zero
 from delta_cases import EACH_KERNEL, GATED, GDN, MAMBA, USUAL, check_named_states, under
 from graphs import capture
-from linear_cases import GENERAL, TUNED, Expected, differentiated, draw_upstream, function_for
+from linear_cases import (
+    GENERAL,
+    PORTABLE,
+    TUNED,
+    Expected,
+    differentiated,
+    draw_upstream,
+    function_for,
+)
 from targets import EACH_DEVICE, on
 
 
@@ -75,7 +83,7 @@ def test_bad_marks_raise(target, rule, mark, where, monkeypatch):
 
 
 @pytest.mark.sanitizer
-@on(TUNED[:1] + GENERAL)
+@on(TUNED[:1] + PORTABLE + GENERAL)
 @under([GDN, MAMBA])
 def test_unchecked_bad_marks_give_nan(target, rule, monkeypatch):
     monkeypatch.delenv("ATTNKIT_CHECK", raising=False)

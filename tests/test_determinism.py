@@ -6,7 +6,7 @@ import torch
 import attnkit
 from checking import check_attention, random_d_out
 from mask_cases import Draw, window
-from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GENERAL, on
+from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GENERAL, SM80, on
 
 
 def dense(target, length):
@@ -43,7 +43,7 @@ def assert_repeats(first, d_out, q, k, v, **options):
     assert torch.stack(same).all()
 
 
-@on(ONE_CPU + GPU + ONE_GENERAL)
+@on(ONE_CPU + GPU + SM80 + ONE_GENERAL)
 @pytest.mark.parametrize("make_options", [dense, causal, windowed, sparse, trained_modifiers])
 def test_twenty_runs(target, make_options):
     length = 1500 if target.on_gpu else 260

@@ -138,6 +138,7 @@ def test_gpu_calls_with_no_kernel_say_so(target, dtype, dim, reason):
     check_attention(*target.qkv(9))
 
 
+@pytest.mark.hopper
 @on([*ONE_GENERAL, Target("cuda", "fp32", 64), Target("cuda", "bf16", 43)])
 def test_the_portable_kernels_say_why_and_may_be_forbidden(target, monkeypatch):
     q, k, v = target.qkv(9)
@@ -163,19 +164,21 @@ def test_sm80_says_what_it_leaves_to_the_general_kernels(target):
     unaligned = target.randn(*k.shape[:-1], target.dim + 1)[..., 1:]
     for pattern, arrays, options in [
         ("sm80.*backward in one pass", (q, k, v), {"mask": masks.row_ends([7] * 150)}),
-        ("sm80.*backward is general.*lacks deterministic", (q, k, v), {"deterministic": True}),
-        ("general:.*pass for each.*lacks softcap", (q, k, v), {"softcap": 9.0}),
-        ("general:.*lacks unaligned rows", (q, unaligned, v), {}),
+        ("sm80.*backward in one pass that adds in order", (q, k, v), {"deterministic": True}),
+        ("sm80:.*variant for any modifiers", (q, k, v), {"softcap": 9.0}),
+        ("general:.*pass for each.*lacks unaligned rows", (q, unaligned, v), {}),
         ("general:.*multiples of", (q, k, v[..., :-1]), {}),
-        ("general decode.*; the backward is sm80", (q[:, :3], k, v), {}),
+        ("sm80 decode.*backward in one pass", (q[:, :3], k, v), {}),
     ]:
         assert re.match(pattern, attnkit.explain(*arrays, **options))
 
 
 @on([Target("cuda", "fp32", 128)])
-@pytest.mark.parametrize(("q_len", "deterministic"), [(3, False), (150, True)])
-def test_fp32_leaves_both_passes_to_the_general_kernels_or_neither(target, q_len, deterministic):
-    kernel = attnkit.explain(*target.qkv(q_len, 300), deterministic=deterministic)
+@pytest.mark.parametrize(
+    ("q_len", "options"), [(3, {}), (150, {"deterministic": True}), (150, {"softcap": 9.0})]
+)
+def test_fp32_leaves_both_passes_to_the_general_kernels_or_neither(target, q_len, options):
+    kernel = attnkit.explain(*target.qkv(q_len, 300), **options)
     assert re.match("general.*a pass for each gradient", kernel)
 
 

@@ -31,17 +31,18 @@ EXPLAINERS = {
         ("attention", "fp16", (576, 512), "sm90 wide", "general"),
         ("attention", "bf16", (64, 577), "unsupported", "unsupported"),
         ("attention", "fp64", (64, 64), "unsupported", "unsupported"),
-        ("attention_with_cache", "fp16", (192, 128), "sm90 prefill", "general decode"),
+        ("attention_with_cache", "fp16", (192, 128), "sm90 prefill", "sm80 prefill"),
         ("attention_with_cache", "fp32", (64, 64), "general decode", "general decode"),
         ("attention_with_cache", "bf16", (577, 64), "unsupported", "unsupported"),
-        ("mla_decode", "bf16", (576, 512), "sm90 latent decode", "general decode"),
-        ("mla_decode", "bf16", (512, 256), "sm90 latent decode", "general decode"),
-        ("linear_attention", "bf16", (64, 128), "sm90", "general"),
-        ("linear_attention", "bf16", (72, 200), "sm90", "general"),
-        ("linear_attention", "bf16", (136, 128), "general", "general"),
-        ("delta_attention", "fp16", (96, 192), "sm90", "general"),
-        ("delta_attention", "bf16", (128, 36), "general", "general"),
-        ("delta_attention", "fp32", (128, 128), "general", "general"),
+        ("mla_decode", "bf16", (576, 512), "sm90 latent decode", "sm80 decode"),
+        ("mla_decode", "bf16", (512, 256), "sm90 latent decode", "sm80 decode"),
+        ("linear_attention", "bf16", (64, 128), "sm90", "sm80"),
+        ("linear_attention", "bf16", (72, 200), "sm90", "sm80"),
+        ("linear_attention", "bf16", (136, 128), "sm80", "sm80"),
+        ("linear_attention", "bf16", (264, 128), "general", "general"),
+        ("delta_attention", "fp16", (96, 192), "sm90", "sm80"),
+        ("delta_attention", "bf16", (128, 36), "sm80", "sm80"),
+        ("delta_attention", "fp32", (128, 128), "sm80", "sm80"),
     ],
 )
 def test_a_call_takes_the_first_kernel_that_fits(
@@ -49,7 +50,8 @@ def test_a_call_takes_the_first_kernel_that_fits(
 ):
     randn = dataclasses.replace(target, dtype_name=dtype).randn
     arrays = [randn(1, 70, 1, size) for size in (dims[0], *dims)]
-    assert EXPLAINERS[function](*arrays).partition(":")[0] == on_hopper
+    expected = on_hopper if target.on_hopper else elsewhere
+    assert EXPLAINERS[function](*arrays).partition(":")[0] == expected
     monkeypatch.setenv("ATTNKIT_BACKEND", "sm80")
     assert EXPLAINERS[function](*arrays).partition(":")[0] == elsewhere
 

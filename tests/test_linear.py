@@ -12,6 +12,7 @@ from graphs import busy_stream, capture
 from linear_cases import (
     EACH_KERNEL,
     GENERAL,
+    PORTABLE,
     TUNED,
     USUAL,
     Expected,
@@ -36,19 +37,28 @@ def test_every_cpu_kernel(target):
     check_linear(draw(target, 300, v_dim=75))
 
 
-@on([Target("cuda", dtype, dim) for dtype in ("bf16", "fp16") for dim in (64, 128)])
+@on(
+    [
+        Target(backend, dtype, dim)
+        for backend in ("cuda", "sm80")
+        for dtype in ("bf16", "fp16")
+        for dim in (64, 128)
+    ]
+)
 @pytest.mark.parametrize("v_dim", [64, 128])
 def test_every_tuned_kernel(target, v_dim):
     arguments = draw(target, 200, heads=3, v_dim=v_dim)
-    assert attnkit.explain_linear(**arguments).startswith("sm90")
+    assert attnkit.explain_linear(**arguments).startswith(target.family)
     check_linear(arguments)
 
 
 @on([Target("cuda", "fp32", 256), Target("cuda", "bf16", 576), Target("cuda", "fp16", 43)])
 @pytest.mark.parametrize("v_dim", [575, 256, 64, 5])
-def test_general_gpu_kernel(target, v_dim):
+def test_wide_and_odd_heads_on_a_gpu(target, v_dim):
     arguments = draw(target, 150, v_dim=v_dim)
-    assert attnkit.explain_linear(**arguments).startswith("general")
+    assert attnkit.explain_linear(**arguments).startswith(
+        "sm80" if target.dim <= 256 else "general"
+    )
     check_linear(arguments)
 
 
@@ -207,7 +217,7 @@ def test_the_gates_gradients_are_computed_only_when_wanted(target, monkeypatch):
     assert asked["linear_attention_backward"] - {"d_out", "d_final_state"} == {"d_q", "d_k", "d_v"}
 
 
-@on(TUNED[:1] + GENERAL)
+@on(TUNED[:1] + PORTABLE + GENERAL)
 def test_a_graph_replays_with_new_values_and_lengths(target):
     arguments = draw(target, 700, lengths=[350, 350])
     upstream = draw_upstream(arguments)

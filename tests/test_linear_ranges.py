@@ -7,6 +7,7 @@ import attnkit
 from delta_cases import GDN, GLA, KDA, MAMBA, under
 from linear_cases import (
     GENERAL,
+    PORTABLE,
     TUNED,
     by_recurrence,
     check_step,
@@ -20,6 +21,7 @@ from linear_cases import (
 from targets import ONE_GPU, Target, on
 
 FP16 = [Target("cpu", "fp16", 64), *(Target("cuda", "fp16", dim) for dim in (64, 128, 40))]
+FP16 += [Target("sm80", "fp16", 128), Target("cuda", "fp16", 264)]
 
 
 def assert_equals_the_recurrence(arguments, upstream):
@@ -142,7 +144,7 @@ def test_gates_that_grow_the_state_beyond_fp16(target):
     assert_equals_the_recurrence(arguments, (d_out * 1e-2, None))
 
 
-@on(TUNED + GENERAL)
+@on(TUNED + PORTABLE + GENERAL)
 @pytest.mark.parametrize("at", [10, 130], ids=["chunks earlier", "in the same chunk"])
 def test_an_infinite_value_ends_with_the_chunk_whose_gate_clears_it(target, at):
     arguments = draw(target, 900, batch=1, only=("log_gate",))
@@ -151,7 +153,7 @@ def test_an_infinite_value_ends_with_the_chunk_whose_gate_clears_it(target, at):
     out, state = attnkit.linear_attention(**arguments)
     later = {name: x[:, 150:].double() for name, x in arguments.items()}
     exact, exact_state = by_recurrence(**later)
-    first = 192 if target in TUNED else 150
+    first = 192 if target.on_hopper else 150
     for got, expected in ((out[:, first:], exact[:, first - 150 :]), (state, exact_state)):
         assert (got - expected).norm() < 1e-2 * expected.norm()
 

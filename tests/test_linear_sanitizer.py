@@ -8,7 +8,7 @@ from targets import Target, on
 
 pytestmark = pytest.mark.sanitizer
 
-KERNELS = [Target("cuda", "bf16", 64), Target("cuda", "fp32", 37)]
+KERNELS = [Target("cuda", "bf16", 64), Target("sm80", "bf16", 64), Target("cuda", "fp32", 37)]
 
 
 @on(KERNELS)

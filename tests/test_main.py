@@ -16,6 +16,7 @@ import attnkit
 from attnkit import _self_check
 from attnkit.__main__ import main
 from attnkit._trials import TRIALS
+from targets import Target
 
 NOT_NATIVE = {"compat", "masks", "scaled_dot_product_attention"}
 OPERATIONS = [
@@ -66,8 +67,9 @@ def test_it_reports_the_build_and_passes(capsys, monkeypatch):
 def test_it_checks_both_kinds_of_kernel_on_a_gpu(capsys):
     status, rows, _ = run(capsys)
     assert status == 0
-    assert rows["cuda:0"] == [f"{torch.cuda.get_device_name(0)}, compute capability 9.0"]
-    for dtype, kernel in ("float16", "sm90"), ("float32", "sm80"):
+    gpu = torch.cuda.get_device_properties(0)
+    assert rows["cuda:0"] == [f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}"]
+    for dtype, kernel in ("float16", Target("cuda", "fp16", 64).family), ("float32", "sm80"):
         assert all_pass(rows[f"torch cuda:0 {dtype}"])
         assert f"({kernel}" in rows[f"torch cuda:0 {dtype}"][0]
 

@@ -161,6 +161,7 @@ def test_a_capture_refuses_host_arrays_that_a_replay_would_not_follow(target, on
         capture(lambda: attnkit.attention(q, k, v, cu_seqlens_q=on_host([0, 90, 200])))
 
 
+@pytest.mark.hopper
 @on(ONE_GPU)
 def test_scratch_memory_that_runs_out_is_pytorchs_error(target):
     # These rows overlap and are not aligned, so they are copied first: 512 GiB.

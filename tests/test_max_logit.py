@@ -79,7 +79,9 @@ def test_packed_tokens_outside_every_sequence_are_empty(target):
 @on([Target("cuda", "bf16", 576)])
 def test_latent_decoding(target):
     q, k, _ = target.qkv(2, 1500, heads=16, kv_heads=1)
-    assert attnkit.explain(q, k, k[..., :512]).startswith("sm90 latent decode")
+    assert attnkit.explain(q, k, k[..., :512]).startswith(
+        "sm90 latent decode" if target.on_hopper else "sm80 decode"
+    )
     check(q, k, k[..., :512], sinks=target.randn(16) + 9)
 
 

@@ -11,7 +11,7 @@ from targets import Target, on
 # A target's dim is the cache's width, and 576 has rank 512.
 CPU_BF16, GPU_BF16 = Target("cpu", "bf16", 576), Target("cuda", "bf16", 576)
 EACH_DEVICE = [CPU_BF16, GPU_BF16]
-TUNED = [*EACH_DEVICE, Target("cuda", "fp16", 576)]
+TUNED = [*EACH_DEVICE, Target("cuda", "fp16", 576), Target("sm80", "bf16", 576)]
 GPU_GENERAL = Target("cuda", "fp32", 72)
 OTHER_WIDTHS = [
     *(Target("generic", "fp32", 29), Target("avx2", "fp16", 144), Target("cpu", "fp64", 72)),
@@ -100,7 +100,7 @@ def test_nothing_to_do(target):
 @on([*TUNED, GPU_GENERAL])
 def test_explain_names_the_kernel(target):
     text = attnkit.explain_mla_decode(**LatentCacheCase(target, [100]).arguments)
-    assert text.startswith("sm90 latent") == (target.on_gpu and target.dim == 576)
+    assert text.startswith("sm90 latent") == target.on_hopper
     assert not text.startswith("unsupported")
 
 

@@ -67,6 +67,7 @@ def hopper_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "kernel_for", kernel_for)
 
 
+@pytest.mark.hopper
 @on(ONE_GPU)
 def test_the_native_library_names_the_kernels_that_these_tests_assume(target):
     found = {
@@ -146,6 +147,7 @@ def test_explain_gives_the_kernel_and_the_costs(target):
     assert backward.startswith("backward: expanded")
 
 
+@pytest.mark.hopper
 @on(ONE_GPU)
 @pytest.mark.parametrize(
     ("q_len", "kernel", "picked"), [(2, "sm90 latent", "absorbed"), (2048, "sm90:", "expanded")]

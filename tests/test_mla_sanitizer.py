@@ -9,7 +9,7 @@ from targets import Target, on
 
 pytestmark = pytest.mark.sanitizer
 
-LATENT_KERNEL = [Target("cuda", "bf16", 576)]
+LATENT_KERNEL = [Target(backend, "bf16", 576) for backend in ("cuda", "sm80")]
 
 
 @on([Target("cuda", "fp32", 17), Target("cuda", "bf16", 24)])

@@ -219,7 +219,7 @@ def test_a_prefix_needs_an_explicit_causal(target, causal):
 def test_explain_takes_every_option(target, fp8):
     options = window(9).options | {"sinks": sinks_of(target, 16)} | fp8
     text = attnkit.explain_mla_decode(**LatentServingCase(target, [70], [5], **options).arguments)
-    assert text.startswith(("sm90", "general decode") if target.on_gpu else "cpu")
+    assert text.startswith((target.family, "general decode"))
 
 
 @on([GPU_BF16])

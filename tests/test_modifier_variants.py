@@ -12,6 +12,7 @@ from targets import ONE_CPU, Target, on
 
 HOPPER = [Target("cuda", "bf16", dim) for dim in (32, 64, 128)]
 HOPPER += [Target("cuda", "fp16", dim) for dim in (64, 96, 160, 256)]
+PORTABLE = [Target("sm80", "bf16", 64), Target("sm80", "fp16", 88), Target("sm80", "bf16", 256)]
 GENERAL = Target("cuda", "fp32", 64)
 Q_LEN, K_LEN, HEADS = 330, 408, 4
 
@@ -34,7 +35,7 @@ def options_for(names, target, q, k):
     return {key: x for name in names.split() for key, x in makers[name]().items()}
 
 
-@on([*ONE_CPU, *HOPPER])
+@on([*ONE_CPU, *HOPPER, *PORTABLE])
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     "names",
@@ -49,14 +50,14 @@ def test_results_and_gradients(target, names, causal):
     check_attention(q, k, v, causal=causal, **options_for(names, target, q, k))
 
 
-@on([*HOPPER[1:3], GENERAL])
+@on([*HOPPER[1:3], PORTABLE[1], GENERAL])
 @pytest.mark.parametrize("shape", [(24, 600, 600), (6, 1, 600, 600), (6, 1, 1, 600)], ids=str)
 def test_a_bias_over_many_works(target, shape):
     arrays = target.qkv(600, batch=6, heads=24, kv_heads=6)
     check_attention(*arrays, causal=True, bias=target.randn(*shape))
 
 
-@on([*ONE_CPU, *HOPPER[1:3], GENERAL])
+@on([*ONE_CPU, *HOPPER[1:3], PORTABLE[1], GENERAL])
 @pytest.mark.parametrize("masked", [False, True], ids=["band", "planned"])
 def test_a_packed_bias_may_hold_anything_past_its_sequence(target, masked):
     lengths = [131, 0, 296, 70]
@@ -71,7 +72,7 @@ def test_a_packed_bias_may_hold_anything_past_its_sequence(target, masked):
     expected.check(run_attention(q, k, v, d_out, bias=bias, **options))
 
 
-@on([HOPPER[1], GENERAL])
+@on([HOPPER[1], PORTABLE[0], GENERAL])
 @pytest.mark.parametrize("shape", [(4096,), (16, 1, 4096), (4096, 1), (4096, 4096)], ids=str)
 def test_a_broadcast_gradient_repeats_without_memory_for_the_scores(target, shape):
     q, k, v = target.qkv(4096, batch=4, heads=16)
@@ -88,7 +89,7 @@ def test_a_broadcast_gradient_repeats_without_memory_for_the_scores(target, shap
     assert torch.equal(*found)
 
 
-@on([*HOPPER[1:3], GENERAL])
+@on([*HOPPER[1:3], PORTABLE[1], GENERAL])
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("names", ["keys", "tiles", "dropout tiles"])
 def test_under_the_sanitizer(target, names):
@@ -96,7 +97,7 @@ def test_under_the_sanitizer(target, names):
     check_attention(q, k, v, causal=True, **options_for(names, target, q, k))
 
 
-@on(HOPPER[1:2])
+@on([HOPPER[1], PORTABLE[0]])
 def test_explain_tells_of_the_slower_ways(target):
     arrays = target.qkv(Q_LEN, K_LEN, heads=HEADS)
 
@@ -104,7 +105,7 @@ def test_explain_tells_of_the_slower_ways(target):
         return attnkit.explain(*arrays, bias=bias, **options)
 
     bias = target.randn(Q_LEN, K_LEN + 8)
-    assert "slower" not in explain(bias[:, 8:])
+    assert ("slower" not in explain(bias[:, 8:])) == target.on_hopper
     assert "slower variant" in explain(bias[:, 8:], softcap=5.0)
     assert "a copy of the bias" in explain(bias[:, 1:-7])
     assert "score by score" in explain(bias[:, 8:].float())

@@ -44,7 +44,7 @@ def qkv(target, dim, v_dim, q_len, k_len, batch=2):
 )
 def test_any_lengths(target, dim, v_dim, q_len, k_len, causal):
     q, k, v = qkv(target, dim, v_dim, q_len, k_len)
-    assert attnkit.explain(q, k, v).startswith("sm90" if target.on_gpu else "cpu")
+    assert attnkit.explain(q, k, v).startswith(target.family)
     check_attention(q, k, v, causal=causal)
 
 
@@ -83,6 +83,7 @@ def test_nothing_past_a_row_is_touched(target, dim, v_dim, fp8):
     check_attention(q, k, target.randn(1, 130, 2, v_dim))
 
 
+@pytest.mark.hopper
 @on(TARGETS[1:2])
 def test_explain_counts_the_passes_of_the_backward(target):
     assert "in one pass" in attnkit.explain(*qkv(target, 128, 128, 100, 100))
@@ -90,6 +91,7 @@ def test_explain_counts_the_passes_of_the_backward(target):
     assert "in two passes" in attnkit.explain(*qkv(target, 256, 256, 100, 100), softcap=5.0)
 
 
+@pytest.mark.hopper
 @on(TARGETS[1:2])
 def test_explain_tells_of_the_padding(target):
     assert "padded to 96 and 96" in attnkit.explain(*qkv(target, 80, 80, 100, 100))

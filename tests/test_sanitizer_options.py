@@ -13,11 +13,10 @@ pytestmark = pytest.mark.sanitizer
 
 
 @on(GPU + EVERY_SM80 + ONE_GENERAL)
-def test_every_kind_of_mask(target):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_every_kind_of_mask(target, deterministic):
     draw = Draw(target, 203, 261, batch=1)
     case = (draw.ranges(3) | draw.blocks(37) | draw.documents()) & (draw.dense() | draw.prefix_lm())
-    # A deterministic backward would not take the sm80 kernels.
-    deterministic = target.backend != "sm80"
     check_attention(*target.qkv(203, 261, batch=1), deterministic=deterministic, **case.options)
 
 

@@ -10,9 +10,8 @@ from mask_cases import Draw, selected, window
 from selected_cases import random_indices
 from targets import Target, on
 
-CPU, GPU = Target("cpu", "bf16", 576), Target("cuda", "bf16", 576)
-EVERY = [*(Target(isa, "bf16", 576) for isa in ("generic", "avx2", "avx512", "amx")), GPU]
-EVERY += [Target("sm80", "bf16", 576)]
+CPU, GPU, SM80 = (Target(backend, "bf16", 576) for backend in ("cpu", "cuda", "sm80"))
+EVERY = [*(Target(isa, "bf16", 576) for isa in ("generic", "avx2", "avx512", "amx")), GPU, SM80]
 
 
 class ScaledRowsCase(LatentServingCase):
@@ -63,7 +62,7 @@ def test_heads_and_pages(target, mask, heads, page_size):
 
 
 @pytest.mark.sanitizer
-@on([CPU, GPU])
+@on([CPU, GPU, SM80])
 @pytest.mark.parametrize("mask", MASKS)
 def test_a_mixed_batch_with_sinks_up_to_the_last_slot(target, mask):
     options = options_of(target, mask, 1, 23) | {"sinks": target.randn(4, dtype=torch.float32) + 4}

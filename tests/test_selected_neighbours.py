@@ -43,7 +43,8 @@ def long_call(heads, keys=90):
 
 
 def assert_shares(heads, explanation):
-    assert heads not in SHARING or f"keys of {SHARING[heads]} queries" in explanation
+    if heads in SHARING and heads.target.on_hopper:
+        assert f"keys of {SHARING[heads]} queries" in explanation
 
 
 @on_heads(ALL)

@@ -18,7 +18,7 @@ BATCH, HEADS = 16, 4
 
 def qkv(target, q_len, k_len=None, kv_heads=2):
     arrays = target.qkv(q_len, k_len, batch=BATCH, heads=HEADS, kv_heads=kv_heads)
-    if target.on_gpu and (target.dim < 128 or (k_len or q_len) <= 64):
+    if target.on_hopper and (target.dim < 128 or (k_len or q_len) <= 64):
         assert "short sequence" in attnkit.explain(*arrays)
     return arrays
 
@@ -104,7 +104,7 @@ def test_packed(target, name, own_keys):
     options = {"cu_seqlens_q": target.offsets(lengths, first=2)}
     if own_keys:
         options["cu_seqlens_k"] = target.offsets(lengths[::-1])
-    if target.on_gpu and name != "sentences":
+    if target.on_hopper and name != "sentences":
         assert "short sequence" in attnkit.explain(*arrays, **options)
     check_attention(*arrays, causal=not own_keys, deterministic=own_keys, **options)
 
@@ -144,6 +144,7 @@ def test_huge_scores_have_the_same_bits_in_both_passes(target, length):
     torch.testing.assert_close(results["d_v"], d_out)
 
 
+@pytest.mark.hopper
 @on([HOPPER[0]])
 def test_scratch_memory_follows_the_tokens_and_not_the_sequences(target):
     q, k, v = target.packed_qkv(160_000, heads=8)

@@ -163,9 +163,9 @@ def test_the_result_is_a_selection(target):
 
 @on(EACH_KERNEL)
 def test_explain(target):
-    kernel = "sm90" if target in HOPPER else "general" if target.on_gpu else "cpu"
+    kernel = "sm90" if target.on_hopper else "general" if target.on_gpu else "cpu"
     assert attnkit.explain_top_keys(*draw(target, 9, 9), 4).startswith(kernel)
-    if target in HOPPER:
+    if target.on_hopper:
         answer = attnkit.explain_top_keys(*draw(target, 9, 9, heads=130), 4)
         assert answer.startswith("general")
         assert "up to 128 heads" in answer

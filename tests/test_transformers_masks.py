@@ -169,7 +169,7 @@ def test_a_decoding_step_splits_the_keys(side, cache, target, calls):
         disable_compile=True,
     )
     q, k, options = calls[-1]
-    assert attnkit.explain(q, k, k, **options).startswith("sm90 decode")
+    assert attnkit.explain(q, k, k, **options).startswith(f"{target.family} decode")
 
 
 @on(ONE_GPU)

@@ -32,7 +32,8 @@ EVERY = [*EVERY_GPU, LATENTS.but(target=Target("cpu", "bf16", 576), count=2)]
 @pytest.mark.parametrize("causal", [False, True])
 def test_results_and_gradients(target, heads, causal):
     q, k, v = heads.qkv(150, 203)
-    assert attnkit.explain(q, k, v, causal=causal).startswith("sm90" if target.on_gpu else "cpu")
+    kernel = "general" if target.family == "sm80" else target.family
+    assert attnkit.explain(q, k, v, causal=causal).startswith(kernel)
     check_seen(q, k, v, causal=causal, with_d_lse=True)
 
 
@@ -116,7 +117,7 @@ def test_one_array_is_broadcast_over_the_heads(target, heads, q_len, shared):
 @pytest.mark.parametrize("q_len", [1, 3, 130])
 def test_caches(target, heads, q_len):
     case = heads.cache([700, 0, 129], q_len, append=True)
-    assert attnkit.explain_with_cache(**case.arguments).startswith("sm90")
+    assert attnkit.explain_with_cache(**case.arguments).startswith(target.family)
     case.check()
 
 

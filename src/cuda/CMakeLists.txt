@@ -41,11 +41,11 @@ list(FILTER from_hopper EXCLUDE REGEX "^8.$")
 attnkit_generate_code(attnkit_cuda_common 80 ${with_ptx} ${before_hopper})
 attnkit_generate_code(attnkit_cuda_common 90 ${with_ptx} ${from_hopper})
 
-file(GLOB_RECURSE general_sources CONFIGURE_DEPENDS
-  general/*.cpp general/*.cu linear/*.cpp linear/*.cu sm80/*.cpp sm80/*.cu top_keys/*.cu)
-list(REMOVE_ITEM general_sources ${common_sources})
-attnkit_add_cuda_part(attnkit_cuda_general ${general_sources})
-attnkit_generate_code(attnkit_cuda_general 80 ${with_ptx} ${machine_code})
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS
+  linear/*.cpp linear/*.cu portable/*.cpp portable/*.cu top_keys/*.cu)
+list(REMOVE_ITEM portable_sources ${common_sources})
+attnkit_add_cuda_part(attnkit_cuda_portable ${portable_sources})
+attnkit_generate_code(attnkit_cuda_portable 80 ${with_ptx} ${machine_code})
 
 if(90 IN_LIST machine_code)
   file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS sm90/*.cpp sm90/*.cu)

@@ -26,7 +26,7 @@ Dispatch::Obstacle Dispatch::obstacle_of(const Kernel& kernel) const {
   if (hopper && forced_ == "sm80") return Obstacle::kForced;
   if (hopper ? device_.major != 9 || device_.minor != 0 : device_.major < 8) return Obstacle::kGpu;
   if (!kernel.is_built()) return Obstacle::kBuild;
-  if (size_of(call_.problem.q.dtype) > (hopper ? 2 : 4)) return Obstacle::kDtype;
+  if (size_of(call_.problem.q.dtype) > (kernel.needs_16_bits ? 2 : 4)) return Obstacle::kDtype;
   if (!kernel.head_dims.holds(call_)) return Obstacle::kHeadDims;
   if ((asked_ & ~kernel.takes) != 0) return Obstacle::kOption;
   if (kernel.only_for.holds != nullptr && !kernel.only_for.holds(call_)) return Obstacle::kRule;
@@ -74,8 +74,8 @@ std::string Dispatch::reason_against(std::string_view family, bool gathering) co
     case Obstacle::kBuild:
       return "this build lacks it: add 90a to CMAKE_CUDA_ARCHITECTURES";
     case Obstacle::kDtype:
-      return text("it takes dtype bfloat16", hopper ? " or float16" : ", float16 or float32",
-                  " only");
+      return text("it takes dtype bfloat16",
+                  closest->needs_16_bits ? " or float16" : ", float16 or float32", " only");
     case Obstacle::kHeadDims:
       return text("it takes ", closest->head_dims.phrase, ", but q has ", call_.problem.qk_dim(),
                   " and v has ", call_.problem.v_dim());

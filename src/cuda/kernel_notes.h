@@ -6,7 +6,9 @@
 #include "cuda/gather/choice.h"
 #include "cuda/kernels.h"
 #include "cuda/ops/arrays.h"
-#include "cuda/sm80/kernels.h"
+#include "cuda/portable/attention/kernels.h"
+#include "cuda/portable/cache/kernels.h"
+#include "cuda/portable/linear/kernels.h"
 #include "cuda/sm90/gather/tuning.h"
 #include "cuda/sm90/short/tuning.h"
 #include "cuda/sm90/wide/kernels.h"
@@ -31,8 +33,18 @@ inline Widths sm90_prefill_widths(const Call& of) {
   return {qk, v};
 }
 
-inline Widths sm80_widths(const Call& of) {
-  return {sm80::padded_dim(of.problem), sm80::padded_dim(of.problem)};
+inline Widths portable_widths(const Call& of) {
+  return {portable::padded_dim(of.problem), portable::padded_dim(of.problem)};
+}
+
+inline Widths portable_decode_widths(const Call& of) {
+  const portable::RowsTuning tuning = portable::decode_tuning(portable::row_dim(of.problem));
+  return {tuning.dim, tuning.v_dim};
+}
+
+inline Widths portable_gather_widths(const Call& of) {
+  const portable::RowsTuning tuning = portable::gather_tuning(portable::row_dim(of.problem));
+  return {tuning.dim, tuning.v_dim};
 }
 
 inline std::string in_tiles(int queries, int keys) {
@@ -46,6 +58,17 @@ inline std::string short_sequences(const AttentionProblem& of, bool backward) {
               of.packing ? text(" of up to ", limit, " tokens") : "");
 }
 
+inline std::string modifier_notes(const AttentionProblem& of, Features variant, bool stages_bias) {
+  std::string answer =
+      variant == Features::kGeneral ? " in the slower variant for any modifiers" : "";
+  if (of.bias && !stages_bias) {
+    answer += ", which reads the bias score by score";
+  } else if (has_any(features_of(of), Features::kBias) && !has_aligned_rows(*of.bias)) {
+    answer += ", on a copy of the bias with aligned rows";
+  }
+  return answer;
+}
+
 inline std::string sm90_tiles(const Call& of) {
   const std::string slabs = short_sequences(of.problem, /*backward=*/false);
   if (!slabs.empty() && !of.problem.packing) return "forward " + slabs;
@@ -53,19 +76,19 @@ inline std::string sm90_tiles(const Call& of) {
   const Features features = features_of(of.problem), variant = sm90::variant_for(of.problem);
   const auto tuning = sm90::forward_tuning(dims, variant);
   std::string answer = in_tiles(tuning.queries(), tuning.keys);
-  if (variant == Features::kGeneral) answer += " in the slower variant for any modifiers";
-  if (of.problem.bias && !sm90::stages_bias(dims, features)) {
-    answer += ", which reads the bias score by score";
-  } else if (has_any(features, Features::kBias) && !has_aligned_rows(*of.problem.bias)) {
-    answer += ", on a copy of the bias with aligned rows";
-  }
+  answer += modifier_notes(of.problem, variant, sm90::stages_bias(dims, features));
   return slabs.empty() ? answer : text(answer, ", or ", slabs);
 }
 
-inline std::string sm80_tiles(const Call& of) {
-  const auto tuning =
-      sm80::forward_tuning(sm80::element_bytes(of.problem), sm80::padded_dim(of.problem));
-  return in_tiles(tuning.queries(), tuning.keys);
+inline std::string portable_tiles(const Call& of) {
+  const auto tuning = portable::forward_tuning(of.problem);
+  return in_tiles(tuning.queries(), tuning.keys) +
+         modifier_notes(of.problem, portable::variant_for(of.problem, /*backward=*/false),
+                        portable::stages_bias(of.problem));
+}
+
+inline std::string portable_backward(const Call& of) {
+  return of.problem.deterministic ? "in one pass that adds in order" : "in one pass";
 }
 
 inline std::string sm90_backward(const Call& of) {
@@ -112,6 +135,13 @@ inline std::string gathered_tiles(const Call& of) {
               sm90::kWideRows, " rows");
 }
 
+inline std::string portable_gather(const Call& of) {
+  const int rows = portable::gather_step(of.problem).rows;
+  return text("forward that gathers the keys of each query once for ",
+              min_of(SelectionSizes::of(of.problem).heads_per_list, rows), " of a tile's ", rows,
+              " rows");
+}
+
 inline std::string gathered_rows(const Call& /*call*/) {
   return "forward that gathers the keys of each head, without tensor cores";
 }
@@ -128,6 +158,25 @@ inline std::string packed_tiles(const Call& of) {
 
 inline std::string packed_and_split(const Call& of) {
   return packed_tiles(of) + "; split-KV where tiles are few";
+}
+
+inline std::string portable_prefill(const Call& of) {
+  const auto tuning = portable::prefill_tuning(of.problem);
+  return in_tiles(tuning.rows(), tuning.keys) +
+         " that hold a group's heads; split-KV where tiles are few";
+}
+
+inline std::string portable_scan(const Call& of) {
+  using enum portable::Precision;
+  const portable::Precision precision = portable::precision_of(of.problem);
+  std::string answer = text("a scan in chunks of ", portable::kChunk, " tokens");
+  if (precision != kBFloat16) answer += precision == kTf32 ? ", in TF32" : ", in fp32";
+  const auto has_runs = [](const TensorView& array) {
+    return portable::TokenArray::of(array).has_whole_runs;
+  };
+  if (has_runs(of.problem.q) && has_runs(of.k()) && has_runs(of.v())) return answer;
+  return text(answer, "; an array that is not in aligned runs of 8 ",
+              precision == kBFloat16 ? kCopied : kByElement);
 }
 
 inline std::string describe_chunked_scan(const Call& of) {

@@ -6,7 +6,8 @@
 #include "cuda/gather/choice.h"
 #include "cuda/kernels.h"
 #include "cuda/ops/arrays.h"
-#include "cuda/sm80/kernels.h"
+#include "cuda/portable/attention/kernels.h"
+#include "cuda/portable/cache/kernels.h"
 #include "cuda/sm90/gather/kernels.h"
 #include "cuda/sm90/gather/tuning.h"
 
@@ -43,7 +44,8 @@ consteval Options named(std::initializer_list<std::string_view> names) {
   return bits;
 }
 
-inline constexpr Options kLayouts = named({"packing", "unaligned rows", "scale of 0 or less"});
+inline constexpr Options kUnaligned = named({"unaligned rows"});
+inline constexpr Options kLayouts = kUnaligned | named({"packing", "scale of 0 or less"});
 inline constexpr Options kScores = kLayouts | named({"planned mask", "sinks", "softcap", "ALiBi"});
 inline constexpr Options kAttention = kScores | named({"bias", "dropout", "deterministic"});
 inline constexpr Options kSplitKv = kAttention & ~named({"packing", "bias", "dropout"});
@@ -59,7 +61,7 @@ inline constexpr Rule kAnyDims{
 
 inline constexpr Rule kTiledDims{
     "head dims up to 256 that are multiples of 16 bytes", [](const Call& of) {
-      static_assert(sm90::kWidestDim == 256 && sm80::kWidestDim == 256);
+      static_assert(sm90::kWidestDim == 256 && portable::kWidestDim == 256);
       const auto fits = [&](int dim) {
         return dim <= 256 && dim * size_of(of.k().dtype) % 16 == 0;
       };
@@ -102,6 +104,9 @@ inline bool has_many_rows(const Call& of) {
              std::int64_t{sm90::kMostDecodedRows} * problem.kv_heads();
 }
 
+inline constexpr Rule kManyRows{
+    "over 64 rows for a KV head, unless packed tokens are as many as sequences", has_many_rows};
+
 /// Whether whole tiles of queries would leave a fifth of an H100 idle over long keys.
 inline bool has_few_tiles(const Call& of) {
   constexpr int kBlocks = 132, kTileRows = 128, kFewestKeys = 2048;
@@ -134,15 +139,21 @@ inline constexpr Rule kFewerSelected{
       return gathers_faster(of.problem, sm90::backward_step(sm90::dims_of(of.k(), of.v()))) &&
              has_numbered_rows(of);
     }};
+inline constexpr Rule kFewSelectedForSm80{
+    "selections of few keys",
+    [](const Call& of) { return gathers_faster(of.problem, portable::gather_step(of.problem)); }};
 inline constexpr Rule kVeryFewSelected{
     "selections of under 1 key in 48, or packed",
     [](const Call& of) { return is_too_sparse_for_tiles(of.problem); }};
 
-/// The general kernels round scores otherwise, by enough to show in fp32 gradients.
-inline constexpr Rule kBothPassesInFp32{
-    "fp32 only if it takes both passes", [](const Call& of) {
-      return of.problem.q.dtype != DType::kFloat32 ||
-             !(of.problem.deterministic || (has_few_queries(of) && !of.problem.packing));
+/// The general kernels round scores otherwise, by enough to show in fp32 gradients. So they take
+/// both passes or neither.
+inline constexpr Rule kPlainIfFp32{
+    "fp32 only with no modifier, and not if deterministic or decoded", [](const Call& of) {
+      const AttentionProblem& problem = of.problem;
+      return problem.q.dtype != DType::kFloat32 ||
+             (portable::variant_for(problem, /*backward=*/true) <= Features::kMasked &&
+              !(has_few_queries(of) && !problem.packing));
     }};
 
 }  // namespace attnkit::gpu

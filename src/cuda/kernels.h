@@ -67,10 +67,11 @@ struct Kernel {
   std::string_view unaligned{};
   /// Whether a backward has read each key and value for the last time when it writes dk and dv.
   bool can_overwrite_keys = false;
+  bool needs_16_bits = is_for_hopper();
 
   [[nodiscard]] constexpr std::string_view family() const { return name.substr(0, name.find(' ')); }
   [[nodiscard]] bool gathers() const { return name.ends_with("gather"); }
-  /// It then needs compute capability 9.0 and 16 bits. The others take 8.0 or later, and fp32.
+  /// It then needs compute capability 9.0. The others take 8.0 or later.
   [[nodiscard]] constexpr bool is_for_hopper() const { return family() == "sm90"; }
   [[nodiscard]] bool is_built() const { return head_dims.holds != nullptr; }
 };

@@ -45,9 +45,9 @@ TEST(Dispatch, TakesTheFirstKernelThatSupportsACall) {
   EXPECT_EQ(names(problem_of(200, 100), kHopper), "general / general");
   for (const DeviceInfo& device : {kAmpere, kBlackwell}) {
     EXPECT_EQ(names(problem_of(200, 128), device), "sm80 / sm80");
-    EXPECT_EQ(names(problem_of(3, 128), device), "general decode / sm80");
-    EXPECT_EQ(names(problem_of(200, 128, {.deterministic = true}), device), "sm80 / general");
-    EXPECT_EQ(names(problem_of(200, 128, {.scale = -1}), device), "general / general");
+    EXPECT_EQ(names(problem_of(3, 128), device), "sm80 decode / sm80");
+    EXPECT_EQ(names(problem_of(200, 128, {.deterministic = true}), device), "sm80 / sm80");
+    EXPECT_EQ(names(problem_of(200, 128, {.scale = -1}), device), "sm80 / sm80");
   }
 }
 
@@ -66,15 +66,19 @@ TEST(Dispatch, GivesTheReasonOfTheKernelThatCameClosest) {
   const AttentionInputs latents{tokens(2, 576), k, v};
   EXPECT_EQ(names(describe(latents, {}), kHopper), "sm90 latent decode / sm90 wide");
   EXPECT_EQ(explanation(describe(latents, {.softcap = 5}), kHopper),
-            "general decode: forward with split-KV over all blocks, backward with a pass for each "
-            "gradient; not sm90, because it lacks softcap");
+            "sm80 decode: forward with split-KV over all blocks; not sm90, because it lacks "
+            "softcap; the backward is general; not sm80, because it takes head dims up to 256 that "
+            "are multiples of 16 bytes, but q has 576 and v has 512");
 }
 
 TEST(Dispatch, ExplainsEachFamilyThatItPassesOver) {
-  EXPECT_EQ(explanation(problem_of(200, 80, {.deterministic = true}), kAmpere),
-            "sm80: forward in tiles of 128 x 64; the head dims are padded to 128 and 128; not "
-            "sm90, because it needs compute capability 9.0 (H100, H200), and this GPU has 8.0; the "
-            "backward is general; not sm80, because it lacks deterministic");
+  const std::string answer =
+      explanation(problem_of(200, 80, {.softcap = 5}, DType::kFloat32), kAmpere);
+  EXPECT_EQ(
+      answer,
+      "general: forward in tiles of 64 x 64, backward with a pass for each gradient; not "
+      "sm90, because it needs compute capability 9.0 (H100, H200), and this GPU has 8.0; not "
+      "sm80, because it takes fp32 only with no modifier, and not if deterministic or decoded");
 }
 
 TEST(Dispatch, GathersASelectionOnlyWhereTilesWouldBeSlower) {
@@ -89,8 +93,9 @@ TEST(Dispatch, GathersASelectionOnlyWhereTilesWouldBeSlower) {
   EXPECT_EQ(names(selecting(1000, 8), kHopper), "sm90 gather / sm90");
   EXPECT_EQ(names(selecting(2000, 8), kHopper), "sm90 gather / sm90 gather");
   EXPECT_EQ(names(selecting(500, 64), kHopper), "sm90 gather / sm90 gather");
-  EXPECT_EQ(names(selecting(2000, 8), kAmpere), "sm80 / sm80");
-  EXPECT_EQ(names(selecting(5000, 8), kAmpere), "general gather / general gather");
+  EXPECT_EQ(names(selecting(1000, 8), kAmpere), "sm80 / sm80");
+  EXPECT_EQ(names(selecting(2000, 8), kAmpere), "sm80 gather / sm80");
+  EXPECT_EQ(names(selecting(5000, 8), kAmpere), "sm80 gather / general gather");
   EXPECT_EQ(names(selecting(5000, 8, DType::kFloat32), kHopper), "general gather / general gather");
   EXPECT_EQ(
       explanation(selecting(1000, 8), kHopper),

@@ -88,7 +88,9 @@ TRIALS = (
         _draw_step,
         _run_step,
         _exact_step,
-        lambda *arrays: attnkit.explain_with_cache(*arrays[:4], block_table=arrays[6]),
+        lambda *arrays: attnkit.explain_with_cache(
+            *arrays[:4], k=arrays[4], v=arrays[5], block_table=arrays[6]
+        ),
     ),
     Trial(
         "Latent decoding",

@@ -9,6 +9,7 @@
 #include "core/cache/problem.h"
 #include "core/mask/program.h"
 #include "cuda/decode/prefill_schedule.h"
+#include "cuda/ops/mask_plan.h"
 #include "cuda/runtime/queue.h"
 #include "cuda/softmax/modifiers.h"
 #include "cuda/softmax/row_results.h"
@@ -139,6 +140,9 @@ const int* check_and_append(const CacheProblem& problem, const DecodeParams& par
 TileListing allocate_listing(const DecodeParams& params, int kv_heads, int max_k_len, Queue& queue);
 void list_visible_tiles(const DecodeParams& params, Queue& queue);
 
+/// For `blocks` that take units and steps of this `shape`. `plan_prefill_batch` fills it.
+PrefillSchedule prefill_schedule(const AttentionProblem& problem, int blocks, TileShape shape,
+                                 Queue& queue);
 void plan_prefill_batch(const DecodeSchedule& call, const PrefillSchedule& schedule, Queue& queue);
 
 /// Joins the units that were cut. If it `runs_beside` the decode kernel, it works a plain schedule

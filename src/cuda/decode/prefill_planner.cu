@@ -151,6 +151,22 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+PrefillSchedule prefill_schedule(const AttentionProblem& problem, int blocks, TileShape shape,
+                                 Queue& queue) {
+  PrefillSchedule schedule{.blocks = blocks, .unit_rows = shape.queries, .keys = shape.keys};
+  schedule.requests = queue.scratch<PrefillSchedule::Request>(problem.sequences());
+  static_assert(sizeof(PrefillSchedule::Plan) <= sizeof(PrefillSchedule::Entry));
+  schedule.entries = queue.scratch<PrefillSchedule::Entry>(problem.sequences() + 1);
+  schedule.plan = reinterpret_cast<PrefillSchedule::Plan*>(schedule.entries + problem.sequences());
+  const std::int64_t rows = std::int64_t{problem.batch()} * problem.q_len() * problem.heads();
+  const std::int64_t units = rows / schedule.unit_rows + problem.sequences() * problem.kv_heads();
+  const int parts = ceil_div(problem.k_len(), schedule.keys * PrefillSchedule::kShortestPart);
+  schedule.slots =
+      static_cast<int>(min_of<std::int64_t>(parts > 1 ? round_up(units * parts, 2) : 0,
+                                            PrefillSchedule::kSlotsPerBlock * schedule.blocks));
+  return schedule;
+}
+
 void plan_prefill_batch(const DecodeSchedule& call, const PrefillSchedule& schedule, Queue& queue) {
   // It reads nothing that the check writes, so the two run side by side.
   queue.launch(prefill_planner_kernel,

@@ -23,7 +23,7 @@ class Scans {
       : scanner_(scanner),
         rule_(UpdateRule::of(problem)),
         queue_(queue),
-        side_by_side_(scanner.is_tiled ? count : 1) {
+        side_by_side_(scanner.scans_side_by_side ? count : 1) {
     const int dim = problem.attention.qk_dim(), v_dim = problem.attention.v_dim();
     const int own = column_blocks(v_dim);
     const int length =
@@ -119,13 +119,13 @@ struct Aligner {
   [[nodiscard]] LinearProblem inputs(LinearProblem problem) const {
     AttentionProblem& of = problem.attention;
     for (TensorView* array : {&of.q, &of.k, &of.v}) *array = input(*array);
-    if (!scanner.is_tiled || !problem.gates_channels()) return problem;
+    if (!problem.gates_channels()) return problem;
     const TensorView gate = *problem.log_gate;
     if (gate.dtype == DType::kFloat64) {
       problem.log_gate = queue.scratch_like(gate, DType::kFloat32);
       copy_or_sum(*problem.log_gate, gate, queue);
     } else {
-      problem.log_gate = input(gate);
+      problem.log_gate = readable(gate, queue);
     }
     return problem;
   }

@@ -7,7 +7,7 @@ namespace attnkit::gpu::linear {
 
 inline constexpr Scanner kRecurrence{.scan = scan_by_recurrence,
                                      .gradients = gradients_by_recurrence,
-                                     .blocks_per_multiprocessor = 2,
+                                     .blocks_per_multiprocessor = 1,
                                      .columns_per_block = kRecurrenceColumns,
                                      .widest_dim = kMaxGpuDim,
                                      .span = kRecurrenceSpan,

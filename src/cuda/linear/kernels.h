@@ -118,11 +118,13 @@ struct GradientPlan {
   }
 
   /// A gate that clears has none: rounding errors would be multiplied by its huge size upstream.
-  ATTNKIT_HOST_DEVICE void write_gate_gradient(float gradient, float log_decay,
-                                               const Sequence& sequence, int token, int head,
-                                               int channel = 0) const {
-    const bool clears = log_decay == UpdateRule::kLowestLogDecay;
-    d_log_gate.write(clears ? 0.0F : gradient, sequence, token, head, channel);
+  ATTNKIT_HOST_DEVICE static float gate_gradient(float sum, float log_decay) {
+    return log_decay == UpdateRule::kLowestLogDecay ? 0.0F : sum;
+  }
+
+  ATTNKIT_HOST_DEVICE void write_gate_gradient(float sum, float log_decay, const Sequence& sequence,
+                                               int token, int head, int channel = 0) const {
+    d_log_gate.write(gate_gradient(sum, log_decay), sequence, token, head, channel);
   }
 
   /// `side` is 0 for q and 1 for k.
@@ -151,8 +153,8 @@ struct Scanner {
   int blocks_per_multiprocessor, columns_per_block, widest_dim;
   int span;  ///< tokens between snapshots, a power of two
   bool sums_heads;
-  /// It needs aligned rows, its snapshots have the dtype of q, and its scans can run side by side.
-  bool is_tiled;
+  bool is_tiled;  ///< it needs aligned rows, and its snapshots have the dtype of q
+  bool scans_side_by_side = false;
 };
 
 /// Token by token in fp32, for any dtype, dims and GPU.

@@ -1,7 +1,9 @@
-// The scan as it is defined, token by token in fp32. A block keeps 64 columns of a state in its
-// registers: eight lanes share two columns, and take their rows four at a time in turn.
+// The scan for heads too wide for the chunks: token by token in fp32. A block keeps 64 columns of a
+// state in its registers: eight lanes share two columns, and take their rows four at a time in
+// turn.
 #include "cuda/linear/marks.cuh"
 #include "cuda/linear/retention.cuh"
+#include "cuda/ptx/instructions.cuh"
 
 namespace attnkit::gpu::linear {
 namespace {
@@ -20,15 +22,13 @@ struct RecurrenceParams {
   TokenValues q, k, v, out;
 };
 
-template <int kMaxDim, bool kChannels>
+template <bool kChannels>
 class Recurrence {
  public:
-  static constexpr int kBlocks = kMaxDim <= 256 ? 2 : 1;
-
   /// In reverse, a token's decay waits for the next token's turn.
   struct alignas(16) Token {
-    float q[kMaxDim], k[kMaxDim];  ///< normalised, and q scaled
-    Retention kept[kChannels ? kMaxDim : 2];
+    float q[kMaxGpuDim], k[kMaxGpuDim];  ///< normalised, and q scaled
+    Retention kept[kChannels ? kMaxGpuDim : 2];
     float2 values[kWarpSize];  ///< the output takes their place
     float beta, q_dot_k;
 
@@ -66,13 +66,9 @@ class Recurrence {
   }
 
  private:
-  static constexpr int kRows = kMaxDim / kLanesPerColumn;
-  /// Up to here, rows of zeros cost less than a branch.
-  static constexpr bool kTakesAllRows = kMaxDim <= 128;
+  static constexpr int kRows = kMaxGpuDim / kLanesPerColumn;
 
-  ATTNKIT_DEVICE int rows() const {
-    return kTakesAllRows ? kMaxDim : round_up(plan_.dim, kRowsPerTurn);
-  }
+  ATTNKIT_DEVICE int rows() const { return round_up(plan_.dim, kRowsPerTurn); }
   ATTNKIT_DEVICE static int pair() { return threadIdx.x / kLanesPerColumn; }
 
   /// Calls `visit(two values, row)`, also for some rows of zeros past the last.
@@ -80,7 +76,7 @@ class Recurrence {
   ATTNKIT_DEVICE void for_each_row(Visit visit) {
 #pragma unroll
     for (int turn = 0; turn < kRows / 4; ++turn) {
-      if (!kTakesAllRows && turn > 0 && turn * kRowsPerTurn >= plan_.dim) break;
+      if (turn > 0 && turn * kRowsPerTurn >= plan_.dim) break;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         visit(state_[4 * turn + i], turn * kRowsPerTurn + threadIdx.x % kLanesPerColumn * 4 + i);
@@ -169,9 +165,7 @@ class Recurrence {
                                            : plan_.rule.log_gate;
     const int at = kind == 2 ? first_column_ + column : column;
     if (!array.exist() || at >= array.rows.columns) return;
-    const char* address =
-        array.address(piece_.sequence, token, kind < 2 ? key_head_ : piece_.head, at);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    prefetch_to_l2(array.address(piece_.sequence, token, kind < 2 ? key_head_ : piece_.head, at));
   }
 
   ATTNKIT_DEVICE void emit(const Token& from, int token) const {
@@ -195,7 +189,7 @@ class Recurrence {
 
   template <bool kDelta, bool kReverse>
   ATTNKIT_DEVICE void take(Token* batch, int count) {
-#pragma unroll(kMaxDim <= 64 ? 2 : 1)
+#pragma unroll 1
     for (int at = 0; at < count; ++at) {
       Token& token = batch[kReverse ? count - 1 - at : at];
       if (kChannels || token.kept_by(0).clears()) [[unlikely]] {
@@ -295,7 +289,7 @@ class Recurrence {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kThreads, Kernel::kBlocks)
+__global__ void __launch_bounds__(kThreads)
     recurrence_kernel(const __grid_constant__ RecurrenceParams params) {
   extern __shared__ float4 memory[];
   const Piece piece = params.plan.piece_of(blockIdx.x);
@@ -309,14 +303,11 @@ __global__ void __launch_bounds__(kThreads, Kernel::kBlocks)
 void scan_by_recurrence(const Scan& scan, const ScanPlan& plan, Queue& queue) {
   const RecurrenceParams params{plan, TokenValues::of(scan.q), TokenValues::of(scan.k),
                                 TokenValues::of(scan.v), TokenValues::of(scan.out)};
-  with_constant<64, 128, 256, kMaxGpuDim>(
-      round_up(plan.dim, plan.dim <= 64 ? 64 : 128), [&](auto dim) {
-        with_constant<false, true>(plan.rule.gates_channels, [&](auto channels) {
-          using Kernel = Recurrence<dim(), channels()>;
-          queue.launch(recurrence_kernel<Kernel>,
-                       {plan.blocks(), kThreads, kBatch * sizeof(typename Kernel::Token)}, params);
-        });
-      });
+  with_constant<false, true>(plan.rule.gates_channels, [&](auto channels) {
+    using Kernel = Recurrence<channels()>;
+    queue.launch(recurrence_kernel<Kernel>,
+                 {plan.blocks(), kThreads, kBatch * sizeof(typename Kernel::Token)}, params);
+  });
 }
 
 }  // namespace attnkit::gpu::linear

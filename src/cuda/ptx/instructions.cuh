@@ -31,6 +31,16 @@ ATTNKIT_DEVICE T* opaque(T* address) {
   return address;
 }
 
+ATTNKIT_DEVICE int load_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+ATTNKIT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Starts a copy of `kBytes`, 4 or 16, to shared memory. All but the first `bytes` become zeros.
 /// Threads that copy the same bytes share a request to L2 only if they go `kThroughL1`.
 template <int kBytes, bool kThroughL1 = kBytes != 16>

@@ -137,6 +137,7 @@ ATTNKIT_DEVICE float2 unpack(std::uint32_t pair) {
 /// Converts four fp8 e4m3 values to 16 bits, exactly.
 template <class Element>
 ATTNKIT_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
+#if __CUDA_ARCH__ >= 890
   const auto widen = [](std::uint16_t pair) {
     std::uint32_t halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
@@ -147,6 +148,28 @@ ATTNKIT_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
   std::uint16_t low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
   return {widen(low), widen(high)};
+#else
+  // With its bits in the places of the wider type's, a value lacks only a power of two. A NaN then
+  // reads as 480, which alone overflows when `kToTheEdge` multiplies it.
+  constexpr bool kIsHalf = std::is_same_v<Element, __half>;
+  constexpr std::uint32_t kBits = kIsHalf ? 0xBF80BF80 : 0x87F087F0;
+  constexpr std::uint32_t kPower = kIsHalf ? 0x5C005C00 : 0x7B807B80;      // 2^8, 2^120
+  constexpr std::uint32_t kToTheEdge = kIsHalf ? 0x58605860 : 0x7B0C7B0C;  // 140, 140 * 2^112
+  const auto multiply_add = [](std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+    if constexpr (kIsHalf) {
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    } else {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    }
+    return a;
+  };
+  const auto widen = [&](std::uint32_t with_signs) {
+    asm("prmt.b32 %0, %1, 0, %0;" : "+r"(with_signs) : "r"(bytes));
+    const std::uint32_t values = multiply_add(with_signs << (kIsHalf ? 7 : 4) & kBits, kPower, 0);
+    return multiply_add(multiply_add(values, kToTheEdge, 0), 0, values);
+  };
+  return {widen(0x9180), widen(0xB3A2)};
+#endif
 }
 
 /// The same for sixteen.

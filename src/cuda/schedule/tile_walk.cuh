@@ -45,6 +45,14 @@ class TileWalk {
     return step;
   }
 
+  /// See `PlanWalk::turn`. Under a plan, a kept tile must be a whole cell.
+  ATTNKIT_DEVICE int turn(int passing) const {
+    if (!workload_.planned<kFeatures>()) {
+      return Banded(workload_.mask.program.band, work_.sequence, work_.first).turn(passing);
+    }
+    return PlanWalk<kKept>(workload_.mask, work_.sequence, head_, work_.first).turn(passing);
+  }
+
  private:
   static_assert(kPassingRows <= kKeysPerCell);
   using Banded = BandWalk<kKept, kKeptRows, kPassingRows>;

@@ -47,6 +47,23 @@ ATTNKIT_DEVICE void add_strided_bias(Accumulator<kColumns>& scores, float factor
   });
 }
 
+/// scores = factor * scores + bias. The rows of `bias` are queries, and the warp's scores start at
+/// `first_row` and `first_column` of it, or of its transpose.
+template <Axis kRows, int kColumns, class Tile>
+ATTNKIT_DEVICE void add_bias_tile(Accumulator<kColumns>& scores, float factor, const Tile& bias,
+                                  int first_row, int first_column) {
+  constexpr int kWidth = 16;
+#pragma unroll
+  for (int first = 0; first < kColumns; first += kWidth) {
+    auto terms = widen(kRows == Axis::kQueries
+                           ? bias.template load_rows<kWidth>(first_row, first_column + first)
+                           : bias.template load_columns<kWidth>(first_row, first_column + first));
+    scores.template columns<kWidth>(first).for_each([&](float& score, int half, int column) {
+      score = fmaf(score, factor, terms.at(half, column));
+    });
+  }
+}
+
 /// tanh(scale * scores / softcap). The hardware's is good enough for 16-bit results only, and
 /// others ask for `kExact`.
 template <bool kExact, int kColumns>

@@ -1,6 +1,6 @@
 // Ranks for any dtype, head count, head dimension and GPU. A block keeps 64 keys at a time, while
 // the heads of its tokens pass by.
-#include "cuda/general/stream.cuh"
+#include "cuda/portable/general/stream.cuh"
 #include "cuda/top_keys/kernels.h"
 #include "cuda/top_keys/ranks.cuh"
 

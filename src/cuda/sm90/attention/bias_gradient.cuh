@@ -110,11 +110,7 @@ struct BiasGradient {
     };
 
     for_each_tile(params, [&](const BiasTile& own) {
-      const Sequence extent{own.sequence, 0, params.plan.rows, 0, params.plan.columns};
-      const ScoreTile<Axis::kQueries> kept{extent, own.head, own.first_query + warp_row,
-                                           own.first_key};
-      Scores bias{}, sums{};
-      add_strided_bias<Element>(bias, 0.0F, kept, workload.modifiers.bias);
+      Scores bias = read_bias<Element>(workload.modifiers.bias, params.plan, own, warp_row), sums{};
 
       for (; shared.terms[terms.acquire()].head >= 0; terms.release()) {
         const Term& term = shared.terms[terms.stage()];
@@ -124,23 +120,8 @@ struct BiasGradient {
         const HeadModifiers<Element, kFeatures> modifiers(workload.modifiers, sequence, tile.head);
         Scores weights = multiply(params.products[0].depth);    // S = Q Kᵀ
         Scores gradients = multiply(params.products[1].depth);  // dP = dO Vᵀ
-        modifiers.apply(weights, tile, [&](float factor) {
-          weights.for_each([&](float& score, int half, int column) {
-            score = fmaf(score, factor, bias.at(half, column));
-          });
-        });
-        subtract_maxima(weights, statistics);
-        to_weights(weights, 1.0F, statistics);
-        to_logit_gradients(gradients, weights, statistics, 0, tile, modifiers);
-        // Hidden scores may have come to anything.
-        if (term.partial || workload.planned<kFeatures>() ||
-            tile.first_row + kRowsPerWarp > sequence.q_len) {
-          visibility_of<TiledBiasSums::kKeys, kFeatures>(workload, tile).apply(gradients, 0, 0.0F);
-          gradients.for_each([&](float& gradient, int half, int) {
-            if (tile.row(half) >= sequence.q_len) gradient = 0.0F;
-          });
-        }
-        sums.for_each([&](float& sum, int half, int column) { sum += gradients.at(half, column); });
+        add_bias_term<kFeatures>(sums, weights, gradients, bias, workload, modifiers, statistics,
+                                 tile, term.partial);
       }
       terms.release();
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/page_id.cuh"
+#include "cuda/decode/prefill_claims.cuh"
 #include "cuda/decode/unit_sight.cuh"
 #include "cuda/sm90/attention/forward_loop.cuh"
 #include "cuda/sm90/kernels.h"
@@ -57,29 +58,6 @@ struct KeyStream {
   }
 };
 
-/// Calls `visit(segment)` for each part that the block wins: from its own queue, and then from the
-/// other. Numbers only rise within a queue, so the search for their entries goes on where it was.
-template <class Visit>
-ATTNKIT_DEVICE void claim_segments(const PrefillParams& params, Visit visit) {
-  const PrefillSchedule& schedule = params.schedule;
-  PrefillSchedule::Plan& plan = *schedule.plan;
-  const int own_queue = blockIdx.x < plan.memory_bound_blocks ? PrefillSchedule::kMemoryBound : 0;
-#pragma unroll 1
-  for (int turn = 0; turn < PrefillSchedule::kQueues; ++turn) {
-    const int queue = own_queue ^ turn;
-    for (int at = 0;;) {
-      const int number = uniform(lane_index() == 0 ? atomicAdd(&plan.next_number[queue], 1) : 0);
-      if (number >= plan.end_number[queue]) break;
-      for (int passed = kWarpSize; passed == kWarpSize; at += passed) {
-        const int next = at + 1 + lane_index();
-        passed = __popc(__ballot_sync(
-            kAllLanes, next < plan.entries && schedule.entries[next].first_number <= number));
-      }
-      visit(schedule.segment_of(params.decode.schedule, schedule.entries[at], number));
-    }
-  }
-}
-
 template <int kRows, int kKeys, bool kMayHaveMask>
 class KeyWalk {
  public:
@@ -89,12 +67,11 @@ class KeyWalk {
   ATTNKIT_DEVICE void run(SegmentQueue& segments) {
     const DecodeParams& decode = params_.decode;
     segments.deal([&](auto announce) {
-      claim_segments(params_, [&](Segment segment) {
+      const auto claim = [](int* counter) {
+        return uniform(lane_index() == 0 ? atomicAdd(counter, 1) : 0);
+      };
+      claim_segments(decode, params_.schedule, claim, [&](Segment segment) {
         const Unit& unit = segment.parts.unit;
-        if (segment.parts.count > 1 && lane_index() == 0) {
-          decode.partials.records[segment.parts.slot(segment.part)] = segment.parts;
-        }
-        segment.faulty = decode.schedule.is_faulty(decode.schedule.entry(unit.sequence.index));
         if (segment.faulty) {
           segment.tiles = {};
         } else if (has_mask()) {

@@ -3,17 +3,10 @@
 namespace attnkit::gpu::sm90 {
 namespace {
 
-/// It cuts no unit until it is given slots.
 PrefillSchedule schedule_for(const AttentionProblem& problem, Queue& queue) {
-  PrefillSchedule schedule;
-  schedule.blocks = queue.info().multiprocessors;
-  schedule.keys = prefill_tuning(problem).keys;
-  schedule.unit_rows = prefill_tuning(problem).queries();
-  schedule.requests = queue.scratch<PrefillSchedule::Request>(problem.sequences());
-  static_assert(sizeof(PrefillSchedule::Plan) <= sizeof(PrefillSchedule::Entry));
-  schedule.entries = queue.scratch<PrefillSchedule::Entry>(problem.sequences() + 1);
-  schedule.plan = reinterpret_cast<PrefillSchedule::Plan*>(schedule.entries + problem.sequences());
-  return schedule;
+  const ForwardTuning tuning = prefill_tuning(problem);
+  return prefill_schedule(problem, queue.info().multiprocessors, {tuning.queries(), tuning.keys},
+                          queue);
 }
 
 void launch(const AttentionProblem& problem, const PrefillSchedule& schedule,
@@ -32,13 +25,7 @@ void launch(const AttentionProblem& problem, const PrefillSchedule& schedule,
 }  // namespace
 
 DecodePlanning plan_prefill(const AttentionProblem& problem, Queue& queue) {
-  PrefillSchedule schedule = schedule_for(problem, queue);
-  const std::int64_t rows = std::int64_t{problem.batch()} * problem.q_len() * problem.heads();
-  const std::int64_t units = rows / schedule.unit_rows + problem.sequences() * problem.kv_heads();
-  const int parts = ceil_div(problem.k_len(), schedule.keys * PrefillSchedule::kShortestPart);
-  schedule.slots =
-      static_cast<int>(min_of<std::int64_t>(parts > 1 ? round_up(units * parts, 2) : 0,
-                                            PrefillSchedule::kSlotsPerBlock * schedule.blocks));
+  const PrefillSchedule schedule = schedule_for(problem, queue);
   return {.blocks = schedule.blocks,
           .launch = [&, schedule](
                         const DecodeParams& params, const TensorView& k,
@@ -51,6 +38,7 @@ DecodePlanning plan_decode_then_prefill(const AttentionProblem& problem, Queue& 
   DecodePlanning planning = plan_decode(problem, queue);
   planning.most_tokens = most_invariant_decoded_tokens(problem);
   PrefillSchedule schedule = schedule_for(problem, queue);
+  schedule.slots = 0;  // no unit is cut
   schedule.fewest_tokens = planning.most_tokens + 1;
   planning.launch = [&, schedule, decode = planning.launch](
                         const DecodeParams& params, const TensorView& k, const TensorView& v) {

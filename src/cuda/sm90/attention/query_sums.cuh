@@ -20,12 +20,6 @@ struct QueryShare {
 /// One from each stage's warp, once all that it adds for the work has arrived.
 inline constexpr int kReportsOfAWork = 2;
 
-ATTNKIT_DEVICE int load_acquire(const int* counter) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
-}
-
 template <int kQueries, int kDim, int kStages>
 struct QuerySumStages {
   using Slab = RegisterImage<kDim>;

@@ -2,11 +2,11 @@
 // dS for the scatter, as the sum over 128 heads does not fit one block beside the keys.
 #pragma once
 
+#include "cuda/gather/epilogue.cuh"
 #include "cuda/sm90/gather/kernels.h"
 #include "cuda/sm90/gather/list_source.cuh"
 #include "cuda/sm90/wide/forward_loop.cuh"
 #include "cuda/sm90/wide/gradient_loop.cuh"
-#include "cuda/softmax/epilogue.cuh"
 
 namespace attnkit::gpu::sm90 {
 
@@ -33,46 +33,13 @@ struct GatherForward {
       };
       leader.attend(
           true, [&] { return source.next(params.lists, steps); }, absorb,
-          [&] { return conclude(params, work, softmax, warp * kRowsPerWarp + thread_row()); },
+          [&] {
+            return conclude_work<Element, WorkRow>(params, work, softmax,
+                                                   warp * kRowsPerWarp + thread_row());
+          },
           Maybe<Source::kHasScaledRows, ScaledRows>{params.stored == Stored::kScaledRows});
     });
     leader.close();
-  }
-
-  /// For the thread's rows, `row` and the one 8 below.
-  ATTNKIT_DEVICE static OutputRows<Element> conclude(const ListParams& params, const ListWork& work,
-                                                     const OnlineSoftmax& softmax, int row) {
-    const bool whole = params.lists.parts == 1;
-    const WorkRow rows[2] = {{params.lists, work, row}, {params.lists, work, row + 8}};
-    const auto sink = [&](const WorkRow& at) {
-      const bool has_one = whole && params.sinks.data != nullptr && at.exists();
-      return has_one ? params.sinks[at.head()] : -kInfinity;
-    };
-    OnlineSoftmax::Result result = softmax.finish({sink(rows[0]), sink(rows[1])});
-    if (work.faulty) result = {{NAN, NAN}, {}, {{NAN, NAN}, {NAN, NAN}}};
-    for (float& factor : result.normaliser.of) factor *= params.v_scale[work.kv_head];
-
-    const int half = lane_index() % kLanesPerRow;
-    if (const WorkRow own(params.lists, work, row + 8 * half); half < 2 && own.exists()) {
-      if (whole) {
-        store_row_results(params.results, params.terms, result, half, work.sequence, own.token(),
-                          own.head());
-      } else {
-        // The merge compares logits.
-        const auto [max, rest] = half == 0 ? result.terms[0] : result.terms[1];
-        params.partials.lse[params.partial_row(work, own.head_in_work())] = {
-            max * softmax.scale().of[0], rest};
-      }
-    }
-    const PartialResults& partials = params.partials;
-    const auto row_at = [&](const WorkRow& at) -> void* {
-      if (whole || !at.exists()) return at.in<Element>(params.out);
-      return partials.out + params.partial_row(work, at.head_in_work()) * partials.width;
-    };
-    return {result.normaliser,
-            {row_at(rows[0]), row_at(rows[1])},
-            whole ? params.out.columns : partials.width,
-            whole};
   }
 };
 

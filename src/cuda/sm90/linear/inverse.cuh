@@ -1,8 +1,9 @@
-// X = (I - N)^-1 for a strictly lower triangular N of 64 x 64, by substitution. Powers of N would
-// overflow when a token repeats. There X's rows also cancel one another, and one 16-bit rounding
-// would swamp the result, so each number is kept as the sum of two.
+// X = (I - N)^-1 for a strictly lower triangular N of 64 x 64, by substitution. When a token
+// repeats, X's rows cancel one another, and one 16-bit rounding would swamp the result, so each
+// number is kept as the sum of two.
 #pragma once
 
+#include "cuda/linear/substitution.cuh"
 #include "cuda/sm90/linear/chunk.cuh"
 
 namespace attnkit::gpu::sm90 {
@@ -99,13 +100,7 @@ struct Inverse {
     const int row = lane_index() % kBlock;
     const bool is_right = lane_index() >= kBlock;
     float x[kBlock];
-#pragma unroll
-    for (int j = 0; j < kBlock; ++j) x[j] = static_cast<float>(j) == static_cast<float>(row);
-#pragma unroll
-    for (int by = kBlock - 1; by > 0; --by) {
-#pragma unroll
-      for (int j = 0; j < by; ++j) x[j] = fmaf(x[by], n[by][j], x[j]);
-    }
+    linear::solve_row(x, n, row);
     std::uint32_t highs[4], lows[4];
 #pragma unroll
     for (int j = 0; j < 8; j += 2) {

@@ -92,7 +92,8 @@ linear::Scanner linear_scanner(const LinearProblem& problem) {
           .widest_dim = kWidestScanDim,
           .span = gradient_span(problem.gates_channels()),
           .sums_heads = !problem.gates_channels(),
-          .is_tiled = true};
+          .is_tiled = true,
+          .scans_side_by_side = true};
 }
 
 }  // namespace attnkit::gpu::sm90

@@ -6,6 +6,7 @@
 #include <cuda/annotated_ptr>
 #include <cuda/discard_memory>
 
+#include "cuda/linear/held_state.cuh"
 #include "cuda/linear/marks.cuh"
 #include "cuda/schedule/relay.cuh"
 #include "cuda/sm90/linear/scan_block.cuh"
@@ -251,25 +252,11 @@ class ScanConsumer {
   template <class Visit>
   ATTNKIT_DEVICE void for_each_stored(linear::HeadState state, int columns, Visit visit) {
     if (state.data == nullptr) return;
-    const int first_row = unhoisted(thread_column()), first_column = column(0);
-    float* at = &state.at(first_row, first_column);
-    const int rows[] = {first_column < columns ? plan_.dim - first_row : 0,
-                        first_column + 8 < columns ? plan_.dim - first_row : 0};
-    const std::int64_t right = 8 * state.column_stride,
-                       steps[] = {state.row_stride, 7 * state.row_stride};
-    Accumulator<kDim>& values = state_.in_plain_numbers();
-#pragma unroll
-    for (int row = 0; row < kDim; at = opaque(at + steps[row % 2]), row += row % 2 == 0 ? 1 : 7) {
-      if (row < rows[0]) visit(values.at(0, row), at);
-      if (row < rows[1]) visit(values.at(1, row), at + right);
-    }
+    linear::for_each_stored(state_.in_plain_numbers(), state, plan_.dim, columns, column(0), visit);
   }
 
-  /// As `ScanPlan::element`, in fewer instructions: the identity, and over it what `from` has.
   ATTNKIT_DEVICE void load(linear::HeadState from) {
-    const int one =
-        plan_.transition_column > 0 ? column(0) - plan_.transition_column - thread_column() : -kDim;
-    state_.values.for_each([&](float& value, int half, int row) { value = row - 8 * half == one; });
+    linear::set_to_transition(state_.values, plan_, column(0));
     for_each_stored(from, plan_.v_dim, [](float& value, const float* at) { value = __ldg(at); });
   }
 

@@ -42,10 +42,6 @@ ATTNKIT_DEVICE void copy_chunk(std::uint32_t to, const void* from, bool copies) 
 
 inline constexpr int kLineBytes = 128;
 
-ATTNKIT_DEVICE void prefetch_to_l2(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-
 /// Rows of which each lane has worked out two addresses. Null reads as zeros.
 class LaneRows {
  public:
