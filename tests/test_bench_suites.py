@@ -1,5 +1,6 @@
 """The benchmark's suites of caches, latent attention, host time and JAX."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -19,8 +20,8 @@ from bench.mla.decode import latent_step_case
 from bench.mla.prefill import eager_case, memory_case, prefill_case
 from bench.results import OURS, Measurement, Report, Row
 from bench.runner import run
-from bench.suites import SUITES, cache, dense, mla
-from bench_cases import SETTINGS, SMALL, SMALL_LATENTS, SMALL_STEP, measure
+from bench.suites import SUITES, cache, dense, mla, portable
+from bench_cases import SETTINGS, SMALL, SMALL_LATENTS, SMALL_STEP, measure, small_case
 
 pytestmark = pytest.mark.usefixtures("short_benchmark_rounds")
 
@@ -145,6 +146,21 @@ def test_host_and_jax_cases_pass_their_own_checks(device):
     assert len(rows) == 4 + 2
     assert {(m.status, m.detail) for row in rows for m in row.measurements.values()} == {("ok", "")}
     assert all(row.speedup() > 0 for row in rows)
+
+
+@pytest.mark.gpu
+def test_a_portable_case_takes_those_kernels_and_leaves_the_others_alone(monkeypatch):
+    def attend(q, k, v, attention=attnkit.attention):
+        kernels.add(attnkit.explain(q, k, v).split(":")[0])
+        return attention(q, k, v)
+
+    kernels = set()
+    monkeypatch.delenv("ATTNKIT_BACKEND", raising=False)
+    settings = replace(SETTINGS, device=torch.device("cuda"), dtypes=["bf16"], rounds=1)
+    rows = list(portable.on_portable_kernels(small_case(attend)).measure("test", settings))
+    assert [row.measurements[OURS].status for row in rows] == ["ok", "ok"]
+    assert kernels == {"sm80"}
+    assert "ATTNKIT_BACKEND" not in os.environ
 
 
 def test_host_and_jax_cases_catch_a_wrong_result(monkeypatch):

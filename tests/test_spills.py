@@ -19,6 +19,10 @@ CRAMPED = {
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
     # ptxas takes 8 bytes more for this one architecture.
     r"^sm_120 .*linear.*16gradients_kernel": 72,
+    # The 16 warps of a sweep at head dim 256 have 128 registers each, too few for channels' gates.
+    r"SweepTuning\w+Lb1ELi256": 600,
+    # These fill their registers: portable scans, and the portable backward with any modifiers.
+    r"(Scan|Sweep)Tuning|portable\w+BackwardTuningELi128\w+FeaturesE255": 96,
 }
 
 

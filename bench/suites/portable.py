@@ -31,9 +31,12 @@ def beside_fla(row: Prefill) -> Prefill:
     return replace(row, peers=["fla"])
 
 
-LIGHTNING, *OTHER_LINEAR = map(beside_fla, linear.GPU_PREFILLS[:6])
-DELTA = [beside_fla(row) for row in delta.GPU_PREFILLS]
-UNTUNED = [
+LIGHTNING, *OTHER_LINEAR = map(beside_fla, linear.GPU_PREFILLS[:5])
+DELTA = [beside_fla(row) for row in delta.GPU_PREFILLS[:6]]
+OTHER_SCANS = [
+    *OTHER_LINEAR,
+    Prefill(replace(delta.QWEN, normalize_qk=True), ["fla"]),
+    Prefill(delta.QWEN, ["fla"], dtype="fp16"),
     Prefill(LinearShape(4, 4096, 16, 256, "gdn"), ["fla"]),
     Prefill(LinearShape(8, 2048, 32, 128, "gdn"), dtype="fp32"),
 ]
@@ -63,7 +66,7 @@ CACHES = [
 ]
 TABLES = {
     "delta": [row.case for row in DELTA],
-    "other scans": [row.case for row in OTHER_LINEAR + UNTUNED],
+    "other scans": [row.case for row in OTHER_SCANS],
     "caches": CACHES,
 }
 GPU = [*HEADLINE, *(case.in_table(table) for table, cases in TABLES.items() for case in cases)]
@@ -75,5 +78,5 @@ PORTABLE = Suite(
     "`efficient` are such kernels too. `fla` is compiled for the GPU at hand, and so uses "
     "Hopper's own instructions there.",
     by_device(map(on_portable_kernels, GPU), []),
-    prepare=partial(prepare_peers, [LIGHTNING, *OTHER_LINEAR, *DELTA, *UNTUNED]),
+    prepare=partial(prepare_peers, [LIGHTNING, *DELTA, *OTHER_SCANS]),
 )

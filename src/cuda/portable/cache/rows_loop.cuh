@@ -1,6 +1,6 @@
 // The forward's loop for keys that come row by row. A block keeps the rows of one KV head, each a
-// query head of some token, while keys pass by. In a ring of stages, warps that the rows leave
-// free only load.
+// query head of some token, while keys pass by: through a ring of stages (`advance`), where warps
+// that the rows leave free only load, or through one (`alternate`).
 #pragma once
 
 #include "cuda/portable/cache/kernels.h"

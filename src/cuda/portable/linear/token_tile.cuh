@@ -59,24 +59,27 @@ struct alignas(16) TokenRows {
   ATTNKIT_DEVICE void write(const Run& run, int token, int column) const {
     if (!has(token, column)) return;
     if (kBFloat16) return run.store(reinterpret_cast<__nv_bfloat16*>(row(token)) + column);
-    with_dtype(dtype, row(token), [&](auto* to) {
-      if (has_whole_runs) return run.store(to + column);
-#pragma unroll
-      for (int i = 0; i < Run::kLength; ++i) {
-        if (column + i < columns) to[(column + i) * column_stride] = run.values[i];
-      }
-    });
+    if (!has_whole_runs) return write_by_element(run, token, column);
+    with_dtype(dtype, row(token), [&](auto* to) { run.store(to + column); });
   }
 
-  ATTNKIT_DEVICE Run read_by_element(int token, int column) const {
-    Run run;
-    with_dtype(dtype, row(token), [&](auto* from) {
+  /// Unrolled, these two loops would double the time that the kernels take to compile.
+  ATTNKIT_DEVICE void read_by_element(float* run, int token, int column) const {
+#pragma unroll 1
+    for (int i = 0; i < Run::kLength; ++i, ++column) {
+      run[i] = 0.0F;
+      if (!has(token, column)) continue;
+      with_dtype(dtype, row(token), [&](auto* from) { run[i] = from[column * column_stride]; });
+    }
+  }
+
+  ATTNKIT_DEVICE void write_by_element(Run rest, int token, int column) const {
+#pragma unroll 1
+    for (const int end = min_of(column + Run::kLength, columns); column < end; ++column) {
+      with_dtype(dtype, row(token), [&](auto* to) { to[column * column_stride] = rest.values[0]; });
 #pragma unroll
-      for (int i = 0; i < Run::kLength; ++i) {
-        if (has(token, column + i)) run.values[i] = from[(column + i) * column_stride];
-      }
-    });
-    return run;
+      for (int i = 1; i < Run::kLength; ++i) rest.values[i - 1] = rest.values[i];
+    }
   }
 };
 
@@ -143,17 +146,17 @@ class alignas(16) TokenTile {
   template <int kThreads>
   ATTNKIT_DEVICE void load(const TokenRows from, int first) {
     const int size = kIsFloat<Stored> ? from.size() : 2;
-    for_each_run<kThreads>(
-        from, first, size, [&](int row, int column, const char* source, bool exists) {
-          if constexpr (kIsFloat<Stored>) {
-            if (!from.has_whole_runs)
-              return from.read_by_element(first + row, column).store(at(row, column));
-          }
-          auto* target = reinterpret_cast<uint4*>(at(row, column));
-          if (size == 2) return cp_async_or_zfill(target, source, exists);
-          cp_async<16, /*kThroughL1=*/true>(target, source, exists ? 16 : 0);
-          cp_async<16, true>(target + 1, source + 16, exists ? 16 : 0);
-        });
+    for_each_run<kThreads>(from, first, size,
+                           [&](int row, int column, const char* source, bool exists) {
+                             if constexpr (kIsFloat<Stored>) {
+                               if (!from.has_whole_runs)
+                                 return from.read_by_element(at(row, column), first + row, column);
+                             }
+                             auto* target = reinterpret_cast<uint4*>(at(row, column));
+                             if (size == 2) return cp_async_or_zfill(target, source, exists);
+                             cp_async<16, /*kThroughL1=*/true>(target, source, exists ? 16 : 0);
+                             cp_async<16, true>(target + 1, source + 16, exists ? 16 : 0);
+                           });
   }
 
   /// Widens 16-bit runs where they landed.
