@@ -230,7 +230,7 @@ def test_a_graph_replays_with_new_values_and_lengths(target, rule):
     Expected(arguments, upstream).check(results)
 
 
-@on([*ONE_GPU, *(Target("sm80", dtype, 128) for dtype in ("bf16", "fp16"))])
+@on(ONE_GPU + PORTABLE[:1])
 @under(GATED)
 @pytest.mark.parametrize(("batch", "heads", "group"), [(4, 16, 2), (1, 4, 1)])
 def test_the_backward_needs_at_most_three_times_the_inputs(target, rule, batch, heads, group):

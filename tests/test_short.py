@@ -117,7 +117,8 @@ def test_packed_under_a_planned_mask(target, name, kind):
     arrays = target.packed_qkv(sum(lengths), heads=HEADS, kv_heads=2)
     draw = Draw(target, max(lengths), max(lengths), len(lengths), HEADS, (sum(lengths),) * 2)
     case, offsets = KINDS[kind](draw), target.offsets(lengths)
-    assert "short sequence" in attnkit.explain(*arrays, cu_seqlens_q=offsets, mask=case.mask)
+    explanation = attnkit.explain(*arrays, cu_seqlens_q=offsets, mask=case.mask)
+    assert ("short sequence" in explanation) == target.on_hopper
     check_attention(*arrays, cu_seqlens_q=offsets, **case.options)
 
 

@@ -144,10 +144,13 @@ class Backward {
       add_product_with_rows<kSliceDim>(gradients, v_, d_out);                // dP = V dOᵀ
       if constexpr (kSlices > 1) shared_.slices.add_up(warp_, weights, gradients);
       // Huge scores need the forward's bits, and in 16 bits that sums them in one go.
-      if (kSlices > 1 && !kIsFloat<Element> && stage.statistics.maxima.exist != 0) [[unlikely]] {
+      const auto redo_if_huge = [&] {
+        if (kSlices == 1 || kIsFloat<Element> || stage.statistics.maxima.exist == 0) [[likely]]
+          return;
         weights = {};
         add_product_with_rows<kDim>(weights, shared_.k.view(key()), stage.q.view(strip));
-      }
+      };
+      if (kFeatures == Features::kGeneral) redo_if_huge();
       const Statistics statistics{stage.statistics, first_in_slot + strip};
       const auto tile_of = [&](int part) {
         return ScoreTile<Axis::kKeys>{work_.sequence, queries.head,
@@ -161,8 +164,9 @@ class Backward {
                          key() + index * kRowsPerWarp, strip);
         });
       });
-      // One branch for both, as each keeps the products and the exponentials apart.
+      // One branch for all three, as each keeps the products and the exponentials apart.
       if (step.partial | (stage.statistics.maxima.exist != 0)) [[unlikely]] {
+        if (kFeatures != Features::kGeneral) redo_if_huge();
         weights.for_each_part([&](auto& part, int) { subtract_maxima(part, statistics); });
         hide<kFeatures>(weights, params_.workload, tile_of(0));
       }

@@ -7,13 +7,15 @@ namespace {
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::Loop::kThreads, Kernel::Loop::kBlocks)
-    decode_kernel(const __grid_constant__ DecodeParams params, Stored stored) {
+    decode_kernel(const __grid_constant__ DecodeParams params, Stored stored, int most_tiles) {
   using Finder = ShareFinder<Kernel::Loop::kThreads>;
   __shared__ alignas(Finder) char memory[sizeof(Finder)];
   const DecodeSchedule::Share& share =
       reinterpret_cast<Finder*>(memory)->find(params.schedule, blockIdx.x);
   for_each_own_segment(params, blockIdx.x, share, threadIdx.x == 0, [&](const Segment& segment) {
-    Kernel::run(params, stored, shared_memory<typename Kernel::Shared>(), segment);
+    const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
+    Kernel::run(params, stored, shared_memory<typename Kernel::Shared>(), segment,
+                share.quota <= most_tiles && !read_again);
   });
 }
 
@@ -26,7 +28,7 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
       queue.launch(decode_kernel<Kernel>,
                    {params.schedule.blocks(), Kernel::Loop::kThreads,
                     shared_bytes<typename Kernel::Shared>()},
-                   params, stored_as(k));
+                   params, stored_as(k), getenv("AK_T") ? atoi(getenv("AK_T")) : 0);
     };
     const bool has_many_rows =
         std::int64_t{problem.mean_q_len()} * params.schedule.group > kWideRows;
@@ -37,7 +39,8 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
     }
     with_rows_tuning<decode_tuning>(problem.q.dtype, k, v, launch_with);
   };
-  const int each = decode_tuning(row_dim(problem)).blocks_per_multiprocessor;
+  int each = decode_tuning(row_dim(problem)).blocks_per_multiprocessor;
+  if (getenv("AK_B")) each = min_of(each, atoi(getenv("AK_B")));
   return {queue.info().multiprocessors * each, launch};
 }
 

@@ -31,19 +31,21 @@ struct RowAddresses {
 template <class Element, int kKeys, int kColumns, int kThreads, bool kMayBeScaled = false>
 class KeyTile : public SharedTile<Element, kKeys, kColumns> {
  public:
-  /// What lies past `columns` becomes zeros.
-  ATTNKIT_DEVICE void load(const char* const* rows, int columns) {
+  /// What lies past `columns` becomes zeros. `copy` does as `cp_async_or_zfill`.
+  template <class Copy>
+  ATTNKIT_DEVICE void load(const char* const* rows, int columns, Copy copy) {
     for_each_piece<1>(rows, [&](uint4* to, const char* row, int piece, int) {
-      cp_async_or_zfill(to, row + 16 * piece, (row != nullptr) & (8 * piece < columns));
+      copy(to, row + 16 * piece, (row != nullptr) & (8 * piece < columns));
     });
   }
 
-  ATTNKIT_DEVICE void load_fp8(const char* const* rows, int columns, Stored stored) {
+  template <class Copy>
+  ATTNKIT_DEVICE void load_fp8(const char* const* rows, int columns, Stored stored, Copy copy) {
     for_each_piece<2>(rows, [&](uint4* to, const char* row, int piece, int) {
       const bool is_rope = is_scaled(stored) && 16 * piece >= ScaledRow::kRank;
       const char* from =
           row + (is_rope ? ScaledRow::kRopeAt + 2 * (16 * piece - ScaledRow::kRank) : 16 * piece);
-      cp_async_or_zfill(to, from, (row != nullptr) & (16 * piece < columns));
+      copy(to, from, (row != nullptr) & (16 * piece < columns));
       if (!is_scaled(stored)) return;
       cp_async<16, /*kThroughL1=*/true>(second_half(to),
                                         is_rope ? from + 16 : row + ScaledRow::kScalesAt,

@@ -6,6 +6,7 @@
 #include "cuda/portable/cache/kernels.h"
 #include "cuda/portable/cache/key_rows.cuh"
 #include "cuda/portable/tile/slices.cuh"
+#include "cuda/ptx/l2_policy.cuh"
 #include "cuda/runtime/element_types.cuh"
 #include "cuda/softmax/online.cuh"
 
@@ -62,6 +63,9 @@ class RowsLoop {
         softmax_{OnlineSoftmax(scale), OnlineSoftmax(scale)} {}
 
   ATTNKIT_DEVICE int first_row() const { return warp_ / kSlices * kWarpRows; }
+
+  /// For keys that nothing reads again.
+  ATTNKIT_DEVICE void evict_first(bool evicts) { policy_ = l2_policy(!evicts); }
 
   /// `row_at(row)` gives the address of a row of the block, or null.
   template <class RowAt>
@@ -177,12 +181,17 @@ class RowsLoop {
   ATTNKIT_DEVICE void load(int stage, int step) const {
     const auto rows = [&](int side) { return shared_.addresses[lookup_].of[side] + step * kKeys; };
     const auto columns = [&](int side) { return side == 0 ? k_.columns : v_.columns; };
+    const auto copy = [&](uint4* to, const char* from, bool copies) {
+      if (!kTuning.streams) return cp_async_or_zfill(to, from, copies);
+      cp_async_with_policy(__cvta_generic_to_shared(to), from, copies, policy_);
+    };
     if (stored_ == Stored::kLikeQueries) {
       for_each_tile<kOfKeys, kOfValues>(
-          stage, [&](auto& tile, int side) { tile.load(rows(side), columns(side)); });
+          stage, [&](auto& tile, int side) { tile.load(rows(side), columns(side), copy); });
     } else {
-      for_each_tile<kOfKeys, kOfValues>(
-          stage, [&](auto& tile, int side) { tile.load_fp8(rows(side), columns(side), stored_); });
+      for_each_tile<kOfKeys, kOfValues>(stage, [&](auto& tile, int side) {
+        tile.load_fp8(rows(side), columns(side), stored_, copy);
+      });
     }
   }
 
@@ -226,6 +235,7 @@ class RowsLoop {
   Stored stored_;
   const int warp_ = uniform(threadIdx.x / kWarpSize);
   bool has_rows_;
+  std::uint64_t policy_ = 0;
   int due_ = 0, lookup_ = 0;
   unsigned on_their_way_ = 0;  // bit n: rows came n steps ago
   OnlineSoftmax softmax_[2];

@@ -16,6 +16,7 @@ struct RowsTuning {
   int warp_rows = 16;
   int keys, stages;
   int blocks_per_multiprocessor;
+  bool streams = false;  ///< its copies carry a policy for L2
 
   [[nodiscard]] constexpr int rows() const { return warps / slices * warp_rows; }
   /// Or else they wait in shared memory.
@@ -25,10 +26,19 @@ struct RowsTuning {
 /// Steps of 16 KB. While one warp computes with one, the block's next are on their way.
 constexpr RowsTuning decode_tuning(int dim, bool has_values_in_keys = false) {
   if (dim <= 128)
-    return {
-        .dim = dim, .v_dim = dim, .keys = 4096 / dim, .stages = 3, .blocks_per_multiprocessor = 3};
+    return {.dim = dim,
+            .v_dim = dim,
+            .keys = 4096 / dim,
+            .stages = 3,
+            .blocks_per_multiprocessor = 3,
+            .streams = true};
   if (dim == 256)
-    return {.dim = dim, .v_dim = dim, .keys = 16, .stages = 4, .blocks_per_multiprocessor = 2};
+    return {.dim = dim,
+            .v_dim = dim,
+            .keys = 16,
+            .stages = 4,
+            .blocks_per_multiprocessor = 2,
+            .streams = true};
   // Four warps share each 16 rows, or the first two would do all the work of a step with few heads.
   return {.dim = kWideKeyDim,
           .v_dim = kWideValueDim,
@@ -53,7 +63,9 @@ inline constexpr RowsTuning kManyLatentRows{.dim = kWideKeyDim,
                                             .blocks_per_multiprocessor = 1};
 
 constexpr RowsTuning gather_tuning(int dim, bool has_values_in_keys = false) {
-  return decode_tuning(max_of(dim, 128), has_values_in_keys);
+  RowsTuning tuning = decode_tuning(max_of(dim, 128), has_values_in_keys);
+  tuning.streams = false;
+  return tuning;
 }
 
 /// The tiles of the plain forward.
