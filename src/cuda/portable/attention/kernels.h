@@ -21,8 +21,8 @@ struct BackwardParams {
   Workload workload;
 };
 
-void forward(const AttentionProblem& problem, const ForwardArrays& arrays, Queue& queue);
-void backward(const AttentionProblem& problem, const BackwardArrays& arrays, Queue& queue);
+void forward(const AttentionProblem& given, const ForwardArrays& arrays, Queue& queue);
+void backward(const AttentionProblem& given, const BackwardArrays& arrays, Queue& queue);
 
 /// These schedule the workload themselves.
 void launch_forward(const AttentionProblem& problem, ForwardParams& params, Queue& queue);

@@ -1,34 +1,64 @@
 // Split-KV decoding: each block takes an equal share of all keys.
+#include "cuda/decode/cut_units.cuh"
 #include "cuda/decode/share.cuh"
 #include "cuda/portable/cache/segment.cuh"
 
 namespace attnkit::gpu::portable {
 namespace {
 
+template <class Element, RowsTuning kTuning>
+struct Decode {
+  using Attention = SegmentAttention<Element, kTuning, kUnitRows, Features::kGeneral>;
+  using Loop = typename Attention::Loop;
+
+  struct Shared : Attention::Shared {
+    ShareFinder<Loop::kThreads> finder;
+    CutUnits cut;
+  };
+
+  /// A share of up to `most_evicted` tiles is dropped from L2 first.
+  ATTNKIT_DEVICE static void run(const DecodeParams& params, Stored stored, int most_evicted) {
+    Shared& shared = shared_memory<Shared>();
+    const DecodeSchedule::Share& share = shared.finder.find(params.schedule, blockIdx.x);
+    const bool merges = kTuning.streams && params.partials.arrivals != nullptr;
+    int cut_units = 0;
+    const auto attend = [&](const Segment& segment) {
+      if (merges && segment.parts.count > 1) {
+        if (threadIdx.x == 0) shared.cut.parts[cut_units] = segment.parts;
+        ++cut_units;
+      }
+      const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
+      Attention::run(params, stored, shared, segment, share.quota <= most_evicted && !read_again);
+    };
+    for_each_own_segment(params, blockIdx.x, share, !merges && threadIdx.x == 0, attend);
+    if (cut_units == 0) return;
+    shared.cut.template merge<Element>(params, cut_units, threadIdx.x, Loop::kThreads,
+                                       [] { __syncthreads(); });
+  }
+};
+
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::Loop::kThreads, Kernel::Loop::kBlocks)
-    decode_kernel(const __grid_constant__ DecodeParams params, Stored stored, int most_tiles) {
-  using Finder = ShareFinder<Kernel::Loop::kThreads>;
-  __shared__ alignas(Finder) char memory[sizeof(Finder)];
-  const DecodeSchedule::Share& share =
-      reinterpret_cast<Finder*>(memory)->find(params.schedule, blockIdx.x);
-  for_each_own_segment(params, blockIdx.x, share, threadIdx.x == 0, [&](const Segment& segment) {
-    const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
-    Kernel::run(params, stored, shared_memory<typename Kernel::Shared>(), segment,
-                share.quota <= most_tiles && !read_again);
-  });
+    decode_kernel(const __grid_constant__ DecodeParams params, Stored stored, int most_evicted) {
+  Kernel::run(params, stored, most_evicted);
 }
 
 }  // namespace
 
 DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
-  const auto launch = [&](const DecodeParams& params, const TensorView& k, const TensorView& v) {
+  const RowsTuning tuning = decode_tuning(row_dim(problem));
+  const auto key_size = static_cast<int>(size_of(problem.k.dtype));
+  const int each = decoding_blocks(tuning, key_size == 1);
+  const int most_evicted =
+      kMostBytesEvictedFirst / (each * kDecodeKeys * (tuning.dim + tuning.v_dim) * key_size);
+  const auto launch = [&, most_evicted](const DecodeParams& params, const TensorView& k,
+                                        const TensorView& v) {
     const auto launch_with = [&]<class Element, RowsTuning kTuning>() {
-      using Kernel = SegmentAttention<Element, kTuning, kUnitRows, Features::kGeneral>;
+      using Kernel = Decode<Element, kTuning>;
       queue.launch(decode_kernel<Kernel>,
                    {params.schedule.blocks(), Kernel::Loop::kThreads,
                     shared_bytes<typename Kernel::Shared>()},
-                   params, stored_as(k), getenv("AK_T") ? atoi(getenv("AK_T")) : 0);
+                   params, stored_as(k), most_evicted);
     };
     const bool has_many_rows =
         std::int64_t{problem.mean_q_len()} * params.schedule.group > kWideRows;
@@ -39,9 +69,8 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
     }
     with_rows_tuning<decode_tuning>(problem.q.dtype, k, v, launch_with);
   };
-  int each = decode_tuning(row_dim(problem)).blocks_per_multiprocessor;
-  if (getenv("AK_B")) each = min_of(each, atoi(getenv("AK_B")));
-  return {queue.info().multiprocessors * each, launch};
+  return {
+      .blocks = queue.info().multiprocessors * each, .launch = launch, .can_merge = tuning.streams};
 }
 
 }  // namespace attnkit::gpu::portable

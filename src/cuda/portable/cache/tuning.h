@@ -16,7 +16,8 @@ struct RowsTuning {
   int warp_rows = 16;
   int keys, stages;
   int blocks_per_multiprocessor;
-  bool streams = false;  ///< its copies carry a policy for L2
+  /// Memory bounds it. So its copies carry a policy for L2, and it may merge its own parts.
+  bool streams = false;
 
   [[nodiscard]] constexpr int rows() const { return warps / slices * warp_rows; }
   /// Or else they wait in shared memory.
@@ -49,6 +50,15 @@ constexpr RowsTuning decode_tuning(int dim, bool has_values_in_keys = false) {
           .stages = 2,
           .blocks_per_multiprocessor = 1};
 }
+
+/// Two blocks keep memory busy, and leave fewer parts to merge. A third hides the widening of fp8.
+constexpr int decoding_blocks(const RowsTuning& tuning, bool is_fp8) {
+  return min_of(tuning.blocks_per_multiprocessor, is_fp8 ? 3 : 2);
+}
+
+/// For each multiprocessor. Reads that L2 drops first spare the rest of it, and are 5% faster. Over
+/// longer reads they are up to 4% slower.
+inline constexpr int kMostBytesEvictedFirst = 3 << 19;
 
 /// With more rows than that, latents are read half as often if the queries and the output take
 /// nearly all registers.

@@ -3,7 +3,7 @@
 // rows leave free take a share of each tile's keys.
 #pragma once
 
-#include "cuda/decode/merge.cuh"
+#include "cuda/decode/cut_units.cuh"
 #include "cuda/decode/share.cuh"
 #include "cuda/sm90/attention/cache_loader.cuh"
 #include "cuda/sm90/kernels.h"
@@ -61,8 +61,7 @@ struct Decode {
     Ring<kTuning.stages> ring;
     ShareFinder<kThreads> finder;
     SegmentQueue segments;
-    UnitParts cut[2];  // only the block's first and last units can be
-    bool arrived_last[2];
+    CutUnits cut;
   };
 
   /// The whole block calls it, and synchronises in it.
@@ -112,7 +111,7 @@ struct Decode {
     int cut_units = 0;
     shared.segments.take([&](const Segment& segment, Range tiles) {
       if (params.partials.arrivals != nullptr && segment.parts.count > 1) {
-        if (threadIdx.x == kThreadsPerGroup) shared.cut[cut_units] = segment.parts;
+        if (threadIdx.x == kThreadsPerGroup) shared.cut.parts[cut_units] = segment.parts;
         ++cut_units;
       }
       const int row_count = uniform(params.rows_from(segment.parts.unit));
@@ -144,27 +143,10 @@ struct Decode {
       named_barrier_sync(0, kThreadsPerGroup);
       join(shared, rows, warp, row_warps);
     });
-    if (cut_units > 0) merge(params, shared, cut_units);
-  }
-
-  /// The block that is the last to finish its part of a unit merges them all. None waits for
-  /// another, so they need not run at the same time.
-  ATTNKIT_DEVICE static void merge(const DecodeParams& params, Shared& shared, int cut_units) {
-    const int thread = threadIdx.x - kThreadsPerGroup;
-    named_barrier_sync(0, kThreadsPerGroup);
-    if (thread < cut_units) {
-      const UnitParts& parts = shared.cut[thread];
-      int* counter = params.partials.arrivals + (parts.first_slot - gridDim.x);
-      shared.arrived_last[thread] = arrives_last(counter, parts.count);
-    }
-    named_barrier_sync(0, kThreadsPerGroup);
-#pragma unroll 1
-    for (int at = 0; at < cut_units; ++at) {
-      if (!shared.arrived_last[at]) continue;
-      const UnitParts& parts = shared.cut[at];
-      merge_runs<Element, 8>(params, parts, {0, runs_of(params, parts.unit)}, thread,
-                             kThreadsPerGroup, [] {});
-    }
+    if (cut_units == 0) return;
+    shared.cut.template merge<Element>(params, cut_units, threadIdx.x - kThreadsPerGroup,
+                                       kThreadsPerGroup,
+                                       [] { named_barrier_sync(0, kThreadsPerGroup); });
   }
 
   /// The warps that shared the keys of some rows now share their columns.
