@@ -52,7 +52,7 @@ def test_the_wheel_holds_the_python_package_and_nothing_else(wheel):
     assert names - information == modules | {"attnkit/_native.so", "attnkit/py.typed"}
     assert any(name.endswith("/LICENSE") for name in information)
     assert "-py3-none-linux" in wheel.name
-    assert wheel.stat().st_size < 30e6
+    assert wheel.stat().st_size < 60e6  # with every architecture too
 
 
 def test_the_installed_wheel_passes_its_self_check_with_numpy_alone(wheel, tmp_path):
