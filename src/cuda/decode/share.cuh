@@ -6,6 +6,18 @@
 
 namespace attnkit::gpu {
 
+/// Reads that L2 drops first spare the rest of it, and are 5% faster. Over longer ones than this,
+/// that policy costs up to 4% of the bandwidth.
+ATTNKIT_DEVICE bool reads_much(const DecodeSchedule::Share& share, int bytes_per_tile) {
+  constexpr int kMostBytes = 3 << 19;
+  return share.quota * bytes_per_tile > kMostBytes;
+}
+
+/// Whether other units read the same keys.
+ATTNKIT_DEVICE bool shares_keys(const DecodeSchedule& schedule, const Unit& unit) {
+  return unit.sequence.q_len * schedule.group > kUnitRows;
+}
+
 /// For a plain schedule, by one warp. Its lanes first take runs of sequences, and then, if those
 /// were longer than one, the sequences of the run that was found.
 ATTNKIT_DEVICE DecodeSchedule::Share find_plain_share(const DecodeSchedule& schedule, int block) {
@@ -52,6 +64,14 @@ class ShareFinder {
       }
       share_ = share;
     }
+    __syncthreads();
+    return share_;
+  }
+
+  /// The same for a plain schedule.
+  ATTNKIT_DEVICE const DecodeSchedule::Share& find_plain(const DecodeSchedule& schedule,
+                                                         int block) {
+    if (threadIdx.x < kWarpSize) share_ = find_plain_share(schedule, block);
     __syncthreads();
     return share_;
   }

@@ -3,18 +3,19 @@
 
 #include "cuda/decode/rows.cuh"
 #include "cuda/gather/gather.h"
+#include "cuda/gather/work_row.cuh"
 #include "cuda/softmax/epilogue.cuh"
 
 namespace attnkit::gpu {
 
-/// For the thread's rows, `row` and the one 8 below. `Row` says which head of which token a
-/// row of the work is.
-template <class Element, class Row>
+/// For the thread's rows, `row` and the one 8 below. `work_row(row)` gives a `WorkRow`.
+template <class Element, class WorkRowAt>
 ATTNKIT_DEVICE OutputRows<Element> conclude_work(const GatherParams& params, const ListWork& work,
-                                                 const OnlineSoftmax& softmax, int row) {
+                                                 const OnlineSoftmax& softmax, int row,
+                                                 WorkRowAt work_row) {
   const bool whole = params.lists.parts == 1;
-  const Row rows[2] = {{params.lists, work, row}, {params.lists, work, row + 8}};
-  const auto sink = [&](const Row& at) {
+  const WorkRow rows[2] = {work_row(row), work_row(row + 8)};
+  const auto sink = [&](const WorkRow& at) {
     const bool has_one = whole && params.sinks.data != nullptr && at.exists();
     return has_one ? params.sinks[at.head()] : -kInfinity;
   };
@@ -23,7 +24,7 @@ ATTNKIT_DEVICE OutputRows<Element> conclude_work(const GatherParams& params, con
   for (float& factor : result.normaliser.of) factor *= params.v_scale[work.kv_head];
 
   const int half = lane_index() % kLanesPerRow;
-  if (const Row own(params.lists, work, row + 8 * half); half < 2 && own.exists()) {
+  if (const WorkRow own = work_row(row + 8 * half); half < 2 && own.exists()) {
     if (whole) {
       store_row_results(params.results, params.terms, result, half, work.sequence, own.token(),
                         own.head());
@@ -35,8 +36,8 @@ ATTNKIT_DEVICE OutputRows<Element> conclude_work(const GatherParams& params, con
     }
   }
   const PartialResults& partials = params.partials;
-  const auto row_at = [&](const Row& at) -> void* {
-    if (whole || !at.exists()) return at.template in<Element>(params.out);
+  const auto row_at = [&](const WorkRow& at) -> void* {
+    if (whole || !at.exists()) return at.in<Element>(params.out);
     return partials.out + params.partial_row(work, at.head_in_work()) * partials.width;
   };
   return {result.normaliser,

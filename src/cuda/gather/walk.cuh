@@ -12,6 +12,10 @@ namespace attnkit::gpu {
 struct StepKeys {
   int of[2] = {-1, -1};
 
+  ATTNKIT_DEVICE static StepKeys from(int first) {
+    return {{first + lane_index(), first + kWarpSize + lane_index()}};
+  }
+
   ATTNKIT_DEVICE bool any() const { return __any_sync(kAllLanes, (of[0] & of[1]) >= 0); }
 
   /// One copy of the test's code serves both keys, which shift into their registers.
@@ -22,22 +26,28 @@ struct StepKeys {
   }
 };
 
-/// Calls `visit(keys)` for every `parts`-th step of the selection's keys within `band`.
-template <class Visit>
-ATTNKIT_DEVICE void for_each_selected(const Selection& selection, const Divisor& block_size,
-                                      Range band, int part, int parts, Visit visit) {
-  const int end = band.size() > 0 ? selection.count * block_size : 0, stride = parts * kKeysPerStep;
-  const auto fetch = [&](int at) { return at < end ? selection.ids[at / block_size] : -1; };
-  int skipped = 0;
-  if (band.begin > 0) {
-    skipped = selection.blocks_before(band.begin) * block_size;
-    if (fetch(skipped) == band.begin / block_size) skipped += band.begin % block_size;
+/// Every `parts`-th step of a selection's keys within a band.
+class SelectedSteps {
+ public:
+  SelectedSteps() = default;
+
+  ATTNKIT_DEVICE SelectedSteps(const Selection& selection, const Divisor& block_size, Range band,
+                               int part)
+      : ids_(selection.ids), end_(band.size() > 0 ? selection.count * block_size : 0) {
+    if (band.begin > 0) {
+      at_ = selection.blocks_before(band.begin) * block_size;
+      if (id_at(at_, block_size) == band.begin / block_size) at_ += band.begin % block_size;
+    }
+    at_ += part * kKeysPerStep + lane_index();
+    fetch(block_size);
   }
-  int at = skipped + part * kKeysPerStep + lane_index();
-  // The next step's ids are on their way while this one is visited.
-  for (StepKeys ids{{fetch(at), fetch(at + kWarpSize)}};; at += stride) {
-    StepKeys keys = ids;
-    ids = {{fetch(at + stride), fetch(at + stride + kWarpSize)}};
+
+  /// False past the last. The next step's ids are on their way while this one is used.
+  ATTNKIT_DEVICE bool next(StepKeys& keys, const Divisor& block_size, Range band, int parts) {
+    const int at = at_;
+    keys = fetched_;
+    at_ += parts * kKeysPerStep;
+    fetch(block_size);
     bool any_before_end = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -45,10 +55,22 @@ ATTNKIT_DEVICE void for_each_selected(const Selection& selection, const Divisor&
       any_before_end |= key >= 0 && key < band.end;
       keys.of[half] = band.contains(key) ? key : -1;
     }
-    if (!__any_sync(kAllLanes, any_before_end)) return;
-    visit(keys);
+    return __any_sync(kAllLanes, any_before_end);
   }
-}
+
+ private:
+  ATTNKIT_DEVICE int id_at(int at, const Divisor& block_size) const {
+    return at < end_ ? ids_[at / block_size] : -1;
+  }
+
+  ATTNKIT_DEVICE void fetch(const Divisor& block_size) {
+    fetched_ = {{id_at(at_, block_size), id_at(at_ + kWarpSize, block_size)}};
+  }
+
+  const int* ids_ = nullptr;
+  int end_ = 0, at_ = 0;
+  StepKeys fetched_;
+};
 
 /// Calls `visit(keys, viewers)` for each step of the union of a list's tokens. `viewers` has a bit
 /// for each token that sees the key.
@@ -83,6 +105,7 @@ struct SimpleRow {
   Range regular;
 
   ATTNKIT_DEVICE SimpleRow(const MaskedRow& row, bool has_regular_keys) : band(row.band()) {
+    if (band.size() == 0) return;
     const MaskProgram& mask = row.mask;
     const int own = mask.leaves[0].is_selection() ? 0 : 1;
     if (mask.step_count == 1 && own == 0) leaf = 0;
@@ -100,49 +123,107 @@ struct SimpleRow {
   }
 };
 
-/// Calls `visit(keys, regular)` for each step of the work's part in which it sees a key.
-template <class Visit>
-ATTNKIT_DEVICE void for_each_step(const Lists& lists, const ListWork& work, Visit visit) {
-  const MaskedRow row{lists.mask, work.sequence, work.head, work.token};
-  if (row.band().size() == 0) return;
-  const auto visit_any = [&](StepKeys keys, bool regular) {
-    if (keys.any()) visit(keys, regular);
-  };
-  // The loops for the usual masks hold none of the others' code.
-  if (const SimpleRow simple(row, lists.has_regular_keys); simple.leaf >= 0) {
-    const int stride = lists.parts * kKeysPerStep;
-    for (int first = simple.regular.begin + work.part * kKeysPerStep; first < simple.regular.end;
-         first += stride) {
-      StepKeys keys{{first + lane_index(), first + kWarpSize + lane_index()}};
-      for (int& key : keys.of) key = key < simple.regular.end ? key : -1;
-      visit(keys, true);
-    }
-    return for_each_selected(row.selection(simple.leaf), lists.block_sizes[simple.leaf],
-                             simple.band, work.part, lists.parts, [&](StepKeys keys) {
-                               for (int& key : keys.of)
-                                 key = simple.regular.contains(key) ? -1 : key;
-                               visit_any(keys, false);
-                             });
+/// The steps of a work's part in which it sees a key.
+class ListWalk {
+ public:
+  ATTNKIT_DEVICE ListWalk(const Lists& lists, const ListWork& work)
+      : lists_(lists), work_(work), simple_(row(), lists.has_regular_keys) {
+    if (is_simple()) first_ = simple_.regular.begin + (work.part - lists.parts) * kKeysPerStep;
   }
 
-  int first = lists.has_regular_keys ? row.next_regular(0) : kMaxLength;
-  for (int number = 0; first < kMaxLength; first = row.next_regular(first + kKeysPerStep)) {
-    if (number++ % lists.parts != work.part) continue;
-    StepKeys keys{{first + lane_index(), first + kWarpSize + lane_index()}};
-    keys.keep_if([&](int key) {
-      return (row.regular_bits(key / kKeysPerWord) >> key % kKeysPerWord & 1) != 0;
-    });
-    visit_any(keys, true);
-  }
+  /// False past the last.
+  ATTNKIT_DEVICE bool next(StepKeys& keys) {
+    if (simple_.band.size() == 0) return false;
 #pragma unroll 1
-  for (int leaf = 0; leaf < lists.mask.leaf_count(); ++leaf) {
-    if (!lists.mask.leaves[leaf].is_selection()) continue;
-    for_each_selected(row.selection(leaf), lists.block_sizes[leaf], row.band(), work.part,
-                      lists.parts, [&](StepKeys keys) {
-                        keys.keep_if([&](int key) { return row.adds(leaf, key); });
-                        visit_any(keys, false);
-                      });
+    for (;;) {
+      if (leaf_ < 0 ? next_regular(keys, is_simple()) : next_selected(keys, is_simple())) {
+        if (keys.any()) return true;
+      } else if (!start_next_selection()) {
+        return false;
+      }
+    }
   }
-}
+
+  /// Calls `visit(keys, regular)` from a loop for each kind of step. That takes fewer registers
+  /// than `next`, but four copies of `visit`.
+  template <class Visit>
+  ATTNKIT_DEVICE void for_each(Visit visit) {
+    if (simple_.band.size() == 0) return;
+    StepKeys keys;
+    const auto visit_selected = [&](bool simple) {
+      while (next_selected(keys, simple)) {
+        if (keys.any()) visit(keys, false);
+      }
+    };
+    if (is_simple()) {
+      while (next_regular(keys, true)) visit(keys, true);
+      start_selection(simple_.leaf);
+      return visit_selected(true);
+    }
+    while (next_regular(keys, false)) {
+      if (keys.any()) visit(keys, true);
+    }
+#pragma unroll 1
+    while (start_next_selection()) visit_selected(false);
+  }
+
+ private:
+  ATTNKIT_DEVICE MaskedRow row() const {
+    return {lists_.mask, work_.sequence, work_.head, work_.token};
+  }
+
+  ATTNKIT_DEVICE bool is_simple() const { return simple_.leaf >= 0; }
+
+  ATTNKIT_DEVICE bool next_regular(StepKeys& keys, bool simple) {
+    if (simple) [[likely]] {
+      first_ += lists_.parts * kKeysPerStep;
+      keys = StepKeys::from(first_);
+      for (int& key : keys.of) key = key < simple_.regular.end ? key : -1;
+      return first_ < simple_.regular.end;
+    }
+    if (!lists_.has_regular_keys) return false;
+#pragma unroll 1
+    for (int left = first_ < 0 ? work_.part + 1 : int{lists_.parts}; left > 0; --left) {
+      first_ = row().next_regular(first_ + kKeysPerStep);
+      if (first_ >= kMaxLength) return false;
+    }
+    keys = StepKeys::from(first_);
+    keys.keep_if([&](int key) {
+      return (row().regular_bits(key / kKeysPerWord) >> key % kKeysPerWord & 1) != 0;
+    });
+    return true;
+  }
+
+  ATTNKIT_DEVICE bool next_selected(StepKeys& keys, bool simple) {
+    if (!selected_.next(keys, lists_.block_sizes[leaf_], simple_.band, lists_.parts)) return false;
+    if (simple) [[likely]] {
+      for (int& key : keys.of) key = simple_.regular.contains(key) ? -1 : key;
+    } else {
+      keys.keep_if([&](int key) { return row().adds(leaf_, key); });
+    }
+    return true;
+  }
+
+  ATTNKIT_DEVICE void start_selection(int leaf) {
+    leaf_ = leaf;
+    selected_ = {row().selection(leaf), lists_.block_sizes[leaf], simple_.band, work_.part};
+  }
+
+  ATTNKIT_DEVICE bool start_next_selection() {
+    int leaf = leaf_ + 1;
+#pragma unroll 1
+    while (leaf < lists_.mask.leaf_count() && !lists_.mask.leaves[leaf].is_selection()) ++leaf;
+    if (leaf == lists_.mask.leaf_count()) return false;
+    start_selection(leaf);
+    return true;
+  }
+
+  const Lists& lists_;
+  const ListWork& work_;
+  SimpleRow simple_;
+  int leaf_ = -1;
+  int first_ = -kKeysPerStep;  // of the regular keys' latest step
+  SelectedSteps selected_;
+};
 
 }  // namespace attnkit::gpu

@@ -245,10 +245,6 @@ constexpr int decode_blocks_per_multiprocessor(int dim, bool fp8, int rows, bool
   return one_suffices ? 1 : decode_tuning(dim, fp8).blocks_per_multiprocessor;
 }
 
-/// A block that reads no more than this asks L2 to drop it first, which spares the rest of L2.
-/// Over longer reads that policy costs 4% of the bandwidth.
-inline constexpr int kMostBytesEvictedFirst = 3 << 19;
-
 /// A warp takes about 50 cycles to start TMA, so shorter runs of a cache's rows are gathered
 /// instead.
 inline constexpr int kShortestRun = 8;

@@ -23,7 +23,7 @@ ATTNKIT_DEVICE void add_bias_term(Accumulator<kKeys>& sums, Accumulator<kKeys>& 
                                   Accumulator<kKeys>& gradients, Accumulator<kKeys>& bias,
                                   const Workload& workload, const Modifiers& modifiers,
                                   const StatisticsByRow& statistics,
-                                  const ScoreTile<Axis::kQueries>& tile, const int& partial) {
+                                  const ScoreTile<Axis::kQueries>& tile, bool partial) {
   const Sequence& sequence = tile.sequence;
   modifiers.apply(weights, tile, [&](float factor) {
     weights.for_each([&](float& score, int half, int column) {

@@ -148,7 +148,12 @@ class Backward {
         if (kSlices == 1 || kIsFloat<Element> || stage.statistics.maxima.exist == 0) [[likely]]
           return;
         weights = {};
-        add_product_with_rows<kDim>(weights, shared_.k.view(key()), stage.q.view(strip));
+        // Unrolled, it would make the main loop spill.
+#pragma unroll 1
+        for (int depth = 0; depth < kDim; depth += 16) {
+          add_product_with_rows<16>(weights, shared_.k.view(key(), depth),
+                                    stage.q.view(strip, depth));
+        }
       };
       if (kFeatures == Features::kGeneral) redo_if_huge();
       const Statistics statistics{stage.statistics, first_in_slot + strip};

@@ -6,6 +6,12 @@
 namespace attnkit::gpu::portable {
 namespace {
 
+struct Reading {
+  Stored stored;
+  int tile_bytes;  ///< when each block of a multiprocessor reads one
+  bool is_plain;   ///< the schedule
+};
+
 template <class Element, RowsTuning kTuning>
 struct Decode {
   using Attention = SegmentAttention<Element, kTuning, kUnitRows, Features::kGeneral>;
@@ -16,10 +22,11 @@ struct Decode {
     CutUnits cut;
   };
 
-  /// A share of up to `most_evicted` tiles is dropped from L2 first.
-  ATTNKIT_DEVICE static void run(const DecodeParams& params, Stored stored, int most_evicted) {
+  ATTNKIT_DEVICE static void run(const DecodeParams& params, const Reading& reading) {
     Shared& shared = shared_memory<Shared>();
-    const DecodeSchedule::Share& share = shared.finder.find(params.schedule, blockIdx.x);
+    const DecodeSchedule::Share& share = reading.is_plain
+                                             ? shared.finder.find_plain(params.schedule, blockIdx.x)
+                                             : shared.finder.find(params.schedule, blockIdx.x);
     const bool merges = kTuning.streams && params.partials.arrivals != nullptr;
     int cut_units = 0;
     const auto attend = [&](const Segment& segment) {
@@ -27,8 +34,9 @@ struct Decode {
         if (threadIdx.x == 0) shared.cut.parts[cut_units] = segment.parts;
         ++cut_units;
       }
-      const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
-      Attention::run(params, stored, shared, segment, share.quota <= most_evicted && !read_again);
+      Attention::run(params, reading.stored, shared, segment,
+                     reads_much(share, reading.tile_bytes) ||
+                         shares_keys(params.schedule, segment.parts.unit));
     };
     for_each_own_segment(params, blockIdx.x, share, !merges && threadIdx.x == 0, attend);
     if (cut_units == 0) return;
@@ -39,8 +47,8 @@ struct Decode {
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::Loop::kThreads, Kernel::Loop::kBlocks)
-    decode_kernel(const __grid_constant__ DecodeParams params, Stored stored, int most_evicted) {
-  Kernel::run(params, stored, most_evicted);
+    decode_kernel(const __grid_constant__ DecodeParams params, const Reading reading) {
+  Kernel::run(params, reading);
 }
 
 }  // namespace
@@ -49,16 +57,15 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
   const RowsTuning tuning = decode_tuning(row_dim(problem));
   const auto key_size = static_cast<int>(size_of(problem.k.dtype));
   const int each = decoding_blocks(tuning, key_size == 1);
-  const int most_evicted =
-      kMostBytesEvictedFirst / (each * kDecodeKeys * (tuning.dim + tuning.v_dim) * key_size);
-  const auto launch = [&, most_evicted](const DecodeParams& params, const TensorView& k,
-                                        const TensorView& v) {
+  const int tile_bytes = each * kDecodeKeys * (tuning.dim + tuning.v_dim) * key_size;
+  const auto launch = [&, tile_bytes](const DecodeParams& params, const TensorView& k,
+                                      const TensorView& v) {
     const auto launch_with = [&]<class Element, RowsTuning kTuning>() {
       using Kernel = Decode<Element, kTuning>;
       queue.launch(decode_kernel<Kernel>,
                    {params.schedule.blocks(), Kernel::Loop::kThreads,
                     shared_bytes<typename Kernel::Shared>()},
-                   params, stored_as(k), most_evicted);
+                   params, Reading{stored_as(k), tile_bytes, params.schedule.is_plain()});
     };
     const bool has_many_rows =
         std::int64_t{problem.mean_q_len()} * params.schedule.group > kWideRows;

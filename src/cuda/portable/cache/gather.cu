@@ -7,26 +7,6 @@
 namespace attnkit::gpu::portable {
 namespace {
 
-/// The rows of a work are its heads, in order.
-class HeadRow {
- public:
-  ATTNKIT_DEVICE HeadRow(const Lists&, const ListWork& work, int row) : work_(work), row_(row) {}
-
-  ATTNKIT_DEVICE bool exists() const { return row_ < work_.rows; }
-  ATTNKIT_DEVICE int token() const { return work_.token; }
-  ATTNKIT_DEVICE int head() const { return work_.head + row_; }
-  ATTNKIT_DEVICE int head_in_work() const { return row_; }
-
-  template <class Element>
-  ATTNKIT_DEVICE Element* in(const Rows& array) const {
-    return exists() ? array.at<Element>(work_.sequence, Axis::kQueries, token(), head()) : nullptr;
-  }
-
- private:
-  const ListWork& work_;
-  int row_;
-};
-
 template <class Element, RowsTuning kTuning>
 struct Gather {
   using Loop = RowsLoop<Element, kTuning>;
@@ -49,37 +29,44 @@ struct Gather {
     const float scale = params.modifiers.scale * params.k_scale[work.kv_head];
     Loop loop(shared, params.k, params.v, params.stored, work.rows,
               max_of<float>(scale, kSmallestUnit));  // keeps a NaN
+    const auto row_at = [&](int row) { return WorkRow(work, 0, row); };
     loop.load_queries(params.q.columns,
-                      [&](int row) { return HeadRow(lists, work, row).in<Element>(params.q); });
+                      [&](int row) { return row_at(row).template in<Element>(params.q); });
 
+    ListWalk walk(lists, work);
+    StepKeys slots;
     bool missed_a_page = false;
-    for_each_step(lists, work, [&](StepKeys step, bool) {
-      for (int& key : step.of) {
-        if (key < 0) continue;
-        key = lists.slot_of(work.sequence, key);
-        missed_a_page |= key < 0;
+    const auto name_next_step = [&] {
+      while (walk.next(slots)) {
+        for (int& key : slots.of) {
+          if (key < 0) continue;
+          key = lists.slot_of(work.sequence, key);
+          missed_a_page |= key < 0;
+        }
+        if (!slots.any()) continue;
+        const int slot = RowAddresses::own_key() < kWarpSize ? slots.of[0] : slots.of[1];
+        loop.name_rows(slot >= 0,
+                       [&](const Rows& array) { return lists.offset_of(array, work, slot); });
+        return true;
       }
-      const int slot = RowAddresses::own_key() < kWarpSize ? step.of[0] : step.of[1];
-      if (!step.any()) return;
-      loop.name_rows(slot >= 0,
-                     [&](const Rows& array) { return lists.offset_of(array, work, slot); });
+      return false;
+    };
+    bool more = true;
 #pragma unroll 1
-      for (int first = 0; first < kKeysPerStep; first += kKeys) {
-        const int slots = first < kWarpSize ? step.of[0] : step.of[1];
-        const std::uint32_t keys =
-            __ballot_sync(kAllLanes, slots >= 0) >> first % kWarpSize & low_bits(kKeys);
-        if (keys != 0) loop.advance(true, first / kKeys, keys, hide);
-      }
-    });
-#pragma unroll 1
-    while (loop.is_busy()) loop.advance(false, 0, 0, hide);
+    for (int first = 0; more || loop.is_busy(); first = (first + kKeys) & (kKeysPerStep - 1)) {
+      if (more && first == 0) more = name_next_step();
+      const int slot = first < kWarpSize ? slots.of[0] : slots.of[1];
+      const std::uint32_t keys =
+          __ballot_sync(kAllLanes, slot >= 0) >> first % kWarpSize & low_bits(kKeys);
+      if (keys != 0 || !more) loop.advance(more, first / kKeys, keys, hide);
+    }
 
     if (__syncthreads_or(missed_a_page) != 0) {
       if (threadIdx.x == 0) work.faulty = true;
       __syncthreads();
     }
     loop.finish([&](auto& out, const OnlineSoftmax& softmax, int first_row, int first_column) {
-      conclude_work<Element, HeadRow>(params, work, softmax, first_row + thread_row())
+      conclude_work<Element>(params, work, softmax, first_row + thread_row(), row_at)
           .write(out, first_column);
     });
   }

@@ -53,19 +53,18 @@ class RowsLoop {
   };
 
   /// For so many `rows`, whose logits are `scale` times what `advance` is left with as scores.
+  /// `policy` is for L2, and counts if the tuning streams.
   ATTNKIT_DEVICE RowsLoop(Shared& shared, const Rows& k, const Rows& v, Stored stored, int rows,
-                          float scale)
+                          float scale, std::uint64_t policy = 0)
       : shared_(shared),
         k_(k),
         v_(v),
         stored_(stored),
         has_rows_(first_row() < rows),
+        policy_(policy),
         softmax_{OnlineSoftmax(scale), OnlineSoftmax(scale)} {}
 
   ATTNKIT_DEVICE int first_row() const { return warp_ / kSlices * kWarpRows; }
-
-  /// For keys that nothing reads again.
-  ATTNKIT_DEVICE void evict_first(bool evicts) { policy_ = l2_policy(!evicts); }
 
   /// `row_at(row)` gives the address of a row of the block, or null.
   template <class RowAt>
@@ -235,7 +234,7 @@ class RowsLoop {
   Stored stored_;
   const int warp_ = uniform(threadIdx.x / kWarpSize);
   bool has_rows_;
-  std::uint64_t policy_ = 0;
+  std::uint64_t policy_;
   int due_ = 0, lookup_ = 0;
   unsigned on_their_way_ = 0;  // bit n: rows came n steps ago
   OnlineSoftmax softmax_[2];

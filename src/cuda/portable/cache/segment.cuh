@@ -24,14 +24,14 @@ class SegmentAttention {
 
   /// The whole block calls it. A tile with fewer than the unit's `kRows` takes those in rounds.
   ATTNKIT_DEVICE static void run(const DecodeParams& params, Stored stored, Shared& shared,
-                                 const Segment& segment, bool evicts_first = false) {
+                                 const Segment& segment, bool keeps_in_l2 = true) {
     __syncthreads();
     if (threadIdx.x == 0) shared.segment = segment, shared.missed_a_page = false;
     __syncthreads();
 #pragma unroll 1
     for (int row = 0; row < kRows; row += kTuning.rows()) {
       if (row > 0 && row >= params.rows_from(shared.segment.parts.unit)) break;
-      SegmentAttention(params, stored, shared, row).attend(evicts_first);
+      SegmentAttention(params, stored, shared, row, keeps_in_l2).attend();
     }
   }
 
@@ -40,17 +40,16 @@ class SegmentAttention {
   static constexpr int kSteps = Loop::kStepsPerLookup;
 
   ATTNKIT_DEVICE SegmentAttention(const DecodeParams& params, Stored stored, Shared& shared,
-                                  int first_row)
+                                  int first_row, bool keeps_in_l2)
       : params_(params),
         schedule_(params.schedule),
         shared_(shared),
         segment_(shared.segment),
         first_row_(first_row),
         loop_(shared, params.k, params.v, stored, params.rows_from(unit()) - first_row,
-              unit_of_scores()) {}
+              unit_of_scores(), l2_policy(keeps_in_l2)) {}
 
-  ATTNKIT_DEVICE void attend(bool evicts_first) {
-    if (kTuning.streams) loop_.evict_first(evicts_first);
+  ATTNKIT_DEVICE void attend() {
     const Range tiles{uniform(segment_.tiles.begin), uniform(segment_.tiles.end)};
     look_up(tiles.begin);
     loop_.load_queries(params_.q.columns, [&](int row) {

@@ -56,10 +56,6 @@ constexpr int decoding_blocks(const RowsTuning& tuning, bool is_fp8) {
   return min_of(tuning.blocks_per_multiprocessor, is_fp8 ? 3 : 2);
 }
 
-/// For each multiprocessor. Reads that L2 drops first spare the rest of it, and are 5% faster. Over
-/// longer reads they are up to 4% slower.
-inline constexpr int kMostBytesEvictedFirst = 3 << 19;
-
 /// With more rows than that, latents are read half as often if the queries and the output take
 /// nearly all registers.
 inline constexpr int kWideRows = decode_tuning(kWideKeyDim).rows();

@@ -48,7 +48,8 @@ class GatheredRow {
   ATTNKIT_DEVICE bool for_each_key(Visit visit) const {
     const Lists& lists = params_.lists;
     bool missed = false;
-    for_each_step(lists, work_, [&](StepKeys keys, bool) {
+    ListWalk walk(lists, work_);
+    for (StepKeys keys; walk.next(keys);) {
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
         const int index = half == 0 ? keys.of[0] : keys.of[1];
@@ -58,7 +59,7 @@ class GatheredRow {
                   lists.offset_of(params_.v, work_, max(slot, 0)),
                   __ballot_sync(kAllLanes, slot >= 0)});
       }
-    });
+    }
     return __any_sync(kAllLanes, missed);
   }
 

@@ -121,7 +121,7 @@ struct BiasGradient {
         Scores weights = multiply(params.products[0].depth);    // S = Q Kᵀ
         Scores gradients = multiply(params.products[1].depth);  // dP = dO Vᵀ
         add_bias_term<kFeatures>(sums, weights, gradients, bias, workload, modifiers, statistics,
-                                 tile, term.partial);
+                                 tile, term.partial != 0);
       }
       terms.release();
 

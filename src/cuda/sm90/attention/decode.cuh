@@ -78,11 +78,9 @@ struct Decode {
   ATTNKIT_DEVICE static void load(const DecodeParams& params, Shared& shared,
                                   const DecodeSchedule::Share& share, int warp) {
     RingWriter stages(shared.ring);
-    const bool reads_much =
-        share.quota * (2 * kDecodeKeys * kDim * sizeof(Stored)) > kMostBytesEvictedFirst;
+    const bool is_long = reads_much(share, 2 * kDecodeKeys * kDim * sizeof(Stored));
     const auto load_tiles = [&](const Segment& segment) {
-      const bool read_again = segment.parts.unit.sequence.q_len * params.schedule.group > kUnitRows;
-      const std::uint64_t policy = l2_policy(reads_much || read_again);
+      const auto policy = l2_policy(is_long || shares_keys(params.schedule, segment.parts.unit));
       CacheLoader<Stored, kDim, kPlain> loader(params, segment, warp, policy);
       // The lookups run a tile ahead.
 #pragma unroll 1

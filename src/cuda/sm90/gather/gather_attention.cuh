@@ -34,8 +34,9 @@ struct GatherForward {
       leader.attend(
           true, [&] { return source.next(params.lists, steps); }, absorb,
           [&] {
-            return conclude_work<Element, WorkRow>(params, work, softmax,
-                                                   warp * kRowsPerWarp + thread_row());
+            return conclude_work<Element>(
+                params, work, softmax, warp * kRowsPerWarp + thread_row(),
+                [&](int row) { return work_row(params.lists, work, row); });
           },
           Maybe<Source::kHasScaledRows, ScaledRows>{params.stored == Stored::kScaledRows});
     });
@@ -61,7 +62,7 @@ struct GatherGradient {
       StatisticsByRow statistics;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const WorkRow own(params.lists, work, row + 8 * half);
+        const WorkRow own = work_row(params.lists, work, row + 8 * half);
         if (kGroup == 1 || !own.exists()) continue;
         const auto [lse, delta, max] = params.statistics_of(work.sequence, own.token(), own.head());
         statistics.row_lse.of[half] = lse;
@@ -82,7 +83,7 @@ struct GatherGradient {
           true, scale, [&] { return source.next(params.lists, steps); }, reveal, done,
           [&] {
             const auto row_at = [&](int at) {
-              return WorkRow(params.lists, work, at).in<Element>(params.out);
+              return work_row(params.lists, work, at).in<Element>(params.out);
             };
             return OutputRows<Element>{
                 {scale, scale}, {row_at(row), row_at(row + 8)}, params.out.columns, true};

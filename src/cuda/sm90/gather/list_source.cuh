@@ -60,7 +60,7 @@ class ListSource {
       feed(Stay::kKept, [&](Operand operand, auto& tile, int column, Mbarrier& done) {
         const Rows& array = operand == kQk ? params.q : params.d_out;
         const auto row_at = [&](int row) {
-          return WorkRow(params.lists, work, row).in<Element>(array);
+          return work_row(params.lists, work, row).in<Element>(array);
         };
         gather_rows<Element>(row_at, array.columns).load(tile, column, done);
       });
@@ -94,7 +94,7 @@ class ListSource {
 
   ATTNKIT_DEVICE Seen next(const Lists& lists, RingReader<kListStepsAhead>& steps) const {
     const Step& step = queue.steps[steps.acquire()];
-    const auto [low, high] = step.visible[kUnites ? WorkRow::own_token(lists) : 0];
+    const auto [low, high] = step.visible[kUnites ? own_token(lists) : 0];
     const bool partial = __any_sync(kAllLanes, (low & high) != ~0U);
     const Seen seen{{low, high}, uniform(step.last) != 0, partial, step.saved};
     steps.release();
@@ -166,7 +166,7 @@ class ListSource {
         });
       });
     } else {
-      for_each_step(params.lists, work, [&](StepKeys keys, bool regular) {
+      ListWalk(params.lists, work).for_each([&](StepKeys keys, bool regular) {
         write(keys, !regular,
               [&](uint2* visible) { *visible = ballots(keys.of[0] >= 0, keys.of[1] >= 0); });
       });

@@ -113,7 +113,7 @@ class Scatter {
     if (term >= kTerms) return;
     const Rows& array = params_.terms[term].rows;
     const auto row_at = [&](int row) {
-      return WorkRow(params_.lists, work, first_head_ + tile * kWideRows + row)
+      return work_row(params_.lists, work, first_head_ + tile * kWideRows + row)
           .in<const Element>(array);
     };
     gather_rows<Element>(row_at, array.columns).load_async(shared_.rows[term][tile], column_);

@@ -97,7 +97,7 @@ struct WideDecode {
     const bool dealt = params.decode.k.head_stride == 0;
     const bool read_again =
         (dealt && params.decode.schedule.kv_heads > params.sharers) || !params.plain;
-    const auto policy = l2_policy(read_again || share.quota * kTileBytes > kMostBytesEvictedFirst);
+    const auto policy = l2_policy(read_again || reads_much(share, kTileBytes));
     Loop::with_feed(shared.stages, warp - 1, [&](auto feed) {
       shared.segments.take([&](Segment& segment, Range tiles) {
         PageLoader<Element, kGathered>(params, segment, policy).load(tiles, feed);
