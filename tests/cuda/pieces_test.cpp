@@ -99,6 +99,9 @@ TEST(Pieces, AreCutOnlyWhereThatIsFaster) {
   EXPECT_EQ(pieces(1, 32, 1), 3);
   EXPECT_EQ(pieces(1, 32, 1, 2), 1);
   EXPECT_EQ(pieces(1, 8, 0), 16);
+  // A second wave of summaries, but not for short pieces.
+  EXPECT_EQ(pieces(1, 16, 1), 8);
+  EXPECT_EQ(pieces(1, 8, 1), 9);
 }
 
 }  // namespace

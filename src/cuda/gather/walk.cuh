@@ -144,8 +144,8 @@ class ListWalk {
     }
   }
 
-  /// Calls `visit(keys, regular)` from a loop for each kind of step. That takes fewer registers
-  /// than `next`, but four copies of `visit`.
+  /// Calls `visit(keys, regular)` from a loop for each kind of step. That is faster than `next`,
+  /// and takes fewer registers, but makes four copies of `visit`.
   template <class Visit>
   ATTNKIT_DEVICE void for_each(Visit visit) {
     if (simple_.band.size() == 0) return;

@@ -112,12 +112,18 @@ inline int piece_length(const SequenceTable& sequences, int heads, int blocks, i
   // Any packed sequence may hold nearly all of the tokens.
   const std::int64_t lines =
       std::int64_t{heads} * (sequences.packed != nullptr ? 1 : sequences.count);
-  // One wave of summaries, then one of scans. The last piece needs no summary, and the first no
+  // Some waves of summaries, then one of scans. The last piece needs no summary, and the first no
   // transition.
   const std::int64_t each = blocks / lines;
-  const std::int64_t pieces = min_of(
-      each / blocks_per_head, (each + blocks_per_head + std::int64_t{2} * transition_blocks) /
-                                  (blocks_per_head + transition_blocks));
+  const auto pieces_with = [&](int waves) {
+    return min_of(each / blocks_per_head,
+                  (waves * each + blocks_per_head + std::int64_t{2} * transition_blocks) /
+                      (blocks_per_head + transition_blocks));
+  };
+  // A second wave may pay where pieces are too long for the carry between them to count.
+  constexpr int kLongPiece = 4096;
+  const std::int64_t few = pieces_with(1), many = pieces_with(2);
+  const std::int64_t pieces = 3 * few < 2 * many && many * kLongPiece <= tokens ? many : few;
   // A scan that is bound by memory runs at twice its share of it when few others run.
   const int fewest = 2 * scans + (transition_blocks > 0 ? 1 : 2);
   const int length = pieces < fewest ? tokens : ceil_div(tokens, pieces);

@@ -45,8 +45,8 @@ struct Decode {
   }
 };
 
-template <class Kernel>
-__global__ void __launch_bounds__(Kernel::Loop::kThreads, Kernel::Loop::kBlocks)
+template <class Kernel, int kBlocks>
+__global__ void __launch_bounds__(Kernel::Loop::kThreads, kBlocks)
     decode_kernel(const __grid_constant__ DecodeParams params, const Reading reading) {
   Kernel::run(params, reading);
 }
@@ -62,7 +62,9 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
                                       const TensorView& v) {
     const auto launch_with = [&]<class Element, RowsTuning kTuning>() {
       using Kernel = Decode<Element, kTuning>;
-      queue.launch(decode_kernel<Kernel>,
+      queue.launch(stored_as(k) == Stored::kFp8
+                       ? decode_kernel<Kernel, decoding_blocks(kTuning, true)>
+                       : decode_kernel<Kernel, decoding_blocks(kTuning, false)>,
                    {params.schedule.blocks(), Kernel::Loop::kThreads,
                     shared_bytes<typename Kernel::Shared>()},
                    params, Reading{stored_as(k), tile_bytes, params.schedule.is_plain()});

@@ -33,33 +33,27 @@ struct Gather {
     loop.load_queries(params.q.columns,
                       [&](int row) { return row_at(row).template in<Element>(params.q); });
 
-    ListWalk walk(lists, work);
-    StepKeys slots;
     bool missed_a_page = false;
-    const auto name_next_step = [&] {
-      while (walk.next(slots)) {
-        for (int& key : slots.of) {
-          if (key < 0) continue;
-          key = lists.slot_of(work.sequence, key);
-          missed_a_page |= key < 0;
-        }
-        if (!slots.any()) continue;
-        const int slot = RowAddresses::own_key() < kWarpSize ? slots.of[0] : slots.of[1];
-        loop.name_rows(slot >= 0,
-                       [&](const Rows& array) { return lists.offset_of(array, work, slot); });
-        return true;
+    ListWalk(lists, work).for_each([&](StepKeys step, bool) {
+      for (int& key : step.of) {
+        if (key < 0) continue;
+        key = lists.slot_of(work.sequence, key);
+        missed_a_page |= key < 0;
       }
-      return false;
-    };
-    bool more = true;
+      const int slot = RowAddresses::own_key() < kWarpSize ? step.of[0] : step.of[1];
+      if (!step.any()) return;
+      loop.name_rows(slot >= 0,
+                     [&](const Rows& array) { return lists.offset_of(array, work, slot); });
 #pragma unroll 1
-    for (int first = 0; more || loop.is_busy(); first = (first + kKeys) & (kKeysPerStep - 1)) {
-      if (more && first == 0) more = name_next_step();
-      const int slot = first < kWarpSize ? slots.of[0] : slots.of[1];
-      const std::uint32_t keys =
-          __ballot_sync(kAllLanes, slot >= 0) >> first % kWarpSize & low_bits(kKeys);
-      if (keys != 0 || !more) loop.advance(more, first / kKeys, keys, hide);
-    }
+      for (int first = 0; first < kKeysPerStep; first += kKeys) {
+        const int slots = first < kWarpSize ? step.of[0] : step.of[1];
+        const std::uint32_t keys =
+            __ballot_sync(kAllLanes, slots >= 0) >> first % kWarpSize & low_bits(kKeys);
+        if (keys != 0) loop.advance(true, first / kKeys, keys, hide);
+      }
+    });
+#pragma unroll 1
+    while (loop.is_busy()) loop.advance(false, 0, 0, hide);
 
     if (__syncthreads_or(missed_a_page) != 0) {
       if (threadIdx.x == 0) work.faulty = true;

@@ -51,7 +51,8 @@ constexpr RowsTuning decode_tuning(int dim, bool has_values_in_keys = false) {
           .blocks_per_multiprocessor = 1};
 }
 
-/// Two blocks keep memory busy, and leave fewer parts to merge. A third hides the widening of fp8.
+/// Two blocks keep memory busy, have more registers and leave fewer parts to merge. A third hides
+/// the widening of fp8.
 constexpr int decoding_blocks(const RowsTuning& tuning, bool is_fp8) {
   return min_of(tuning.blocks_per_multiprocessor, is_fp8 ? 3 : 2);
 }

@@ -18,6 +18,17 @@ struct HeadGates {
             rule.log_gate.along_tokens(piece.sequence, head),
             TokenRows::of({rule.log_gate}, piece.sequence, piece.tokens, head), rule.slope(head)};
   }
+
+  /// A warp has L2 fetch the channels' gates of a chunk. Two lanes share a token.
+  ATTNKIT_DEVICE void prefetch(int first) const {
+    constexpr int kLineBytes = 128;
+    const int token = first + lane_index() / 2, bytes = channels.columns * channels.size();
+    if (token >= channels.tokens.end) return;
+#pragma unroll 1
+    for (int at = lane_index() % 2 * kLineBytes; at < bytes; at += 2 * kLineBytes) {
+      prefetch_to_l2(channels.row(token) + at);
+    }
+  }
 };
 
 /// Of a thread's two rows, when rows are tokens.

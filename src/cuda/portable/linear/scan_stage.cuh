@@ -54,7 +54,9 @@ class ChunkSolver {
         chunk_(stage.chunks[number]),
         row_(number * kChunk),
         first_(first),
-        gates_(stage.gates, first) {}
+        gates_(stage.gates, first) {
+    if (Stage::kChannels) stage.gates.prefetch(first);
+  }
 
   /// Once the stage's tiles are there. Returns the logarithm of the head's decay over the chunk.
   ATTNKIT_DEVICE float solve(bool saves_norms) {
