@@ -1,6 +1,8 @@
 option(ATTNKIT_TRAP_DEADLOCKS "Make a stuck barrier wait trap; always on in Debug builds" OFF)
 option(ATTNKIT_RACECHECK "Build slow Hopper kernels that compute-sanitizer's racecheck can follow" OFF)
 
+# Or else the runtime of another toolkit may be found first, and both would be linked.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit REQUIRED)
 include(sm90/generate.cmake)
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
