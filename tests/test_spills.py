@@ -19,6 +19,8 @@ CRAMPED = {
     r"(Scan|Span)BlockI6__halfLi128ELb1": 176,
     # ptxas takes 8 bytes more for this one architecture.
     r"^sm_120 .*linear.*16gradients_kernel": 72,
+    # And 24 more for this one, in the widest fp32 scan with gates for each channel.
+    r"^sm_100 .*ScanTuning\w+PrecisionE2ELb1ELi128ELi128": 120,
     # The 16 warps of a sweep at head dim 256 have 128 registers each, too few for channels' gates.
     r"SweepTuning\w+Lb1ELi256": 600,
     # These fill their registers: portable scans, and the portable backward with any modifiers.
