@@ -18,7 +18,7 @@ struct DecodeArrays {
 
 /// Keys that no row of the unit sees are not read, as their slots and table entries may hold
 /// anything.
-template <class Element>
+template <class Element, bool kMasked>
 class CacheRoute {
  public:
   static constexpr bool kConverts = !std::is_same_v<Element, float>;
@@ -53,12 +53,13 @@ class CacheRoute {
   ATTNKIT_DEVICE const Unit& unit() const { return segment_.parts.unit; }
 
   ATTNKIT_DEVICE Step step_at(int at) const {
-    return at < segment_.tiles.end ? Step{{params_.schedule.first_key(segment_, at)}, at} : Step{};
+    return at < segment_.tiles.end ? Step{{params_.schedule.first_key<!kMasked>(segment_, at)}, at}
+                                   : Step{};
   }
 
   /// A warp's keys lie in one word of the mask.
   ATTNKIT_DEVICE bool is_seen(int key) const {
-    if (params_.mask.step_count == 0) return segment_.keys.contains(key);
+    if (!kMasked) return segment_.keys.contains(key);
     return UnitSight(params_, unit(), kUnitRows).bits(key / kKeysPerWord) >> key % kKeysPerWord & 1;
   }
 
@@ -68,17 +69,17 @@ class CacheRoute {
   bool missed_a_page_ = false;
 };
 
-template <class Element>
+template <class Element, bool kMasked>
 ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArrays& arrays,
                                    const Segment& segment, Range slab) {
   constexpr bool kExact = std::is_same_v<Element, float>;
   const DecodeRows<> rows(params, segment, warp_row());
   const auto scaling = rows.scaling();
-  CacheRoute<Element> route(params, segment);
+  CacheRoute<Element, kMasked> route(params, segment);
   OnlineSoftmax softmax(1.0F);
   auto out = attend<Element>(arrays.operands, route, slab, [&](Scores& scores, auto step) {
     rows.to_logits<kExact>(scores, scaling, step.first);
-    rows.hide(scores, step.first);
+    rows.hide<!kMasked>(scores, step.first);
     return softmax.absorb<kExact>(scores);
   });
 
@@ -94,7 +95,7 @@ ATTNKIT_DEVICE void decode_segment(const DecodeParams& params, const DecodeArray
   rows.write_row_results(result);
 }
 
-template <class Element>
+template <class Element, bool kMasked>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     decode_kernel(const __grid_constant__ DecodeParams params,
                   const __grid_constant__ DecodeArrays arrays) {
@@ -105,8 +106,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   for_each_own_segment(params, blockIdx.x, share, threadIdx.x == 0, [&](const Segment& segment) {
 #pragma unroll 1
     for (int first = 0; first < arrays.out.columns; first += kForwardSlab<Element>) {
-      decode_segment<Element>(params, arrays, segment,
-                              slab_at<kForwardSlab<Element>>(first, arrays.out));
+      decode_segment<Element, kMasked>(params, arrays, segment,
+                                       slab_at<kForwardSlab<Element>>(first, arrays.out));
     }
   });
 }
@@ -133,7 +134,9 @@ DecodePlanning plan_decode(const AttentionProblem& problem, Queue& queue) {
                               contiguous_rows(params.out, problem.q.dtype, problem.v_dim()),
                               contiguous_rows(partial_rows, DType::kFloat32, problem.v_dim())};
     with_element(problem.q.dtype, [&]<class Element>(Element) {
-      queue.launch(decode_kernel<Element>, grid_of(params.schedule.blocks()), params, arrays);
+      const auto kernel =
+          params.mask.step_count > 0 ? decode_kernel<Element, true> : decode_kernel<Element, false>;
+      queue.launch(kernel, grid_of(params.schedule.blocks()), params, arrays);
     });
   };
   return {queue.info().multiprocessors * kBlocksPerMultiprocessor, launch, /*any_layout=*/true};
