@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit._operation import FROM_HOST, OPERATIONS
+from attnkit._operation import OPERATIONS, PER_HEAD
 from attnkit._ops.attention import Attention
 from attnkit._ops.entry_point import entry_point
 from attnkit._torch import operators
@@ -31,7 +31,7 @@ def test_a_parameter_that_is_not_declared_is_refused():
 
 def test_the_binding_refuses_a_name_that_it_does_not_read():
     class Grown(Attention):
-        INPUTS: ClassVar = {**Attention.INPUTS, "gate": FROM_HOST}
+        INPUTS: ClassVar = {**Attention.INPUTS, "gate": PER_HEAD}
 
     @entry_point(Grown)
     def attention(q, k, v, *, gate=None): ...

@@ -4,7 +4,8 @@ import importlib
 from types import ModuleType
 
 from attnkit import compat, masks
-from attnkit._ops import rotary as _rotary  # noqa: F401  (so that it gets its operator)
+from attnkit._ops import derivatives as _derivatives  # noqa: F401  (so that they get operators)
+from attnkit._ops import rotary as _rotary  # noqa: F401
 from attnkit._ops.attention import attention, attention_backward
 from attnkit._ops.cache import attention_with_cache
 from attnkit._ops.delta import delta_attention, delta_attention_backward, delta_attention_decode

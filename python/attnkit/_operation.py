@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from operator import itemgetter
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from attnkit._frameworks import Array, Arrays, Backward, Framework
+from attnkit._frameworks.axes import HEADS, SHARED, TOKENS, Axes
 from attnkit._frameworks.base import Shape
 from attnkit._frameworks.rehearsal import REHEARSAL, stand_ins
 from attnkit.masks import Mask
@@ -20,16 +21,19 @@ class Input(NamedTuple):
     # Whether it may be a list or a host array, and whether the values of such a one are checked.
     from_host: bool = False
     checked: bool = False
-    # Whether it starts with a batch axis like the results, or the batch shares it. vmap joins its
-    # axis to the batch only if each input says one or the other.
-    batch: Literal["leading", "shared"] | None = None
+    # Without them, vmap runs the slices of a call in turn, and no call is sharded.
+    axes: Axes | None = None
     # Whether None leaves it out even though its parameter has no default.
     optional: bool = False
 
 
-OPERAND = Input(autocast=True, batch="leading")
-FROM_HOST = Input(from_host=True)
-CHECKED = Input(from_host=True, checked=True)
+OPERAND = Input(autocast=True, axes=TOKENS)
+OFFSETS = Input(from_host=True, axes=SHARED)
+PER_HEAD = Input(from_host=True, axes=HEADS)
+
+
+def checked(axes: Axes) -> Input:
+    return Input(from_host=True, checked=True, axes=axes)
 
 
 class Result(NamedTuple):
@@ -40,6 +44,9 @@ class Result(NamedTuple):
     differentiable: bool = True
     # Whether the operation had been released without it, so that its operator cannot return it.
     added_later: bool = False
+    axes: Axes = TOKENS
+    # The input whose shape and axes it has, if it is a kind of gradient.
+    like: str | None = None
 
 
 @cache
@@ -105,6 +112,14 @@ class Operation(ABC):
     def inputs_of(cls, count: int) -> Mapping[str, Input]:
         """Only an operation on any number of arrays needs to know how many there are."""
         return cls.INPUTS
+
+    @classmethod
+    def axes_of(cls, name: str, ranks: Mapping[str, int]) -> Axes | None:
+        """Of an input or a result, or its gradient, in a call whose inputs have these ranks."""
+        declared = cls.INPUTS.get(name) or cls.RESULTS.get(name)
+        axes = None if declared is None else declared.axes
+        is_packed = "cu_seqlens" in ranks or "cu_seqlens_q" in ranks
+        return axes.packed() if is_packed and axes is not None else axes
 
     def prepare(self, inputs: Arrays, out: Array = None) -> None:
         """Turns the caller's arguments into the arrays that the call reads.

@@ -74,7 +74,7 @@ class JaxFramework(Framework):
         recipe, operands = transforms.split(operation, inputs)
         if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves(operands)):
             raise TypeError("q: expected a concrete array, whose device is known, got a traced one")
-        return recipe.operation(operands).explain(inputs)
+        return recipe.operation(operands.of_mask).explain(inputs)
 
     def call(self, function: str, arguments: Mapping[str, Any], unnamed: Sequence[Any] = ()) -> Any:
         return native_call.call(function, arguments, unnamed)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Arrays, Framework, sum_dtype
-from attnkit._operation import FROM_HOST, OPERAND, Input, Result, is_integer
+from attnkit._frameworks.axes import SCORES, SHARED
+from attnkit._operation import OFFSETS, OPERAND, PER_HEAD, Input, Result, is_integer
 from attnkit._ops.entry_point import entry_point
-from attnkit._ops.softmax import SoftmaxOperation
+from attnkit._ops.softmax import ALIBI_SLOPES, SoftmaxOperation
 from attnkit.masks import Mask
 
 
@@ -21,12 +22,12 @@ class Attention(SoftmaxOperation):
         "q": OPERAND,
         "k": OPERAND,
         "v": OPERAND._replace(optional=True),
-        "bias": FROM_HOST,
-        "sinks": Input(from_host=True, batch="shared"),
-        "alibi_slopes": FROM_HOST,
-        "cu_seqlens_q": FROM_HOST,
-        "cu_seqlens_k": FROM_HOST,
-        "seed_offset": Input(),
+        "bias": Input(from_host=True, axes=SCORES),
+        "sinks": PER_HEAD,
+        "alibi_slopes": ALIBI_SLOPES,
+        "cu_seqlens_q": OFFSETS,
+        "cu_seqlens_k": OFFSETS,
+        "seed_offset": Input(axes=SHARED),
     }
     SETTINGS: ClassVar = {
         "causal": bool,

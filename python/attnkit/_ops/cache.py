@@ -3,29 +3,31 @@
 from typing import ClassVar
 
 from attnkit._frameworks import Array, Arrays
-from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Inference, Input
+from attnkit._frameworks.axes import BATCH, HEADS, SHARED, TOKENS, Axes
+from attnkit._operation import OPERAND, PER_HEAD, Input, checked
+from attnkit._ops.decoding import Decoding
 from attnkit._ops.entry_point import entry_point
 from attnkit._ops.into_out import IntoOut
+from attnkit._ops.softmax import ALIBI_SLOPES
 from attnkit.masks import Mask
-from attnkit.masks._mask import causal_by_default
 
 
-class CachedAttention(Inference):
+class CachedAttention(Decoding):
     name = "attention_with_cache"
     INPUTS: ClassVar = {
         "q": OPERAND,
-        "k": Input(autocast=True),
-        "v": Input(autocast=True),
-        "k_cache": Input(),
-        "v_cache": Input(),
-        "cache_lens": CHECKED,
-        "block_table": CHECKED,
-        "k_scale": CHECKED,
-        "v_scale": CHECKED,
-        "alibi_slopes": FROM_HOST,
-        "sinks": FROM_HOST,
-        "cu_seqlens_q": CHECKED,
-        "out": Input(),
+        "k": OPERAND,
+        "v": OPERAND,
+        "k_cache": Input(axes=Axes(0, 2)),
+        "v_cache": Input(axes=Axes(0, 2)),
+        "cache_lens": checked(BATCH),
+        "block_table": checked(BATCH),
+        "k_scale": checked(HEADS),
+        "v_scale": checked(HEADS),
+        "alibi_slopes": ALIBI_SLOPES,
+        "sinks": PER_HEAD,
+        "cu_seqlens_q": checked(SHARED),
+        "out": Input(axes=TOKENS),
     }
     SETTINGS: ClassVar = {
         "k_scale": float | None,
@@ -37,10 +39,6 @@ class CachedAttention(Inference):
     }
     dtype_from = "k_cache"
     instead = "attention"
-
-    def complete(self, inputs: Arrays) -> None:
-        if "causal" not in self.settings:
-            self.settings["causal"] = causal_by_default(self.mask)
 
     def empty_results(self, inputs: Arrays) -> Arrays:
         return self.empty_out_and_lse(inputs["q"], inputs["v_cache"].shape)

@@ -3,9 +3,19 @@
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array
-from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Input, Result
+from attnkit._operation import OFFSETS, OPERAND, Result
 from attnkit._ops.entry_point import entry_point
-from attnkit._ops.recurrent import GATE, STATE, STATES_AT, Scan, Step
+from attnkit._ops.recurrent import (
+    FINAL_STATE,
+    GATE,
+    NAMED_STATES,
+    POOL,
+    SLOTS,
+    STATE,
+    STATES_AT,
+    Scan,
+    Step,
+)
 
 
 class DeltaAttention(Scan):
@@ -17,14 +27,14 @@ class DeltaAttention(Scan):
         "beta": GATE,
         "log_gate": GATE,
         "state": STATE,
-        "cu_seqlens": FROM_HOST,
+        "cu_seqlens": OFFSETS,
         "states_at": STATES_AT,
     }
     SETTINGS: ClassVar = {"scale": float, "normalize_qk": bool}
     RESULTS: ClassVar = {
         "out": Result(),
-        "final_state": Result(),
-        "named_states": Result("states_at", differentiable=False),
+        "final_state": FINAL_STATE,
+        "named_states": NAMED_STATES,
     }
 
 
@@ -34,11 +44,11 @@ class DeltaDecode(Step):
         "q": OPERAND,
         "k": OPERAND,
         "v": OPERAND,
-        "beta": FROM_HOST,
-        "log_gate": FROM_HOST,
-        "states": Input(),
-        "slots": CHECKED,
-        "token_slots": CHECKED,
+        "beta": GATE,
+        "log_gate": GATE,
+        "states": POOL,
+        "slots": SLOTS,
+        "token_slots": SLOTS,
     }
     SETTINGS: ClassVar = {"scale": float, "normalize_qk": bool}
     instead = "delta_attention"

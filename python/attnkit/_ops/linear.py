@@ -3,9 +3,19 @@
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Arrays, Backward, sum_dtype
-from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Input, Result
+from attnkit._operation import OFFSETS, OPERAND, PER_HEAD, Result
 from attnkit._ops.entry_point import entry_point
-from attnkit._ops.recurrent import GATE, STATE, STATES_AT, Scan, Step
+from attnkit._ops.recurrent import (
+    FINAL_STATE,
+    GATE,
+    NAMED_STATES,
+    POOL,
+    SLOTS,
+    STATE,
+    STATES_AT,
+    Scan,
+    Step,
+)
 
 TOKENS_PER_BLOCK = 256
 
@@ -16,19 +26,19 @@ class LinearAttention(Scan):
         "q": OPERAND,
         "k": OPERAND,
         "v": OPERAND,
-        "slope": Input(from_host=True, batch="shared"),
+        "slope": PER_HEAD,
         "log_gate": GATE,
         "state": STATE,
-        "cu_seqlens": FROM_HOST,
+        "cu_seqlens": OFFSETS,
         "states_at": STATES_AT,
     }
     SETTINGS: ClassVar = {"scale": float, "keeps_blocks": bool}
     RESULTS: ClassVar = {
         "out": Result(),
-        "final_state": Result(),
+        "final_state": FINAL_STATE,
         # The state before each block of tokens.
-        "block_states": Result("keeps_blocks"),
-        "named_states": Result("states_at", differentiable=False, added_later=True),
+        "block_states": FINAL_STATE._replace(requested_by="keeps_blocks"),
+        "named_states": NAMED_STATES._replace(added_later=True),
     }
 
     def empty_results(self, inputs: Arrays) -> Arrays:
@@ -55,11 +65,11 @@ class LinearDecode(Step):
         "q": OPERAND,
         "k": OPERAND,
         "v": OPERAND,
-        "slope": FROM_HOST,
-        "log_gate": FROM_HOST,
-        "states": Input(),
-        "slots": CHECKED,
-        "token_slots": CHECKED,
+        "slope": PER_HEAD,
+        "log_gate": GATE,
+        "states": POOL,
+        "slots": SLOTS,
+        "token_slots": SLOTS,
     }
     SETTINGS: ClassVar = {"scale": float}
     instead = "linear_attention"

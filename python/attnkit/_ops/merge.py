@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Arrays, Backward, framework_of
+from attnkit._frameworks.axes import Axes
 from attnkit._operation import Input, Operation, Result
 
 _MAX_NATIVE_RANK = 4
@@ -19,7 +20,12 @@ class Merge(Operation):
 
     @classmethod
     def inputs_of(cls, count: int) -> Mapping[Any, Input]:
-        return dict.fromkeys(range(count), Input(batch="leading"))
+        return dict.fromkeys(range(count), Input())
+
+    @classmethod
+    def axes_of(cls, name: Any, ranks: Mapping[Any, int]) -> Axes:
+        rows = ranks[0] - 1
+        return Axes(0 if rows > 0 else None, rows - 1 if rows > 1 else None)
 
     def prepare(self, inputs: dict[Any, Array], out: Array = None) -> None:
         for at, array in list(inputs.items()):

@@ -3,11 +3,15 @@
 from typing import ClassVar
 
 from attnkit._frameworks import Arrays, Backward, sum_dtype
-from attnkit._operation import Inference, Input, Operation, Result
+from attnkit._frameworks.axes import BATCH, TOKENS, Axes
+from attnkit._operation import Inference, Input, Operation, Result, checked
 
-GATE = Input(from_host=True, batch="leading")
-STATE = Input(batch="leading")
-STATES_AT = Input(from_host=True, checked=True, batch="leading")
+GATE = Input(from_host=True, axes=TOKENS)
+STATE = Input(axes=Axes(0, 1))
+POOL = Input(axes=Axes(heads=1))
+STATES_AT = SLOTS = checked(BATCH)
+FINAL_STATE = Result(axes=Axes(0, 1))
+NAMED_STATES = Result("states_at", differentiable=False, axes=Axes(0, 2))
 
 
 class Scan(Operation):

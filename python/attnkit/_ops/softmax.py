@@ -1,7 +1,10 @@
 """What attention and latent attention share."""
 
 from attnkit._frameworks import Arrays
-from attnkit._operation import Operation
+from attnkit._frameworks.axes import Axes
+from attnkit._operation import Input, Operation
+
+ALIBI_SLOPES = Input(from_host=True, axes=Axes(-2, -1))
 
 
 class SoftmaxOperation(Operation):

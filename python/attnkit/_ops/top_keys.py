@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import ClassVar
 
 from attnkit._frameworks import Array, Arrays
-from attnkit._operation import CHECKED, OPERAND, Inference, Input, Result, is_integer
+from attnkit._frameworks.axes import BATCH, SHARED
+from attnkit._operation import Inference, Input, Result, checked, is_integer
 from attnkit._ops.entry_point import entry_point
 
 _MOST_KEYS = 2**29
@@ -13,14 +14,14 @@ _MOST_KEYS = 2**29
 class TopKeys(Inference):
     name = "top_keys"
     INPUTS: ClassVar = {
-        "q": OPERAND,
-        "k": OPERAND,
-        "weights": Input(batch="leading"),
-        "cu_seqlens_q": CHECKED,
-        "cu_seqlens_k": CHECKED,
+        "q": Input(autocast=True, axes=BATCH),
+        "k": Input(autocast=True, axes=BATCH),
+        "weights": Input(axes=BATCH),
+        "cu_seqlens_q": checked(SHARED),
+        "cu_seqlens_k": checked(SHARED),
     }
     SETTINGS: ClassVar = {"count": int, "causal": bool}
-    RESULTS: ClassVar = {"out": Result(differentiable=False)}
+    RESULTS: ClassVar = {"out": Result(differentiable=False, axes=BATCH)}
 
     def complete(self, inputs: Arrays) -> None:
         # The result is allocated before the native checks run.

@@ -3,20 +3,21 @@
 from typing import Any, ClassVar
 
 from attnkit._frameworks import Array, Arrays
-from attnkit._operation import CHECKED, Inference, Input
+from attnkit._frameworks.axes import HEADS, SHARED, Axes
+from attnkit._operation import Inference, Input, checked
 from attnkit._ops.entry_point import entry_point
 
 
 class WriteCache(Inference):
     name = "write_cache"
     INPUTS: ClassVar = {
-        "k_cache": Input(),
-        "v_cache": Input(optional=True),
-        "k": Input(autocast=True),
-        "v": Input(autocast=True, optional=True),
-        "slots": CHECKED,
-        "k_scale": CHECKED,
-        "v_scale": CHECKED,
+        "k_cache": Input(axes=Axes(heads=2)),
+        "v_cache": Input(axes=Axes(heads=2), optional=True),
+        "k": Input(autocast=True, axes=Axes(heads=1)),
+        "v": Input(autocast=True, axes=Axes(heads=1), optional=True),
+        "slots": checked(SHARED),
+        "k_scale": checked(HEADS),
+        "v_scale": checked(HEADS),
     }
     SETTINGS: ClassVar = {"k_scale": float | None, "v_scale": float | None}
     RESULTS: ClassVar = {}
@@ -35,6 +36,8 @@ class WriteLatentCache(WriteCache):
     name = "write_latent_cache"
     function = "write_cache"
     written = ("k_cache",)
+    # It has no heads.
+    INPUTS: ClassVar = {name: x._replace(axes=None) for name, x in WriteCache.INPUTS.items()}
 
 
 @entry_point(

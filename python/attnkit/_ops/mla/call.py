@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any, ClassVar, cast
 
 from attnkit._frameworks import Array, Arrays, Backward, MutableFramework
-from attnkit._operation import FROM_HOST, OPERAND, Input
+from attnkit._frameworks.axes import BATCH, Axes
+from attnkit._operation import OFFSETS, OPERAND, Input
 from attnkit._ops.attention import Attention
 from attnkit._ops.mla.absorbed import Absorbed
 from attnkit._ops.mla.cost import ABSORBED, FUSED, Choice, choose_backward, choose_forward
@@ -19,8 +20,8 @@ from attnkit._ops.softmax import SoftmaxOperation
 from attnkit.masks import Mask
 from attnkit.masks._mask import causal_by_default
 
-_WEIGHTS = Input(autocast=True, batch="shared")
-_ROPE = Input(autocast=True, batch="leading")
+_WEIGHTS = Input(autocast=True, axes=Axes(heads=1))
+_FOR_ALL_HEADS = Input(autocast=True, axes=BATCH)
 _OFFSETS: tuple[str, ...] = "cu_seqlens_q", "cu_seqlens_k"
 
 
@@ -41,13 +42,13 @@ class MlaAttention(SoftmaxOperation):
     name = "mla_attention"
     INPUTS: ClassVar = {
         "q": OPERAND,
-        "kv_latent": OPERAND,
+        "kv_latent": _FOR_ALL_HEADS,
         "w_up_k": _WEIGHTS,
         "w_up_v": _WEIGHTS,
-        "q_rope": _ROPE,
-        "k_rope": _ROPE,
-        "cu_seqlens_q": FROM_HOST,
-        "cu_seqlens_k": FROM_HOST,
+        "q_rope": OPERAND,
+        "k_rope": _FOR_ALL_HEADS,
+        "cu_seqlens_q": OFFSETS,
+        "cu_seqlens_k": OFFSETS,
     }
     SETTINGS: ClassVar = {
         "causal": bool,

@@ -4,32 +4,32 @@ import operator
 from typing import ClassVar
 
 from attnkit._frameworks import Array, Arrays
-from attnkit._operation import CHECKED, FROM_HOST, OPERAND, Inference, Input
+from attnkit._frameworks.axes import BATCH, SHARED, TOKENS
+from attnkit._operation import OPERAND, PER_HEAD, Input, checked
+from attnkit._ops.decoding import Decoding
 from attnkit._ops.entry_point import entry_point
 from attnkit._ops.into_out import IntoOut
 from attnkit.masks import Mask
-from attnkit.masks._mask import causal_by_default
 
 
-class MlaDecode(Inference):
+class MlaDecode(Decoding):
     name = "mla_decode"
     INPUTS: ClassVar = {
         "q": OPERAND,
-        "cache": Input(),
-        "cache_lens": CHECKED,
-        "block_table": CHECKED,
-        "sinks": FROM_HOST,
-        "cu_seqlens_q": CHECKED,
-        "cache_scale": CHECKED,
-        "out": Input(),
+        "cache": Input(axes=BATCH),
+        "cache_lens": checked(BATCH),
+        "block_table": checked(BATCH),
+        "sinks": PER_HEAD,
+        "cu_seqlens_q": checked(SHARED),
+        "cache_scale": checked(SHARED),
+        "out": Input(axes=TOKENS),
     }
     SETTINGS: ClassVar = {"rank": int, "scale": float, "causal": bool, "cache_scale": float | None}
     dtype_from = "cache"
     instead = "mla_attention"
 
     def complete(self, inputs: Arrays) -> None:
-        if "causal" not in self.settings:
-            self.settings["causal"] = causal_by_default(self.mask)
+        Decoding.complete(self, inputs)
         rank = self.settings["rank"]
         try:
             self.settings["rank"] = operator.index(rank)
