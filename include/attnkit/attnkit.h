@@ -5,6 +5,7 @@
 #include "attnkit/cache.h"
 #include "attnkit/context.h"
 #include "attnkit/delta.h"
+#include "attnkit/derivatives.h"
 #include "attnkit/error.h"
 #include "attnkit/linear.h"
 #include "attnkit/mask.h"

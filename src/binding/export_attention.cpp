@@ -1,8 +1,11 @@
 // Attention and its masks, for Python.
+#include <array>
 #include <optional>
+#include <string_view>
 #include <utility>
 
 #include "attnkit/attention.h"
+#include "attnkit/derivatives.h"
 #include "binding/exports.h"
 #include "core/checks.h"
 
@@ -43,7 +46,7 @@ struct AttentionCall {
   /// Reads the values or their gradient, which with `v_dim` are the first columns of the `keys`.
   [[nodiscard]] TensorView values(Value own, TensorView keys) const {
     if (!v_dim) return rows(own);
-    if (own.optional_tensor()) refuse("v", "None with v_dim", "an array");
+    if (own.optional_tensor()) refuse(own.name, "None with v_dim", "an array");
     if (keys.rank == 0) return keys;
     std::int64_t& width = keys.shape[keys.rank - 1];
     if (*v_dim != width && (*v_dim < 1 || *v_dim > width)) {
@@ -64,6 +67,10 @@ struct AttentionCall {
     return view;
   }
 
+  [[nodiscard]] OptionalTensor optional_rows(Value value) const {
+    return value.optional_tensor() ? OptionalTensor(rows(value)) : std::nullopt;
+  }
+
   [[nodiscard]] AttentionResults results(Arguments& arguments) const {
     const TensorView out = rows(arguments["out"]);
     const OptionalTensor lse = arguments["lse"].optional_tensor();
@@ -77,6 +84,40 @@ struct AttentionCall {
       terms.data = static_cast<char*>(terms.data) + terms.strides[last] * size_of(terms.dtype);
     }
     return {out, plain, terms};
+  }
+
+  [[nodiscard]] ResultGradients upstream(Arguments& arguments) const {
+    return {rows(arguments["d_out"]), arguments["d_lse"].optional_tensor()};
+  }
+
+  [[nodiscard]] InputGradients gradients(Arguments& arguments,
+                                         const std::array<std::string_view, 5>& names) const {
+    const auto& [q, k, v, bias, sinks] = names;
+    const TensorView dk = rows(arguments[k]);
+    return {.dq = rows(arguments[q]),
+            .dk = dk,
+            .dv = values(arguments[v], dk),
+            .d_bias = arguments[bias].optional_tensor(),
+            .d_sinks = arguments[sinks].optional_tensor()};
+  }
+
+  [[nodiscard]] InputTangents tangents(Arguments& arguments) const {
+    const OptionalTensor t_k = optional_rows(arguments["t_k"]);
+    OptionalTensor t_v = optional_rows(arguments["t_v"]);
+    if (v_dim && t_v) refuse("t_v", "None with v_dim", "an array");
+    if (v_dim && t_k) {
+      Argument("t_k", *t_k).expect_like({"k", inputs.k});
+      t_v = values({}, *t_k);
+    }
+    return {.t_q = optional_rows(arguments["t_q"]),
+            .t_k = t_k,
+            .t_v = t_v,
+            .t_bias = arguments["t_bias"].optional_tensor(),
+            .t_sinks = arguments["t_sinks"].optional_tensor()};
+  }
+
+  [[nodiscard]] ResultTangents result_tangents(Arguments& arguments) const {
+    return {rows(arguments["t_out"]), arguments["t_lse"].tensor()};
   }
 
   /// Arrays that end with a head dimension are [batch, heads, seq, dim].
@@ -106,16 +147,32 @@ ATTNKIT_EXPORT(attention) {
 
 ATTNKIT_EXPORT(attention_backward) {
   const AttentionCall call(arguments);
-  const ResultGradients upstream{call.rows(arguments["d_out"]),
-                                 arguments["d_lse"].optional_tensor()};
-  const TensorView dk = call.rows(arguments["d_k"]);
-  const InputGradients gradients{.dq = call.rows(arguments["d_q"]),
-                                 .dk = dk,
-                                 .dv = call.values(arguments["d_v"], dk),
-                                 .d_bias = arguments["d_bias"].optional_tensor(),
-                                 .d_sinks = arguments["d_sinks"].optional_tensor()};
+  const ResultGradients upstream = call.upstream(arguments);
+  const InputGradients gradients =
+      call.gradients(arguments, {"d_q", "d_k", "d_v", "d_bias", "d_sinks"});
   attention_backward(call.inputs, call.results(arguments), upstream, gradients, call.options,
                      arguments.context(call.inputs.q.device));
+  return {};
+}
+
+ATTNKIT_EXPORT(attention_jvp) {
+  const AttentionCall call(arguments);
+  const InputTangents tangents = call.tangents(arguments);
+  const ResultTangents result_tangents = call.result_tangents(arguments);
+  attention_jvp(call.inputs, call.results(arguments), tangents, result_tangents, call.options,
+                arguments.context(call.inputs.q.device));
+  return {};
+}
+
+ATTNKIT_EXPORT(attention_hvp) {
+  const AttentionCall call(arguments);
+  const ResultGradients upstream = call.upstream(arguments);
+  const InputTangents tangents = call.tangents(arguments);
+  const ResultTangents result_tangents = call.result_tangents(arguments);
+  const InputGradients products =
+      call.gradients(arguments, {"h_q", "h_k", "h_v", "h_bias", "h_sinks"});
+  attention_hvp(call.inputs, call.results(arguments), upstream, tangents, result_tangents, products,
+                call.options, arguments.context(call.inputs.q.device));
   return {};
 }
 

@@ -8,6 +8,7 @@
 
 #include "attnkit/context.h"
 #include "core/attention/problem.h"
+#include "core/attention/tangents.h"
 #include "core/cache/problem.h"
 #include "core/linear/problem.h"
 #include "core/mla/problem.h"
@@ -23,6 +24,8 @@ class Backend {
 
   virtual void run(const AttentionProblem& problem, const ForwardArrays& arrays) = 0;
   virtual void run(const AttentionProblem& problem, const BackwardArrays& arrays) = 0;
+  virtual void run(const AttentionProblem& problem, const JvpArrays& arrays) = 0;
+  virtual void run(const AttentionProblem& problem, const HvpArrays& arrays) = 0;
   virtual void run(const CacheProblem& problem, const ForwardArrays& arrays) = 0;
   virtual void run(const CacheWriteProblem& problem) = 0;
   virtual void run(const MlaProblem& problem, const ForwardArrays& arrays) = 0;

@@ -84,13 +84,22 @@ inline TensorView gradient_of(const Argument& input, const Argument& gradient, i
   return with_rank(gradient.view(), rank);
 }
 
-/// The same for an optional input, which may broadcast: an axis of extent 1 gets stride 0.
+/// Checks an optional array that is like an optional input, and gives it `rank` axes. It may
+/// broadcast: an axis of extent 1 gets stride 0.
+inline OptionalTensor like_optional(std::string_view input_name, const OptionalTensor& input,
+                                    std::string_view name, const OptionalTensor& view, int rank,
+                                    Access access) {
+  if (!view) return std::nullopt;
+  if (!input) refuse(input_name, text("an array to go with ", name), "none");
+  const Argument array(name, *view);
+  array.expect_like({input_name, *input});
+  if (access == Access::kWrite) array.expect_writable();
+  return broadcasting(with_rank(*view, rank));
+}
+
 inline OptionalTensor optional_gradient_of(std::string_view name, const OptionalTensor& input,
                                            const OptionalTensor& gradient, int rank) {
-  if (!gradient) return std::nullopt;
-  const std::string gradient_name = std::string("d_").append(name);
-  if (!input) refuse(name, text("an array to go with ", gradient_name), "none");
-  return broadcasting(gradient_of({name, *input}, {gradient_name, *gradient}, rank));
+  return like_optional(name, input, std::string("d_").append(name), gradient, rank, Access::kWrite);
 }
 
 }  // namespace attnkit

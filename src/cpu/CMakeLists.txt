@@ -7,6 +7,7 @@ target_sources(attnkit PRIVATE
   forward.cpp
   gather.cpp
   instruction_set.cpp
+  jvp.cpp
   key_source.cpp
   linear/backward.cpp
   linear/forward.cpp

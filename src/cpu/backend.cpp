@@ -40,6 +40,14 @@ void fill_unused_results(const AttentionProblem& problem, const ForwardArrays& a
   }
 }
 
+void fill_unused_gradients(const AttentionProblem& problem, const BackwardArrays& arrays,
+                           const Context& context) {
+  if (!problem.packing) return;
+  fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context);
+  fill_unused_tokens(arrays.dk, problem.packing->cu_seqlens_k, 0, context);
+  fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context);
+}
+
 std::string tiles_of(const AttentionProblem& problem) {
   const bool on_matrix_unit = chosen_instruction_set().matrix_unit_for(problem.q.dtype) != nullptr;
   return on_matrix_unit ? "tiles with bf16 products" : "tiles";
@@ -79,10 +87,21 @@ class CpuBackend final : public Backend {
   void run(const AttentionProblem& problem, const BackwardArrays& arrays) override {
     map_pages({arrays.dq, arrays.dk, arrays.dv}, context_);
     backward<T>(problem, arrays, context_);
+    fill_unused_gradients(problem, arrays, context_);
+  }
+
+  void run(const AttentionProblem& problem, const JvpArrays& arrays) override {
+    map_pages({arrays.tangents.out}, context_);
+    jvp<T>(problem, arrays, context_);
     if (!problem.packing) return;
-    fill_unused_tokens(arrays.dq, problem.packing->cu_seqlens_q, 0, context_);
-    fill_unused_tokens(arrays.dk, problem.packing->cu_seqlens_k, 0, context_);
-    fill_unused_tokens(arrays.dv, problem.packing->cu_seqlens_k, 0, context_);
+    fill_unused_tokens(arrays.tangents.out, problem.packing->cu_seqlens_q, 0, context_);
+    fill_unused_tokens(arrays.tangents.lse, problem.packing->cu_seqlens_q, 0, context_);
+  }
+
+  void run(const AttentionProblem& problem, const HvpArrays& arrays) override {
+    map_pages({arrays.backward.dq, arrays.backward.dk, arrays.backward.dv}, context_);
+    hvp<T>(problem, arrays, context_);
+    fill_unused_gradients(problem, arrays.backward, context_);
   }
 
   void run(const CacheProblem& problem, const ForwardArrays& arrays) override {

@@ -1,19 +1,20 @@
-// Attention's backward pass. No two tasks add to the same memory at once, and partial sums are
-// joined in a fixed order, so the gradients have the same bits on every run.
+// Attention's backward pass, and its derivative. No two tasks add to the same memory at once, and
+// partial sums are joined in a fixed order, so the results have the same bits on every run.
 #include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "cpu/backward_worker.h"
+#include "cpu/hessian_terms.h"
 #include "cpu/modifier_gradients.h"
 #include "cpu/operations.h"
 
 namespace attnkit::cpu {
 namespace {
 
-/// Five products for each tile, where the forward pass has two.
-constexpr double kCostOverForward = 2.5;
+/// For each tile, where a pass has `Terms::kProducts`.
+constexpr double kForwardProducts = 2;
 
 /// Units that add to the same slice of a broadcast bias go in different waves.
 std::vector<std::vector<Unit>> waves_of(const std::vector<Unit>& units,
@@ -37,12 +38,12 @@ bool may_cut_rows(const AttentionProblem& problem, const OptionalTensor& bias_su
   return bias_sums->shape[2] != 1 && !shared_by_group;
 }
 
-template <class T>
+template <class T, class Terms>
 class Wave {
  public:
   Wave(const BackwardCall<T>& call, std::span<const Unit> units, const Context& context)
       : call_(call),
-        workers_(context, kCostOverForward * multiply_adds_of(units)),
+        workers_(context, Terms::kProducts / kForwardProducts * multiply_adds_of(units)),
         tasks_(
             schedule_backward(units, may_cut_rows(call.problem, call.bias_sums), workers_.count())),
         partials_(tasks_.size()) {
@@ -55,10 +56,10 @@ class Wave {
       partials_[at] = std::make_unique<GradientSums<T>>(
           call.problem, call.arrays, keys.count > 1 ? panels : 0, rows.count > 1 ? cells : 0);
     }
-    const std::size_t panel_bytes =
-        (3 * tiles_for(call.problem.qk_dim()) + 2 * tiles_for(call.problem.v_dim())) *
-        sizeof(Tile<T>);
-    team_ = workers_.make_team<BackwardWorker<T>>(
+    const std::size_t panel_bytes = (Terms::kQuerySets * tiles_for(call.problem.qk_dim()) +
+                                     Terms::kValueSets * tiles_for(call.problem.v_dim())) *
+                                    sizeof(Tile<T>);
+    team_ = workers_.make_team<BackwardWorker<T, Terms>>(
         std::ssize(tasks_), call, panels_per_block(units, panel_bytes), max_own_cells);
     any_partial_ = tasks_.size() > units.size();
   }
@@ -117,21 +118,21 @@ class Wave {
   Workers workers_;
   std::vector<BackwardTask> tasks_;
   std::vector<std::unique_ptr<GradientSums<T>>> partials_;  ///< null for a unit's only task
-  std::vector<BackwardWorker<T>> team_;
+  std::vector<BackwardWorker<T, Terms>> team_;
   bool any_partial_ = false;
 };
 
-}  // namespace
-
-template <class T>
-void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
-              const Context& context) {
+template <class T, class Terms>
+void sum_terms(const AttentionProblem& problem, const BackwardArrays& arrays,
+               const Tangents* tangents, const Context& context) {
   const CallKernels<T> kernels(problem);
   const KeySource source(problem);
   const PlannedMask mask(problem, context, source.gathering);
   const std::vector<Unit> units = units_of(problem, source.sequences, source.gathering, 1);
-  const Normalisers<T> normalisers(problem, arrays, context);
-  BackwardCall<T> call{problem, arrays, source, mask.program(), kernels, normalisers, {}, {}};
+  const Normalisers<T> normalisers(
+      problem, {.out = arrays.out, .lse = arrays.lse, .lse_terms = arrays.lse_terms}, context);
+  BackwardCall<T> call{problem, arrays,      tangents, source, mask.program(),
+                       kernels, normalisers, {},       {}};
 
   std::optional<TemporaryArray> sink_terms;
   if (problem.sinks) {
@@ -146,16 +147,32 @@ void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
   }
 
   for (const std::vector<Unit>& wave : waves_of(units, call.bias_sums)) {
-    Wave<T>(call, wave, context).run();
+    Wave<T, Terms>(call, wave, context).run();
   }
 
   if (sink_terms && arrays.d_sinks) sum_sink_terms(sink_terms->view(), *arrays.d_sinks);
   if (d_bias) {
-    if (!call.bias_sums) sum_row_shifts(units, arrays, call.sink_terms, d_bias->sums());
+    // d_lse is held fixed, so it has no tangent.
+    const OptionalTensor d_lse = tangents != nullptr ? std::nullopt : arrays.d_lse;
+    if (!call.bias_sums) sum_row_shifts(units, arrays.lse, d_lse, call.sink_terms, d_bias->sums());
     d_bias->finish(context);
   }
 }
 
+}  // namespace
+
+template <class T>
+void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
+              const Context& context) {
+  sum_terms<T, GradientTerms<T>>(problem, arrays, nullptr, context);
+}
+
+template <class T>
+void hvp(const AttentionProblem& problem, const HvpArrays& arrays, const Context& context) {
+  sum_terms<T, HessianTerms<T>>(problem, arrays.backward, &arrays.tangents, context);
+}
+
 ATTNKIT_INSTANTIATE(backward)
+ATTNKIT_INSTANTIATE(hvp)
 
 }  // namespace attnkit::cpu

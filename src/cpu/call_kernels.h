@@ -10,11 +10,17 @@ namespace attnkit::cpu {
 template <class T>
 struct CallKernels : TileKernels<T> {
   explicit CallKernels(const AttentionProblem& problem)
-      : TileKernels<T>(chosen_kernels<T>()), tiled(chosen_attention<T>(problem.q.dtype)) {}
+      : CallKernels(chosen_kernels<T>(), chosen_attention<T>(problem.q.dtype)) {}
+
+  CallKernels(const TileKernels<T>& kernels, const AttentionKernels<T>& for_tiles)
+      : TileKernels<T>(kernels), tiled(for_tiles) {}
 
   [[nodiscard]] const AttentionKernels<T>& of(const Unit& unit) const {
     return unit.in_place ? this->attention : tiled;
   }
+
+  /// The result refers to this one.
+  [[nodiscard]] CallKernels without_matrix_unit() const { return {*this, this->attention}; }
 
   const AttentionKernels<T>& tiled;
 };

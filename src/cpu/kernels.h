@@ -80,6 +80,12 @@ struct TileKernels {
   /// sums[j] += sum of weights[i] * relu(tile[i][j]), for whole vectors of j. NaN stays NaN.
   void (*add_rectified)(const Tile<T>& tile, const Extent& extent, const PerRow<T>& weights,
                         T* sums);
+  /// sums[row] += sum of tile[key][row]
+  void (*add_up_keys)(const Tile<T>& tile, const Extent& extent, PerRow<double>& sums);
+
+  // simd/softmax.h.
+  /// Turns scores into probabilities.
+  void (*exponentiate)(Tile<T>& scores, const Extent& extent, const PerRow<T>& lse);
 
   // simd/modifiers.h.
   /// Writes `hidden` where a row does not see a key.
@@ -97,6 +103,8 @@ struct TileKernels {
   void (*lower)(Tile<T>& tile, const Extent& extent, const PerRow<T>& amounts);
   void (*add)(Tile<T>& tile, const Extent& extent, const Tile<T>& terms);
   void (*multiply)(Tile<T>& tile, const Extent& extent, const Tile<T>& factors);
+  /// tile += a * b
+  void (*add_products)(Tile<T>& tile, const Extent& extent, const Tile<T>& a, const Tile<T>& b);
 
   const LinearKernels<T>* linear;
 };

@@ -14,7 +14,7 @@ void sum_sink_terms(const TensorView& terms, const TensorView& d_sinks);
 
 /// Shifting all of a row's scores and its sink moves only lse. So a bias that is constant along the
 /// keys gets d_lse less the sink's part, exactly, where a sum over the keys would mostly cancel.
-void sum_row_shifts(std::span<const Unit> units, const BackwardArrays& arrays,
+void sum_row_shifts(std::span<const Unit> units, const TensorView& lse, const OptionalTensor& d_lse,
                     const OptionalTensor& sink_terms, const TensorView& sums);
 
 /// Zeroed memory in which to sum a gradient: the gradient itself if it has the wanted dtype.

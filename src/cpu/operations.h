@@ -4,6 +4,7 @@
 #include <span>
 
 #include "attnkit/context.h"
+#include "core/attention/tangents.h"
 #include "core/cache/problem.h"
 #include "core/linear/problem.h"
 #include "core/mla/problem.h"
@@ -27,6 +28,12 @@ void absorb_and_attend(const MlaProblem& problem, const ForwardArrays& arrays,
 template <class T>
 void backward(const AttentionProblem& problem, const BackwardArrays& arrays,
               const Context& context);
+
+template <class T>
+void jvp(const AttentionProblem& problem, const JvpArrays& arrays, const Context& context);
+
+template <class T>
+void hvp(const AttentionProblem& problem, const HvpArrays& arrays, const Context& context);
 
 template <class T>
 void linear_forward(const LinearProblem& problem, const LinearArrays& arrays,

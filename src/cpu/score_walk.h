@@ -1,5 +1,5 @@
-// What the forward and backward passes share: going through the visible tiles of a block of rows
-// and computing each one's scores.
+// What the forward pass and its derivatives share: going through the visible tiles of a block of
+// rows and computing each one's scores.
 #pragma once
 
 #include <algorithm>
@@ -31,9 +31,12 @@ struct ScoreTile {
   const Tile<T>* cap_slopes;   ///< null without a softcap
   const Tile<T>* dropout;      ///< factors for the weights; null without dropout
   const VisibleKeys* visible;  ///< null if every row sees the whole cell
+  Tile<T>* cap_bends;          ///< see `ScoreModifiers`; null but in the second derivatives
+  bool has_new_keys;           ///< whether this is the first panel to meet them
 };
 
-enum class Pass : std::uint8_t { kForward, kBackward };
+/// For the last two, the walk loads only what the scores need.
+enum class Pass : std::uint8_t { kForward, kBackward, kJvp, kHvp };
 
 /// One worker's state. Only the constructor allocates.
 template <class T>
@@ -53,7 +56,7 @@ class ScoreWalk {
         values_in_keys_(starts_rows_of(source.v.view(), source.k.view()) &&
                         problem.v_dim() % kTileSize == 0),
         scores_(1, kTileSize),
-        modifiers_(problem, kernels),
+        modifiers_(problem, kernels, pass == Pass::kHvp),
         lister_(source.gathering) {
     // Products that read in place leave the lanes beyond the last row unwritten.
     scores_.clear(0, 1);
@@ -222,11 +225,13 @@ class ScoreWalk {
   void load_tile() {
     const Unit& unit = *block_.unit;
     if (widened_) widened_->fill(source_.k.rows(unit, tile_));
-    const bool forward = pass_ == Pass::kForward;
-    if (forward && unit.in_place) return;
+    has_new_keys_ = true;
+    if (unit.in_place && pass_ != Pass::kBackward) return;
     const auto load = [&](const KeyArray& array, KeyUse use, Tile<T>* tiles) {
       kernels_.of(unit).load_keys(readable(array.rows(unit, tile_)), use, tiles);
     };
+    if (pass_ == Pass::kJvp || pass_ == Pass::kHvp) return load(source_.k, KeyUse::kDots, keys_[0]);
+    const bool forward = pass_ == Pass::kForward;
     load(source_.k, forward && !values_in_keys_ ? KeyUse::kDots : KeyUse::kBoth, keys_[0]);
     if (!values_in_keys_) load(source_.v, forward ? KeyUse::kSums : KeyUse::kDots, values_[0]);
   }
@@ -236,8 +241,18 @@ class ScoreWalk {
     const SeenKeys& seen = state.seen;
     const Extent extent{seen.keys, state.panel.rows};
     const Tile<T>* values = values_in_keys_ ? keys_[0] : values_[0];
-    ScoreTile<T> tile{at,       tile_.keys, extent,  *scores_[0], scale_,
-                      keys_[0], values,     nullptr, nullptr,     nullptr};
+    ScoreTile<T> tile{at,
+                      tile_.keys,
+                      extent,
+                      *scores_[0],
+                      scale_,
+                      keys_[0],
+                      values,
+                      nullptr,
+                      nullptr,
+                      nullptr,
+                      modifiers_.cap_bends(),
+                      std::exchange(has_new_keys_, false)};
     if (block_.unit->in_place) {
       kernels_.dot_keys_in_place(in_place(source_.k), queries_[at], tile.scores);
     } else {
@@ -268,6 +283,7 @@ class ScoreWalk {
   RowBlock block_;
   T scale_ = 1;  ///< the part of the scale that is not in the queries
   TileKeys tile_;
+  bool has_new_keys_ = false;
   std::vector<PanelState> panels_;
   TileSets<T> queries_;  ///< as rows for a unit read in place, else as columns
   TileSets<T> keys_, values_;

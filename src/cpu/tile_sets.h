@@ -36,6 +36,12 @@ struct Vectors {
                                                                            factors);
   }
 
+  void add(const TileKernels<T>& kernels, const Vectors& terms) const {
+    for (int part = 0; part < parts(); ++part) {
+      kernels.add(tiles[part], extent(part), terms.tiles[part]);
+    }
+  }
+
   [[nodiscard]] bool are_finite(const TileKernels<T>& kernels) const {
     for (int part = 0; part < parts(); ++part) {
       if (!kernels.is_finite(tiles[part], extent(part))) return false;

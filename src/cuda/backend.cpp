@@ -29,6 +29,14 @@ class CudaBackend final : public Backend {
     run_backward(problem, arrays, queue_);
   }
 
+  void run(const AttentionProblem& /*problem*/, const JvpArrays& /*arrays*/) override {
+    throw Unsupported("attention has no forward-mode derivatives on a GPU, only on the CPU");
+  }
+
+  void run(const AttentionProblem& /*problem*/, const HvpArrays& /*arrays*/) override {
+    throw Unsupported("attention has no second derivatives on a GPU, only on the CPU");
+  }
+
   void run(const CacheProblem& problem, const ForwardArrays& arrays) override {
     const Call call{problem.attention, &problem};
     if (is_gathered(problem)) return launch_for<CacheGather>(call)(problem, arrays, queue_);

@@ -52,6 +52,8 @@ constexpr TileKernels<T> kTileKernels = {
     .carry = carry<T>,
     .is_finite = is_finite<T>,
     .add_rectified = add_rectified<T>,
+    .add_up_keys = add_up_keys<T>,
+    .exponentiate = exponentiate<T>,
     .hide = hide<T>,
     .softcap = softcap<T>,
     .alibi = alibi<T>,
@@ -60,6 +62,7 @@ constexpr TileKernels<T> kTileKernels = {
     .lower = lower<T>,
     .add = add<T>,
     .multiply = multiply<T>,
+    .add_products = add_products<T>,
     .linear = kLinear,
 };
 

@@ -86,4 +86,12 @@ void multiply(Tile<T>& tile, const Extent& extent, const Tile<T>& factors) {
   });
 }
 
+template <class T>
+void add_products(Tile<T>& tile, const Extent& extent, const Tile<T>& a, const Tile<T>& b) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    const Vec<T> product = load(&a.at[key][row]) * load(&b.at[key][row]);
+    store(&tile.at[key][row], load(&tile.at[key][row]) + product);
+  });
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

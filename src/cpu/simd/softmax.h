@@ -73,4 +73,12 @@ void softmax_backward(Tile<T>& scores, T scale, Tile<T>& gradients, const Extent
   });
 }
 
+template <class T>
+void exponentiate(Tile<T>& scores, const Extent& extent, const PerRow<T>& lse) {
+  for_each_vector<T>(extent, [&](int key, int row) {
+    T* at = &scores.at[key][row];
+    store(at, PreciseWeights<T>::exp(load(at) - load(&lse.at[row])));
+  });
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA

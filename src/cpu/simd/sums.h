@@ -67,4 +67,22 @@ void add_rectified(const Tile<T>& tile, const Extent& extent, const PerRow<T>& w
   }
 }
 
+template <class T>
+void add_up_keys(const Tile<T>& tile, const Extent& extent, PerRow<double>& sums) {
+  // So many are summed apart, or a heavy key would round away the faint ones after it.
+  constexpr int kKeysPerSum = 8;
+  const auto [keys, rows] = extent;
+  for (int row = 0; row < rows; row += kLanes<T>) {
+    Vec<T> sum{};
+    for (int first = keys.begin; first < keys.end; first += kKeysPerSum) {
+      Vec<T> part{};
+      for (int key = first; key < min_of(first + kKeysPerSum, keys.end); ++key) {
+        part += load(&tile.at[key][row]);
+      }
+      sum += part;
+    }
+    for (int lane = 0; lane < kLanes<T>; ++lane) sums.at[row + lane] += sum[lane];
+  }
+}
+
 }  // namespace attnkit::cpu::ATTNKIT_ISA
