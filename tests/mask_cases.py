@@ -140,7 +140,8 @@ class Draw:
         return prefix_lm(self.target.randint(0, self.k_len + 1, self.batch))
 
     def blocks(self, size=128, rank=4):
-        shape = self.batch, self.heads, -(-self.q_len // size), -(-self.k_len // size)
+        rows, keys = size if isinstance(size, tuple) else (size, size)
+        shape = self.batch, self.heads, -(-self.q_len // rows), -(-self.k_len // keys)
         return blocks(self.target.booleans(0.5, *shape[-rank:]), size)
 
     def dense(self, rank=4):
@@ -172,6 +173,8 @@ KINDS = {
     "prefix_lm": Draw.prefix_lm,
     "blocks": Draw.blocks,
     "odd_blocks": lambda draw: draw.blocks(37, rank=2),
+    "wide_blocks": lambda draw: draw.blocks((random.choice([1, 3, 16]), random.choice([40, 64]))),
+    "tall_blocks": lambda draw: draw.blocks((random.choice([50, 128]), random.choice([1, 7, 32]))),
     "dense": Draw.dense,
     "tree": Draw.tree,
     "selected": Draw.selected,

@@ -44,11 +44,12 @@ class Grid:
         return cls(b, h, i, j, p, rows, keys, together, packed=True)
 
     def read(self, array, block_size=1):
-        """array[b, h, i // block_size, j // block_size], broadcasting."""
+        """array[b, h, i // rows, j // keys], broadcasting. One size stands for both."""
         if not self.packed and block_size == 1:
             return array
         array = array.view((1,) * (4 - array.ndim) + array.shape)
-        at = self.b, self.h, self.i // block_size, self.j // block_size
+        rows, keys = block_size if isinstance(block_size, tuple) else (block_size, block_size)
+        at = self.b, self.h, self.i // rows, self.j // keys
         return array[tuple(x.clamp(0, n - 1) for x, n in zip(at, array.shape, strict=True))]
 
     def per_row(self, array):

@@ -105,12 +105,14 @@ def test_plot_counts_the_tiles():
 def test_repr_shows_the_expression():
     mask = masks.window(4) | masks.documents([0, 0, 1]) & masks.row_ends([[1, 2, 3]])
     assert repr(mask) == "(window(4, 0) | (documents(<[3]>) & row_ends(<[1, 3]>)))"
+    assert repr(masks.blocks([[True, False]], [4, 32])) == "blocks(<[1, 2]>, (4, 32))"
 
 
 @on(ONE_CPU)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_used_mask_can_be_copied(target, duplicate):
-    case = Draw(target, 70, 70).ranges()
+@pytest.mark.parametrize("kind", ["ranges", "wide_blocks"])
+def test_a_used_mask_can_be_copied(target, duplicate, kind):
+    case = KINDS[kind](Draw(target, 70, 70))
     check_attention(*target.qkv(70), **case.options)
     check_attention(*target.qkv(70), mask=duplicate(case.mask), sees=case.sees)
 
@@ -149,6 +151,14 @@ def flags(*shape):
         (lambda: masks.prefix_lm(ints(3)), ValueError, "mask lengths: expected a shape"),
         (lambda: masks.blocks(flags(2, 2), 4), ValueError, "key blocks] = [2, 2, 2, 3], got shape"),
         (lambda: masks.blocks(flags(2, 2), 0), ValueError, "block_size: expected a positive size"),
+        (lambda: masks.blocks(flags(3, 4), (2, 3)), ValueError, "= [2, 2, 4, 3], got shape [3, 4]"),
+        (
+            lambda: masks.blocks(flags(1), (2, 0)),
+            ValueError,
+            "block_size: expected a positive size",
+        ),
+        (lambda: masks.blocks(flags(1), (2, 1.5)), TypeError, "block_size: expected a 64-bit"),
+        (lambda: masks.blocks(flags(1), (1, 2, 3)), ValueError, "one size or (rows, keys), got"),
         (lambda: flags(9, 7), ValueError, "mask: expected a shape that broadcasts to"),
         (lambda: torch.zeros(7, 9), TypeError, "mask: expected dtype bool, got float32"),
         (lambda: "causal", TypeError, "mask: expected a list or an array"),

@@ -102,6 +102,16 @@ def test_strips_under_booleans(target, form, shape):
 @on([CPU, GPU])
 @in_forms("absorbed")
 @pytest.mark.usefixtures("small_groups")
+@pytest.mark.parametrize("block", [(1, 7), (1, 40), (7, 1)], ids=str)
+def test_strips_under_rectangular_blocks(target, form, block):
+    case = selected(random_indices(target, 150, 1, 1, 37, 30))
+    case &= Draw(target, 37, 150).blocks(block, rank=2)
+    check_in_strips(latents(target, 37, 150), case, is_cut=block[0] == 1)
+
+
+@on([CPU, GPU])
+@in_forms("absorbed")
+@pytest.mark.usefixtures("small_groups")
 @pytest.mark.parametrize("name", OTHERS)
 @pytest.mark.parametrize("causal", [True, False])
 def test_strips_of_packed_queries(target, form, name, causal):

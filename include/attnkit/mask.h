@@ -13,6 +13,13 @@ namespace attnkit {
 /// Query `i` has position `p = i + Sk - Sq` when bottom-right aligned and `p = i` when top-left.
 enum class Alignment : std::uint8_t { kBottomRight, kTopLeft };
 
+/// A rectangle of scores.
+struct MaskExtent {
+  std::int64_t rows = 1, keys = 1;
+
+  friend bool operator==(const MaskExtent&, const MaskExtent&) = default;
+};
+
 /// An expression over row `i` and key `j`, both counted from the start of their own sequence.
 /// It refers to the caller's arrays, which must be on the device of the queries.
 class Mask {
@@ -38,7 +45,8 @@ class Mask {
     Alignment alignment = Alignment::kBottomRight;  ///< kWindow
     OptionalTensor start{};                         ///< kRanges; absent means 0
     OptionalTensor values{};      ///< range ends, prefix lengths, ids, indices or booleans
-    std::int64_t block_size = 1;  ///< kBlocks and kSelected
+    std::int64_t block_size = 1;  ///< kBlocks and kSelected: the keys of a block
+    std::int64_t block_rows = 1;  ///< kBlocks
   };
 
   /// Hides nothing.
@@ -59,6 +67,8 @@ class Mask {
   static Mask prefix_lm(const TensorView& lengths);
   /// `visible[b, h, i / block_size, j / block_size]`, broadcasting.
   static Mask blocks(const TensorView& visible, std::int64_t block_size);
+  /// `visible[b, h, i / block.rows, j / block.keys]`, broadcasting.
+  static Mask blocks(const TensorView& visible, MaskExtent block);
   /// `visible[b, h, i, j]`, broadcasting.
   static Mask dense(const TensorView& visible);
   /// Every key before the last Sq and, of those, number `n` if `visible[b, h, i, n]`, which
@@ -69,16 +79,24 @@ class Mask {
   /// that are negative or past the keys select nothing.
   static Mask selected(const TensorView& indices, std::int64_t block_size = 1);
 
+  /// The same mask, which refuses a call of other lengths, or of packed sequences. So does every
+  /// expression that holds it. A cache's sequences may be shorter than `lengths.keys`.
+  [[nodiscard]] Mask only_for(MaskExtent lengths) const;
+
   friend Mask operator&(const Mask& a, const Mask& b);
   friend Mask operator|(const Mask& a, const Mask& b);
 
   /// The expression in postfix order; empty when nothing is hidden.
   [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
+  /// What `only_for` was given.
+  [[nodiscard]] const std::optional<MaskExtent>& lengths() const { return lengths_; }
 
  private:
-  explicit Mask(std::vector<Node> nodes) : nodes_(std::move(nodes)) {}
+  explicit Mask(std::vector<Node> nodes, std::optional<MaskExtent> lengths = std::nullopt)
+      : nodes_(std::move(nodes)), lengths_(lengths) {}
 
   std::vector<Node> nodes_;
+  std::optional<MaskExtent> lengths_;
 };
 
 }  // namespace attnkit

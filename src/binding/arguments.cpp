@@ -12,8 +12,6 @@
 namespace attnkit::binding {
 namespace {
 
-using Kind = Mask::Node::Kind;
-
 constexpr std::size_t kUsualNameCount = 24;
 
 int type_of(const TVMFFIAny* word) { return word != nullptr ? word->type_index : kTVMFFINone; }
@@ -208,48 +206,58 @@ void Arguments::refuse_unread() const {
   refuse<TypeError>(unread_[0].name, "an argument that the native function reads", "another");
 }
 
-Mask Arguments::mask_leaf(Kind kind) {
-  switch (kind) {
-    case Kind::kWindow: {
+MaskExtent Arguments::mask_extent(std::string_view name) {
+  return {.rows = next(name).integer(), .keys = next(name).integer()};
+}
+
+Mask Arguments::mask_leaf(MaskCode code) {
+  switch (code) {
+    case MaskCode::kWindow: {
       const auto left = next("mask window left").optional_integer();
       const auto right = next("mask window right").optional_integer();
       const bool top_left = next("mask align").flag();
       return Mask::window(left, right, top_left ? Alignment::kTopLeft : Alignment::kBottomRight);
     }
-    case Kind::kRanges: {
+    case MaskCode::kRanges: {
       const OptionalTensor start = next("mask start").optional_tensor();
       const TensorView end = next("mask end").tensor();
       return start ? Mask::ranges(*start, end) : Mask::row_ends(end);
     }
-    case Kind::kPrefix:
+    case MaskCode::kPrefix:
       return Mask::prefix_lm(next("mask lengths").tensor());
-    case Kind::kDocuments:
+    case MaskCode::kDocuments:
       return Mask::documents(next("mask ids").tensor());
-    case Kind::kBlocks: {
+    case MaskCode::kBlocks: {
       const TensorView visible = next("mask").tensor();
       return Mask::blocks(visible, next("mask block_size").integer());
     }
-    case Kind::kSelected: {
+    case MaskCode::kRectangles: {
+      const TensorView visible = next("mask").tensor();
+      return Mask::blocks(visible, mask_extent("mask block_size"));
+    }
+    case MaskCode::kSelected: {
       const TensorView indices = next("mask indices").tensor();
       return Mask::selected(indices, next("mask block_size").integer());
     }
-    case Kind::kTree:
+    case MaskCode::kTree:
       return Mask::tree(next("mask tree").tensor());
     default:
-      refuse("mask", "a well-formed expression", text("node kind ", static_cast<int>(kind)));
+      refuse("mask", "a well-formed expression", text("node kind ", static_cast<int>(code)));
   }
 }
 
 Mask Arguments::mask() {
   std::vector<Mask> stack;
   while (!unnamed_.empty()) {
-    const auto kind = static_cast<Kind>(next("mask").integer());
-    if (stack.size() >= 2 && (kind == Kind::kBoth || kind == Kind::kEither)) {
+    const auto code = static_cast<MaskCode>(next("mask").integer());
+    if (stack.size() >= 2 && (code == MaskCode::kBoth || code == MaskCode::kEither)) {
       const Mask second = std::move(stack.back());
       stack.pop_back();
-      stack.back() = kind == Kind::kBoth ? stack.back() & second : stack.back() | second;
+      stack.back() = code == MaskCode::kBoth ? stack.back() & second : stack.back() | second;
+    } else if (!stack.empty() && code == MaskCode::kOnlyFor) {
+      stack.back() = stack.back().only_for(mask_extent("mask lengths"));
     } else {
-      stack.push_back(mask_leaf(kind));
+      stack.push_back(mask_leaf(code));
     }
   }
   return stack.empty() ? Mask() : std::move(stack.back());

@@ -44,6 +44,21 @@ struct Value {
   [[nodiscard]] CacheScale cache_scale() const;
 };
 
+/// Starts each node of a mask. Saved programs hold these numbers, as masks/_nodes.py has them.
+enum class MaskCode : std::uint8_t {
+  kWindow,
+  kRanges,
+  kPrefix,
+  kDocuments,
+  kBlocks,
+  kBoth,
+  kEither,
+  kTree,
+  kSelected,
+  kRectangles,
+  kOnlyFor
+};
+
 class Arguments {
  public:
   explicit Arguments(std::span<const TVMFFIAny> words);
@@ -52,7 +67,7 @@ class Arguments {
   Value operator[](std::string_view name);
   /// The next value that has no name. This `name` is for error messages.
   Value next(std::string_view name);
-  /// All values that have no name: a postfix expression of node kinds, each with its arguments.
+  /// All values that have no name: a postfix expression of MaskCodes, each with its arguments.
   Mask mask();
 
   /// The caller's stream, threads and scratch memory, which lives as long as this object.
@@ -62,7 +77,8 @@ class Arguments {
   void refuse_unread() const;
 
  private:
-  Mask mask_leaf(Mask::Node::Kind kind);
+  Mask mask_leaf(MaskCode code);
+  MaskExtent mask_extent(std::string_view name);
 
   Caller caller_;
   std::vector<Value> unread_;

@@ -35,7 +35,7 @@ void describe_mask(const Mask& mask, bool causal, Keys keys, AttentionProblem& p
 
 /// An array with one value for each block of scores, as [sequences, heads, rows, columns].
 /// Where sequences differ in length, its extents limit their lengths.
-TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Keys keys,
+TensorView describe_score_grid(const Argument& grid, MaskExtent block, Keys keys,
                                AttentionProblem& problem);
 
 /// Checks an array of `count` states of linear attention. `first_axis` is for the message.

@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "attnkit/error.h"
 #include "cpu_trial.h"
 
 namespace attnkit::testing {
@@ -77,25 +78,44 @@ TEST(MaskLowering, DocumentsMayBeScatteredAndHaveAnyIds) {
 }
 
 TEST(MaskLowering, BlocksAndDenseArraysBroadcast) {
-  for (const int size : {1, 5, 33, 64, 100}) {
+  constexpr MaskExtent kBlocks[] = {{1, 1},  {5, 5},  {33, 33}, {64, 64}, {100, 100},
+                                    {1, 64}, {64, 1}, {7, 40},  {50, 3}};
+  for (const MaskExtent block : kBlocks) {
     for (int axes = 0; axes < 16; axes += 3) {
-      SCOPED_TRACE("size " + std::to_string(size) + ", axes " + std::to_string(axes));
-      Shape shape{2, 4, ceil_div(140, size), ceil_div(270, size)};
+      SCOPED_TRACE(::testing::Message() << block.rows << " x " << block.keys << ", axes " << axes);
+      Shape shape{2, 4, ceil_div<std::int64_t>(140, block.rows),
+                  ceil_div<std::int64_t>(270, block.keys)};
       for (int axis = 0; axis < 4; ++axis) {
         if ((axes >> axis & 1) != 0) shape[axis] = 1;
       }
       const auto flag_of = [](std::int64_t n) { return scrambled(n, 3); };
       Array visible(shape, DType::kBool, axes == 3 ? Layout::kScattered : Layout::kRowMajor);
       Trial trial(kBatched);
-      trial.options.mask = Mask::blocks(visible.fill(flag_of).view(), size);
+      const TensorView flags = visible.fill(flag_of).view();
+      trial.options.mask =
+          block.rows == block.keys ? Mask::blocks(flags, block.rows) : Mask::blocks(flags, block);
       trial.sees = [&](const Place& at) {
         const std::int64_t slice = at.sequence % shape[0] * shape[1] + at.head % shape[1];
-        return flag_of((slice * shape[2] + at.row / size % shape[2]) * shape[3] +
-                       at.key / size % shape[3]) != 0;
+        return flag_of((slice * shape[2] + at.row / block.rows % shape[2]) * shape[3] +
+                       at.key / block.keys % shape[3]) != 0;
       };
       trial.check();
     }
   }
+}
+
+TEST(MaskLowering, AMaskForSomeLengthsRefusesOthers) {
+  const Mask mask = Mask::window(9).only_for({140, 270});
+  Trial trial(kBatched);
+  trial.options.mask = mask;
+  trial.sees = [](const Place& at) { return at.position - 9 <= at.key && at.key <= at.position; };
+  trial.check();
+
+  const AttentionInputs swapped{trial.k.view(), trial.k.view(), trial.v.view()};
+  for (const Mask& expression : {mask, mask | Mask(), Mask() & mask, Mask::causal() | mask}) {
+    EXPECT_THROW((void)mask_plan_bytes(swapped, {.mask = expression}), ValueError);
+  }
+  EXPECT_THROW((void)(mask & Mask().only_for({140, 271})), ValueError);
 }
 
 TEST(MaskLowering, ExpressionsUnderAStoredPlan) {
@@ -155,7 +175,7 @@ TEST(MaskLowering, LargeBlocksTakeOneBitEach) {
   AttentionProblem problem;
   problem.q = problem.k = TensorView::contiguous(nullptr, DType::kFloat32, {1, kLength, 16, 64});
   const TensorView flags = TensorView::contiguous(nullptr, DType::kBool, {1, 1, kBlocks, kBlocks});
-  problem.mask = {{.kind = Mask::Node::Kind::kBlocks, .values = flags, .block_size = 128}};
+  problem.mask = Mask::blocks(flags, 128).nodes();
   EXPECT_EQ(lower_mask(problem).bytes, kBlocks * kBlocks / 8);
 }
 

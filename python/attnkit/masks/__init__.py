@@ -5,6 +5,7 @@ a mask follows when they change in place, or lists and NumPy arrays, which it co
 """
 
 import sys
+from collections.abc import Sequence
 from typing import Literal
 
 from attnkit._frameworks import Array
@@ -65,9 +66,16 @@ def prefix_lm(lengths: Array) -> Mask:
     return Mask([(Kind.PREFIX, given_array("mask lengths", lengths))])
 
 
-def blocks(visible: Array, block_size: int) -> Mask:
-    """`visible[b, h, i // block_size, j // block_size]`, broadcasting."""
-    return Mask([(Kind.BLOCKS, given_array("mask", visible), block_size)])
+def blocks(visible: Array, block_size: int | Sequence[int]) -> Mask:
+    """`visible[b, h, i // rows, j // keys]`, broadcasting.
+
+    `block_size` is `(rows, keys)`, or one number for both.
+    """
+    if not isinstance(block_size, Sequence):
+        return Mask([(Kind.BLOCKS, given_array("mask", visible), block_size)])
+    if len(block_size) != 2:
+        raise ValueError(f"mask block_size: expected one size or (rows, keys), got {block_size!r}")
+    return Mask([(Kind.RECTANGLES, given_array("mask", visible), *block_size)])
 
 
 def dense(visible: Array) -> Mask:

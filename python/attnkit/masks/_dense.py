@@ -43,14 +43,14 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
             visible = _selected(arguments[0], arguments[1], k_len)
             lists = visible.shape[1]
             stack.append(visible.repeat(heads // lists, 1) if lists > 1 else visible)
-        else:
+        elif kind != Kind.ONLY_FOR:
             stack.append(_leaf(kind, arguments, q_len, k_len))
     leading = (batch, heads) if stack[0].ndim > 2 else ()
     return np.broadcast_to(stack[0], (*leading, q_len, k_len)).copy()
 
 
 def _batch_and_heads(kind: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if kind in (Kind.BLOCKS, Kind.TREE, Kind.SELECTED):
+    if kind in (Kind.BLOCKS, Kind.RECTANGLES, Kind.TREE, Kind.SELECTED):
         return (1, 1, *shape[:-2])[-2:]
     return (*(shape if kind == Kind.PREFIX else shape[:-1]), 1, 1)[:2]
 
@@ -92,10 +92,10 @@ def _leaf(kind: int, arguments: Sequence[Any], q_len: int, k_len: int) -> Boolea
         (ids,) = arguments
         own_ids = _per_row(ids[..., np.maximum(position[:, 0], 0)])
         visible = (own_ids == _per_row(ids).swapaxes(-1, -2)) & (position >= 0)
-    elif kind == Kind.BLOCKS:
-        grid, size = np.atleast_2d(arguments[0]), arguments[1]
+    elif kind in (Kind.BLOCKS, Kind.RECTANGLES):
+        grid, row, key = np.atleast_2d(arguments[0]), row // arguments[1], key // arguments[-1]
         rows, columns = grid.shape[-2:]
-        visible = grid[..., np.minimum(row // size, rows - 1), np.minimum(key // size, columns - 1)]
+        visible = grid[..., np.minimum(row, rows - 1), np.minimum(key, columns - 1)]
     elif kind == Kind.TREE and q_len > 0:
         grid, draft = np.atleast_2d(arguments[0]), key - (k_len - q_len)
         rows, columns = grid.shape[-2:]

@@ -59,6 +59,8 @@ class Mask:
             if kind in (Kind.BOTH, Kind.EITHER):
                 second, first = stack.pop(), stack.pop()
                 stack.append(f"({first} {'&' if kind == Kind.BOTH else '|'} {second})")
+            elif kind == Kind.ONLY_FOR:
+                stack.append(f"from_function({stack.pop()}, {arguments[0]}, {arguments[1]})")
             else:
                 stack.append(_describe_leaf(kind, arguments))
         return stack[0]
@@ -206,6 +208,8 @@ def _describe_leaf(kind: int, arguments: Sequence[Any]) -> str:
     if kind == Kind.WINDOW:
         left, right, top_left = arguments
         return f"window({left}, {right}" + (", align='top_left')" if top_left else ")")
+    if kind == Kind.RECTANGLES:
+        return _describe_leaf(Kind.BLOCKS, (arguments[0], tuple(arguments[1:])))
     names = {
         Kind.PREFIX: "prefix_lm",
         Kind.DOCUMENTS: "documents",

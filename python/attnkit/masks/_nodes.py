@@ -15,7 +15,7 @@ Node: TypeAlias = tuple[Any, ...]
 
 
 class Kind:
-    """The values of Mask::Node::Kind in include/attnkit/mask.h."""
+    """The values of MaskCode in src/binding/arguments.h."""
 
     WINDOW: Final = 0
     RANGES: Final = 1
@@ -26,6 +26,9 @@ class Kind:
     EITHER: Final = 6
     TREE: Final = 7
     SELECTED: Final = 8
+    RECTANGLES: Final = 9
+    # Follows its one operand, and names the lengths that a call must have.
+    ONLY_FOR: Final = 10
 
 
 class MaskArray:

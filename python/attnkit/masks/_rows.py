@@ -19,14 +19,14 @@ def keys_per_row(nodes: Sequence[Node]) -> float:
             stack.append(words[0].value.shape[-1] * words[1])
         elif kind == Kind.WINDOW and None not in words[:2]:
             stack.append(words[0] + words[1] + 1)
-        else:
+        elif kind != Kind.ONLY_FOR:
             stack.append(math.inf)
     return stack[0]
 
 
 def can_cut_rows(nodes: Sequence[Node], keeps_positions: bool, packed: bool) -> bool:
     def can_cut(kind: int, *words: Any) -> bool:
-        if kind == Kind.BLOCKS:
+        if kind in (Kind.BLOCKS, Kind.RECTANGLES):
             return words[1] == 1 and not packed
         if kind == Kind.TREE or (kind == Kind.WINDOW and words[2]):
             return False
@@ -36,18 +36,20 @@ def can_cut_rows(nodes: Sequence[Node], keeps_positions: bool, packed: bool) -> 
 
 
 def cut_rows(nodes: Sequence[Node], rows: slice, keys: slice) -> list[Node]:
-    last_axes = {
-        Kind.RANGES: (rows,),
-        Kind.DOCUMENTS: (keys,),
-        Kind.BLOCKS: (rows, keys),
-        Kind.SELECTED: (rows, slice(None)),
-    }
+    """The whole call has had its lengths checked, and a part has others."""
 
-    def part_of(kind: int, word: Any) -> Any:
+    def last_axes(node: Node) -> tuple[slice, ...]:
+        if node[0] in (Kind.BLOCKS, Kind.RECTANGLES):
+            return rows, slice(None if keys.stop is None else -(-keys.stop // node[-1]))
+        axes = {Kind.RANGES: (rows,), Kind.DOCUMENTS: (keys,), Kind.SELECTED: (rows, slice(None))}
+        return axes.get(node[0], ())
+
+    def part_of(node: Node, word: Any) -> Any:
         if not isinstance(word, MaskArray):
             return word
-        axes = zip(last_axes.get(kind, ())[::-1], tuple(word.value.shape)[::-1], strict=False)
+        axes = zip(last_axes(node)[::-1], tuple(word.value.shape)[::-1], strict=False)
         index = [part if size > 1 else slice(None) for part, size in axes][::-1]
         return MaskArray(word.name, word.value[(..., *index)])
 
-    return [tuple(part_of(node[0], word) for word in node) for node in nodes]
+    kept = (node for node in nodes if node[0] != Kind.ONLY_FOR)
+    return [tuple(part_of(node, word) for word in node) for node in kept]

@@ -36,7 +36,7 @@ void describe_scores(const AttentionOptions& options, const Argument& q,
   }
   if (options.bias) {
     problem.bias =
-        describe_score_grid(floats_beside(q, "bias", *options.bias), 1, Keys::kGiven, problem);
+        describe_score_grid(floats_beside(q, "bias", *options.bias), {1, 1}, Keys::kGiven, problem);
   }
   if (options.sinks) {
     const Argument sinks = floats_beside(q, "sinks", *options.sinks);
@@ -63,25 +63,25 @@ Dropout describe_dropout(const AttentionOptions& options, const Argument& q) {
 
 }  // namespace
 
-TensorView describe_score_grid(const Argument& grid, std::int64_t block_size, Keys keys,
+TensorView describe_score_grid(const Argument& grid, MaskExtent block, Keys keys,
                                AttentionProblem& problem) {
-  std::int64_t rows = ceil_div(std::int64_t{problem.q_len()}, block_size);
-  std::int64_t columns = ceil_div(std::int64_t{problem.k_len()}, block_size);
+  std::int64_t rows = ceil_div(std::int64_t{problem.q_len()}, block.rows);
+  std::int64_t columns = ceil_div(std::int64_t{problem.k_len()}, block.keys);
   const TensorView padded = with_rank(grid.view(), 4);
   if (problem.packing || keys == Keys::kCached) columns = padded.shape[3];
   if (problem.packing) {
-    const auto limit = [&](int& length, std::int64_t blocks) {
+    const auto limit = [&](int& length, std::int64_t blocks, std::int64_t block_size) {
       if (blocks == 1) return;
       const std::int64_t covered = std::min<std::int64_t>(blocks, kMaxLength) * block_size;
       length = static_cast<int>(std::min<std::int64_t>(length, covered));
     };
     rows = padded.shape[2];
-    limit(problem.packing->max_q_len, rows);
-    limit(problem.packing->max_k_len, columns);
+    limit(problem.packing->max_q_len, rows, block.rows);
+    limit(problem.packing->max_k_len, columns, block.keys);
   }
   return grid.broadcast_to({problem.sequences(), problem.heads(), rows, columns},
-                           block_size == 1 ? "[batch, heads, queries, keys]"
-                                           : "[batch, heads, query blocks, key blocks]");
+                           block == MaskExtent{1, 1} ? "[batch, heads, queries, keys]"
+                                                     : "[batch, heads, query blocks, key blocks]");
 }
 
 AttentionProblem describe(const AttentionInputs& inputs, const AttentionOptions& options) {

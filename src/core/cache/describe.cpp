@@ -159,6 +159,9 @@ CacheProblem describe(const CacheInputs& inputs, const KvCache& cache,
   }
 
   problem.max_k_len = attention.k_len();
+  if (const auto& lengths = options.mask.lengths()) {
+    problem.max_k_len = clamp_index(lengths->keys, problem.max_k_len);
+  }
   for (const Mask::Node& node : attention.mask) {
     if (node.kind != Mask::Node::Kind::kBlocks) continue;
     problem.max_k_len = std::min(problem.max_k_len, keys_covered(node));

@@ -74,8 +74,8 @@ class MaskDescriber {
       node.values =
           indices("mask lengths", *node.values).broadcast_to({problem_.sequences()}, "[batch]");
     } else if (node.kind == Kind::kBlocks) {
-      node.values =
-          describe_score_grid(booleans("mask", *node.values), node.block_size, keys_, problem_);
+      node.values = describe_score_grid(booleans("mask", *node.values),
+                                        {node.block_rows, node.block_size}, keys_, problem_);
     } else if (node.kind == Kind::kTree) {
       node.values = per_query_pair(booleans("mask tree", *node.values));
     } else if (node.kind == Kind::kSelected) {
@@ -167,9 +167,23 @@ class MaskDescriber {
   Argument q_;
 };
 
+/// The keys of a cache are checked where its lengths are read.
+void expect_lengths(MaskExtent made_for, Keys keys, const AttentionProblem& problem) {
+  const bool keys_fit = keys == Keys::kCached || made_for.keys == problem.k_len();
+  if (!problem.packing && made_for.rows == problem.q_len() && keys_fit) return;
+  refuse(
+      "mask",
+      text("the q_len = ", made_for.rows, " and k_len = ", made_for.keys, " that it was made for"),
+      problem.packing ? "packed sequences (cu_seqlens_q)"
+      : keys == Keys::kCached
+          ? text("q_len = ", problem.q_len())
+          : text("q_len = ", problem.q_len(), " and k_len = ", problem.k_len()));
+}
+
 }  // namespace
 
 void describe_mask(const Mask& mask, bool causal, Keys keys, AttentionProblem& problem) {
+  if (const auto& lengths = mask.lengths()) expect_lengths(*lengths, keys, problem);
   if (causal) problem.band.high = 0;
   if (!mask.nodes().empty()) MaskDescriber(keys, problem).intersect(mask.nodes());
 }

@@ -85,7 +85,8 @@ TableJob job_of(const Mask::Node& node, const Sequences& sequences, int heads) {
     const bool is_tree = node.kind == Kind::kTree;
     const int keys =
         is_tree ? q_len : std::min({sequences.k_tokens, sequences.max_k_len, keys_covered(node)});
-    job.rows = extent(&MaskArray::row_stride, ceil_div(q_len, block_size));
+    job.rows =
+        extent(&MaskArray::row_stride, ceil_div(q_len, clamp_index(node.block_rows, kMaxLength)));
     // A bit for each key is quicker to read, but would outgrow the caller's array of large blocks.
     if (block_size >= kKeysPerWord) {
       job.kind = MaskLeaf::Kind::kBlocks;
@@ -107,7 +108,8 @@ MaskLeaf table_leaf(const Mask::Node& node, const TableJob& job) {
   const std::int64_t per_sequence = per_head * job.heads;
   MaskLeaf leaf;
   leaf.kind = job.kind;
-  leaf.rows_per_entry = leaf.keys_per_block = clamp_index(node.block_size, kMaxLength);
+  leaf.rows_per_entry = clamp_index(node.block_rows, kMaxLength);
+  leaf.keys_per_block = clamp_index(node.block_size, kMaxLength);
   leaf.row_words = job.row_entries;
   leaf.row_stride = job.rows > 1 ? job.row_entries : 0;
   leaf.head_stride = job.heads > 1 ? per_head : 0;

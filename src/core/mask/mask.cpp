@@ -28,6 +28,19 @@ std::vector<Node> joined(const std::vector<Node>& a, const std::vector<Node>& b,
   return nodes;
 }
 
+std::optional<MaskExtent> common_lengths(std::optional<MaskExtent> a, std::optional<MaskExtent> b) {
+  if (a && b && *a != *b) {
+    refuse("mask", "parts that were made for the same lengths",
+           text(a->rows, " x ", a->keys, " and ", b->rows, " x ", b->keys));
+  }
+  return a ? a : b;
+}
+
+std::int64_t block_side(std::int64_t size) {
+  if (size < 1) refuse("mask block_size", "a positive size", text(size));
+  return std::min<std::int64_t>(size, kMaxLength);
+}
+
 }  // namespace
 
 Mask Mask::causal(Alignment alignment) { return window(std::nullopt, 0, alignment); }
@@ -59,8 +72,14 @@ Mask Mask::prefix_lm(const TensorView& lengths) {
 }
 
 Mask Mask::blocks(const TensorView& visible, std::int64_t block_size) {
-  if (block_size < 1) refuse("mask block_size", "a positive size", text(block_size));
-  return Mask({Node{.kind = Kind::kBlocks, .values = visible, .block_size = *clamped(block_size)}});
+  return blocks(visible, {block_size, block_size});
+}
+
+Mask Mask::blocks(const TensorView& visible, MaskExtent block) {
+  return Mask({Node{.kind = Kind::kBlocks,
+                    .values = visible,
+                    .block_size = block_side(block.keys),
+                    .block_rows = block_side(block.rows)}});
 }
 
 Mask Mask::dense(const TensorView& visible) { return blocks(visible, 1); }
@@ -70,20 +89,28 @@ Mask Mask::tree(const TensorView& visible) {
 }
 
 Mask Mask::selected(const TensorView& indices, std::int64_t block_size) {
-  if (block_size < 1) refuse("mask block_size", "a positive size", text(block_size));
   return Mask(
-      {Node{.kind = Kind::kSelected, .values = indices, .block_size = *clamped(block_size)}});
+      {Node{.kind = Kind::kSelected, .values = indices, .block_size = block_side(block_size)}});
+}
+
+Mask Mask::only_for(MaskExtent lengths) const {
+  if (lengths.rows < 0 || lengths.keys < 0) {
+    refuse("mask", "lengths of at least 0", text(lengths.rows, " x ", lengths.keys));
+  }
+  return Mask(nodes_, common_lengths(lengths_, lengths));
 }
 
 Mask operator&(const Mask& a, const Mask& b) {
-  if (a.nodes_.empty()) return b;
-  if (b.nodes_.empty()) return a;
-  return Mask(joined(a.nodes_, b.nodes_, Kind::kBoth));
+  const auto lengths = common_lengths(a.lengths_, b.lengths_);
+  if (a.nodes_.empty()) return Mask(b.nodes_, lengths);
+  if (b.nodes_.empty()) return Mask(a.nodes_, lengths);
+  return Mask(joined(a.nodes_, b.nodes_, Kind::kBoth), lengths);
 }
 
 Mask operator|(const Mask& a, const Mask& b) {
-  if (a.nodes_.empty() || b.nodes_.empty()) return {};
-  return Mask(joined(a.nodes_, b.nodes_, Kind::kEither));
+  const auto lengths = common_lengths(a.lengths_, b.lengths_);
+  if (a.nodes_.empty() || b.nodes_.empty()) return Mask({}, lengths);
+  return Mask(joined(a.nodes_, b.nodes_, Kind::kEither), lengths);
 }
 
 }  // namespace attnkit
