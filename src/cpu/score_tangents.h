@@ -16,7 +16,8 @@ namespace attnkit::cpu {
 /// Its keys and values are plain tiles, and its scores have their scale. What is null is zero.
 template <class T>
 struct TangentTile : ScoreTile<T> {
-  const Tile<T>*t_keys, *t_values;
+  const Tile<T>* t_keys;
+  const Tile<T>* t_values;
   Tile<T>* t_scores;      ///< 0 where hidden
   const Tile<T>* t_dots;  ///< R', under a softcap
 };

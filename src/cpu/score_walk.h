@@ -24,15 +24,15 @@ struct ScoreTile {
   int panel;  ///< within the block
   const KeyList& list;
   Extent extent;
-  Tile<T>& scores;             ///< modified, and -inf where hidden
-  T scale;                     ///< positive, and yet to be applied to the scores
-  const Tile<T>* keys;         ///< if loaded; zeros where no row of the block sees them
-  const Tile<T>* values;       ///< likewise
-  const Tile<T>* cap_slopes;   ///< null without a softcap
-  const Tile<T>* dropout;      ///< factors for the weights; null without dropout
-  const VisibleKeys* visible;  ///< null if every row sees the whole cell
-  Tile<T>* cap_bends;          ///< see `ScoreModifiers`; null but in the second derivatives
-  bool has_new_keys;           ///< whether this is the first panel to meet them
+  Tile<T>& scores;               ///< modified, and -inf where hidden
+  T scale;                       ///< positive, and yet to be applied to the scores
+  const Tile<T>* keys;           ///< if loaded; zeros where no row of the block sees them
+  const Tile<T>* values;         ///< likewise
+  const Tile<T>* cap_slopes{};   ///< null without a softcap
+  const Tile<T>* dropout{};      ///< factors for the weights; null without dropout
+  const VisibleKeys* visible{};  ///< null if every row sees the whole cell
+  Tile<T>* cap_bends;            ///< see `ScoreModifiers`; null but in the second derivatives
+  bool has_new_keys;             ///< whether this is the first panel to meet them
 };
 
 /// For the last two, the walk loads only what the scores need.
@@ -240,19 +240,15 @@ class ScoreWalk {
     PanelState& state = panels_[at];
     const SeenKeys& seen = state.seen;
     const Extent extent{seen.keys, state.panel.rows};
-    const Tile<T>* values = values_in_keys_ ? keys_[0] : values_[0];
-    ScoreTile<T> tile{at,
-                      tile_.keys,
-                      extent,
-                      *scores_[0],
-                      scale_,
-                      keys_[0],
-                      values,
-                      nullptr,
-                      nullptr,
-                      nullptr,
-                      modifiers_.cap_bends(),
-                      std::exchange(has_new_keys_, false)};
+    ScoreTile<T> tile{.panel = at,
+                      .list = tile_.keys,
+                      .extent = extent,
+                      .scores = *scores_[0],
+                      .scale = scale_,
+                      .keys = keys_[0],
+                      .values = values_in_keys_ ? keys_[0] : values_[0],
+                      .cap_bends = modifiers_.cap_bends(),
+                      .has_new_keys = std::exchange(has_new_keys_, false)};
     if (block_.unit->in_place) {
       kernels_.dot_keys_in_place(in_place(source_.k), queries_[at], tile.scores);
     } else {
