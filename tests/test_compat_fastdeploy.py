@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from attnkit.compat.fastdeploy import flash_attention_mask
+from attnkit.compat.fastdeploy import flash_attention_mask, flash_mask_attention
 from checking import Expected
+from compiling import compiled, fresh_compiler  # noqa: F401
 from reference import reference_attention
+from signatures import signature_text
 from targets import EACH_DEVICE, ONE_CPU, ONE_GPU, Target, on
 
 
@@ -61,3 +63,59 @@ def test_wrong_arguments(target):
         call([4], 2)
     with pytest.raises(ValueError, match="seq_len_encoder"):
         call([5, 5], 2)
+
+
+def test_the_signature_with_attn_out():
+    assert signature_text(flash_mask_attention) == (
+        "q, k, v, cu_seqlens_q, cu_seqlens_k, seq_lens_encoder, attn_out, attn_mask_offsets=None, "
+        "num_heads=0, kv_num_heads=0, head_dim=128"
+    )
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("with_mask", [False, True])
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_attn_out_gets_the_real_queries_alone(target, with_mask, wrap):
+    q, k, v = target.packed_qkv(280, 400, heads=4, kv_heads=2)
+    lengths = map(target.indices, ([0, 100, 120, 270], [0, 150, 200, 400], [70, 0, 150]))
+    starts, ends = target.randint(0, 80, 280), target.randint(60, 150, 280)
+    bounds = torch.stack([starts, ends], 1).flatten() if with_mask else None
+    out = torch.full_like(q, 7).flatten(1)
+    assert wrap(flash_mask_attention)(q, k, v, *lengths, out, bounds, 4, 2, target.dim) is None
+    assert (torch.cat([out[70:120], out[270:]]) == 7).all()
+    for rows, keys in [(slice(0, 70), slice(0, 150)), (slice(120, 270), slice(200, 400))]:
+
+        def sees(at, rows=rows):
+            return (at.j >= starts[rows, None]) & (at.j < ends[rows, None])
+
+        options = {"sees": sees} if with_mask else {"causal": True}
+        check(out[rows], q[rows], k[keys], v[keys], **options)
+
+
+@on(ONE_CPU)
+def test_attn_out_of_numpy_with_another_dtype_and_strides(target):
+    q, k, v = target.packed_qkv(9, 12)
+    out = np.full((target.dim, 2, 9), 7, np.float16).T
+    arrays = (x.numpy() for x in (q, k, v))
+    flash_mask_attention(*arrays, [0, 9], [0, 12], [8], out, None, 2, 2, target.dim)
+    expected, _ = reference_attention(q[None, :8], k[None], v[None], causal=True)
+    np.testing.assert_allclose(out[:8], expected[0], atol=2e-3)
+    assert (out[8] == 7).all()
+
+
+@on(ONE_CPU)
+def test_wrong_arguments_beside_attn_out(target):
+    call = dict(zip("qkv", target.packed_qkv(9), strict=True))
+    call |= {"cu_seqlens_q": [0, 9], "cu_seqlens_k": [0, 9], "seq_lens_encoder": [9]}
+    call |= {"attn_out": torch.zeros(9, 128), "num_heads": 2, "kv_num_heads": 2, "head_dim": 64}
+    for error, name, value in [
+        (ValueError, "attn_out", torch.zeros(8, 128)),
+        (ValueError, "attn_out", torch.zeros(9, 64)),
+        (TypeError, "attn_out", torch.zeros(9, 128).int()),
+        (ValueError, "attn_mask_offsets", torch.arange(9)),
+        (ValueError, "seq_lens_encoder", [10]),
+        (ValueError, "kv_num_heads", 0),
+    ]:
+        with pytest.raises(error, match=f"^{name}: "):
+            flash_mask_attention(**call | {name: value})
+    assert not call["attn_out"].any()
