@@ -1,7 +1,5 @@
 """FlashAttention-2's training functions. Their decoding step has a file of its own."""
 
-import inspect
-
 import pytest
 import torch
 
@@ -12,6 +10,7 @@ from checking import Expected, ExpectedForward, random_d_out
 from compiling import compiled, fresh_compiler  # noqa: F401
 from dropout_masks import kept_on_the_cpu
 from processes import run_python
+from signatures import signature_text
 
 FP64 = [targets.Target("cpu", "fp64", 12)]
 TARGETS = FP64 + targets.ONE_GPU
@@ -39,11 +38,8 @@ TRAINING = [name for name in SIGNATURES if name.endswith("func")]
 
 
 def test_signatures():
-    def text(name):
-        parameters = inspect.signature(getattr(flash_attn, name)).parameters.values()
-        return ", ".join(str(x.replace(annotation=x.empty)) for x in parameters)
-
-    assert {name: text(name) for name in flash_attn.__all__} == SIGNATURES
+    for module in (flash_attn, flash_attn.flash_attn_interface):
+        assert {x: signature_text(getattr(module, x)) for x in module.__all__} == SIGNATURES
 
 
 def test_importing_attnkit_does_not_import_pytorch():

@@ -8,30 +8,13 @@ from attnkit.compat import flash_attn
 from attnkit.compat.flash_attn import flash_attn_with_kvcache
 from checking import ExpectedForward
 from graphs import capture
+from kvcache_steps import bits, turned
 
 FP64 = [targets.Target("cpu", "fp64", 12)]
 TARGETS = FP64 + targets.ONE_GPU
 CAPACITY, PAGE = 24, 8
 LENGTHS, PADDING = [13, 0, 20], [4, 0, 19]
 ROWS, TABLE = [4, 0, 2], [[7, 2, -1], [5, -1, -1], [0, 8, 3]]
-
-
-def bits(tensor):
-    return tensor.contiguous().view(torch.uint8)
-
-
-def turned(x, positions, step):
-    """`[tokens, heads, dim]` times each position's complex numbers."""
-    if "rotary_cos" not in step:
-        return x
-    turns = torch.complex(step["rotary_cos"].double(), step["rotary_sin"].double())[positions]
-    pairs = torch.arange(turns.shape[1], device=x.device)
-    interleaved = step.get("rotary_interleaved", True)
-    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-    wide = x.to(torch.float64, copy=True)
-    product = torch.complex(wide[..., real], wide[..., imaginary]) * turns[:, None]
-    wide[..., real], wide[..., imaginary] = product.real, product.imag
-    return wide.to(x.dtype)
 
 
 def places(step, b, slots):
@@ -134,6 +117,11 @@ def test_one_length_or_none(target, layout):
     check_step(step)
     absent = ("k", "v", "rotary_cos", "rotary_sin", "cache_seqlens")
     check_step({name: x for name, x in step.items() if name not in absent})
+
+
+@targets.on(FP64)
+def test_causal_of_none_is_false(target):
+    check_step(make_step(target, causal=None))
 
 
 @targets.on(FP64)

@@ -13,9 +13,11 @@ from attnkit.compat.flash_attn import _rotary
 from attnkit.compat.flash_attn._arguments import (
     Indices,
     check_axes,
+    fixes_splits,
     heads_first,
     indices,
     is_readable,
+    narrow,
     score_options,
 )
 
@@ -73,92 +75,118 @@ def flash_attn_with_kvcache(
     """
     check_axes("q", q, "batch", "seq", "heads", "dim")
     batch, q_len, _, dim = q.shape
-    check_axes("k_cache", k_cache, "rows or pages", "slots", "kv_heads", "dim")
-    check_axes("v_cache", v_cache, k_cache.shape[0], "slots", "kv_heads", "v_dim")
     if k is not None:
         check_axes("k", k, batch, "new", "kv_heads", dim)
-    if not isinstance(num_splits, (int, numbers.Integral)) or num_splits < 0:
-        raise ValueError(f"num_splits: expected an integer of at least 0, got {num_splits!r}")
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-
-    rows, capacity = k_cache.shape[:2]
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx: expected None with block_table, got indices")
         block_table = indices("block_table", block_table, q, batch, "max_pages")
-        capacity *= block_table.shape[1]
-    elif cache_batch_idx is not None:
-        chosen = indices("cache_batch_idx", cache_batch_idx, q, batch)
-        _check_range("cache_batch_idx", chosen, rows - 1, "the caches' rows")
-        # Each row of the caches is one page.
-        block_table = chosen[:, None]
-    elif rows > batch:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    lengths = _lengths(cache_seqlens, q, k, capacity)
+    caches = Caches(q, batch, k_cache, v_cache, block_table, cache_batch_idx)
+    lengths = caches.lengths(cache_seqlens, None if k is None else k.shape[1])
 
     if rotary_cos is not None or rotary_sin is not None:
-        tables = _rotary.checked_tables(rotary_cos, rotary_sin, q)
-        if k is None:
-            raise ValueError("k: expected new keys to go with rotary_cos and rotary_sin, got None")
+        cos, sin, k = _rotary.checked_tables(rotary_cos, rotary_sin, q, k)
         advance = bool(causal) or options["mask"] is not None
-        if is_readable(lengths):
-            last = tables[0].shape[0] - max(q_len if advance else 1, k.shape[1])
-            _check_range("cache_seqlens", lengths, last, "room for the step in rotary_cos")
-        q, k, lengths = rotary_step(
-            q, k, *tables, lengths, interleaved=rotary_interleaved, queries_advance=advance
-        )
+        q, k, lengths = rotate(q, k, cos, sin, lengths, rotary_interleaved, advance)
 
     if cache_leftpad is not None:
-        padding = indices("cache_leftpad", cache_leftpad, q, batch)
-        _check_range("cache_leftpad", padding, capacity, "the caches' slots")
-        lengths = _failing(lengths, padding != padding.clamp(0, capacity))
+        padding, lengths = caches.padding(cache_leftpad, lengths)
         real = masks.ranges(
-            padding[:, None].expand(-1, q_len), padding.new_full((q_len,), capacity)
+            padding[:, None].expand(-1, q_len), padding.new_full((q_len,), caches.capacity)
         )
-        options["mask"] = real if options["mask"] is None else real & options["mask"]
+        narrow(options, real)
 
     results = attention_with_cache(
         q,
-        k_cache,
-        v_cache,
+        caches.k,
+        caches.v,
         lengths,
         k=k,
         v=v,
-        block_table=block_table,
-        batch_invariant=num_splits > 0,
+        block_table=caches.table,
+        batch_invariant=fixes_splits(num_splits),
         return_lse=return_softmax_lse,
         **options,
     )
     return (results[0], heads_first(results[1])) if return_softmax_lse else results
 
 
-def _lengths(given: int | Indices | None, q: Tensor, k: Tensor | None, capacity: int) -> Tensor:
-    if given is None and k is not None:
-        raise ValueError("cache_seqlens: expected the slots at which to append k, got None")
-    last = capacity if k is None else capacity - k.shape[1]
-    reason = "the caches' capacity, less the new tokens"
-    if given is None:
-        given = capacity
-    if isinstance(given, (int, torch.SymInt, numbers.Integral)):
-        if not 0 <= given <= last:
-            raise _out_of_range("cache_seqlens", last, reason, given)
-        return q.new_full(q.shape[:1], given, dtype=torch.int32)
-    lengths = indices("cache_seqlens", given, q, q.shape[0])
-    _check_range("cache_seqlens", lengths, last, reason)
-    return lengths
+class Caches:
+    """The caches and the table of a batch, as `attention_with_cache` takes them."""
+
+    def __init__(
+        self, q: Tensor, batch: int, k: Tensor, v: Tensor, table: Tensor | None, rows: Any
+    ) -> None:
+        """`rows` are each sequence's row of the caches, and exclude `table`."""
+        check_axes("k_cache", k, "rows or pages", "slots", "kv_heads", "dim")
+        check_axes("v_cache", v, k.shape[0], "slots", "kv_heads", "v_dim")
+        self.capacity = k.shape[1] * (1 if table is None else table.shape[1])
+        if rows is not None:
+            chosen = indices("cache_batch_idx", rows, q, batch)
+            check_range("cache_batch_idx", chosen, k.shape[0] - 1, "the caches' rows")
+            # Each row of the caches is one page.
+            table = chosen[:, None]
+        elif table is None and k.shape[0] > batch:
+            k, v = k[:batch], v[:batch]
+        self.k, self.v, self.table = k, v, table
+        self._q, self._batch = q, batch
+
+    def lengths(self, given: int | Indices | None, new: int | None) -> Tensor:
+        """`new` is how many tokens each sequence is known to append, or None without `k`."""
+        if given is None and new is not None:
+            raise ValueError("cache_seqlens: expected the slots at which to append k, got None")
+        last = self.capacity if new is None else self.capacity - new
+        reason = "the caches' capacity, less the new tokens"
+        if given is None:
+            given = self.capacity
+        if isinstance(given, (int, torch.SymInt, numbers.Integral)):
+            if not 0 <= given <= last:
+                raise _out_of_range("cache_seqlens", last, reason, given)
+            return self._q.new_full((self._batch,), given, dtype=torch.int32)
+        lengths = indices("cache_seqlens", given, self._q, self._batch)
+        check_range("cache_seqlens", lengths, last, reason)
+        return lengths
+
+    def padding(self, given: Indices, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Also gives the lengths, which fail the sequences whose padding is bad."""
+        padding = indices("cache_leftpad", given, self._q, self._batch)
+        reason = "the caches' slots"
+        return padding, failing_outside(lengths, "cache_leftpad", padding, self.capacity, reason)
 
 
-def _check_range(name: str, values: Tensor, last: int, reason: str) -> None:
+def rotate(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    interleaved: bool,
+    advance: bool,
+    name: str = "cache_seqlens",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives q, k, and `positions` with a negative one wherever the step leaves the tables."""
+    if is_readable(positions):
+        last = cos.shape[0] - max(q.shape[1] if advance else 1, k.shape[1])
+        check_range(name, positions, last, "room for the step in rotary_cos")
+    q, k, positions = rotary_step(
+        q, k, cos, sin, positions, interleaved=interleaved, queries_advance=advance
+    )
+    return q, k, positions
+
+
+def check_range(name: str, values: Tensor, last: int, reason: str) -> None:
     if is_readable(values):
         for value in values.tolist():
             if not 0 <= value <= last:
                 raise _out_of_range(name, last, reason, value)
 
 
+def failing_outside(lengths: Tensor, name: str, values: Tensor, last: int, reason: str) -> Tensor:
+    """Where values cannot be read, a negative length makes the kernel fail those sequences."""
+    check_range(name, values, last, reason)
+    return lengths.masked_fill(values != values.clamp(0, last), -1)
+
+
 def _out_of_range(name: str, last: int, reason: str, value: object) -> ValueError:
     return ValueError(f"{name}: expected values from 0 to {last} ({reason}), got {value}")
-
-
-def _failing(lengths: Tensor, is_bad: Tensor) -> Tensor:
-    """Where values cannot be read, a negative length makes the kernel fail those sequences."""
-    return lengths.masked_fill(is_bad, -1)

@@ -38,7 +38,11 @@ class _WithoutBackward(torch.autograd.Function):
         return None, *_refused_gradients(upstream, list(ctx.saved_tensors))
 
 
-def attend_to_pages(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, **options: Any) -> Any:
+def attend_to_pages(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, dropout_p: float, **options: Any
+) -> Any:
+    if dropout_p != 0:
+        raise NotImplementedError(f"dropout_p: expected 0 with block_table, got {dropout_p}")
     arrays = q, k, v, options["alibi_slopes"]
     trained = [x for x in arrays if isinstance(x, Tensor) and x.requires_grad]
     if not trained or not torch.is_grad_enabled():

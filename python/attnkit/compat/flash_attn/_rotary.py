@@ -1,11 +1,18 @@
 """The tables of a decoding step's rotary position embedding."""
 
+from typing import TypeVar
+
 from torch import Tensor
 
 from attnkit.compat.flash_attn._arguments import check_axes, check_device
 
+_Keys = TypeVar("_Keys")
 
-def checked_tables(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> tuple[Tensor, Tensor]:
+
+def checked_tables(
+    cos: Tensor | None, sin: Tensor | None, q: Tensor, k: _Keys | None
+) -> tuple[Tensor, Tensor, _Keys]:
+    """Gives both tables and `k`, none of which may be missing."""
     if cos is None or sin is None:
         raise ValueError("rotary_cos and rotary_sin: expected both or neither, got one")
     check_axes("rotary_cos", cos, "positions", "rotary_dim / 2")
@@ -19,4 +26,6 @@ def checked_tables(cos: Tensor | None, sin: Tensor | None, q: Tensor) -> tuple[T
             f"rotary_cos: expected at least 1 row and at most dim / 2 = {q.shape[-1] // 2} "
             f"columns, got shape {list(cos.shape)}"
         )
-    return cos, sin
+    if k is None:
+        raise ValueError("k: expected new keys to go with rotary_cos and rotary_sin, got None")
+    return cos, sin, k

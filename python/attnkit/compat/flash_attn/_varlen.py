@@ -1,20 +1,17 @@
 """FlashAttention's functions on sequences packed into `[tokens, heads, dim]`."""
 
-import itertools
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attnkit import attention
 from attnkit.compat.flash_attn._arguments import (
     Indices,
     check_axes,
+    check_longest,
     check_probs,
     indices,
-    is_readable,
     score_options,
     unpack,
     with_probs,
@@ -51,18 +48,17 @@ def flash_attn_varlen_func(
     check_axes("q", q, "tokens", "heads", "dim")
     of_q = indices("cu_seqlens_q", cu_seqlens_q, q, "sequences + 1")
     of_k = indices("cu_seqlens_k", cu_seqlens_k, q, of_q.shape[0])
-    _check_longest("max_seqlen_q", max_seqlen_q, of_q)
-    _check_longest("max_seqlen_k", max_seqlen_k, of_k)
+    check_longest("max_seqlen_q", max_seqlen_q, of_q)
+    check_longest("max_seqlen_k", max_seqlen_k, of_k)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=of_q, return_lse=return_attn_probs)
     if block_table is None:
         results = attention(
             q, k, v, cu_seqlens_k=of_k, dropout_p=dropout_p, deterministic=deterministic, **options
         )
-    elif dropout_p == 0:
-        results = attend_to_pages(q, k, v, of_k.diff(), block_table=block_table, **options)
     else:
-        raise NotImplementedError(f"dropout_p: expected 0 with block_table, got {dropout_p}")
+        lengths = of_k.diff()
+        results = attend_to_pages(q, k, v, lengths, dropout_p, block_table=block_table, **options)
     return with_probs(*results) if return_attn_probs else results
 
 
@@ -109,15 +105,3 @@ def flash_attn_varlen_qkvpacked_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale,
         causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )  # fmt: skip
-
-
-def _check_longest(name: str, bound: int | Tensor, offsets: Tensor) -> None:
-    if not isinstance(bound, (int, Tensor, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"{name}: expected an integer, got {type(bound).__name__}")
-    if is_readable(offsets):
-        bounds = itertools.pairwise(offsets.tolist())
-        longest = max((end - begin for begin, end in bounds), default=0)
-        if bound < longest:
-            raise ValueError(
-                f"{name}: expected at least the longest sequence's {longest}, got {int(bound)}"
-            )
