@@ -155,6 +155,19 @@ class Draw:
         indices = self.target.randint(-1, blocks + 1, *leading, *rows, blocks // 3 + 1)
         return selected(indices, block_size)
 
+    def function(self, fn):
+        sizes = {"batch": self.batch, "heads": self.heads}
+        mask = masks.from_function(fn, self.q_len, self.k_len, **sizes)
+        return MaskCase(mask, lambda at: fn(at.b, at.h, at.i, at.j))
+
+    def function_of_ranges(self):
+        first = self.target.randint(0, self.k_len // 2 + 1, self.batch)
+        return self.function(lambda b, h, i, j: (j < first[b]) | ((i - j).abs() <= 9 * h))
+
+    def function_of_blocks(self):
+        rows, keys = random.choice([1, 6]), random.choice([1, 3])
+        return self.function(lambda b, h, i, j: (i // rows + j // keys + h) % 3 == 0)
+
     def tree(self, rank=4, spare=0):
         shape = self.batch, self.heads, self.q_len + spare, self.q_len + spare
         return tree(self.target.booleans(0.5, *shape[-rank:]))
@@ -178,6 +191,7 @@ KINDS = {
     "dense": Draw.dense,
     "tree": Draw.tree,
     "selected": Draw.selected,
+    "function_of_ranges": Draw.function_of_ranges,
     "key_padding": lambda draw: dense(draw.target.booleans(0.8, draw.batch, 1, 1, draw.k_len)),
 }
 
@@ -188,4 +202,9 @@ COMBINATIONS = {
     "selected_blocks_or_window": lambda draw: draw.selected(7) | window(5),
     "two_windows": lambda draw: window(None, -150) | window(3),
     "nested": lambda draw: (draw.ranges(2) | draw.prefix_lm()) & (draw.dense(2) | draw.window()),
+    # Short rows make it up to 8 ranges, too many for a leaf of a random expression.
+    "function_of_blocks": Draw.function_of_blocks,
 }
+
+# Packed calls refuse these.
+FUNCTIONS = {"function_of_ranges", "function_of_blocks"}

@@ -14,12 +14,12 @@ from checking import check_attention, random_d_out
 from delta_cases import RULES
 from dropout_masks import kept_on_the_cpu
 from layouts import in_random_layout
-from mask_cases import COMBINATIONS, KINDS, Draw
+from mask_cases import COMBINATIONS, FUNCTIONS, KINDS, Draw
 from merge_cases import check_merge, partials
 from mla_decode_cases import check_decode
 
 # These have an axis for the batch or the heads, which per-row arrays lack when packed.
-NOT_PACKED = {"documents_by_batch", "key_padding", "tree"}
+NOT_PACKED = {"documents_by_batch", "key_padding", "tree", *FUNCTIONS}
 
 
 def chance(share):

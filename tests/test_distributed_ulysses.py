@@ -17,7 +17,7 @@ from distributed_cases import (
     on_a_rank,
 )
 from distributed_world import among
-from mask_cases import selected
+from mask_cases import Draw, selected
 from targets import on
 
 
@@ -46,6 +46,8 @@ def test_options_for_each_head(world):
         {"bias": FP64.randn(24, 36)},
         {"mask": visible, "sees": lambda _: visible},
         {"mask": visible[0].numpy(), "sees": lambda _: visible[0]},
+        Draw(FP64, 24, 36, heads=6).blocks((5, 3)).options,
+        Draw(FP64, 24, 36, heads=6).function_of_ranges().options,
         {
             "mask": masks.ranges(start, start + 15) & masks.window(20) & visible[:, :1],
             "sees": lambda grid: (

@@ -11,12 +11,12 @@ import attnkit
 from attnkit import masks
 from checking import Expected, assert_zero, check_attention, random_d_out, run_attention
 from graphs import capture, differentiated
-from mask_cases import COMBINATIONS, KINDS, Draw
+from mask_cases import COMBINATIONS, FUNCTIONS, KINDS, Draw
 from targets import EACH_DEVICE, GPU, ONE_CPU, ONE_GENERAL, ONE_GPU, SM80, USUAL, on
 
 Q_LENGTHS = [0, 130, 1, 0, 64, 200, 17, 0]
 K_LENGTHS = [9, 257, 70, 0, 64, 33, 0, 0]
-CASES = KINDS | COMBINATIONS
+CASES = {name: make for name, make in (KINDS | COMBINATIONS).items() if name not in FUNCTIONS}
 
 either_mask = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 from attnkit._frameworks import Array
 from attnkit._library import call_native
+from attnkit.masks._function import from_function
 from attnkit.masks._mask import Mask
 from attnkit.masks._nodes import Kind, given_array
 
@@ -19,6 +20,7 @@ __all__ = [
     "causal",
     "dense",
     "documents",
+    "from_function",
     "prefix_lm",
     "ranges",
     "row_ends",
