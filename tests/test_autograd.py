@@ -63,42 +63,11 @@ def test_checkpointing(target, reentrant):
 
 
 @on(ONE_CPU)
-def test_double_backward_raises_even_when_other_terms_have_a_gradient(target):
-    q, k, v = (x.requires_grad_() for x in target.qkv(9))
-    (d_q,) = torch.autograd.grad(attnkit.attention(q, k, v).sum(), q, create_graph=True)
-    Expected(q, k, v, torch.ones_like(q)).check({"d_q": d_q.detach()})
-    with pytest.raises(NotImplementedError, match="no double backward"):
-        (d_q.square().sum() + q.sum()).backward()
-
-
-@on(ONE_CPU)
 def test_a_lazily_negated_view_is_read_as_negated(target):
     q, k, v = target.qkv(9)
     negated = torch.complex(v, v).conj().imag
     assert negated.is_neg()
     assert torch.equal(attnkit.attention(q, k, negated), attnkit.attention(q, k, -v))
-
-
-def tangent_of(function, x):
-    with forward_ad.dual_level():
-        return function(forward_ad.make_dual(x, x))
-
-
-OTHER_TRANSFORMS = {
-    "dual": tangent_of,
-    "grad": lambda function, x: torch.func.grad(function)(x),
-    "vmap": lambda function, x: torch.func.vmap(function)(x[None]),
-}
-
-
-@on(ONE_CPU)
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("transform", OTHER_TRANSFORMS)
-@pytest.mark.parametrize("name", ["attention", "linear_attention"])
-def test_other_transforms_are_refused_rather_than_dropped(target, name, transform):
-    q, k, v = target.qkv(5)
-    with pytest.raises(NotImplementedError, match="no forward-mode"):
-        OTHER_TRANSFORMS[transform](lambda x: getattr(attnkit, name)(q, x, v)[0].sum(), k)
 
 
 @on(ONE_CPU)

@@ -264,9 +264,3 @@ BAD_CALLS = [
 def test_bad_calls(error, message, changes):
     with pytest.raises(error, match=message):
         sdpa(**dict(zip(("query", "key", "value"), inputs(), strict=True)) | changes)
-
-
-def test_nested_tensors_are_refused():
-    nested = torch.nested.nested_tensor_from_jagged(torch.randn(5, 2, 8), torch.tensor([0, 2, 5]))
-    with pytest.raises(NotImplementedError, match="query: nested"):
-        sdpa(nested, nested, nested)

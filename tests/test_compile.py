@@ -251,15 +251,6 @@ def test_bad_arguments_raise_as_in_eager_mode(target, monkeypatch):
 
 
 @on(ONE_CPU)
-def test_an_operators_double_backward_raises(target):
-    q, k, v = (x.requires_grad_() for x in target.qkv(9))
-    with Recorder():
-        (d_q,) = torch.autograd.grad(attnkit.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no double backward"):
-        (d_q.square().sum() + q.sum()).backward()
-
-
-@on(ONE_CPU)
 def test_selective_checkpointing_can_keep_the_results(target):
     q, k, v = (x.requires_grad_() for x in target.qkv(30))
     d_out, kept = random_d_out(q, v), [torch.ops.attnkit.attention.default]

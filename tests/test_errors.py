@@ -100,8 +100,9 @@ def test_scale_may_be_any_kind_of_number(target):
 
 @on(ONE_CPU)
 def test_a_device_with_no_backend(target):
-    with pytest.raises(ValueError, match="q: expected the CPU or a CUDA device, got meta"):
-        attnkit.attention(*(x.to("meta") for x in target.qkv(3)))
+    q, k, v = target.qkv(3)
+    with pytest.raises(ValueError, match="k: expected the CPU or a CUDA device, got meta"):
+        attnkit.attention(q, k.to("meta"), v)
 
 
 @on(ONE_GPU)

@@ -60,7 +60,7 @@ def test_there_is_no_second_derivative(target):
     (dq,) = torch.autograd.grad(
         attnkit.mla_attention(**leaves).sum(), leaves["q"], create_graph=True
     )
-    with pytest.raises(NotImplementedError, match="no double backward"):
+    with pytest.raises(NotImplementedError, match="mla_attention has no second derivatives"):
         dq.sum().backward()
 
 

@@ -1,6 +1,7 @@
 """Exact attention with any mask, for PyTorch, JAX and NumPy, on GPUs and CPUs."""
 
 import importlib
+import sys
 from types import ModuleType
 
 from attnkit import compat, masks
@@ -25,6 +26,8 @@ from attnkit._ops.mla.decode import mla_decode
 from attnkit._ops.top_keys import top_keys
 from attnkit._ops.write_cache import write_cache
 from attnkit._threads import get_num_threads, set_num_threads
+from attnkit.compat._route import offer_to_pytorch as _offer_to_pytorch
+from attnkit.compat._route import route_sdpa
 from attnkit.compat._sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
@@ -53,11 +56,15 @@ __all__ = [
     "mla_attention",
     "mla_attention_backward",
     "mla_decode",
+    "route_sdpa",
     "scaled_dot_product_attention",
     "set_num_threads",
     "top_keys",
     "write_cache",
 ]
+
+if hasattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl"):
+    _offer_to_pytorch()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -143,8 +143,11 @@ class Operation(ABC):
             inputs.update(zip(cast, framework.autocast((*cast.values(),), like), strict=True))
         self.complete(inputs)
         if from_host and framework.uploads_for(inputs[self.leader]):
-            rehearsal = type(self)(REHEARSAL, self.settings, ("out",), self.mask)
-            rehearsal.forward(stand_ins(inputs, from_host))
+            self.rehearse(stand_ins(inputs, from_host))
+
+    def rehearse(self, outlines: Arrays) -> None:
+        """Runs the native checks alone."""
+        type(self)(REHEARSAL, self.settings, ("out",), self.mask).forward(outlines)
 
     def complete(self, inputs: Arrays) -> None:  # noqa: B027
         """Adds the settings and inputs that follow from the caller's."""
@@ -157,7 +160,8 @@ class Operation(ABC):
         """With `with_lse_terms`, there is an lse whether or not the caller sees it."""
         with_terms = self.settings.get("with_lse_terms", False)
         with_lse = with_terms or "lse" in self.requested
-        form = lse_dtype, "heads_first" in self.settings, with_terms
+        follows_q = self.settings.get("follows_q", False)
+        form = lse_dtype, "heads_first" in self.settings, with_terms, follows_q
         out, lse = self.framework.empty_out_and_lse(q, values, with_lse, form)
         return {"out": out, "lse": lse}
 

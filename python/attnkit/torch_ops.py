@@ -7,3 +7,6 @@ module to name an operator, or before loading an exported program.
 import attnkit._torch.operators
 import attnkit.compat.flash_attn
 import attnkit.distributed  # noqa: F401
+from attnkit.compat._route import offer_to_pytorch
+
+offer_to_pytorch()

@@ -41,6 +41,7 @@ struct AttentionCall {
         inputs{rows(arguments["q"]), rows(arguments["k"]), {}},
         options(read_options(arguments)) {
     inputs.v = values(arguments["v"], inputs.k);
+    arguments["follows_q"];  // the strides of out already say it
   }
 
   /// Reads the values or their gradient, which with `v_dim` are the first columns of the `keys`.

@@ -28,7 +28,7 @@ def _load_adapter(value: object) -> Framework | None:
             from attnkit._torch.eager import TORCH
 
             is_plain = type(value).__torch_dispatch__ == torch.Tensor.__torch_dispatch__
-            if is_plain and not TORCH.is_watched():
+            if is_plain and not TORCH.hands_over(value):
                 _eager_by_type[type(value)] = TORCH
                 return TORCH
         from attnkit._torch.traced import TRACED_TORCH
@@ -46,7 +46,7 @@ def framework_of(name: str, array: object) -> Framework:
     torch = sys.modules.get("torch")
     if torch is None or not torch.compiler.is_dynamo_compiling():
         framework = _eager_by_type.get(type(array))
-        if framework is not None and not framework.is_watched():
+        if framework is not None and not framework.hands_over(array):
             return framework
     framework = _load_adapter(array)
     if framework is None:

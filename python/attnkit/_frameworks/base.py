@@ -18,8 +18,9 @@ Arrays: TypeAlias = dict[str, Array]
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[Array, Array]
 # The dtype of lse, if not the usual; whether the axes of q and out are swapped to put the heads
-# first, which leaves out's memory and lse as they are; whether lse has a last axis of 3.
-RowForm: TypeAlias = tuple[str | None, bool, bool]
+# first, which leaves lse as it is; whether lse has a last axis of 3; whether out's axes lie in
+# memory in the order of q's.
+RowForm: TypeAlias = tuple[str | None, bool, bool, bool]
 
 NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
 
@@ -40,6 +41,12 @@ def sum_dtype(like: Array) -> str:
     return "float64" if like.itemsize == 8 else "float32"
 
 
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes from the outermost in. The last stays the innermost, and those that repeat lead."""
+    outer = range(len(strides) - 1)
+    return [*sorted(outer, key=lambda at: (bool(strides[at] != 0), -abs(strides[at]))), len(outer)]
+
+
 def as_int64(seed: int) -> int:
     if isinstance(seed, int) and -(2**63) <= seed < 2**63:
         return seed + 0
@@ -56,8 +63,8 @@ class Framework(ABC):
     # Whether it has `fast_attention` and takes `heads_first`. They only save the host's time.
     has_fast_path = False
 
-    def is_watched(self) -> bool:
-        """Whether its arrays need another adapter for now, as a tracer records their operations."""
+    def hands_over(self, array: Array) -> bool:
+        """Whether this array of its type needs another adapter, as under a tracer."""
         return False
 
     @abstractmethod
@@ -113,6 +120,9 @@ class Framework(ABC):
         """The `out` of `attention` with no other options."""
         raise NotImplementedError
 
+    def run_forward(self, operation: Operation, inputs: Arrays) -> Arrays:
+        return operation.forward(inputs)
+
     def run_backward(self, operation: Operation, call: Backward) -> Arrays:
         return operation.backward(call)
 
@@ -129,13 +139,17 @@ class Framework(ABC):
 
     def empty_out_and_lse(self, q: Array, values: Shape, with_lse: bool, form: RowForm) -> Pair:
         """One row for each of q's, as wide as the last of `values`. Ranks are checked later."""
-        lse_dtype, _, with_terms = form
+        lse_dtype, _, with_terms, follows_q = form
         rows = tuple(q.shape)[:-1]
-        out = self.empty(q, rows + tuple(values)[-1:])
+        out = (self.empty_in_order_of if follows_q else self.empty)(q, rows + tuple(values)[-1:])
         if not with_lse:
             return out, None
         empty = self.empty_triples if with_terms else self.empty
         return out, empty(q, rows, lse_dtype or sum_dtype(q))
+
+    def empty_in_order_of(self, like: Array, shape: Shape) -> Array:
+        """Where arrays have strides, its axes lie in the `memory_order` of those of `like`."""
+        return self.empty(like, shape)
 
     def empty_triples(self, like: Array, shape: Shape, dtype: str) -> Array:
         """Has one more axis, of 3. Where slices share memory, each along it is contiguous."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
+from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64, memory_order
 from attnkit._frameworks.host_arrays import host_array
 from attnkit._library import address_of, native
 
@@ -77,6 +77,10 @@ class NumPyFramework(MutableFramework):
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return np.empty(shape, dtype or like.dtype)
+
+    def empty_in_order_of(self, like: Array, shape: Shape) -> Array:
+        order = memory_order(like.strides)
+        return self.empty(like, tuple(shape[at] for at in order)).transpose(np.argsort(order))
 
     def empty_like(self, like: Array) -> Array:
         rows_are_packed = like.strides[-1:] == (like.itemsize,) and 0 not in like.strides

@@ -15,6 +15,12 @@ class _Rehearsal(NumPyFramework):
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return Outline(shape, dtype or like.dtype)
 
+    def empty_like(self, like: Array) -> Array:
+        return like
+
+    def empty_in_order_of(self, like: Array, shape: Shape) -> Array:
+        return self.empty(like, shape)
+
     def queue(self, like: Array) -> None:
         return None
 

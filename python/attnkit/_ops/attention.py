@@ -39,6 +39,8 @@ class Attention(SoftmaxOperation):
         "fp64_arithmetic": bool,
         "with_lse_terms": bool,
         "v_dim": int | None,
+        # Whether out lies in memory as q does.
+        "follows_q": bool,
     }
     RESULTS: ClassVar = {
         "out": Result(),

@@ -1,23 +1,28 @@
 """Gradients in eager PyTorch, where an autograd function costs a fraction of an operator."""
 
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from attnkit._frameworks.base import NO_DOUBLE_BACKWARD, Array, Arrays, Backward
+from attnkit._frameworks.base import Array, Arrays, Backward
 from attnkit._operation import Operation
-from attnkit._torch import internals
+from attnkit._torch import internals, transforms
+from attnkit._torch.internals import is_plain_backward
 
 
-def refuse_double_backward(ctx: Any, *upstream: Array) -> NoReturn:
-    raise NotImplementedError(NO_DOUBLE_BACKWARD)
+def other_backward(operation: Operation, call: Backward) -> Arrays:
+    """One that is not plain. Transforms know only arrays with the heads after the tokens."""
+    if "heads_first" not in operation.settings:
+        return transforms.backward(operation, call)
+    settings = {name: x for name, x in operation.settings.items() if name != "heads_first"}
+    operation = type(operation)(operation.framework, settings, operation.requested, operation.mask)
+    inputs, results, upstream = map(_swapped, call[:3])
+    call = Backward(inputs, results, upstream, call.wanted)
+    return _swapped(transforms.backward(operation, call))
 
 
-def first_order(gradients: tuple[Array, ...], *sources: Array) -> tuple[Array, ...]:
-    """Ties them to their sources if a backward records a graph."""
-    return _NoSecondDerivative.apply(gradients, *sources) if torch.is_grad_enabled() else gradients
+def _swapped(arrays: Arrays) -> Arrays:
+    return {n: x.transpose(1, 2) if n in ("q", "k", "v", "out") else x for n, x in arrays.items()}
 
 
 class _Differentiable(torch.autograd.Function):
@@ -42,39 +47,16 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
         operation, names, kept, wanted = ctx.call
-        saved, upstream = iter(ctx.saved_tensors), {}
+        saved, upstream, is_plain = iter(ctx.saved_tensors), {}, True
         # `strict` would cost half a microsecond.
         inputs, results = dict(zip(names, saved)), dict(zip(kept, saved))  # noqa: B905
         for name, gradient in zip(operation.requested, gradients):  # noqa: B905
             if gradient is not None:
                 upstream[name] = gradient.resolve_neg() if gradient.is_neg() else gradient
-        found = operation.backward(Backward(inputs, results, upstream, wanted))
-        ordered = map(found.get, names)
-        if not torch.is_grad_enabled():
-            return None, *ordered
-        return None, *first_order(tuple(ordered), *inputs.values(), *upstream.values())
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """Ties gradients to all they depend on, so that differentiating them cannot give a silent 0."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: tuple[Array, ...], *sources: Array) -> tuple[Array, ...]:
-        return gradients
-
-    backward = staticmethod(refuse_double_backward)
-
-
-def refuse_other_transforms(inputs: Iterable[Array]) -> None:
-    """A native call would drop a tangent silently, and cannot read the wrappers of torch.func."""
-    if not internals.may_be_transformed():
-        return
-    for x in inputs:
-        if internals.is_func_wrapper(x) or forward_ad.unpack_dual(x).tangent is not None:
-            raise NotImplementedError(
-                "attnkit has no forward-mode derivatives and takes no torch.func transform; "
-                "use backward or torch.autograd.grad"
-            )
+                is_plain &= is_plain_backward(gradient)
+        call = Backward(inputs, results, upstream, wanted)
+        found = operation.backward(call) if is_plain else other_backward(operation, call)
+        return None, *map(found.get, names)
 
 
 _record = internals.bare_apply(_Differentiable)
@@ -83,5 +65,4 @@ _record = internals.bare_apply(_Differentiable)
 def differentiate(operation: Operation, inputs: Arrays, wanted: list[str]) -> Any:
     operation.refuse_gradients(wanted)
     operation.expect_backward()
-    record = _Differentiable.apply if internals.are_func_transforms_active() else _record
-    return record((operation, inputs, wanted), *inputs.values())
+    return _record((operation, inputs, wanted), *inputs.values())

@@ -7,9 +7,9 @@ from torch import Tensor, is_grad_enabled
 from attnkit._frameworks.base import Array, Arrays, Pair, RowForm, Shape
 from attnkit._operation import Operation
 from attnkit._torch import internals
-from attnkit._torch.autograd import differentiate, refuse_other_transforms
+from attnkit._torch.autograd import differentiate
 from attnkit._torch.fast_path import fast_attention
-from attnkit._torch.internals import is_any_autocast_enabled, may_be_transformed
+from attnkit._torch.internals import is_any_autocast_enabled
 from attnkit._torch.memory import allocator_beside, contiguous, out_and_lse
 from attnkit._torch.tensors import TorchFramework
 
@@ -19,7 +19,7 @@ class EagerTorchFramework(TorchFramework):
 
     has_fast_path = True
     fast_attention = fast_attention
-    is_watched = staticmethod(internals.is_watched)
+    hands_over = staticmethod(internals.needs_operators)
     wants_determinism = staticmethod(internals.are_deterministic_algorithms_enabled)
 
     def empty_like(self, like: Array) -> Array:
@@ -36,12 +36,12 @@ class EagerTorchFramework(TorchFramework):
 
     def empty_out_and_lse(self, q: Array, values: Shape, with_lse: bool, form: RowForm) -> Pair:
         allocate = allocator_beside(q)
-        out, lse = out_and_lse(q.shape, values, q.dtype, form)
+        out, lse = out_and_lse(q.shape, q.stride() if form[3] else None, values, q.dtype, form)
         return allocate(*out), allocate(*lse) if with_lse else None
 
     def run(self, operation: Operation, inputs: Arrays) -> Any:
         # Most calls have nothing to convert or refuse, which one pass over the tensors shows.
-        is_ready = not (is_any_autocast_enabled() or may_be_transformed())
+        is_ready = not is_any_autocast_enabled()
         on_gpu, wanted = next(iter(inputs.values())).is_cuda, []
         for name, x in inputs.items():
             is_tensor = isinstance(x, Tensor)
@@ -53,7 +53,6 @@ class EagerTorchFramework(TorchFramework):
             operation.complete(inputs)
         else:
             operation.prepare(inputs)
-            refuse_other_transforms(inputs.values())
         if wanted and is_grad_enabled():
             return differentiate(operation, inputs, wanted)
         results = operation.forward(inputs)

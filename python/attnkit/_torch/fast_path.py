@@ -3,26 +3,32 @@
 Python's layers would cost it more than its launch does, so it makes no `Operation`.
 """
 
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from attnkit import _threads
-from attnkit._frameworks import Array, Framework
+from attnkit._frameworks import Array, Backward, Framework
 from attnkit._library import address_of, native
+from attnkit._operation import OPERATIONS
 from attnkit._torch import internals
-from attnkit._torch.autograd import first_order, refuse_other_transforms
+from attnkit._torch.autograd import other_backward
 from attnkit.masks._mask import Mask, as_mask
 from attnkit.masks._nodes import Kind
 
 # The framework, the settings among the names below, and the mask.
 _Call = tuple[Framework, tuple[bool, float | None, bool, bool], Mask | Tensor | None]
 
-_NAMES = "q", "k", "v", "out", "causal", "scale", "deterministic", "heads_first"
+_SETTINGS = "causal", "scale", "deterministic", "heads_first"
+_NAMES = "q", "k", "v", "out", *_SETTINGS
 _INFERRING = address_of(*_NAMES)
 _TRAINING = address_of(*_NAMES, "lse", "with_lse_terms", "keep_plan")
 _BACKWARD = address_of(*_NAMES, "lse", "with_lse_terms", "plan", "d_out", "d_q", "d_k", "d_v")
+# By `heads_first`, which only the drop-in sets. Its result lies in memory as q does.
+_FORMS = (None, False, True, False), (None, True, True, True)
 
 
 def _invoke(function: str, names: int, call: _Call, arrays: tuple[Array, ...], *more: Any) -> Any:
@@ -38,7 +44,7 @@ def _invoke(function: str, names: int, call: _Call, arrays: tuple[Array, ...], *
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor) -> Array:
-        out, lse = call[0].empty_out_and_lse(q, v.shape, True, (None, call[1][-1], True))
+        out, lse = call[0].empty_out_and_lse(q, v.shape, True, _FORMS[call[1][-1]])
         plan = _invoke("attention", _TRAINING, call, (q, k, v, out), lse, True, True)
         ctx.call, ctx.keys_are_values = call, k is v
         ctx.save_for_backward(q, k, v, out, lse, plan)
@@ -48,13 +54,26 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
         q, k, v, out, lse, plan = ctx.saved_tensors
         call, d_out = ctx.call, d_out.resolve_neg() if d_out.is_neg() else d_out
+        if not internals.is_plain_backward(d_out):
+            return None, *_as_operation(ctx, d_out)
         d_q, d_k = call[0].empty_like(q), call[0].empty_like(k)
         # Given one array for both, the kernels write the sum.
         d_v = d_k if ctx.keys_are_values else call[0].empty_like(v)
         arrays = lse, True, plan, d_out, d_q, d_k, d_v
-        gradients = d_q, d_k, None if ctx.keys_are_values else d_v
         _invoke("attention_backward", _BACKWARD, call, (q, k, v, out), *arrays)
-        return None, *first_order(gradients, q, k, v, d_out)
+        return None, d_q, d_k, None if ctx.keys_are_values else d_v
+
+
+def _as_operation(ctx: Any, d_out: Tensor) -> Iterable[Array]:
+    q, k, v, out, lse, plan = ctx.saved_tensors
+    framework, values, mask = ctx.call
+    settings = {name: x for name, x in zip(_SETTINGS, values, strict=True) if x is not False}
+    settings["with_lse_terms"] = True
+    operation = OPERATIONS["attention"](framework, settings, ("out",), as_mask(mask))
+    inputs, results = {"q": q, "k": k, "v": v}, {"out": out, "lse": lse, "plan": plan}
+    wanted = list(compress(inputs, ctx.needs_input_grad[1:]))
+    call = Backward(inputs, results, {"out": d_out}, wanted)
+    return map(other_backward(operation, call).get, inputs)
 
 
 _record = internals.bare_apply(_Attention)
@@ -78,14 +97,12 @@ def fast_attention(
     if internals.is_any_autocast_enabled():
         cast = framework.autocast((q, k) if k is v else (q, k, v))
         q, k, v = cast[0], cast[1], cast[-1]
-    if is_transformed := internals.may_be_transformed():
-        refuse_other_transforms((q, k, v))
     deterministic = bool(deterministic) or internals.are_deterministic_algorithms_enabled()
     if mask is not None and type(mask) is not Tensor:
         mask = as_mask(mask)
     call = framework, (bool(causal), scale, deterministic, heads_first), mask
     if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return (_Attention.apply if is_transformed else _record)(call, q, k, v)
-    out, _ = framework.empty_out_and_lse(q, v.shape, False, (None, heads_first, True))
+        return _record(call, q, k, v)
+    out, _ = framework.empty_out_and_lse(q, v.shape, False, _FORMS[heads_first])
     _invoke("attention", _INFERRING, call, (q, k, v, out))
     return out

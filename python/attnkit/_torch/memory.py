@@ -1,13 +1,13 @@
 """New tensors in a third of the time that PyTorch's factories take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from attnkit._frameworks.base import RowForm, Shape, sum_dtype
+from attnkit._frameworks.base import RowForm, Shape, memory_order, sum_dtype
 from attnkit._torch import internals
 
 # The extents, the strides and the dtype.
@@ -43,18 +43,17 @@ def contiguous(shape: Shape, dtype: torch.dtype | str) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def out_and_lse(q: Shape, values: Shape, dtype: torch.dtype, form: RowForm) -> tuple[Layout, ...]:
-    """The layouts for `Framework.empty_out_and_lse`."""
-    lse_dtype, heads_first, with_terms = form
-    rows = _swapped(q[:-1]) if heads_first else q[:-1]
-    extents, strides, _ = contiguous((*rows, *values[-1:]), dtype)
-    if heads_first:
-        extents, strides = _swapped(extents), _swapped(strides)
+def out_and_lse(
+    q: Shape, q_strides: Shape | None, values: Shape, dtype: torch.dtype, form: RowForm
+) -> tuple[Layout, ...]:
+    """The layouts for `Framework.empty_out_and_lse`. It has q's strides if out follows them."""
+    lse_dtype, heads_first, with_terms, _ = form
+    shape = (*q[:-1], *values[-1:])
+    order = range(len(shape)) if q_strides is None else memory_order(q_strides)
+    _, steps, _ = contiguous(tuple(shape[at] for at in order), dtype)
+    strides = tuple(steps[order.index(at)] for at in range(len(shape)))
+    rows = (q[0], q[2], q[1]) if heads_first else q[:-1]
     lse = contiguous(rows, lse_dtype or sum_dtype(dtype))
     if with_terms:
         lse = (*lse[0], 3), (*lse[1], max(math.prod(rows), 1)), lse[2]
-    return (extents, strides, dtype), lse
-
-
-def _swapped(axes: Sequence[int]) -> tuple[int, ...]:
-    return axes[0], axes[2], axes[1], *axes[3:]
+    return (tuple(map(int, shape)), strides, dtype), lse

@@ -18,10 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit._frameworks import Array, Arrays, Backward
+from attnkit._frameworks import Array, Arrays, Backward, Framework
 from attnkit._operation import OPERATIONS, Inference, Operation
-from attnkit._torch.autograd import refuse_double_backward
+from attnkit._torch import flops, transforms
 from attnkit._torch.eager import EagerTorchFramework
+from attnkit._torch.internals import is_legacy_batched, may_be_transformed
 from attnkit._torch.registration import define_operator
 from attnkit._torch.tensors import TorchFramework
 from attnkit.masks import Mask
@@ -84,9 +85,11 @@ class _Operator:
         codes, arrays = operation.flat_mask(inputs)
         return arrays, codes, *{**self._absent, **operation.settings}.values()
 
-    def _operation(self, mask_arrays: _Tensors, codes: Sequence[int], *settings: Any) -> Operation:
+    def _operation(
+        self, mask_arrays: _Tensors, codes: Sequence[int], *settings: Any, on: Framework = _INSIDE
+    ) -> Operation:
         operation = self._outline(mask_arrays, codes, *settings)
-        operation.framework = _INSIDE
+        operation.framework = on
         operation.mask = Mask.from_flat(codes, mask_arrays) if codes else None
         return operation
 
@@ -103,7 +106,8 @@ class _BackwardOperator(_Operator):
         super().__init__(kind, tuple(n for n in kind.RESULTS if n not in kind.without_gradient))
         arrays = "Tensor[] arrays, bool[] given, bool[] wanted"
         schema = f"{kind.name}_backward({arrays}, {_options_schema(kind)}) -> Tensor[]"
-        self._operator = define_operator(schema, self._run, self._fake, refuse_double_backward)
+        self._operator = define_operator(schema, self._run, self._fake)
+        flops.count_with(self._operator, self._flops)
 
     def call(self, call: Backward, options: Sequence[Any]) -> Arrays:
         inputs, results, upstream, wanted = call
@@ -129,6 +133,10 @@ class _BackwardOperator(_Operator):
         empty = self._outline(*options).empty_gradient
         return [empty(x) for x in compress(arrays, compress(wanted, given))]
 
+    def _flops(self, arrays: _Tensors, given: _Flags, wanted: _Flags, *options: Any) -> int:
+        inputs = _named(self._kind.inputs_of(len(wanted)), given[: len(wanted)], arrays)
+        return flops.of_pass(self._outline(*options), inputs, is_backward=True)
+
 
 class _ForwardOperator(_Operator):
     """It takes the written inputs apart from the others, and computes all of its results."""
@@ -141,6 +149,7 @@ class _ForwardOperator(_Operator):
         schema = f"{name}({arrays}, {_options_schema(kind)}) -> ({returns})"
         autograd = () if issubclass(kind, Inference) else (self._differentiate, self._save)
         self._operator = define_operator(schema, self._run, self._fake, *autograd)
+        flops.count_with(self._operator, self._flops)
 
     def call(self, operation: Operation, inputs: Arrays) -> Arrays:
         written = self._kind.written
@@ -175,6 +184,9 @@ class _ForwardOperator(_Operator):
         inputs = self._inputs(read, written, given)
         return self._returned(self._outline(*options).empty_results(inputs))
 
+    def _flops(self, read: _Tensors, written: _Tensors, given: _Flags, *options: Any) -> int:
+        return flops.of_pass(self._outline(*options), self._inputs(read, written, given))
+
     def _save(self, ctx: Any, inputs: Sequence[Any], output: _Tensors) -> None:
         read, _, given, mask_arrays, *ctx.constants = inputs
         kind, results = self._kind, self._by_name(output)
@@ -194,9 +206,12 @@ class _ForwardOperator(_Operator):
         upstream = outline.public(outline.differentiable(self._by_name(gradients)))
         wanted = list(compress(inputs, needed))
         outline.refuse_gradients(wanted)
-        found = _BACKWARD[self._kind.name].call(
-            Backward(inputs, results, upstream, wanted), options
-        )
+        call = Backward(inputs, results, upstream, wanted)
+        is_batched = any(map(is_legacy_batched, upstream.values()))
+        if torch.is_grad_enabled() or may_be_transformed() or is_batched:
+            found = transforms.backward(self._operation(*options, on=_SYMBOLIC), call)
+        else:
+            found = _BACKWARD[self._kind.name].call(call, options)
         nothing = ([None] * len(x) if isinstance(x, list | tuple) else None for x in others)
         return [found.get(name) for name in inputs], *nothing
 

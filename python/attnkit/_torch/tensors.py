@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnkit import _threads
-from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64
+from attnkit._frameworks.base import Array, MutableFramework, Shape, as_int64, memory_order
 from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, host_array
 from attnkit._library import address_of, native
 from attnkit._torch import copies, internals, products
@@ -106,6 +106,10 @@ class TorchFramework(MutableFramework):
 
     def empty(self, like: Array, shape: Shape, dtype: str | None = None) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
+
+    def empty_in_order_of(self, like: Array, shape: Shape) -> Array:
+        order = memory_order(like.stride())
+        return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
     def empty_triples(self, like: Array, shape: Shape, dtype: str) -> Array:
         return self.empty(like, (3, *shape), dtype).movedim(0, -1)

@@ -34,10 +34,8 @@ def hvp(recipe: Recipe, operands: Operands, tangents: Arrays) -> tuple[Recipe, O
     The call makes `h_` of each wanted input: its gradient's tangent, while `upstream` is fixed.
     """
     kind = _derivative(recipe, "_hvp", "second derivatives", tangents)
-    given = operands.inputs, operands.results, prefixed("d_", operands.upstream)
-    inputs = OrderedDict(
-        {n: x for part in (*given, prefixed("t_", tangents)) for n, x in part.items()}
-    )
+    given = prefixed("d_", operands.upstream) | prefixed("t_", tangents)
+    inputs = OrderedDict({**operands.inputs, **operands.results, **given})
     requested = tuple(f"h_{name}" for name in recipe.wanted)
     derived = replace(recipe, kind=kind, requested=requested, wanted=())
     return derived, Operands(inputs, operands.of_mask)

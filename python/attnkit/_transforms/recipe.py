@@ -11,14 +11,16 @@ from attnkit._operation import Operation
 from attnkit.masks import Mask
 from attnkit.masks._axes import axes_of_flat
 
+_NONE: OrderedDict[str, Array] = OrderedDict()
+
 
 class Operands(NamedTuple):
     """JAX would sort the names in plain dictionaries. Only a backward has the last two."""
 
     inputs: OrderedDict[str, Array]
     of_mask: tuple[Array, ...] = ()
-    results: OrderedDict[str, Array] = OrderedDict()
-    upstream: OrderedDict[str, Array] = OrderedDict()
+    results: OrderedDict[str, Array] = _NONE
+    upstream: OrderedDict[str, Array] = _NONE
 
     def flat(self) -> list[Array]:
         inputs, of_mask, results, upstream = self

@@ -3,8 +3,7 @@
 from typing import Any
 
 from attnkit import masks
-from attnkit._frameworks import Array, Arrays, framework_of
-from attnkit._operation import Operation
+from attnkit._frameworks import Array, framework_of
 from attnkit._ops.attention import Attention
 from attnkit.compat._sdpa_layout import Layout, Shape, check_mask_shape, is_usual, shape_of
 
@@ -36,11 +35,17 @@ def scaled_dot_product_attention(
         enable_gqa: Lets `kv_heads` be any divisor of `heads`.
 
     Returns:
-        `[..., heads, Sq, v_dim]`, with the heads of one query next to each other in memory.
+        `[..., heads, Sq, v_dim]`, whose axes lie in memory in the order of the query's.
     """
-    q, k, v = shape_of("query", query), shape_of("key", key), shape_of("value", value)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p: expected a probability in [0, 1], got {dropout_p}")
+    if getattr(query, "is_nested", False) or getattr(key, "is_nested", False):
+        if attn_mask is not None:
+            raise NotImplementedError("attn_mask: nested tensors take none; see attnkit.masks")
+        return _on_jagged(
+            [query, key, value], is_causal, enable_gqa, dropout_p=dropout_p, scale=scale
+        )
+    q, k, v = shape_of("query", query), shape_of("key", key), shape_of("value", value)
     layout = None if is_usual(q, k, v, enable_gqa) else Layout(q, k, v, enable_gqa)
     if layout is not None:
         query, key, value = layout.fold_inputs(query, key, value)
@@ -62,33 +67,44 @@ def scaled_dot_product_attention(
     if framework.has_fast_path and bias is None and dropout_p == 0:
         out = framework.fast_attention(query, key, value, causal, mask, scale, False, True)
     else:
-        chance = 0.0 if dropout_p == 1 else dropout_p
         out = _heads_first(
-            *Attention.describe(
-                query,
-                key,
-                value,
-                causal=causal,
-                mask=mask,
-                scale=scale,
-                bias=bias,
-                dropout_p=chance,
-            )
+            query, key, value, dropout_p, causal=causal, mask=mask, scale=scale, bias=bias
         )
-        if dropout_p == 1:
-            # A product, so that every input still gets its gradient of zero.
-            out = out * 0
     return out if layout is None else layout.unfold(out)
 
 
-def _heads_first(call: Operation, inputs: Arrays) -> Array:
-    """The `out` of a call whose q, k and v are `[batch, heads, seq, dim]`."""
+def _heads_first(q: Array, k: Array, v: Array, dropout_p: float, **options: Any) -> Array:
+    """The `out` of `attention` on arrays that are `[batch, heads, seq, dim]`."""
+    chance = 0.0 if dropout_p == 1 else dropout_p
+    call, inputs = Attention.describe(q, k, v, dropout_p=chance, follows_q=True, **options)
     framework = call.framework
     if framework.has_fast_path:
         call.settings["heads_first"] = True
-        return framework.run(call, inputs)
-    swapped = {name: inputs[name].swapaxes(1, 2) for name in ("q", "k", "v")}
-    return framework.run(call, {**inputs, **swapped}).swapaxes(1, 2)
+        out = framework.run(call, inputs)
+    else:
+        swapped = {name: _swapped(inputs[name]) for name in ("q", "k", "v")}
+        out = _swapped(framework.run(call, {**inputs, **swapped}))
+    # A product, so that every input still gets its gradient of zero.
+    return out * 0 if dropout_p == 1 else out
+
+
+def _swapped(array: Array) -> Array:
+    return array.transpose(1, 2) if getattr(array, "is_nested", False) else array.swapaxes(1, 2)
+
+
+def _on_jagged(arrays: list[Array], is_causal: bool, enable_gqa: bool, **options: Any) -> Array:
+    for name, x in zip(("query", "key", "value"), arrays, strict=True):
+        if "jagged" not in str(getattr(x, "layout", "")) or x.ndim not in (3, 4):
+            raise NotImplementedError(
+                f"{name}: expected a nested tensor of layout torch.jagged, "
+                "as [batch, heads, j, dim] or [batch, j, dim]"
+            )
+    q, k, v = (x if x.ndim == 4 else _swapped(x.unsqueeze(-2)) for x in arrays)
+    if not (enable_gqa or k.shape[1] in (1, q.shape[1])):
+        raise ValueError(f"key: expected {q.shape[1]} heads without enable_gqa, got {k.shape[1]}")
+    causal, mask = _top_left(q.shape, k.shape) if is_causal else (False, None)
+    out = _heads_first(q, k, v, causal=causal, mask=mask, **options)
+    return out if arrays[0].ndim == 4 else _swapped(out).flatten(-2)
 
 
 def _top_left(q: Shape, k: Shape) -> tuple[bool, masks.Mask | None]:

@@ -9,11 +9,6 @@ Shape = Sequence[int]
 
 
 def shape_of(name: str, array: Array) -> Shape:
-    if getattr(array, "is_nested", False):
-        raise NotImplementedError(
-            f"{name}: nested tensors are not taken; pass their values and offsets to "
-            "attnkit.attention, with cu_seqlens_q"
-        )
     shape: Shape | None = getattr(array, "shape", None)
     if shape is None:
         raise TypeError(f"{name}: expected a tensor or an array, got {type(array).__name__}")

@@ -1,11 +1,10 @@
 """The ring's passes as PyTorch operators, which autograd and torch.compile take whole."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from attnkit._torch.autograd import refuse_double_backward
 from attnkit._torch.internals import process_group_named
 from attnkit._torch.registration import define_operator
 from attnkit.distributed._inputs import sum_dtype
@@ -59,6 +58,10 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | Non
     return *gradients, *[None] * (len(arrays) + len(ctx.settings) - len(gradients))
 
 
+def _refuse_double_backward(ctx: Any, *upstream: Tensor) -> NoReturn:
+    raise NotImplementedError("ring_attention has no second derivatives; use ulysses_attention")
+
+
 ring_forward = define_operator(
     f"ring_attention({_ARRAYS}, {_SETTINGS}) -> (Tensor, Tensor)",
     _forward,
@@ -70,5 +73,5 @@ define_operator(
     f"ring_attention_backward(Tensor[] results_and_upstream, {_ARRAYS}, {_SETTINGS}) -> Tensor[]",
     _backward,
     _gradients_like,
-    refuse_double_backward,
+    _refuse_double_backward,
 )

@@ -1,12 +1,12 @@
-"""Evaluates a mask into booleans on the host, for people to look at. Kernels never need them."""
+"""Evaluates a mask into booleans, for people to look at and for ONNX. Kernels never need them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnkit._frameworks import NUMPY
+from attnkit._frameworks import NUMPY, Array
 from attnkit.masks._nodes import Kind, Node
 
 Booleans = NDArray[np.bool_]
@@ -33,20 +33,35 @@ def evaluate(nodes: Sequence[Node], q_len: int, k_len: int) -> Booleans:
     words = [word for node in nodes for word in node]
     NUMPY.call("explain_attention", {"q": q, "k": k, "v": k}, words)
 
-    stack: list[Booleans] = []
+    visible = visible_under(nodes, np.arange(q_len)[:, None], np.arange(k_len), heads, _chosen)
+    leading = (batch, heads) if visible.ndim > 2 else ()
+    return np.broadcast_to(visible, (*leading, q_len, k_len)).copy()
+
+
+def visible_under(
+    nodes: Sequence[Node], row: Array, key: Array, heads: int, chosen: Callable[[Array, int], Array]
+) -> Array:
+    """Booleans that broadcast to the scores, from a column of all rows and a row of all keys.
+
+    It takes NumPy arrays or tensors. `chosen(places, count)` flags those places of a last axis.
+    """
+    stack: list[Array] = []
     for kind, *arguments in nodes:
         if kind == Kind.BOTH:
             stack.append(stack.pop() & stack.pop())
         elif kind == Kind.EITHER:
             stack.append(stack.pop() | stack.pop())
         elif kind == Kind.SELECTED:
-            visible = _selected(arguments[0], arguments[1], k_len)
-            lists = visible.shape[1]
-            stack.append(visible.repeat(heads // lists, 1) if lists > 1 else visible)
+            indices, size = arguments
+            # One more block takes the indices that select nothing.
+            blocks, lists = (key.shape[0] + size - 1) // size, indices.shape[1]
+            places = indices.clip(-1, blocks) % (blocks + 1)
+            visible = chosen(places, blocks + 1)[..., key // size]
+            own = [head * lists // heads for head in range(heads if lists > 1 else 1)]
+            stack.append(visible[:, own])
         elif kind != Kind.ONLY_FOR:
-            stack.append(_leaf(kind, arguments, q_len, k_len))
-    leading = (batch, heads) if stack[0].ndim > 2 else ()
-    return np.broadcast_to(stack[0], (*leading, q_len, k_len)).copy()
+            stack.append(_leaf(kind, arguments, row, key))
+    return stack[0]
 
 
 def _batch_and_heads(kind: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -55,23 +70,25 @@ def _batch_and_heads(kind: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*(shape if kind == Kind.PREFIX else shape[:-1]), 1, 1)[:2]
 
 
-def _per_row(array: NDArray[Any]) -> NDArray[Any]:
+def _per_row(array: Array) -> Array:
     return array[:, None, :, None] if array.ndim == 2 else array[..., None]
 
 
-def _selected(indices: NDArray[Any], block_size: int, k_len: int) -> Booleans:
-    blocks = -(-k_len // block_size)
-    # One more block takes the indices that select nothing.
-    chosen = np.zeros((*indices.shape[:-1], blocks + 1), np.bool_)
-    places = np.where((indices >= 0) & (indices < blocks), indices, blocks)
-    np.put_along_axis(chosen, places, True, -1)
-    return chosen[..., np.arange(k_len) // block_size]
+def _chosen(places: NDArray[Any], count: int) -> Booleans:
+    flags = np.zeros((*places.shape[:-1], count), np.bool_)
+    np.put_along_axis(flags, places, True, -1)
+    return flags
 
 
-def _leaf(kind: int, arguments: Sequence[Any], q_len: int, k_len: int) -> Booleans:
-    row, key = np.arange(q_len)[:, None], np.arange(k_len)
-    position = row + k_len - q_len
-    visible = np.ones((q_len, k_len), np.bool_)
+def _looked_up(grid: Array, row: Array, column: Array) -> Array:
+    grid = grid.reshape((1,) * (2 - grid.ndim) + tuple(grid.shape))
+    rows, columns = grid.shape[-2:]
+    return grid[..., row.clip(0, rows - 1), column.clip(0, columns - 1)]
+
+
+def _leaf(kind: int, arguments: Sequence[Any], row: Array, key: Array) -> Array:
+    q_len, k_len = row.shape[0], key.shape[0]
+    position, visible = row + (k_len - q_len), row + key >= 0
     if kind == Kind.WINDOW:
         left, right, top_left = arguments
         distance = key - (row if top_left else position)
@@ -90,14 +107,11 @@ def _leaf(kind: int, arguments: Sequence[Any], q_len: int, k_len: int) -> Boolea
         visible = (key <= position) | (key < prefix)
     elif kind == Kind.DOCUMENTS and k_len > 0:
         (ids,) = arguments
-        own_ids = _per_row(ids[..., np.maximum(position[:, 0], 0)])
+        own_ids = _per_row(ids[..., position[:, 0].clip(min=0)])
         visible = (own_ids == _per_row(ids).swapaxes(-1, -2)) & (position >= 0)
     elif kind in (Kind.BLOCKS, Kind.RECTANGLES):
-        grid, row, key = np.atleast_2d(arguments[0]), row // arguments[1], key // arguments[-1]
-        rows, columns = grid.shape[-2:]
-        visible = grid[..., np.minimum(row, rows - 1), np.minimum(key, columns - 1)]
+        visible = _looked_up(arguments[0], row // arguments[1], key // arguments[-1])
     elif kind == Kind.TREE and q_len > 0:
-        grid, draft = np.atleast_2d(arguments[0]), key - (k_len - q_len)
-        rows, columns = grid.shape[-2:]
-        visible = (draft < 0) | grid[..., np.minimum(row, rows - 1), draft.clip(0, columns - 1)]
+        draft = key - (k_len - q_len)
+        visible = (draft < 0) | _looked_up(arguments[0], row, draft)
     return visible

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnkit._frameworks import NUMPY, Array, Framework, torch_is_compiling
+from attnkit.masks._axes import axes_of
 from attnkit.masks._dense import evaluate
 from attnkit.masks._flat import flatten, unflatten
 from attnkit.masks._nodes import Kind, MaskArray, Node, given_array
@@ -100,6 +101,12 @@ class Mask:
             return self.words
         return [x.on(framework, like) if type(x) is MaskArray else x for x in self.words]
 
+    def nodes_with(self, value_of: Callable[[MaskArray], Array]) -> list[Node]:
+        return [
+            tuple(value_of(x) if isinstance(x, MaskArray) else x for x in node)
+            for node in self._nodes
+        ]
+
     def flat(self) -> tuple[list[int], list[MaskArray]]:
         """`from_flat` makes the same mask from these codes and the arrays' values."""
         return flatten(self._nodes)
@@ -161,10 +168,7 @@ class Mask:
         return Mask([*self._nodes, *other._nodes, (kind,)])
 
     def _booleans(self, q_len: int, k_len: int) -> NDArray[np.bool_]:
-        def on_host(word: Any) -> Any:
-            return word.framework.to_numpy(word.value) if isinstance(word, MaskArray) else word
-
-        return evaluate([tuple(map(on_host, node)) for node in self._nodes], q_len, k_len)
+        return evaluate(self.nodes_with(lambda x: x.framework.to_numpy(x.value)), q_len, k_len)
 
 
 def as_mask(mask: Mask | Array | None) -> Mask | None:
@@ -200,8 +204,8 @@ def _head_axis(kind: int, word: object) -> int | None:
     """Counted from the last axis; None for a word that all heads share."""
     if not isinstance(word, MaskArray) or word.value.ndim < 3:
         return None
-    axis = -2 if kind == Kind.RANGES else -3
-    return axis if word.value.shape[axis] > 1 else None
+    axis = axes_of(kind, word.value.ndim).heads
+    return axis if axis is not None and word.value.shape[axis] > 1 else None
 
 
 def _describe_leaf(kind: int, arguments: Sequence[Any]) -> str:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, cast
 
 from attnkit._frameworks import Array, Arrays, Backward, MutableFramework
 from attnkit._frameworks.axes import BATCH, Axes
+from attnkit._frameworks.rehearsal import REHEARSAL
 from attnkit._operation import OFFSETS, OPERAND, Input
 from attnkit._ops.attention import Attention
 from attnkit._ops.mla.absorbed import Absorbed
@@ -117,6 +118,9 @@ class MlaAttention(SoftmaxOperation):
         needs = Operands(*[name in wanted for name in Operands._fields])
         found = self.backward_in_groups(choice, inputs, own_results, Results(d_out, d_lse), needs)
         return found._asdict()
+
+    def rehearse(self, outlines: Arrays) -> None:
+        MlaAttention(REHEARSAL, self.settings, (), self.mask)._check_arguments(outlines)
 
     def explain(self, inputs: Arrays) -> str:
         self._check(inputs)
