@@ -21,9 +21,9 @@ def cuts(recipe: Recipe, shapes: Operands, along: Along) -> list[int | None] | N
     axes = recipe.axes(shapes.holding(map(len, flat)))
     found = [_cut(of, along, shape) for of, shape in zip(axes, flat, strict=True)]
     inputs = shapes.holding(found).inputs
-    if None in axes or found[0] is None or any(inputs[x] is None for x in recipe.kind.written):
+    if None in axes or getattr(axes[0], along) is None or set(found) == {None}:
         return None
-    return found
+    return None if any(inputs[x] is None for x in recipe.kind.written) else found
 
 
 def cuts_of_made(
