@@ -10,9 +10,14 @@ import pytest
 import torch
 
 jax = pytest.importorskip("jax")
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 
 WRITTEN = ("k_cache", "v_cache", "states")
+
+
+def quick_jit(function):
+    """For tests whose time is the CPU compiler's. It leaves XLA's own passes as they are."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def to_jax(tree):

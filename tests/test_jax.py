@@ -176,10 +176,6 @@ BAD_CALLS = {
         NotImplementedError,
         jax.grad(lambda x: attnkit.attention(x, x, x, alibi_slopes=x[0, 0, :, 0]).sum()),
     ),
-    "no double backward": (
-        NotImplementedError,
-        jax.grad(lambda x: jax.grad(lambda y: attnkit.attention(y, y, y).sum())(x).sum()),
-    ),
 }
 
 

@@ -68,7 +68,7 @@ class JaxFramework(Framework):
     def run_backward(self, operation: Operation, call: Backward) -> Arrays:
         recipe, operands = transforms.split(operation, call.inputs)
         recipe = replace(recipe, wanted=tuple(call.wanted))
-        return transforms.backward(recipe, operands, call.results, call.upstream)
+        return dict(transforms.backward(recipe, operands, call.results, call.upstream))
 
     def explain(self, operation: Operation, inputs: Arrays) -> str:
         recipe, operands = transforms.split(operation, inputs)
