@@ -22,6 +22,7 @@ from distributed_cases import (
     tokens_of,
 )
 from distributed_world import TIMEOUT, among
+from reference import reference_attention
 from targets import Target
 
 each_function = pytest.mark.parametrize("name", RESULTS)
@@ -154,6 +155,38 @@ def differentiate_twice(name):
 
 
 @among(2)
-@each_function
+@pytest.mark.parametrize("name", ["ring_attention", "linear_attention", "delta_attention"])
 def test_a_double_backward_raises(world, name):
-    assert all("no double backward" in text for text in world.run(differentiate_twice, name))
+    assert all("no second derivatives" in text for text in world.run(differentiate_twice, name))
+
+
+def penalty_gradient(attend, x):
+    x = x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(attend(x, x, x).sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+
+def sharded_penalty_gradient(x):
+    own = penalty_gradient(distributed.ulysses_attention, distributed.shard(x))
+    return distributed.unshard(own)
+
+
+@among(2)
+def test_ulysses_has_second_derivatives(world):
+    x = torch.randn(1, 8, 2, 4, dtype=torch.float64)
+    expected = penalty_gradient(lambda *arrays: reference_attention(*arrays)[0], x)
+    torch.testing.assert_close(world.run(sharded_penalty_gradient, x), [expected] * 2)
+
+
+def push_forward(name):
+    x = torch.randn(1, 4, 2, 8)
+    beta = [torch.rand(1, 4, 2)] if name == "delta_attention" else []
+    with pytest.raises(NotImplementedError) as caught:
+        torch.func.jvp(lambda q: getattr(distributed, name)(q, x, x, *beta), (x,), (x,))
+    return str(caught.value)
+
+
+@among(2)
+@each_function
+def test_a_tangent_raises(world, name):
+    assert all("takes no tangents" in text for text in world.run(push_forward, name))

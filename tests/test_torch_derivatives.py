@@ -8,6 +8,7 @@ from torch import func
 from torch.autograd import forward_ad, functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as stock
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit
@@ -48,6 +49,10 @@ def penalty_under_a_mode(function, arrays, tangents):
         return penalty(function, arrays, tangents)
 
 
+def penalty_in_a_checkpoint(function, arrays, tangents):
+    return penalty(lambda *x: checkpoint(function, *x, use_reentrant=False), arrays, tangents)
+
+
 def of_a_tangent(function, arrays, tangents):
     def moved(*both):
         return func.jvp(function, both[: len(arrays)], both[len(arrays) :])[1]
@@ -67,6 +72,7 @@ DERIVATIVES = {
     "jvp_by_two_backwards": functional.jvp,
     "penalty": penalty,
     "penalty_under_a_mode": penalty_under_a_mode,
+    "penalty_in_a_checkpoint": penalty_in_a_checkpoint,
     "grad_of_grad": grad_of_grad,
     "jvp_of_grad": lambda f, x, t: func.jvp(gradient_of(f, x), x, t),
     "grad_of_jvp": of_a_tangent,
@@ -224,6 +230,20 @@ def test_no_tangent_is_dropped(target):
         along_ones(lambda x: attnkit.attention_with_cache(x, k, v, lengths))(q)
     with pytest.raises(NotImplementedError, match="write_cache takes no tangents"):
         along_ones(lambda x: attnkit.write_cache(k, v, x, x, [0, 1, 2]))(q[0])
+
+
+@on([FP64])
+@pytest.mark.parametrize("derivative", ["jvp", "dual"])
+def test_an_exported_program_refuses_a_tangent(target, derivative):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return attnkit.attention(x, x, x)
+
+    x = target.qkv(3)[:1]
+    program = torch.export.export(Model(), x).module()
+    with pytest.raises(NotImplementedError, match="attnkit::attention takes no tangents"):
+        DERIVATIVES[derivative](program, x, x)
+    assert_same(along_ones(lambda y: program(*x) * y)(*x), Model()(*x))
 
 
 @on(ONE_GPU)

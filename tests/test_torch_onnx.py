@@ -77,6 +77,14 @@ def test_lengths_may_be_dynamic_and_the_drop_in_becomes_one_node(target):
 
 
 @on(ONE_CPU)
+def test_a_routed_model(target):
+    layer, arrays = torch.nn.MultiheadAttention(64, 2).requires_grad_(False), target.packed_qkv(5)
+    with attnkit.route_sdpa():
+        model = exported(lambda *x: layer(*x, need_weights=False)[0], *arrays)
+    check(model(*arrays), [layer(*arrays)[0].double()])
+
+
+@on(ONE_CPU)
 @pytest.mark.parametrize(
     ("name", "attend"),
     [

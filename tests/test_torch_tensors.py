@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.functional import scaled_dot_product_attention as stock
 
 import attnkit
@@ -94,6 +95,18 @@ def test_jagged_tensors_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(error, match=complaint):
             call()
+
+
+@on(EACH_DEVICE)
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 1e-9}])
+@pytest.mark.parametrize("attend", [attnkit.attention, sdpa])
+def test_a_wrapper_among_plain_tensors(target, attend, options):
+    q, k, v = target.randn(3, 2, 5, 5, 64)
+    found = attend(q, AsyncCollectiveTensor(k), AsyncCollectiveTensor(v), **options)
+    assert torch.equal(found, attend(q, k, v, **options))
+    visible = AsyncCollectiveTensor(target.booleans(0.5, 2, 5, 5)[1])
+    with pytest.raises(TypeError, match="mask: expected a plain tensor"):
+        attend(q, k, v, **{"attn_mask" if attend is sdpa else "mask": visible})
 
 
 META_CALLS = {

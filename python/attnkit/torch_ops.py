@@ -6,6 +6,7 @@ module to name an operator, or before loading an exported program.
 
 import attnkit._torch.operators
 import attnkit.compat.flash_attn
+import attnkit.compat.flash_attn_3
 import attnkit.distributed  # noqa: F401
 from attnkit.compat._route import offer_to_pytorch
 

@@ -27,8 +27,7 @@ def _load_adapter(value: object) -> Framework | None:
         if not torch_is_compiling():
             from attnkit._torch.eager import TORCH
 
-            is_plain = type(value).__torch_dispatch__ == torch.Tensor.__torch_dispatch__
-            if is_plain and not TORCH.hands_over(value):
+            if not (TORCH.is_wrapper(value) or TORCH.hands_over(value)):
                 _eager_by_type[type(value)] = TORCH
                 return TORCH
         from attnkit._torch.traced import TRACED_TORCH

@@ -1,5 +1,6 @@
 """Gradients in eager PyTorch, where an autograd function costs a fraction of an operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +11,20 @@ from attnkit._torch import internals, transforms
 from attnkit._torch.internals import is_plain_backward
 
 
-def other_backward(operation: Operation, call: Backward) -> Arrays:
-    """One that is not plain. Transforms know only arrays with the heads after the tokens."""
+def tokens_first(operation: Operation) -> tuple[Operation, Callable[[Arrays], Arrays]]:
+    """The call without `heads_first`, which only kernels take, and what converts its arrays."""
     if "heads_first" not in operation.settings:
-        return transforms.backward(operation, call)
+        return operation, dict
     settings = {name: x for name, x in operation.settings.items() if name != "heads_first"}
-    operation = type(operation)(operation.framework, settings, operation.requested, operation.mask)
-    inputs, results, upstream = map(_swapped, call[:3])
-    call = Backward(inputs, results, upstream, call.wanted)
-    return _swapped(transforms.backward(operation, call))
+    kind = type(operation)
+    return kind(operation.framework, settings, operation.requested, operation.mask), _swapped
+
+
+def other_backward(operation: Operation, call: Backward) -> Arrays:
+    """One that is not plain."""
+    operation, swapped = tokens_first(operation)
+    inputs, results, upstream = map(swapped, call[:3])
+    return swapped(transforms.backward(operation, Backward(inputs, results, upstream, call.wanted)))
 
 
 def _swapped(arrays: Arrays) -> Arrays:

@@ -4,14 +4,15 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from attnkit._frameworks.base import Array, Arrays, Pair, RowForm, Shape
+from attnkit._frameworks import framework_of
+from attnkit._frameworks.base import Array, Arrays, Framework, Pair, RowForm, Shape
 from attnkit._operation import Operation
 from attnkit._torch import internals
-from attnkit._torch.autograd import differentiate
+from attnkit._torch.autograd import differentiate, tokens_first
 from attnkit._torch.fast_path import fast_attention
 from attnkit._torch.internals import is_any_autocast_enabled
 from attnkit._torch.memory import allocator_beside, contiguous, out_and_lse
-from attnkit._torch.tensors import TorchFramework
+from attnkit._torch.tensors import PLAIN, TorchFramework, is_wrapper
 
 
 class EagerTorchFramework(TorchFramework):
@@ -19,6 +20,7 @@ class EagerTorchFramework(TorchFramework):
 
     has_fast_path = True
     fast_attention = fast_attention
+    is_wrapper = staticmethod(is_wrapper)
     hands_over = staticmethod(internals.needs_operators)
     wants_determinism = staticmethod(internals.are_deterministic_algorithms_enabled)
 
@@ -44,10 +46,13 @@ class EagerTorchFramework(TorchFramework):
         is_ready = not is_any_autocast_enabled()
         on_gpu, wanted = next(iter(inputs.values())).is_cuda, []
         for name, x in inputs.items():
-            is_tensor = isinstance(x, Tensor)
-            if not (is_tensor and (x.is_cuda if on_gpu else x.is_cpu)) or x.is_neg():
+            if type(x) not in PLAIN or not (x.is_cuda if on_gpu else x.is_cpu) or x.is_neg():
+                if is_wrapper(x):
+                    return _run_on(framework_of(name, x), operation, inputs)
                 is_ready = False
-            if is_tensor and x.requires_grad:
+                if not isinstance(x, Tensor):
+                    continue
+            if x.requires_grad:
                 wanted.append(name)
         if is_ready:
             operation.complete(inputs)
@@ -59,6 +64,12 @@ class EagerTorchFramework(TorchFramework):
         for name in operation.written:
             internals.increment_versions((inputs[name],))
         return operation.returned(results)
+
+
+def _run_on(framework: Framework, operation: Operation, inputs: Arrays) -> Any:
+    operation, swapped = tokens_first(operation)
+    operation.framework = framework
+    return swapped({"out": framework.run(operation, swapped(inputs))})["out"]
 
 
 TORCH = EagerTorchFramework()

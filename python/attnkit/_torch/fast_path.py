@@ -13,9 +13,10 @@ from torch import Tensor, is_grad_enabled
 from attnkit import _threads
 from attnkit._frameworks import Array, Backward, Framework
 from attnkit._library import address_of, native
-from attnkit._operation import OPERATIONS
+from attnkit._operation import OPERATIONS, Operation
 from attnkit._torch import internals
 from attnkit._torch.autograd import other_backward
+from attnkit._torch.tensors import PLAIN
 from attnkit.masks._mask import Mask, as_mask
 from attnkit.masks._nodes import Kind
 
@@ -52,10 +53,10 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Array, ...]:
-        q, k, v, out, lse, plan = ctx.saved_tensors
+        q, k, v, out, lse, plan = saved = ctx.saved_tensors
         call, d_out = ctx.call, d_out.resolve_neg() if d_out.is_neg() else d_out
         if not internals.is_plain_backward(d_out):
-            return None, *_as_operation(ctx, d_out)
+            return None, *_other_backward(ctx, saved, d_out)
         d_q, d_k = call[0].empty_like(q), call[0].empty_like(k)
         # Given one array for both, the kernels write the sum.
         d_v = d_k if ctx.keys_are_values else call[0].empty_like(v)
@@ -64,12 +65,18 @@ class _Attention(torch.autograd.Function):
         return None, d_q, d_k, None if ctx.keys_are_values else d_v
 
 
-def _as_operation(ctx: Any, d_out: Tensor) -> Iterable[Array]:
-    q, k, v, out, lse, plan = ctx.saved_tensors
-    framework, values, mask = ctx.call
+def _as_operation(call: _Call) -> Operation:
+    framework, values, mask = call
     settings = {name: x for name, x in zip(_SETTINGS, values, strict=True) if x is not False}
-    settings["with_lse_terms"] = True
-    operation = OPERATIONS["attention"](framework, settings, ("out",), as_mask(mask))
+    if "heads_first" in settings:
+        settings["follows_q"] = True
+    return OPERATIONS["attention"](framework, settings, ("out",), as_mask(mask))
+
+
+def _other_backward(ctx: Any, saved: tuple[Array, ...], d_out: Tensor) -> Iterable[Array]:
+    q, k, v, out, lse, plan = saved
+    operation = _as_operation(ctx.call)
+    operation.expect_backward()
     inputs, results = {"q": q, "k": k, "v": v}, {"out": out, "lse": lse, "plan": plan}
     wanted = list(compress(inputs, ctx.needs_input_grad[1:]))
     call = Backward(inputs, results, {"out": d_out}, wanted)
@@ -90,17 +97,16 @@ def fast_attention(
     deterministic: bool,
     heads_first: bool = False,
 ) -> Array:
-    for x in (q, k, v):
-        if not (isinstance(x, Tensor) and (x.is_cuda or x.is_cpu)) or x.is_neg():
-            q, k, v = map(framework.adopt, "qkv", (q, k, v))
-            break
-    if internals.is_any_autocast_enabled():
-        cast = framework.autocast((q, k) if k is v else (q, k, v))
-        q, k, v = cast[0], cast[1], cast[-1]
     deterministic = bool(deterministic) or internals.are_deterministic_algorithms_enabled()
     if mask is not None and type(mask) is not Tensor:
         mask = as_mask(mask)
     call = framework, (bool(causal), scale, deterministic, heads_first), mask
+    for x in (q, k, v):
+        if type(x) not in PLAIN or not (x.is_cuda or x.is_cpu) or x.is_neg():
+            return framework.run(_as_operation(call), {"q": q, "k": k, "v": v})
+    if internals.is_any_autocast_enabled():
+        cast = framework.autocast((q, k) if k is v else (q, k, v))
+        q, k, v = cast[0], cast[1], cast[-1]
     if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return _record(call, q, k, v)
     out, _ = framework.empty_out_and_lse(q, v.shape, False, _FORMS[heads_first])

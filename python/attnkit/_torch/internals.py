@@ -107,6 +107,18 @@ def jagged_like(values: Tensor, like: Any) -> Tensor:
     )
 
 
+def guard_autograd(definition: Any, check: Callable[..., None]) -> None:
+    """Has a custom operator call `check` on its arguments before its autograd kernel."""
+    kernel = torch._library.autograd.make_autograd_impl(definition._opoverload, definition)
+
+    def guarded(keys: Any, *arguments: Any) -> Any:
+        check(*arguments)
+        return kernel(keys, *arguments)
+
+    for key in "AutogradCPU", "AutogradCUDA":
+        definition._lib.impl(definition._name, guarded, key, with_keyset=True)
+
+
 def register_flops(operator: Any, formula: Callable[..., Any]) -> None:
     """Counters copy the formulas when they are made, which may be before the operator is."""
     from torch.utils import flop_counter

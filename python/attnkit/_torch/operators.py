@@ -166,7 +166,8 @@ class _ForwardOperator(_Operator):
 
     def _inputs(self, read: _Tensors, written: _Tensors, given: _Flags) -> Arrays:
         inputs = _named(self._kind.inputs_of(len(given)), given, read)
-        return inputs | dict(zip(self._kind.written, written, strict=True))
+        # AOTInductor passes None for an empty list.
+        return inputs | dict(zip(self._kind.written, written or (), strict=True))
 
     def _returned(self, results: Arrays) -> Any:
         """An operator cannot return None for one of its results."""

@@ -15,10 +15,17 @@ from attnkit._frameworks.host_arrays import ML_DTYPES, copy_without_repeats, hos
 from attnkit._library import address_of, native
 from attnkit._torch import copies, internals, products
 
+# The types that surely hold their own memory.
+PLAIN = Tensor, torch.nn.Parameter
 _AUTOCAST_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 # A captured upload reads its host buffer again on every replay, and a graph's end is not announced.
 _buffers_of_graphs: list[Tensor] = []
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether it is a tensor that only PyTorch's dispatcher can read."""
+    return isinstance(value, Tensor) and type(value).__torch_dispatch__ != Tensor.__torch_dispatch__
 
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -70,6 +77,8 @@ class TorchFramework(MutableFramework):
             raise TypeError(
                 f"{name}: expected a PyTorch tensor like the others, got {type(value).__name__}"
             )
+        if is_wrapper(value):
+            raise TypeError(f"{name}: expected a plain tensor like q, got {type(value).__name__}")
         if not (value.is_cuda or value.is_cpu):
             raise ValueError(f"{name}: expected the CPU or a CUDA device, got {value.device}")
         # DLPack drops the flag that marks a lazily negated view.

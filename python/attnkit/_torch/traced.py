@@ -12,6 +12,7 @@ from attnkit._frameworks import Array, Arrays, Backward, torch_is_compiling
 from attnkit._frameworks.rehearsal import stand_ins
 from attnkit._operation import Operation
 from attnkit._torch import internals, jagged, operators, transforms
+from attnkit._torch.registration import refuse_transforms
 from attnkit._torch.tensors import TorchFramework
 from attnkit._transforms.recipe import split
 
@@ -78,7 +79,7 @@ class TracedTorchFramework(TorchFramework):
         if internals.may_be_transformed():
             if not operation.written:
                 return _transformed(operation, inputs)
-            transforms.refuse(operation.function, inputs.values())
+            refuse_transforms(operation.function, inputs.values())
         wanted = [name for name, x in inputs.items() if x.requires_grad]
         if wanted and torch.is_grad_enabled():
             operation.refuse_gradients(wanted)

@@ -4,17 +4,14 @@ The derivatives of each pass are passes too, so the transforms nest.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from attnkit._frameworks import Array, Arrays, Backward
 from attnkit._operation import Inference, Operation
-from attnkit._torch import internals
 from attnkit._torch.passes import Pass, present
 from attnkit._transforms import derivatives
 from attnkit._transforms.derivatives import prefixed, unprefixed
@@ -43,13 +40,6 @@ def backward(operation: Operation, call: Backward) -> Arrays:
     holds_plans = operands.of_mask and "plan" not in results and operation.framework.has_fast_path
     recipe = replace(recipe, wanted=(*call.wanted,))
     return _Backward(recipe, operation if holds_plans else None)(operands)
-
-
-def refuse(function: str, arrays: Iterable[Tensor]) -> None:
-    """A native call would drop a tangent silently, and cannot read the wrappers of torch.func."""
-    for x in arrays:
-        if internals.is_func_wrapper(x) or forward_ad.unpack_dual(x).tangent is not None:
-            raise NotImplementedError(f"{function} takes no tangents and no torch.func transform")
 
 
 class _Forward(Pass):

@@ -39,7 +39,7 @@ def divert() -> ExitStack:
         # For code that imported the function by name, and for C++.
         library = changes.enter_context(internals.scoped_library("aten", "IMPL"))
         for key in "AutogradCPU", "AutogradCUDA", "CPU", "CUDA":
-            library.impl(_SDPA, scaled_dot_product_attention, key)
+            library.impl(_SDPA, _kernel, key)
         return changes.pop_all()
 
 
@@ -47,6 +47,12 @@ def _routed(query: Any, *more: Any, **options: Any) -> Any:
     """Code may have imported it by name, and torch.fx calls it on proxies."""
     is_ours = _is_diverted and isinstance(query, Tensor)
     return (scaled_dot_product_attention if is_ours else _stock_sdpa)(query, *more, **options)
+
+
+def _kernel(*arguments: Any, **options: Any) -> Any:
+    """attnkit itself writes PyTorch's operator into an ONNX model."""
+    is_ours = not internals.is_exporting_to_onnx()
+    return (scaled_dot_product_attention if is_ours else _SDPA.decompose)(*arguments, **options)
 
 
 def _multi_head(*arguments: Any, **options: Any) -> Any:

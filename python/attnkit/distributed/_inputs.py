@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnkit._frameworks import framework_of
 from attnkit._torch.eager import TORCH
+from attnkit._torch.registration import refuse_transforms
 from attnkit.distributed._sharding import Sharding
 
 
@@ -26,6 +27,8 @@ def checked_shards(
         if x.ndim != len(axes):
             raise ValueError(f"{name}: expected [{', '.join(axes)}], got shape {list(x.shape)}")
         sharding.check_shard(name, x, -3)
+    if not torch.compiler.is_compiling():
+        refuse_transforms("attnkit.distributed", (q, k, v))
     return TORCH.autocast((q, k, v))
 
 
