@@ -206,6 +206,7 @@ def test_fx_traces_through_a_route(target):
 
 
 @on(ONE_CPU)
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="nothing ends an activation")
 def test_pytorchs_registry_starts_and_ends_a_route(target):
     call = callers(target.randn(2, 2, 5, 8))["by_module"]
     attention.activate_flash_attention_impl("attnkit")

@@ -13,7 +13,7 @@ from attnkit import masks
 from attnkit import scaled_dot_product_attention as sdpa
 from checking import Expected
 from compiling import compiled, fresh_compiler  # noqa: F401
-from targets import EACH_DEVICE, ONE_CPU, on
+from targets import EACH_DEVICE, ONE_CPU, USUAL, on
 from transform_cases import FP64, assert_same
 
 Q_LENS, K_LENS = [5, 0, 70, 1], [9, 3, 66, 4]
@@ -161,6 +161,20 @@ def test_the_result_has_the_layout_of_the_query(target, way):
         out = attend(q, k, v, bias)
         assert out.stride() == stored_as((*order, 3), 2, 3, 5, 32).stride()
         assert torch.equal(out, sdpa(q.contiguous(), k, v, bias))
+
+
+@on(USUAL)
+@pytest.mark.parametrize(("q_len", "k_len"), [(1, 300), (20, 20), (100, 700), (300, 300)])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 0, 1, 3)], ids=["heads_first", "tokens_first"])
+def test_each_kernel_writes_and_reads_such_a_result(target, q_len, k_len, order):
+    q, k, v = target.qkv(q_len, k_len, heads=4, kv_heads=2)
+    stored = stored_as(order, 2, 4, q_len, target.dim, dtype=q.dtype, device=q.device)
+    leaves = [x.requires_grad_() for x in (stored.copy_(q.transpose(1, 2)), k, v)]
+    out = sdpa(stored, k.transpose(1, 2), v.transpose(1, 2), enable_gqa=True).transpose(1, 2)
+    d_out = torch.randn_like(q)
+    d_q, d_k, d_v = torch.autograd.grad(out, leaves, d_out)
+    found = {"out": out.detach(), "d_q": d_q.transpose(1, 2), "d_k": d_k, "d_v": d_v}
+    Expected(q, k, v, d_out).check(found)
 
 
 @on(ONE_CPU)
