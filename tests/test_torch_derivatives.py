@@ -185,6 +185,11 @@ def along_ones(function):
     return lambda x: func.jvp(function, (x,), (torch.ones_like(x),))[1]
 
 
+def twice_along_a_cotangent(function, x):
+    pull_back = func.vjp(function, x)[1]
+    return along_ones(lambda y: func.jvp(pull_back, (x[0],), (y,))[1])(x[0])
+
+
 def backwards(count):
     def derive(function, x):
         x = x.clone().requires_grad_()
@@ -207,6 +212,8 @@ def backwards(count):
             "attnkit has no",
         ),
         ("attention", lambda f, x: along_ones(along_ones(f))(x), "of a forward-mode"),
+        ("attention", lambda f, x: func.jacfwd(func.jacfwd(f))(x), "of a forward-mode"),
+        ("attention", twice_along_a_cotangent, "of a forward-mode"),
         ("linear_attention", backwards(2), "linear_attention has no second"),
         ("linear_attention", lambda f, x: along_ones(f)(x), "linear_attention has no forward"),
         ("linear_attention", lambda f, x: dual(f, [x], [x]), "linear_attention has no forward"),

@@ -145,3 +145,23 @@ def test_a_cache_is_written_in_place(world):
 def test_sharded_tokens_are_refused(world):
     arguments = drop_in, [FP64.randn(4, 8, 4, 6)] * 3, [], (Shard(1),)
     assert "use attnkit.distributed" in world.run(refusal, on_a_rank, *arguments)[0]
+
+
+def penalty_gradients(q, kv, is_sharded):
+    if is_sharded:
+        q, kv = distribute_tensor(q, mesh_of(1), [HEADS]), distribute_tensor(kv, mesh_of(1))
+    leaves = [x.clone().requires_grad_() for x in (q, kv)]
+    loss = drop_in(*leaves, leaves[1] * 2).sin().sum()
+    gradients = torch.autograd.grad(loss, leaves, create_graph=True)
+    found = torch.autograd.grad(sum(x.square().sum() for x in gradients), leaves)
+    return [x.full_tensor() if is_sharded else x for x in found]
+
+
+@among(2)
+def test_second_derivatives(world):
+    arrays = FP64.randn(*ROWS), FP64.randn(4, 7, 1, 6)
+    if torch.__version__ < "2.16":
+        assert "create_graph" in world.run(refusal, penalty_gradients, *arrays, True)[0]
+    else:
+        expected = penalty_gradients(*arrays, False)
+        assert_same(world.run(penalty_gradients, *arrays, True), [expected] * 2)

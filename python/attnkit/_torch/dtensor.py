@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from attnkit._frameworks import Arrays
+from attnkit._frameworks import Arrays, torch_is_compiling
 from attnkit._frameworks.base import as_int64
 from attnkit._operation import Operation
 from attnkit._transforms.recipe import Operands, Recipe, split
 from attnkit._transforms.sharding import Along, cuts, cuts_of_made, divides, seed_of_part
 
 _ALONG: tuple[Along, ...] = "heads", "batch"
+# The backward of `to_local` was not differentiable, which lost terms of a second derivative.
+_CUTS_GRAPH_OF_BACKWARD = torch.__version__ < "2.16"
 
 
 def on_shards(
@@ -48,6 +51,8 @@ def on_shards(
         else:
             array = array.redistribute(placements=placements)
         shards.append(array.to_local(grad_placements=of_gradient))
+        if _CUTS_GRAPH_OF_BACKWARD and shards[-1].requires_grad and not torch_is_compiling():
+            shards[-1].register_hook(_refuse_graph)
     own = operands.holding(shards)
     part = recipe.operation(own.of_mask)
     if recipe.has_dropout:
@@ -107,6 +112,11 @@ class _Plan:
         if placement.is_replicate() or not possible:
             return None
         return next((x for x in possible if placement == Shard(self._cuts[x][0])), possible[0])
+
+
+def _refuse_graph(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("create_graph: attnkit needs PyTorch 2.16 for that on DTensors")
 
 
 def _expect_placed(name: str, array: Tensor, placements: Sequence[Placement]) -> None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnkit._frameworks import Arrays
@@ -25,12 +26,13 @@ def count_with(operator: Any, formula: Callable[..., int]) -> None:
     internals.register_flops(operator, lambda *arguments, out_val=None: formula(*arguments))
 
 
-def of_pass(operation: Operation, inputs: Arrays, is_backward: bool = False) -> int:
+def of_pass(operation: Operation, inputs: Arrays, is_backward: bool = False) -> Any:
+    """An integer, which is symbolic if the sizes are."""
     function, q = operation.function, inputs.get("q")
     # A plain product's backward is two of its size.
     passes = 2 if is_backward else 1
     if (per_token := _STATE_PRODUCTS.get(function.partition("_")[0])) is not None:
-        return int(2 * passes * per_token * inputs["v"].numel() * inputs["q"].shape[-1])
+        return 2 * passes * per_token * inputs["v"].numel() * inputs["q"].shape[-1]
     if q is None or function == "rotary_step":
         return 0
     dim, v_dim, expansion = q.shape[-1], _value_dim(operation, inputs), 0
@@ -40,7 +42,7 @@ def of_pass(operation: Operation, inputs: Arrays, is_backward: bool = False) -> 
         dim += inputs["q_rope"].shape[-1] if "q_rope" in inputs else 0
     of_keys, of_values = _PRODUCTS.get(function, _BACKWARD if is_backward else _FORWARD)
     per_pair = 2 * q.shape[-2] * (of_keys * dim + of_values * v_dim)
-    return expansion + per_pair * _pairs(inputs)  # type: ignore[no-any-return]
+    return expansion + per_pair * _pairs(inputs)
 
 
 def _value_dim(operation: Operation, inputs: Arrays) -> Any:
@@ -53,7 +55,7 @@ def _value_dim(operation: Operation, inputs: Arrays) -> Any:
 def _pairs(inputs: Arrays) -> Any:
     """Of a query and a key in one sequence."""
     q, offsets = inputs["q"], inputs.get("cu_seqlens_q")
-    sequences = len(q) if offsets is None else len(offsets) - 1
+    sequences = q.shape[0] if offsets is None else offsets.shape[0] - 1
     keys = next(inputs[name] for name in ("k_cache", "cache", "kv_latent", "k") if name in inputs)
     if "cache_lens" in inputs:
         lengths = inputs["cache_lens"]
@@ -69,7 +71,7 @@ def _pairs(inputs: Arrays) -> Any:
     if offsets is None:
         return sequences * q.shape[1] * keys.shape[1]
     if not _is_readable(offsets):
-        return len(q) * len(keys) // max(sequences, 1)
+        return q.shape[0] * keys.shape[0] // torch.sym_max(sequences, 1)
     of_keys = inputs["cu_seqlens_k" if "cu_seqlens_k" in inputs else "cu_seqlens_q"]
     return int((offsets.diff().long() * of_keys.diff()).sum())
 

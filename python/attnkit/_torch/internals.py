@@ -25,7 +25,7 @@ are_deterministic_algorithms_enabled = _CORE._get_deterministic_algorithms
 are_func_transforms_active = _CORE._are_functorch_transforms_active
 increment_versions = _CORE._increment_version
 current_gpu = getattr(_CORE, "_cuda_getDevice", torch.cuda.current_device)
-_dispatch_mode_count, _is_jit_tracing = _CORE._len_torch_dispatch_stack, _CORE._is_tracing
+_dispatch_mode_count, is_jit_tracing = _CORE._len_torch_dispatch_stack, _CORE._is_tracing
 
 # Inductor's compiled code allocates with these. They skip the argument parser and the dispatcher.
 _INDUCTOR = getattr(getattr(_CORE, "_dynamo", None), "guards", None)
@@ -48,7 +48,7 @@ def needs_operators(array: Tensor) -> Any:
     """Whether something records or transforms PyTorch's operators, or the tensor has no memory."""
     return (
         _dispatch_mode_count()
-        or _is_jit_tracing()
+        or is_jit_tracing()
         or forward_ad._current_level >= 0
         or are_func_transforms_active()
         or array.is_meta
@@ -68,6 +68,11 @@ def is_plain_backward(upstream: Tensor) -> bool:
 
 def may_be_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or are_func_transforms_active())
+
+
+def count_func_jvps() -> int:
+    levels = _CORE._functorch.get_interpreter_stack() or ()
+    return sum(level.key() == _CORE._functorch.TransformType.Jvp for level in levels)
 
 
 def is_func_wrapper(tensor: Tensor) -> bool:

@@ -6,6 +6,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnkit._frameworks import Arrays
 from attnkit._operation import Operation
+from attnkit._torch import internals
 from attnkit.masks._dense import visible_under
 
 
@@ -27,7 +28,9 @@ def in_standard_operators(operation: Operation, inputs: Arrays) -> Arrays:
     if operation.requested == ("out",) and not softcap and "sinks" not in inputs:
         # From opset 23 on, the exporter makes ONNX's Attention of this.
         attend = torch.ops.aten.scaled_dot_product_attention
-        is_square = not torch.jit.is_tracing() and statically_known_true(q.shape[2] == k.shape[2])
+        is_square = not internals.is_jit_tracing() and statically_known_true(
+            q.shape[2] == k.shape[2]
+        )
         is_causal = is_square and settings.get("causal", False)
         if (shift := _shift(operation, inputs, is_causal)) is None:
             return {"out": attend(q, k, v, is_causal=is_causal, scale=scale).transpose(1, 2)}

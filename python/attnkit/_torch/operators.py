@@ -133,7 +133,7 @@ class _BackwardOperator(_Operator):
         empty = self._outline(*options).empty_gradient
         return [empty(x) for x in compress(arrays, compress(wanted, given))]
 
-    def _flops(self, arrays: _Tensors, given: _Flags, wanted: _Flags, *options: Any) -> int:
+    def _flops(self, arrays: _Tensors, given: _Flags, wanted: _Flags, *options: Any) -> Any:
         inputs = _named(self._kind.inputs_of(len(wanted)), given[: len(wanted)], arrays)
         return flops.of_pass(self._outline(*options), inputs, is_backward=True)
 
@@ -185,7 +185,7 @@ class _ForwardOperator(_Operator):
         inputs = self._inputs(read, written, given)
         return self._returned(self._outline(*options).empty_results(inputs))
 
-    def _flops(self, read: _Tensors, written: _Tensors, given: _Flags, *options: Any) -> int:
+    def _flops(self, read: _Tensors, written: _Tensors, given: _Flags, *options: Any) -> Any:
         return flops.of_pass(self._outline(*options), self._inputs(read, written, given))
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: _Tensors) -> None:

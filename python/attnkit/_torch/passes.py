@@ -11,6 +11,7 @@ from attnkit._frameworks import Array, Arrays, framework_of
 from attnkit._operation import Operation
 from attnkit._torch import internals
 from attnkit._transforms.batching import as_one_batch
+from attnkit._transforms.derivatives import NO_FORWARD_OVER_FORWARD
 from attnkit._transforms.recipe import Operands, Recipe
 
 
@@ -114,6 +115,9 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Array, ...]:
+        # PyTorch runs this with forward mode off, so an outer level could lose its tangents.
+        if internals.count_func_jvps() > 1:
+            raise NotImplementedError(NO_FORWARD_OVER_FORWARD)
         inputs, _, _, upstream = ctx.layout.names.holding(tangents)
         given = Operands(present(inputs), upstream=present(upstream))
         found = ctx.layout.of.push_forward(*_saved(ctx), given)
