@@ -118,7 +118,16 @@ def test_packed_sequences_are_sharded_by_head(mesh):
 
 
 def test_a_sharded_sequence_is_gathered(mesh):
-    check(mesh, with_gradients(attend), qkv(spec=P("x", "y")), may_gather=True)
+    _, (out, _) = check(mesh, with_gradients(attend), qkv(spec=P("x", "y")), may_gather=True)
+    assert not mesh.explicit_axes or out.sharding.spec == P("x", "y", None, None)
+
+
+def test_a_mesh_axis_of_one_device_stays_in_the_types():
+    mesh = jax.make_mesh((1, 4), ("x", "y"), (EXPLICIT,) * 2, devices=jax.devices("cpu"))
+    arrays = qkv() | {"bias": randn(S, S, spec=WHOLE)}
+    _, (out, _) = check(mesh, with_gradients(attend), arrays)
+    assert out.sharding.spec == P(*ROWS, None)
+    check(mesh, without_gradients(attend), qkv(1, P(None, None, ("x", "y")), WHOLE))
 
 
 def test_heads_are_gathered_if_their_groups_would_be_torn(mesh):

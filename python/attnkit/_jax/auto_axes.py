@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from attnkit._frameworks import Array, sum_dtype
 from attnkit._jax import internals, passes
 from attnkit._jax.cuts import Cuts
+from attnkit._jax.explicit_axes import mesh_of
 from attnkit._jax.mapping import run_mapped
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
@@ -110,7 +111,7 @@ class AutoParts:
         kept = {
             x.along: at
             for at, x in enumerate(axes)
-            if x.along and x.coarse == 1 and x.fine % tiles.shape[at] == 0
+            if x.coarse == 1 and tiles.shape[at] > 1 and x.fine % tiles.shape[at] == 0
             if self._cuts.allows(x.along, tiles.shape[at])
         }
         return {x: tiles.shape[at] for x, at in kept.items()}, _leading(tiles, [*kept.values()])
@@ -132,7 +133,9 @@ def _automatic_devices(context: mlir.LoweringRuleContext) -> int:
     if context.module_context.lowering_parameters.for_export or not has_shardy:
         return 1
     if isinstance(axes, mlir.SPMDAxisContext):
-        return math.prod(size for x, size in axes.mesh.shape.items() if x not in axes.manual_axes)
+        # In JAX 0.10.0, the context has only the manual axes of the innermost shard_map.
+        manual = {*axes.manual_axes, *mesh_of(context.avals_in).manual_axes}
+        return math.prod(size for name, size in axes.mesh.shape.items() if name not in manual)
     return int(axes.num_devices)
 
 

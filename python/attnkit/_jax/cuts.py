@@ -44,7 +44,7 @@ class Cuts:
     def allows(self, along: str, count: int) -> bool:
         extents = [self.extent(along, at) for at in self.axes[along]]
         keeps_groups = all(x % count == 0 or count % x == 0 for x in extents)
-        return count > 1 and self.most_parts(along) % count == 0 and keeps_groups
+        return self.most_parts(along) % count == 0 and keeps_groups
 
     def moves_seed(self, along: str) -> bool:
         return self.call.recipe.has_dropout and along in ("batch", "heads")

@@ -27,6 +27,23 @@ def sharded_like(array: Array, like: Any) -> Array:
     return jax.reshard(array, like.sharding) if like.sharding.mesh.explicit_axes else array
 
 
+def with_rows_of(array: Array, queries: Any) -> Array:
+    """Cuts a result again along the rows of `queries`, a type, that the call took whole."""
+    own = jax.typeof(array)
+    spec = _names_of(own)
+    for axis, names in enumerate(_names_of(queries)[: min(queries.ndim - 1, own.ndim)]):
+        if not spec[axis] and not any(x in taken for x in names for taken in spec):
+            spec[axis] = names
+    return sharded_like(array, own.update(sharding=own.sharding.update(spec=jax.P(*spec))))
+
+
+def _names_of(like: Any) -> list[tuple[str, ...]]:
+    """For each axis of a type, the mesh's axes that shard it."""
+    spec = like.sharding.spec
+    specs = [spec[axis] for axis in range(like.ndim)]
+    return [x if isinstance(x, tuple) else () if x is None else (x,) for x in specs]
+
+
 class ExplicitParts:
     """Along each way, it follows the first operand that is sharded so."""
 
@@ -35,10 +52,9 @@ class ExplicitParts:
         # The mesh's axes that share out each way.
         self._names: dict[str, tuple[str, ...]] = {}
         for along, axes in cuts.axes.items():
-            for spec in (x.sharding.spec[axes[at]] for at, x in enumerate(types) if at in axes):
-                names = spec if isinstance(spec, tuple) else () if spec is None else (spec,)
+            for names in (_names_of(x)[axes[at]] for at, x in enumerate(types) if at in axes):
                 is_free = not any(x in taken for x in names for taken in self._names.values())
-                if is_free and cuts.allows(along, self._size(names)):
+                if names and is_free and cuts.allows(along, self._size(names)):
                     self._names[along] = names
                     break
 
@@ -65,6 +81,8 @@ class ExplicitParts:
     def _split(self, along: str, at: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The mesh's axes that cut an array, and those over which its shards are shared."""
         names, extent = self._names[along], self._cuts.extent(along, at)
+        if at not in self._cuts.axes[along]:
+            return (), names
         cutting = sum(extent % self._size(names[: end + 1]) == 0 for end in range(len(names)))
         return names[:cutting], names[cutting:]
 

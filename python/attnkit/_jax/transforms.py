@@ -9,7 +9,7 @@ from jax.interpreters import ad
 
 from attnkit._frameworks import Arrays
 from attnkit._jax import differentiation
-from attnkit._jax.explicit_axes import sharded_like
+from attnkit._jax.explicit_axes import sharded_like, with_rows_of
 from attnkit._jax.passes import Role
 from attnkit._jax.primitive import PRIMITIVE, bind
 from attnkit._operation import Operation
@@ -39,8 +39,11 @@ def backward(recipe: Recipe, operands: Operands, results: Arrays, upstream: Arra
 
 
 def _run(role: Role, recipe: Recipe, operands: Operands) -> Arrays:
-    """New values of inputs, and gradients, are sharded as those inputs are."""
+    """New values of inputs, and gradients, are sharded as those inputs are, and rows as q's."""
     made = bind(role, recipe, operands)
     for name, like in recipe.made_like_inputs.items():
         made[name] = sharded_like(made[name], jax.typeof(operands.inputs[like]))
+    for name, result in recipe.kind.RESULTS.items():
+        if result.axes.per_token and name in recipe.requested and role == Role.FORWARD:
+            made[name] = with_rows_of(made[name], jax.typeof(operands.flat()[0]))
     return made
