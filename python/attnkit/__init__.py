@@ -68,7 +68,7 @@ if hasattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl
 
 
 def __getattr__(name: str) -> ModuleType:
-    """The modules that import PyTorch load on first use."""
-    if name in ("distributed", "transformers"):
+    """The modules that import PyTorch or JAX load on first use."""
+    if name in ("distributed", "flax", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
