@@ -1,5 +1,6 @@
 """The adapter for JAX arrays, concrete or traced."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from attnkit._frameworks.base import Array, Arrays, Backward, Framework, Shape, as_int64
 from attnkit._frameworks.host_arrays import host_array, narrowed_for_jax
-from attnkit._jax import native_call, transforms
+from attnkit._jax import linen, native_call, transforms
 from attnkit._operation import Operation
 
 if jax.__version_info__ < (0, 10):
@@ -60,6 +61,8 @@ class JaxFramework(Framework):
         return 0, _halves(seed)
 
     def run(self, operation: Operation, inputs: Arrays) -> Any:
+        if operation.name == "attention":
+            linen.refuse_lost_dropout(operation, sys._getframe(1).f_back)
         operation.prepare(inputs)
         results = transforms.forward(*transforms.split(operation, inputs))
         operation.requested += tuple(x for x in operation.written if x not in operation.requested)
