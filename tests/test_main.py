@@ -18,7 +18,7 @@ from attnkit.__main__ import main
 from attnkit._trials import TRIALS
 from targets import Target
 
-NOT_NATIVE = {"compat", "masks", "scaled_dot_product_attention"}
+NOT_NATIVE = {"compat", "masks", "route_sdpa", "scaled_dot_product_attention"}
 OPERATIONS = [
     name
     for name in attnkit.__all__

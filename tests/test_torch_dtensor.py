@@ -45,6 +45,10 @@ def delta(q, k, v, gate):
     return attnkit.delta_attention(q, k, v, gate.sigmoid(), normalize_qk=True)[0]
 
 
+def merged(first, second, *lses):
+    return attnkit.merge([first, second], lses)[0]
+
+
 ROWS = 4, 7, 4, 6
 CALLS = {
     "options": (with_options, [ROWS] * 3, [(4, 7, 7), (4,)]),
@@ -52,6 +56,7 @@ CALLS = {
     "one_kv_head": (drop_in, [ROWS], [(4, 7, 1, 6), (4, 7, 1, 6)]),
     "routed": (routed, [ROWS] * 3, []),
     "delta": (delta, [ROWS, ROWS, ROWS, ROWS[:3]], []),
+    "merge": (merged, [ROWS, ROWS, ROWS[:3], ROWS[:3]], []),
     "mla": (attnkit.mla_attention, [ROWS], [(4, 7, 5), (5, 4, 6), (5, 4, 6)]),
 }
 
@@ -145,6 +150,12 @@ def test_a_cache_is_written_in_place(world):
 def test_sharded_tokens_are_refused(world):
     arguments = drop_in, [FP64.randn(4, 8, 4, 6)] * 3, [], (Shard(1),)
     assert "use attnkit.distributed" in world.run(refusal, on_a_rank, *arguments)[0]
+
+
+@among(2)
+def test_shapes_are_checked_before_they_are_cut(world):
+    arguments = attnkit.attention, [FP64.randn(2, 7, 4, 6)], [FP64.randn(1, 7, 4, 6)] * 2, (BATCH,)
+    assert "k: expected batch" in world.run(refusal, on_a_rank, *arguments)[0]
 
 
 def penalty_gradients(q, kv, is_sharded):

@@ -22,8 +22,6 @@ Pair: TypeAlias = tuple[Array, Array]
 # memory in the order of q's.
 RowForm: TypeAlias = tuple[str | None, bool, bool, bool]
 
-NO_DOUBLE_BACKWARD = "attnkit has no double backward: its gradients are first-order"
-
 
 class Backward(NamedTuple):
     """What a backward pass is given, by name."""

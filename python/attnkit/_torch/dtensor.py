@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from attnkit._frameworks import Arrays, torch_is_compiling
 from attnkit._frameworks.base import as_int64
+from attnkit._frameworks.rehearsal import stand_ins
 from attnkit._operation import Operation
 from attnkit._transforms.recipe import Operands, Recipe, split
 from attnkit._transforms.sharding import Along, cuts, cuts_of_made, divides, seed_of_part
@@ -23,24 +24,17 @@ def on_shards(
     run: Callable[[Operation, Arrays], Arrays], operation: Operation, inputs: Arrays
 ) -> Arrays:
     """The arrays follow the leader's placements. A plain tensor counts as replicated."""
-    mesh = next(x.device_mesh for x in inputs.values() if isinstance(x, DTensor))
     recipe, operands = split(operation, inputs)
     names = [*inputs, *["mask"] * len(operands.of_mask)]
-    arrays = [
-        # Ranks that hold the same rows must drop the same scores, so a drawn seed is broadcast.
-        x
-        if isinstance(x, DTensor)
-        else DTensor.from_local(x, mesh, run_check=name == "seed_offset")
-        for name, x in zip(names, operands.flat(), strict=True)
-    ]
-    for name, array in zip(names, arrays, strict=True):
-        if array.device_mesh != mesh:
-            raise ValueError(f"{name}: expected the mesh {mesh}, got {array.device_mesh}")
+    arrays = _on_one_mesh(names, operands.flat())
     # PyTorch's context parallelism reorders the tokens, so gathering them would be wrong.
     if "q" in inputs and any(x.is_shard(arrays[0].ndim - 3) for x in arrays[0].placements):
         raise NotImplementedError(
             "q: a DTensor may be sharded by batch or by head; for tokens, use attnkit.distributed"
         )
+    if not torch.compiler.is_compiling():
+        # Shapes that disagree could agree once they are cut.
+        operation.rehearse(stand_ins(inputs, {}))
     plan = _Plan(recipe, operands.holding([tuple(x.shape) for x in arrays]), arrays[0])
 
     shards = []
@@ -56,7 +50,9 @@ def on_shards(
     own = operands.holding(shards)
     part = recipe.operation(own.of_mask)
     if recipe.has_dropout:
-        part.settings["seed"] = as_int64(seed_of_part(part.settings["seed"], *plan.first))
+        part.settings["seed"] = as_int64(
+            seed_of_part(part.settings["seed"], plan.first("batch"), plan.first("heads"))
+        )
     results = run(part, dict(own.inputs))
     return {
         name: inputs[name] if name in inputs else plan.whole(name, results[name])
@@ -71,19 +67,18 @@ class _Plan:
         self._recipe, self._shapes, self._mesh = recipe, shapes, leader.device_mesh
         self._cuts: dict[Along, Any] = {along: cuts(recipe, shapes, along) for along in _ALONG}
         self._along: list[Along | None] = []
-        parts, place = dict.fromkeys(_ALONG, 1), dict.fromkeys(_ALONG, 0)
+        self._parts, self._place = dict.fromkeys(_ALONG, 1), dict.fromkeys(_ALONG, 0)
         for axis, placement in enumerate(leader.placements):
             size = self._mesh.size(axis)
-            along = self._choose(placement, {name: count * size for name, count in parts.items()})
-            self._along.append(along)
+            self._along.append(along := self._choose(placement, size))
             if along is not None:
-                parts[along] *= size
-                place[along] = place[along] * size + self._mesh.get_local_rank(axis)
-        # This rank's first sequence and first head.
-        self.first = [
-            place[x] and place[x] * (leader.shape[self._cuts[x][0]] // parts[x])
-            for x in ("batch", "heads")
-        ]
+                self._parts[along] *= size
+                self._place[along] = self._place[along] * size + self._mesh.get_local_rank(axis)
+
+    def first(self, along: Along) -> int:
+        """This rank's first sequence or head."""
+        place, shape = self._place[along], self._shapes.flat()[0]
+        return place and place * (shape[self._cuts[along][0]] // self._parts[along])
 
     def placements_of(self, at: int) -> tuple[list[Placement], list[Placement]]:
         """For one of the operands, and for its gradient."""
@@ -102,16 +97,30 @@ class _Plan:
 
         return [Replicate() if along is None else placement(along) for along in self._along]
 
-    def _choose(self, placement: Placement, parts: dict[Along, int]) -> Along | None:
+    def _choose(self, placement: Placement, size: int) -> Along | None:
         """A placement that the kernels cannot take is traded for one that they can."""
         possible = [
             along
             for along, axes in self._cuts.items()
-            if axes is not None and divides(parts[along], self._shapes.flat(), axes)
+            if axes is not None and divides(self._parts[along] * size, self._shapes.flat(), axes)
         ]
         if placement.is_replicate() or not possible:
             return None
-        return next((x for x in possible if placement == Shard(self._cuts[x][0])), possible[0])
+        own = getattr(placement, "dim", -1)
+        return next((x for x in possible if self._cuts[x][0] == own), possible[0])
+
+
+def _on_one_mesh(names: list[str], arrays: list[Tensor]) -> list[DTensor]:
+    mesh = next(x.device_mesh for x in arrays if isinstance(x, DTensor))
+    placed = []
+    for name, array in zip(names, arrays, strict=True):
+        if not isinstance(array, DTensor):
+            # Ranks that hold the same rows must drop the same scores, so a drawn seed is broadcast.
+            array = DTensor.from_local(array, mesh, run_check=name == "seed_offset")
+        elif array.device_mesh != mesh:
+            raise ValueError(f"{name}: expected the mesh {mesh}, got {array.device_mesh}")
+        placed.append(array)
+    return placed
 
 
 def _refuse_graph(gradient: Tensor) -> None:
