@@ -85,6 +85,10 @@ def test_other_padding(model_type, side):
 @each(MAIN)
 def test_training_under_autocast(model_type):
     stock, tokens = stock_model(model_type), random_tokens(len(ROWS), sum(ROWS[0]))
+    # A document's first token may read nearly 0. Its norm would let that one rounding decide.
+    for module in stock.modules():
+        if type(module).__name__.endswith("RMSNormGated"):
+            module.variance_epsilon = 1e-3
     ours, expected = patched(stock), each_alone(stock, tokens)
     with torch.autocast("cpu", torch.bfloat16):
         plain = each_alone(stock, tokens)
